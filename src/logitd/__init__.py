@@ -1,0 +1,1 @@
+"""Score, sample and steer language models."""

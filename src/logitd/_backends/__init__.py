@@ -1,0 +1,1 @@
+"""What runs a model: the interface and its implementations."""

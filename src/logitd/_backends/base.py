@@ -1,0 +1,71 @@
+"""What the engine needs from whatever runs the model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from logitd._arrays import Doubles, Floats, Ids
+
+
+class Segment(NamedTuple):
+    """A path from the first token, of which the positions from `start` on are to be computed.
+
+    Earlier positions are in the cache, or belong to an earlier segment of the same batch. A slot
+    is reused after eviction, so only `tokens` identifies a path from one batch to the next.
+    """
+
+    tokens: Ids
+    slots: Ids
+    start: int
+
+
+class Summary(NamedTuple):
+    """The distribution that follows each of some nodes, in short.
+
+    A logprob is `float32(float64(logit) - log_sum_exp)`. The top tokens are in order of falling
+    logprob, and ties go to the lower id. `log_sum_exp` is not finite if the model overflowed.
+    """
+
+    log_sum_exp: Doubles
+    top_ids: Ids
+    top_logprobs: Floats
+
+
+class Backend(Protocol):
+    """Owns keys, values and final hidden states by slot. One thread calls it at a time."""
+
+    name: str
+    """`cpu` or `torch`."""
+    numerics: str
+    """Goes into the fingerprint: differs whenever the same weights may give other results."""
+    notice: str
+    """One line for start-up: what runs the model, and what that means for reproducibility."""
+    vocab_size: int
+    max_context: int
+    slot_bytes: int
+    """Memory that one cached token takes."""
+    batch_rows: int
+    """Rows of a batch when nothing decodes."""
+    decode_rows: int
+    """Rows of a batch while anything decodes."""
+    draft_rows: int
+    """Rows that cost about as much as one, and so may be spent on guesses. 0 forbids drafts."""
+
+    def free_memory(self) -> int:
+        """Bytes still available where the cache lives."""
+
+    def allocate(self, slots: int) -> None:
+        """Make the cache. Called once, before anything runs."""
+
+    def forward(self, segments: Sequence[Segment]) -> None:
+        """Run the layers, and store each new position's keys, values and hidden state."""
+
+    def summarise(self, slots: Ids, k: int) -> Summary:
+        """Run the head, in slices, so that memory does not grow with rows x vocabulary."""
+
+    def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
+        """Run the head, and return a new array of whole rows beside their summary."""
+
+    def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
+        """The logit of `tokens[i]` after `slots[i]`, without running the whole head."""
+
+    def close(self) -> None: ...

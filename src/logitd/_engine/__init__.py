@@ -1,0 +1,1 @@
+"""The token tree, the scheduler and the loop."""

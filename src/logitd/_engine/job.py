@@ -1,0 +1,98 @@
+"""What a job may ask of the engine, and what it gets back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from logitd._arrays import Doubles, Floats, Ids
+
+
+class Scores(NamedTuple):
+    """One row for each scored token: its logprob, and the k likeliest tokens in its place."""
+
+    logprobs: Floats
+    top_ids: Ids
+    top_logprobs: Floats
+
+
+class Distributions(NamedTuple):
+    """One row for each of a path's last positions: the raw distribution of the next token."""
+
+    log_sum_exp: Doubles
+    top_ids: Ids
+    top_logprobs: Floats
+    logprobs: Floats | None
+    """Whole rows if the want was `dense`. They are the job's own, to edit in place."""
+    cached_next: Ids
+    """The tokens that last followed this path, as far as the tree still has them."""
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Want:
+    tokens: Ids
+    """The whole path, from the first token of the prompt."""
+    k: int
+    seen: int = 0
+    """Leading tokens that this request has asked for before, and that are thus no saving."""
+    computed: int = field(default=0, init=False)
+    """Set by the engine: tokens past `seen` that went through the layers for this want."""
+    reused: int = field(default=0, init=False)
+    """Set by the engine before it answers: tokens past `seen` that the tree supplied."""
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class ScoreWant(_Want):
+    """Asks for the logprobs of `tokens[start:]`, where 1 <= start < len(tokens).
+
+    The last token predicts nothing, so it never runs and may lie one past the context.
+    """
+
+    start: int
+    answer: Callable[[Scores], None]
+    parts: list[Scores] = field(default_factory=list, init=False)
+    scored: int = field(default=0, init=False)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class NextWant(_Want):
+    """Asks what follows each of the last `rows` tokens."""
+
+    answer: Callable[[Distributions], None]
+    rows: int = 1
+    dense: bool = False
+
+
+Want = ScoreWant | NextWant
+
+
+def _do_nothing() -> None:
+    pass
+
+
+class Job(ABC):
+    """A walk on the tree. The engine calls every method and answer on its own thread.
+
+    An exception from any of them fails this job only.
+    """
+
+    wake: Callable[[], None] = staticmethod(_do_nothing)
+    """Set by the engine. A job that had no wants calls it, from any thread, when it is ready."""
+
+    @property
+    @abstractmethod
+    def done(self) -> bool:
+        """Checked after `wants` and after answers."""
+
+    @abstractmethod
+    def wants(self, spare_rows: int) -> Iterable[Want]:
+        """The open wants, most urgent first; none means "not ready".
+
+        Called before each batch. The engine reads only as many as it has room for. A want is
+        offered, as the same object, until it is answered. `spare_rows` is how many rows the job
+        may spend on guessed tokens at little cost, and is negative if the backend must never be
+        given a token that may be taken back.
+        """
+
+    def close(self) -> None:  # noqa: B027 - most jobs hold nothing
+        """Called once, whether the job finished, failed or was cancelled."""

@@ -1,0 +1,1 @@
+"""Doors for other programs: lm-evaluation-harness and Ray."""

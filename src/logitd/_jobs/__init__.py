@@ -1,0 +1,1 @@
+"""Walks on the token tree: score, sample and search."""

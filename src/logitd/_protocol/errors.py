@@ -1,0 +1,47 @@
+"""The errors that reach users."""
+
+from typing import Any
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class LogitdError(Exception):
+    """Base of every error that logitd raises on purpose. Its message is written for the user."""
+
+
+class LoadError(LogitdError):
+    """A model, file or option cannot be used, so nothing ran."""
+
+
+class RequestError(LogitdError):
+    """One request failed. The attributes are those of the HTTP error."""
+
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        code: str = "invalid_request",
+        status: int = 400,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+        self.code = code
+        self.status = status
+
+    @property
+    def type(self) -> str:
+        if self.status >= 500:
+            return "server_error"
+        return _TYPES.get(self.status, "invalid_request_error")
+
+
+def error_body(error: RequestError) -> dict[str, Any]:
+    return {
+        "error": {
+            "message": error.message,
+            "type": error.type,
+            "param": error.param,
+            "code": error.code,
+        }
+    }

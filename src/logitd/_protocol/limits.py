@@ -1,0 +1,42 @@
+"""What one request may ask for."""
+
+from dataclasses import dataclass
+
+from logitd._protocol.errors import RequestError
+
+MIB = 1 << 20
+MAX_NESTING = 128
+MAX_CHOICES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each field is also a flag: `max_prompts` is `--max-prompts`."""
+
+    max_body_size: int = 64 * MIB
+    max_prompts: int = 65_536
+    max_entries: int = 8_000_000
+    max_queue_depth: int = 1_024
+    max_grammar_size: int = MIB
+    max_sampler_size: int = 2 * MIB
+    max_sampler_memory: int = 256 * MIB
+    max_sampler_rows: int = 64
+    max_sampler_fuel: int = 500_000_000
+
+
+class EntryBudget:
+    """Counts a reply's entries, tokens x choices x (1 + k), against `max_entries`."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._spent = 0
+
+    def spend(self, entries: int) -> None:
+        self._spent += entries
+        if self._spent > self._limit:
+            raise RequestError(
+                f"The reply would hold at least {self._spent:,} entries (tokens x choices x "
+                f"(1 + logprobs)), and the limit is {self._limit:,} (--max-entries). Lower n, "
+                "max_tokens or logprobs, or set aggregate.",
+                code="too_many_entries",
+            )

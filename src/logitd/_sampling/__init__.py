@@ -1,0 +1,1 @@
+"""Pure functions from logprobs to a distribution, and the draws."""

@@ -1,0 +1,128 @@
+"""What a door sees of a service, local or remote."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+from logitd._arrays import Floats, Ids
+from logitd._service.options import Options
+
+Json = dict[str, Any]
+Result = TypeVar("Result")
+
+
+class Route(Enum):
+    COMPLETIONS = "/v1/completions"
+    CHAT = "/v1/chat/completions"
+    LOGLIKELIHOOD = "/v1/loglikelihood"
+    TOKENIZE = "/tokenize"
+    DETOKENIZE = "/detokenize"
+
+
+@dataclass
+class Timing:
+    """Moments on the `time.perf_counter` clock."""
+
+    submitted: float
+    first_token: float | None = None
+    finished: float | None = None
+
+
+class Call(ABC, Generic[Result]):
+    """A request that was accepted. Rendering happens on the thread that reads it."""
+
+    timing: Timing
+    streamed: bool = False
+
+    @property
+    @abstractmethod
+    def finished(self) -> bool:
+        """The work has ended, well or not. One more `chunks` then returns all that is left."""
+
+    @abstractmethod
+    def watch(self, wake: Callable[[], None]) -> None:
+        """Call `wake`, from any thread, when there are new chunks and when the work ends.
+
+        It is called at once if either has happened already.
+        """
+
+    @abstractmethod
+    def chunks(self) -> list[Json]:
+        """The stream's chunks since the last call, without waiting.
+
+        A failure is raised as `RequestError`, but only by a call that has no chunks to return.
+        So a reader goes on until it gets an empty list from a call that began when `finished`.
+        """
+
+    @abstractmethod
+    def result(self) -> Result:
+        """Wait for the reply, or raise `RequestError`. A stream is folded into its plain form.
+
+        Choices may share their parts, so treat the reply as read-only.
+        """
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Stop working on it. Harmless once finished."""
+
+
+class Passage(NamedTuple):
+    """Asks for the logprobs of `tokens[start:]`, and the k likeliest tokens at each."""
+
+    tokens: Ids
+    start: int
+
+
+class PassageScores(NamedTuple):
+    logprobs: Floats
+    top_ids: Ids
+    top_logprobs: Floats
+
+
+class Service(ABC):
+    """Safe to call from any thread."""
+
+    options: Options
+    model_name: str
+    fingerprint: str
+    max_context: int | None
+    """None if a remote engine does not say."""
+
+    @abstractmethod
+    def submit(self, route: Route, body: object) -> Call[Json]:
+        """Check and start a request, given its parsed JSON, or raise `RequestError`.
+
+        It tokenises and compiles grammars, so keep it off an event loop.
+        """
+
+    @abstractmethod
+    def score(self, passages: Sequence[Passage], k: int) -> Call[list[PassageScores]]:
+        """Score ids without rendering a reply. The limits on a request's size do not apply."""
+
+    @abstractmethod
+    def encode_document(self, text: str) -> Ids:
+        """The ids of a text of any length, after one BOS (EOS where there is none)."""
+
+    @abstractmethod
+    def token_bytes(self, token: int) -> bytes: ...
+
+    @abstractmethod
+    def stats(self) -> Json:
+        """The body of `/v1/stats`."""
+
+    @property
+    @abstractmethod
+    def failure(self) -> str | None:
+        """Why the engine can no longer work, or None while it can."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Fail the requests in progress, and free the model."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,37 @@
+"""How a service is set up. Each field is a flag, a `LOGITD_*` variable and a keyword of `load`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from logitd._protocol.limits import Limits
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    model: str = DEFAULT_MODEL
+    """A hub id, a folder or the URL of another server."""
+    revision: str | None = None
+    backend: str = "auto"
+    device: str | None = None
+    dtype: str | None = None
+    threads: int | None = None
+    cache_memory: int | None = None
+    """Bytes."""
+    max_context: int | None = None
+    draft: bool = True
+    trust_remote_code: bool = False
+    content_filter: Path | None = None
+    ignore_unknown_fields: bool = False
+    limits: Limits = field(default_factory=Limits)
+
+    # Only `llm-server` sets these.
+    served_name: str | None = None
+    max_active: int | None = None
+    chat_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Values for the fields that a chat body leaves out."""
+    score_completions: bool = False
+    """Run every completions body as `echo: true, max_tokens: 1, temperature: 0`."""

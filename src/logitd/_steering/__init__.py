@@ -1,0 +1,1 @@
+"""Constraints on a branch, and programs that see all branches."""

@@ -1,0 +1,34 @@
+"""The interface of a rule that belongs to one branch."""
+
+from typing import Protocol, Self
+
+from logitd._arrays import Floats
+
+
+class Constraint(Protocol):
+    """Follows one branch's generated tokens. Failures are raised as `RequestError`."""
+
+    @property
+    def complete(self) -> bool:
+        """The text so far is acceptable as it stands."""
+
+    @property
+    def exhausted(self) -> bool:
+        """It is complete and nothing but end-of-sequence may follow, so the choice ends here."""
+
+    def apply(self, logprobs: Floats) -> None:
+        """Edit one row in place: add weights, and set what is forbidden to -inf."""
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as `apply` will leave only one choice at each step."""
+
+    def allows(self, token: int) -> bool:
+        """Whether `advance` may take this token, even in a spelling that `apply` would mask."""
+
+    def advance(self, token: int) -> None:
+        """Take one token. It may be end-of-sequence, as a program can back out of that."""
+
+    def retreat(self, count: int) -> None:
+        """Undo the last `count` calls of `advance`."""
+
+    def copy(self) -> Self: ...

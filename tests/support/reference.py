@@ -1,0 +1,28 @@
+"""transformers in float32, as the independent source of right answers."""
+
+import functools
+
+import numpy as np
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-70m"
+
+
+@functools.lru_cache(maxsize=2)
+def reference_model(model):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(
+        str(model), dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+def reference_logprobs(model, tokens):
+    """Row i is the distribution of the token after `tokens[i]`."""
+    import torch
+
+    with torch.inference_mode():
+        logits = reference_model(model)(torch.tensor(np.asarray([tokens], np.int64))).logits[0]
+        return logits.log_softmax(-1).numpy()
