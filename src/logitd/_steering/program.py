@@ -1,0 +1,96 @@
+"""The interface of a program that sees all of a prompt's branches, its "rows"."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from logitd._arrays import Floats, Ids
+
+
+class Ended(IntEnum):
+    LIVE = 0
+    EOS = 1
+    STOP = 2
+    """A stop string, or a grammar that allows nothing more."""
+    MAX_TOKENS = 3
+    CONTENT_FILTER = 4
+
+
+class Op(IntEnum):
+    SAMPLE = 0
+    TOKENS = 1
+    TEXT = 2
+    EMIT = 3
+
+
+class Setup(NamedTuple):
+    """What stays the same from step to step."""
+
+    prompt: Ids
+    seed: int
+    """32 bits, from the request's seed and the prompt."""
+    eos_ids: tuple[int, ...]
+    max_tokens: int
+    max_rows: int
+
+
+class Row(NamedTuple):
+    tokens: Ids
+    """The generated ones."""
+    logits: Floats | None
+    """None once the row has ended. Rows with one history share the array, so never write to it."""
+    ended: Ended
+    logprob: float
+    score: float
+    tag: int
+    ends_with: Callable[[int], bool]
+    """Whether appending a token would end the row."""
+
+
+class Next(NamedTuple):
+    """Drop `back` tokens from a row, then do `op`."""
+
+    row: int
+    op: Op
+    back: int = 0
+    tokens: Sequence[int] = ()
+    """For TOKENS."""
+    text: str = ""
+    """For TEXT."""
+    logits: Floats | None = None
+    """For SAMPLE, if the program edited the row's."""
+    score: float = 0.0
+    tag: int = 0
+
+
+class Plan(NamedTuple):
+    entries: Sequence[Next]
+    hold: int = 0
+    """Trailing tokens that a stream keeps back."""
+
+
+class ProgramError(Exception):
+    """The program broke a rule. The message goes on from "The sampler program ..."."""
+
+
+class Program(ABC):
+    """Serves one prompt. It is made, stepped and closed on a thread of its own, so it may block."""
+
+    @property
+    def logs(self) -> str:
+        return ""
+
+    @property
+    def result(self) -> str | None:
+        return None
+
+    @abstractmethod
+    def step(self, rows: Sequence[Row]) -> Plan:
+        """List the next rows. Entries name existing rows, and hold no NaN."""
+
+    def close(self) -> None:  # noqa: B027 - most programs hold nothing
+        """Free what the program holds. `logs` and `result` stay readable."""
+
+
+MakeProgram = Callable[[Setup], Program]
