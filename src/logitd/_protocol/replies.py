@@ -1,0 +1,161 @@
+"""The replies as typed objects.
+
+The service builds plain dictionaries, which is many times quicker. These classes describe them
+for the Python API and for the OpenAPI document.
+"""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Reply(BaseModel):
+    """A field that the request did not ask for reads as None, and is left out of a dump."""
+
+    # A remote engine may send fields of its own.
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    def model_dump(self, **options: Any) -> dict[str, Any]:
+        return super().model_dump(**{"exclude_unset": True, **options})
+
+    def model_dump_json(self, **options: Any) -> str:
+        return super().model_dump_json(**{"exclude_unset": True, **options})
+
+
+class PromptTokensDetails(Reply):
+    cached_tokens: int | None = None
+
+
+class Usage(Reply):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptTokensDetails | None = None
+
+
+class Envelope(Reply):
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str | None = None
+    usage: Usage | None = None
+
+
+class Generated(Envelope):
+    seed: int | None = Field(None, description="Null if none was given and nothing was drawn.")
+    sampler_logs: str | list[str] | None = Field(None, description="A list for several prompts.")
+    sampler_result: str | list[str | None] | None = None
+
+
+class GeneratedChoice(Reply):
+    index: int
+    finish_reason: str | None = None
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    score: float | None = Field(None, description="From beam search or a sampler program.")
+    count: int | None = Field(None, description="With `aggregate`.")
+    prompt_index: int | None = Field(None, description="With `aggregate`.")
+
+
+class CompletionLogprobs(Reply):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None] | None = None
+    text_offset: list[int] | None = None
+
+
+class CompletionChoice(GeneratedChoice):
+    text: str
+    logprobs: CompletionLogprobs | None = None
+
+
+class Completion(Generated):
+    """The reply of `/v1/completions`."""
+
+    choices: list[CompletionChoice]
+
+
+class Alternative(Reply):
+    token: str
+    logprob: float
+    bytes: list[int] | None = None
+    rank: int | None = Field(None, description="1 for the likeliest token.")
+
+
+class TokenLogprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+class ChatLogprobs(Reply):
+    """Each list holds the tokens of the message's field of that name."""
+
+    content: list[TokenLogprob] | None = None
+    reasoning_content: list[TokenLogprob] | None = None
+    tool_calls: list[TokenLogprob] | None = None
+
+
+class FunctionCall(Reply):
+    name: str
+    arguments: str
+
+
+class ReplyToolCall(Reply):
+    id: str
+    type: str
+    function: FunctionCall
+
+
+class ReplyMessage(Reply):
+    role: str
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ReplyToolCall] | None = None
+
+
+class ChatChoice(GeneratedChoice):
+    message: ReplyMessage
+    logprobs: ChatLogprobs | None = None
+
+
+class ChatCompletion(Generated):
+    """The reply of `/v1/chat/completions`."""
+
+    choices: list[ChatChoice]
+
+
+class LoglikelihoodChoice(Reply):
+    index: int
+    text: str
+    logprob: float
+    tokens: list[str]
+    token_logprobs: list[float]
+    is_greedy: bool
+    probability: float = Field(description="Normalised over the request's choices.")
+
+
+class Loglikelihood(Envelope):
+    """The reply of `/v1/loglikelihood`."""
+
+    choices: list[LoglikelihoodChoice]
+
+
+class Tokenized(Reply):
+    tokens: list[int]
+    count: int | None = None
+    max_model_len: int | None = None
+
+
+class Detokenized(Reply):
+    prompt: str
+
+
+class ErrorDetail(Reply):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(Reply):
+    error: ErrorDetail

@@ -1,0 +1,366 @@
+"""The bodies of requests. What depends on the model or on a limit is checked by the service."""
+
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from logitd._protocol import fields, parts
+from logitd._protocol.errors import RequestError
+from logitd._protocol.limits import MAX_CHOICES
+from logitd._protocol.validation import Body, parse, shown
+
+__all__ = [
+    "ChatRequest",
+    "CompletionRequest",
+    "Conversation",
+    "DetokenizeRequest",
+    "GenerationRequest",
+    "Language",
+    "LoglikelihoodRequest",
+    "TokenizeRequest",
+    "parse",
+]
+
+Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
+_LENGTH_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
+
+
+class Language(NamedTuple):
+    """The one grammar that a request asks for, whichever field it came in."""
+
+    kind: Literal["json_object", "json_schema", "regex", "choice", "grammar"]
+    source: Any
+    param: str
+
+
+class Request(Body):
+    """Fields that cannot affect any result."""
+
+    model: str | None = Field(None, description="Any name. The reply names the real model.")
+    user: Any = None
+    metadata: Any = None
+    store: Any = None
+    service_tier: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+
+
+class GenerationRequest(Request):
+    """What completions and chat share."""
+
+    advice: ClassVar = {
+        "guided_json": "Use `json_schema`.",
+        "guided_regex": "Use `regex`.",
+        "guided_grammar": "Use `grammar`.",
+        "guided_choice": 'Use `structured_outputs`: {"choice": [...]}.',
+        "do_sample": "Set `temperature` to 0 for greedy output.",
+        "prompt_logprobs": "Use `echo` and `logprobs` on /v1/completions.",
+    }
+
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    max_new_tokens: Count | None = Field(None, description="Overrides `max_tokens`.")
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    aggregate: bool = Field(False, description="Each distinct sequence once, with its `count`.")
+    seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
+    add_bos: bool | None = None
+
+    temperature: float = Field(1.0, ge=0, le=2)
+    top_k: int = Field(0, ge=-1, le=2**31 - 1, description="0 and -1 keep all tokens.")
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    temperature_first: bool = False
+    logit_bias: fields.LogitBias | None = None
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    stop: fields.StopStrings = ()
+    ignore_eos: bool = False
+
+    logprobs_mode: Literal["raw", "processed"] = "raw"
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: parts.StreamOptions | None = None
+
+    response_format: parts.ResponseFormat | None = None
+    json_schema: fields.Schema | None = None
+    regex: str | None = None
+    grammar: str | None = Field(None, description="GBNF or Lark.")
+    structured_outputs: parts.StructuredOutputs | None = None
+    transitions: parts.TransitionTable | None = None
+
+    use_beam_search: bool | None = None
+    beam_width: Positive | None = None
+    num_beams: Positive | None = None
+    length_penalty: float = Field(1.0, ge=-10, le=10)
+    sampler_wasm: str | None = Field(None, description="A WebAssembly module, in base64.")
+    sampler_args: str | None = None
+
+    @property
+    def length_field(self) -> str | None:
+        """The field that states how many tokens to generate."""
+        stated = self.model_fields_set
+        return next((name for name in _LENGTH_FIELDS if name in stated), None)
+
+    @property
+    def beams(self) -> int | None:
+        """The beam's width, or None if this is no beam search."""
+        if self.use_beam_search or (self.num_beams or 1) > 1:
+            return self.beam_width or self.num_beams or self.n
+        return None
+
+    @property
+    def include_usage(self) -> bool:
+        return self.stream_options is not None and self.stream_options.include_usage
+
+    @property
+    def language(self) -> Language | None:
+        return next(iter(self._languages()), None)
+
+    def _languages(self) -> list[Language]:
+        found = []
+        if form := self.response_format:
+            if form.json_schema:
+                found.append(Language("json_schema", form.json_schema.schema_, "response_format"))
+            elif form.type == "json_object":
+                found.append(Language("json_object", None, "response_format"))
+        if self.json_schema is not None:
+            found.append(Language("json_schema", self.json_schema, "json_schema"))
+        if self.regex is not None:
+            found.append(Language("regex", self.regex, "regex"))
+        if self.grammar is not None:
+            found.append(Language("grammar", self.grammar, "grammar"))
+        if outputs := self.structured_outputs:
+            offered = [
+                Language("json_schema", outputs.json_, "structured_outputs.json"),
+                Language("regex", outputs.regex, "structured_outputs.regex"),
+                Language("choice", outputs.choice, "structured_outputs.choice"),
+                Language("grammar", outputs.grammar, "structured_outputs.grammar"),
+            ]
+            found += [language for language in offered if language.source is not None]
+        return found
+
+    @model_validator(mode="after")
+    def _check_generation(self) -> Self:
+        if self.aggregate and self.stream:
+            raise RequestError("`aggregate` cannot be combined with `stream`.", "aggregate")
+        if self.sampler_args is not None and self.sampler_wasm is None:
+            raise RequestError("`sampler_args` needs `sampler_wasm`.", "sampler_args")
+        lengths = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(lengths) > 1:
+            raise RequestError(
+                "`max_completion_tokens` and `max_tokens` differ. Send one of them.",
+                "max_completion_tokens",
+            )
+        self._check_languages()
+        self._check_beam()
+        return self
+
+    def _check_languages(self) -> None:
+        form = self.response_format
+        if form and (form.type == "json_schema") != (form.json_schema is not None):
+            raise RequestError(
+                '`response_format` needs `json_schema` if, and only if, its type is "json_schema".',
+                "response_format",
+            )
+        if self.structured_outputs and not self.structured_outputs.model_fields_set:
+            raise RequestError(
+                "`structured_outputs` needs one of `json`, `regex`, `choice` and `grammar`.",
+                "structured_outputs",
+            )
+        if len(languages := self._languages()) > 1:
+            raise _two_grammars(languages[0].param, languages[1].param)
+
+    def _check_beam(self) -> None:
+        width = self.beams
+        if width is None:
+            if self.beam_width is not None or self.length_penalty != 1:
+                name = "length_penalty" if self.beam_width is None else "beam_width"
+                raise RequestError(f"`{name}` needs `use_beam_search: true`.", name)
+            return
+        conflicts = {
+            "use_beam_search": self.use_beam_search is False,
+            "num_beams": self.num_beams not in (None, width),
+            "n": self.n > width,
+            "temperature": self.states("temperature") and self.temperature > 0,
+            "top_k": self.top_k > 0,
+            "top_p": self.top_p < 1,
+            "min_p": self.min_p > 0,
+        }
+        for name, conflict in conflicts.items():
+            if conflict:
+                stated = f"{name}: {shown(getattr(self, name))}"
+                raise RequestError(f"`{stated}` contradicts a beam search of width {width}.", name)
+        if self.sampler_wasm is not None:
+            raise RequestError(
+                "`sampler_wasm` cannot be combined with beam search.", "sampler_wasm"
+            )
+
+
+def _two_grammars(first: str, second: str) -> RequestError:
+    return RequestError(f"`{first}` and `{second}` are two grammars. Send one of them.", second)
+
+
+class CompletionRequest(GenerationRequest):
+    advice: ClassVar = GenerationRequest.advice | {
+        "messages": "Send it to /v1/chat/completions, or send `prompt`.",
+        "tools": "Tools are for /v1/chat/completions only.",
+        "tool_choice": "Tools are for /v1/chat/completions only.",
+        "top_logprobs": "Here `logprobs` is the number of alternatives.",
+    }
+
+    prompt: fields.Prompts
+    """Always a list of prompts, whichever shape was sent."""
+    echo: bool = False
+    logprobs: Count | None = Field(None, description="How many alternatives each token shows.")
+    best_of: Positive | None = Field(None, description="Only the value of `n`.")
+    suffix: str | None = Field(None, description="Only the empty string.")
+
+    @model_validator(mode="after")
+    def _check_completion(self) -> Self:
+        if self.best_of not in (None, self.n):
+            raise RequestError(
+                "`best_of` is supported only where it equals `n`. Try `use_beam_search`.", "best_of"
+            )
+        if self.suffix:
+            raise RequestError("`suffix` is not supported.", "suffix")
+        return self
+
+
+class Conversation(Request):
+    """What goes into a chat template."""
+
+    messages: parts.Messages | None = None
+    tools: parts.Tools | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
+        None
+    )
+    continue_final_message: bool | None = Field(
+        None, description="By default a final assistant message is continued."
+    )
+
+    @model_validator(mode="after")
+    def _check_conversation(self) -> Self:
+        for number, message in enumerate(self.messages or ()):
+            if message.content is None and message.role != "assistant":
+                param = f"messages[{number}].content"
+                raise RequestError(f"`{param}` is required.", param)
+        if self.continue_final_message and self.messages and not self._ends_in_open_reply():
+            raise RequestError(
+                "`continue_final_message` needs a final assistant message without tool calls.",
+                "continue_final_message",
+            )
+        names = [tool.function.name for tool in self.tools or ()]
+        if len(set(names)) < len(names):
+            raise RequestError("Two of the `tools` have the same name.", "tools")
+        return self
+
+    @property
+    def continues_final_message(self) -> bool:
+        return self.continue_final_message is not False and self._ends_in_open_reply()
+
+    def _ends_in_open_reply(self) -> bool:
+        last = self.messages[-1] if self.messages else None
+        return last is not None and last.role == "assistant" and not last.tool_calls
+
+    def _check_one_input(self, prompt: object) -> None:
+        if (prompt is None) == (self.messages is None):
+            raise RequestError("Send either `prompt` or `messages`.", "prompt")
+        if prompt is not None:
+            for name in self.model_fields_set & _CONVERSATION_FIELDS:
+                raise RequestError(f"`{name}` needs `messages`, not `prompt`.", name)
+
+
+_CONVERSATION_FIELDS = Conversation.model_fields.keys() - Request.model_fields.keys()
+
+
+class ChatRequest(GenerationRequest, Conversation):
+    advice: ClassVar = GenerationRequest.advice | {
+        "prompt": "Send it to /v1/completions, or send `messages`.",
+        "echo": "Use /v1/loglikelihood to score messages.",
+        "functions": "Use `tools`.",
+        "function_call": "Use `tool_choice`.",
+        "audio": "Only text is supported.",
+    }
+
+    messages: parts.Messages
+    logprobs: bool | None = None
+    top_logprobs: Count | None = Field(None, description="Implies `logprobs: true`.")
+    tool_choice: fields.ToolChoiceField | None = None
+    parallel_tool_calls: bool = True
+    modalities: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
+    prediction: Any = Field(None, description="A hint that cannot change the reply.")
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many alternatives each logprob entry shows, or None for no entries."""
+        if self.logprobs is None:
+            return self.top_logprobs
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    @property
+    def tool_mode(self) -> str:
+        if not self.tools:
+            return "none"
+        return self.tool_choice.mode if self.tool_choice else "auto"
+
+    @model_validator(mode="after")
+    def _check_chat(self) -> Self:
+        if self.logprobs is False and self.top_logprobs:
+            raise RequestError("`top_logprobs` contradicts `logprobs: false`.", "top_logprobs")
+        if (name := self.length_field) and getattr(self, name) == 0:
+            raise RequestError(f"`{name}` should be at least 1 in chat.", name)
+        choice = self.tool_choice
+        if choice and choice.mode == "required":
+            names = [tool.function.name for tool in self.tools or ()]
+            if not names:
+                raise RequestError("This `tool_choice` needs `tools`.", "tool_choice")
+            if choice.name is not None and choice.name not in names:
+                raise RequestError(
+                    f"`tool_choice` names {shown(choice.name)}, which is not among the `tools`.",
+                    "tool_choice",
+                )
+            if language := self.language:
+                raise _two_grammars(language.param, "tool_choice")
+        return self
+
+
+class LoglikelihoodRequest(Conversation):
+    prompt: fields.Prompt | None = None
+    continuations: fields.Continuations | None = Field(
+        None, description="Without them, each assistant turn of `messages` is scored."
+    )
+    add_eos: bool = Field(False, description="Also score the end of the turn.")
+    add_bos: bool | None = None
+    seed: Any = Field(None, description="Nothing is drawn, so it has no effect.")
+
+    @model_validator(mode="after")
+    def _check_loglikelihood(self) -> Self:
+        self._check_one_input(self.prompt)
+        if self.continuations is None:
+            if not any(message.role == "assistant" for message in self.messages or ()):
+                raise RequestError(
+                    "Send `continuations`, or `messages` with an assistant turn to score.",
+                    "continuations",
+                )
+        elif not all(self.continuations):
+            raise RequestError("`continuations` holds an empty one.", "continuations")
+        return self
+
+
+class TokenizeRequest(Conversation):
+    prompt: str | None = None
+    add_special_tokens: bool = Field(True, description="Add BOS where the tokenizer does.")
+
+    @model_validator(mode="after")
+    def _check_tokenize(self) -> Self:
+        self._check_one_input(self.prompt)
+        return self
+
+
+class DetokenizeRequest(Request):
+    tokens: fields.TokenIds

@@ -1,0 +1,121 @@
+"""The rules that all request bodies share, and the wording of their errors."""
+
+import difflib
+import functools
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from logitd._protocol.errors import RequestError
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], FailFast()]
+"""A list that stops at its first bad item, so that a million bad items cost no more than one."""
+
+_SHOWN_CHARACTERS = 60
+_JSON_KINDS = {dict: "an object", list: "a list", type(None): "null"}
+_PLAIN_WORDS = {
+    "dict_type": "should be an object",
+    "model_type": "should be an object",
+    "list_type": "should be a list",
+    "string_type": "should be a string",
+    "int_type": "should be a whole number",
+    "float_type": "should be a number",
+    "bool_type": "should be true or false",
+}
+
+
+class Body(BaseModel):
+    """A JSON object with strict types, in which null means absent and no field goes unnoticed."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    advice: ClassVar[dict[str, str]] = {}
+    """Fields that other servers have, and what to do here instead."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen_fields(cls, body: object, info: ValidationInfo) -> object:
+        if not isinstance(body, dict):
+            return body
+        known = _field_names(cls)
+        if not body.keys() <= known:
+            ignore_unknown = bool(info.context)
+            for name, value in body.items():
+                if value is not None and name not in known and not ignore_unknown:
+                    raise _unknown_field(cls, str(name))
+        return {name: value for name, value in body.items() if value is not None and name in known}
+
+    def states(self, name: str) -> bool:
+        """Whether the request gave this field, as opposed to leaving it at its default."""
+        return name in self.model_fields_set
+
+
+Model = TypeVar("Model", bound=Body)
+
+
+def parse(model_class: type[Model], body: object, *, ignore_unknown: bool = False) -> Model:
+    """Check a parsed JSON body, or raise a `RequestError` that names the first bad field."""
+    if not isinstance(body, dict):
+        raise RequestError(f"The request should be a JSON object, not {shown(body)}.")
+    try:
+        return model_class.model_validate(body, context=ignore_unknown)
+    except ValidationError as error:
+        details = error.errors(include_url=False)
+        raise _request_error(details[0]) from None
+
+
+def invalid(reason: str) -> PydanticCustomError:
+    """For a field's validator to raise. The reason follows the field's name in a sentence."""
+    return PydanticCustomError("refused", "{reason}", {"reason": reason})
+
+
+def shown(value: object) -> str:
+    """A user's value, short enough for a message, and with control characters escaped."""
+    if isinstance(value, str):
+        return repr(value[:_SHOWN_CHARACTERS]) + "..." * (len(value) > _SHOWN_CHARACTERS)
+    if isinstance(value, bool | int | float):
+        return str(value).lower()
+    return _JSON_KINDS.get(type(value), type(value).__name__)
+
+
+@functools.cache
+def _field_names(model_class: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model_class.model_fields.items())
+
+
+def _unknown_field(model_class: type[Body], name: str) -> PydanticCustomError:
+    advice = model_class.advice.get(name)
+    name = repr(name[:_SHOWN_CHARACTERS])[1:-1]
+    if advice is None:
+        nearest = difflib.get_close_matches(name.lower(), _field_names(model_class), 1, cutoff=0.5)
+        advice = f"Did you mean `{nearest[0]}`?" if nearest else ""
+    return PydanticCustomError("unknown_field", "unknown", {"name": name, "advice": advice})
+
+
+def _request_error(details: ErrorDetails) -> RequestError:
+    kind = details["type"]
+    context: dict[str, Any] = details.get("ctx", {})
+    location = (*details["loc"], context["name"]) if kind == "unknown_field" else details["loc"]
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+    if kind == "unknown_field":
+        message = f"Unknown field `{param}`. {context['advice']}".rstrip()
+        return RequestError(message, param, "unknown_field")
+    if kind == "missing":
+        return RequestError(f"`{param}` is required.", param)
+    if kind == "refused":
+        return RequestError(f"`{param}` {context['reason']}.", param)
+    if kind == "too_long":
+        return RequestError(f"`{param}` may have at most {context['max_length']:,} items.", param)
+    if kind == "too_short":
+        return RequestError(f"`{param}` should not be empty.", param)
+    reason = _PLAIN_WORDS.get(kind) or "should" + details["msg"].partition(" should")[2]
+    return RequestError(f"`{param}` {reason}, not {shown(details['input'])}.", param)

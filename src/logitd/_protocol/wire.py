@@ -1,0 +1,46 @@
+"""JSON as it travels: strict on the way in, compact UTF-8 on the way out."""
+
+import codecs
+
+import numpy as np
+import orjson
+
+from logitd._protocol.errors import RequestError
+from logitd._protocol.limits import MAX_NESTING
+
+_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+_DEPTH_STEPS = np.zeros(256, np.int8)
+_DEPTH_STEPS[list(b"[{")] = 1
+_DEPTH_STEPS[list(b"]}")] = -1
+
+
+def loads(data: bytes) -> object:
+    """Refuses what is not JSON (NaN, half a surrogate pair, bad UTF-8) or is nested too deeply."""
+    data = data.removeprefix(codecs.BOM_UTF8)
+    if _is_too_deep(data):
+        raise RequestError(
+            f"The JSON is nested more than {MAX_NESTING} levels deep.", code="invalid_json"
+        )
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        raise RequestError(
+            f"This is not valid JSON: {error.msg} at character {error.pos + 1}.",
+            code="invalid_json",
+        ) from None
+
+
+def dumps(value: object) -> bytes:
+    return orjson.dumps(value)
+
+
+def _is_too_deep(data: bytes) -> bool:
+    """Counts brackets outside strings, which is far quicker than walking the parsed value."""
+    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+        return False
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _PLAIN_BYTES), np.uint8)
+    in_string = np.logical_xor.accumulate(marks == ord('"'))
+    # The depth moves by one, so it passes the limit long before int16 could wrap.
+    depths = np.cumsum(_DEPTH_STEPS[marks[~in_string]], dtype=np.int16)
+    return bool(depths.max(initial=0) > MAX_NESTING)
