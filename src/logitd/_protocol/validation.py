@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import (
     BaseModel,
     ConfigDict,
-    FailFast,
+    Field,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -17,7 +17,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 from logitd._protocol.errors import RequestError
 
 _Item = TypeVar("_Item")
-Items = Annotated[list[_Item], FailFast()]
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 """A list that stops at its first bad item, so that a million bad items cost no more than one."""
 
 _SHOWN_CHARACTERS = 60
