@@ -185,7 +185,7 @@ class GenerationRequest(Request):
             "use_beam_search": self.use_beam_search is False,
             "num_beams": self.num_beams not in (None, width),
             "n": self.n > width,
-            "temperature": self.states("temperature") and self.temperature > 0,
+            "temperature": self.gives("temperature") and self.temperature > 0,
             "top_k": self.top_k > 0,
             "top_p": self.top_p < 1,
             "min_p": self.min_p > 0,

@@ -54,7 +54,7 @@ class Body(BaseModel):
                     raise _unknown_field(cls, str(name))
         return {name: value for name, value in body.items() if value is not None and name in known}
 
-    def states(self, name: str) -> bool:
+    def gives(self, name: str) -> bool:
         """Whether the request gave this field, as opposed to leaving it at its default."""
         return name in self.model_fields_set
 
