@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from logitd._arrays import Floats, Ids
+from logitd._protocol.errors import RequestError
 
 
 class Ended(IntEnum):
@@ -72,6 +73,14 @@ class Plan(NamedTuple):
 
 class ProgramError(Exception):
     """The program broke a rule. The message goes on from "The sampler program ..."."""
+
+    def __init__(self, message: str, backtrace: str = "") -> None:
+        super().__init__(message)
+        self.backtrace = backtrace
+
+
+def sampler_error(message: str) -> RequestError:
+    return RequestError(message, "sampler_wasm", "sampler_error")
 
 
 class Program(ABC):
