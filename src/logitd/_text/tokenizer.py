@@ -87,6 +87,8 @@ class Tokenizer:
         lead = probe.sequence_ids.index(0) if 0 in probe.sequence_ids else 0
         self._opening: list[int] = probe.ids[:lead]
         self.bos_id = self._opening[0] if self._opening else named.get("bos_token")
+        # Its other job is to trim offsets, which would skip a token's leading space.
+        self._pipeline.post_processor = None
 
     @classmethod
     def load(cls, folder: Path | str, *, trust_remote_code: bool = False) -> Self:
@@ -126,8 +128,13 @@ class Tokenizer:
         """The ids of a text that continues another: no BOS, and no space put before it."""
         return np.array(_encode(self._fragment_pipeline, text), np.int32)
 
+    def starts(self, text: str) -> list[int]:
+        """The character at which each token of `encode(text, add_bos=False)` starts."""
+        encoding = self._pipeline.encode_batch([text], add_special_tokens=False)[0]
+        return [start for start, _ in encoding.offsets]
+
     def fewest_tokens(self, text: str) -> int:
-        """A lower bound on `len(encode(text))`, about a hundred times cheaper than encoding."""
+        """A lower bound on `len(encode(text))` that costs far less than encoding."""
         return self._length_bound(text) if len(text) >= _LONG_TEXT else 0
 
     def decode(self, ids: Ids | list[int] | tuple[int, ...]) -> str:

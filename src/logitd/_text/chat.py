@@ -1,0 +1,245 @@
+"""Turns messages into a prompt with the model's chat template."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import xxhash
+
+from logitd._protocol.errors import LoadError, RequestError
+from logitd._text.files import read_settings, read_text
+from logitd._text.forms import THINK_CLOSE, THINK_OPEN, CallForm, ReplyForm, Thinking
+from logitd._text.tokenizer import Tokenizer
+from logitd._text.tools import FALLBACK_FORM, Message, Tool, learn_call_form, write_into_messages
+
+if TYPE_CHECKING:
+    import jinja2
+
+FIXED_DATE = "2025-01-01"
+"""What `strftime_now` reports unless `chat_template_kwargs` has a `date`, so that replies repeat."""
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_END_MARK = "LOGITD_END_OF_PREFILL "
+_QUESTION = {"role": "user", "content": "A question."}
+
+
+class ChatPrompt(NamedTuple):
+    text: str
+    form: ReplyForm
+
+
+def _read_sources(folder: Path) -> dict[str, str]:
+    sources = {p.stem: read_text(p) for p in folder.glob("additional_chat_templates/*.jinja")}
+    if (path := folder / "chat_template.jinja").is_file():
+        sources["default"] = read_text(path)
+    if sources:
+        return sources
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        if saved := read_settings(folder / name).get("chat_template"):
+            if isinstance(saved, str):
+                return {"default": saved}
+            try:
+                named = (
+                    saved if isinstance(saved, dict) else {t["name"]: t["template"] for t in saved}
+                )
+            except (KeyError, TypeError):
+                raise LoadError(
+                    f"chat_template in {folder / name} must be a string, or a list of objects "
+                    "with a name and a template."
+                ) from None
+            return {str(key): str(source) for key, source in named.items()}
+    return {}
+
+
+def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        # A call that ran out of tokens is not JSON, and is still valid history.
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return identity | {"type": "function", "function": function}
+
+
+def _as_templates_expect(message: Mapping[str, Any], knows_developer: bool) -> Message:
+    plain = {key: value for key, value in message.items() if value is not None}
+    content = plain.get("content", "")
+    if not isinstance(content, str):
+        content = "".join(part.get("text") or part.get("refusal") or "" for part in content)
+    plain["content"] = content
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    if "reasoning_content" in plain:
+        plain.setdefault("thinking", plain["reasoning_content"])
+    if plain["role"] == "developer" and not knows_developer:
+        plain["role"] = "system"
+    return plain
+
+
+def _variables(kwargs: Mapping[str, Any], reasoning_effort: str | None) -> dict[str, Any]:
+    if taken := [name for name in _OWN_VARIABLES if name in kwargs]:
+        raise RequestError(
+            f"chat_template_kwargs cannot set {taken[0]}, which comes from the request itself.",
+            "chat_template_kwargs",
+        )
+    variables: dict[str, Any] = {}
+    if reasoning_effort is not None:
+        variables["enable_thinking"] = reasoning_effort != "none"
+        variables["reasoning_effort"] = reasoning_effort
+    return variables | dict(kwargs)
+
+
+def _continues(final: Message, requested: bool | None) -> bool:
+    possible = final["role"] == "assistant" and "tool_calls" not in final
+    if requested and not possible:
+        raise RequestError(
+            "continue_final_message needs a final assistant message with no tool calls.",
+            "continue_final_message",
+        )
+    return possible and requested is not False
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.strip())
+    if not mark:
+        raise RequestError(
+            "The chat template leaves out the final assistant message, so it cannot be continued. "
+            "Set continue_final_message to false.",
+            "continue_final_message",
+        )
+    # A template that trims messages never shows the model one that ends in whitespace.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _Template:
+    """One template, compiled when first used, and what trying it out shows about it."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.source = source
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def _compiled(self) -> "jinja2.Template":
+        from logitd._text.jinja import compile_template
+
+        return compile_template(self.source)
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None,
+        prompt: bool,
+        variables: Mapping[str, Any],
+    ) -> str:
+        def strftime_now(layout: str) -> str:
+            return datetime.fromisoformat(variables.get("date", FIXED_DATE)).strftime(layout)
+
+        return self._compiled.render(
+            {"documents": None, "strftime_now": strftime_now}
+            | self._tokenizer.named_tokens
+            | dict(variables)
+            | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        )
+
+    def probe(self, messages: list[Message], tools: list[Tool] | None, prompt: bool) -> str | None:
+        with suppress(Exception):
+            return self.render(messages, tools, prompt, {})
+        return None
+
+    @cached_property
+    def call_form(self) -> CallForm | None:
+        endings = [self._tokenizer.token_bytes[token] for token in self._tokenizer.eos_ids]
+        return learn_call_form(self.probe, [end.decode(errors="replace") for end in endings if end])
+
+    @cached_property
+    def has_system_role(self) -> bool:
+        text = self.probe([{"role": "system", "content": "probe_system"}, _QUESTION], None, True)
+        return "probe_system" in (text or "")
+
+    def thinking(self, text: str, prefill: str, enabled: bool) -> Thinking:
+        if prefill.rfind(THINK_OPEN) > prefill.rfind(THINK_CLOSE):
+            return Thinking.OPEN
+        if prefill or text.rstrip().endswith(THINK_CLOSE):
+            return Thinking.OVER
+        if text.rstrip().endswith(THINK_OPEN):
+            return Thinking.OPEN
+        return Thinking.POSSIBLE if enabled and THINK_CLOSE in self.source else Thinking.UNEXPECTED
+
+
+class ChatTemplate:
+    """A model's templates. Their text is the same as transformers renders."""
+
+    def __init__(self, sources: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._templates = {name: _Template(text, tokenizer) for name, text in sources.items()}
+        self.digest = xxhash.xxh3_128_hexdigest(json.dumps(sorted(sources.items())).encode())
+
+    @classmethod
+    def load(cls, tokenizer: Tokenizer) -> Self:
+        """A model without a template loads too, and refuses only when asked to render."""
+        return cls(_read_sources(tokenizer.folder), tokenizer)
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The end-of-sequence token that the template writes after an assistant's message."""
+        ends = self._tokenizer.eos_ids
+        if "default" in self._templates:
+            answer = {"role": "assistant", "content": "probe_answer"}
+            text = self._templates["default"].probe([_QUESTION, answer], None, False) or ""
+            after = self._tokenizer.encode_fragment(text.partition("probe_answer")[2]).tolist()
+            ends = (*(token for token in after if token in ends), *ends)
+        return ends[0] if ends else None
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Tool] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool = True,
+    ) -> ChatPrompt:
+        """Takes messages and tools in OpenAI's shape. A final assistant message is continued."""
+        template = self._choose(bool(tools))
+        if not messages:
+            raise RequestError("A conversation needs at least one message.", "messages")
+        variables = _variables(kwargs or {}, reasoning_effort)
+        turns = [_as_templates_expect(m, "developer" in template.source) for m in messages]
+        continues = _continues(turns[-1], continue_final_message)
+        prefill = turns[-1]["content"] if continues else ""
+
+        shown = list(tools) if tools else None
+        calls = None
+        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            calls = template.call_form
+            if calls is None:
+                turns = write_into_messages(turns, shown, template.has_system_role)
+                shown, calls = None, FALLBACK_FORM
+        if continues:
+            turns[-1]["content"] += _END_MARK
+
+        try:
+            text = template.render(turns, shown, add_generation_prompt and not continues, variables)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError(f"The model's chat template failed: {error}", "messages") from None
+        if continues:
+            text = _cut_at_mark(text)
+        thinking = template.thinking(text, prefill, bool(variables.get("enable_thinking", True)))
+        return ChatPrompt(text, ReplyForm(thinking, calls if tools else None))
+
+    def _choose(self, has_tools: bool) -> _Template:
+        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if name in self._templates:
+            return self._templates[name]
+        found = f", only {', '.join(sorted(self._templates))}" if self._templates else ""
+        raise RequestError(
+            f"This model has no {'default ' if found else ''}chat template{found}. Send a prompt "
+            "instead of messages, or put a chat_template.jinja in the model's folder.",
+            "messages",
+        )

@@ -1,0 +1,47 @@
+"""How a model marks reasoning and tool calls. The grammar and the reply splitter share these."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+THINK_OPEN = "<think>"
+THINK_CLOSE = "</think>"
+AFTER_THINKING = "\n\n"
+
+_LEADING_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+
+
+class Thinking(Enum):
+    """Where a prompt leaves the reply's reasoning block."""
+
+    OVER = auto()
+    """It is closed, or the content has begun."""
+    UNEXPECTED = auto()
+    """The template knows of none. One is reported if it comes, but no grammar waits for it."""
+    POSSIBLE = auto()
+    OPEN = auto()
+
+
+class CallForm(NamedTuple):
+    """The text around tool calls:
+
+    opening NAME middle ARGUMENTS (between NAME middle ARGUMENTS)* closing
+    """
+
+    opening: str
+    middle: str
+    between: str | None
+    """None if a turn holds only one call."""
+    closing: str
+
+    @property
+    def tag(self) -> str | None:
+        """What announces a call anywhere in the text. With none, a call must start the reply."""
+        tag = _LEADING_TAG.match(self.opening)
+        return tag[0] if tag else None
+
+
+class ReplyForm(NamedTuple):
+    thinking: Thinking = Thinking.UNEXPECTED
+    calls: CallForm | None = None
+    """None if the reply is not searched for tool calls."""
