@@ -29,6 +29,11 @@ def write_json(line: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
+def print_heading(text: str) -> None:
+    """Print a line that stands out on a terminal, and is plain in a file."""
+    print(f"\x1b[1m{text}\x1b[0m" if sys.stdout.isatty() else text)
+
+
 def say(message: str) -> None:
     """Tell the user something, on standard error."""
     print(printable(message, multiline=True), file=sys.stderr, flush=True)
@@ -51,21 +56,32 @@ def log_to_stderr(level: int = logging.INFO) -> None:
 
 
 @contextmanager
-def progress_bar(unit: str, *, wanted: bool = True) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields `show(done, total)`. It draws only if standard error is a terminal."""
+def progress_bar(
+    unit: str, *, wanted: bool = True, note: Callable[[], str] = str
+) -> Iterator[Callable[[int, int | None], None]]:
+    """Yields `show(done, total)`. It draws only if standard error is a terminal.
+
+    `note` is called, on another thread, for the text at the end of each redrawn line.
+    """
     if not (wanted and sys.stderr.isatty()):
         yield lambda done, total: None
         return
 
     from rich import progress
     from rich.console import Console
+    from rich.text import Text
+
+    class Note(progress.ProgressColumn):
+        def render(self, task: progress.Task) -> Text:
+            return Text(note())
 
     with progress.Progress(
-        progress.BarColumn(),
+        progress.BarColumn(20),
         progress.MofNCompleteColumn(),
         progress.TextColumn(unit),
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
+        Note(),
         console=Console(stderr=True),
         transient=True,
         redirect_stdout=False,

@@ -1,0 +1,256 @@
+"""The lines of a replay file, our own and OpenAI Batch's, and the result that each gets."""
+
+import difflib
+import hashlib
+import sqlite3
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from logitd._protocol import wire
+from logitd._protocol.errors import LoadError, RequestError, error_body
+from logitd._replay.pipeline import Outcome, Work
+from logitd._replay.source import Line, Source, json_name
+from logitd._service.base import Call, Json, Route, Service, Timing
+from logitd._service.options import Options
+
+_ROUTES = {
+    "request": Route.CHAT,
+    "completion": Route.COMPLETIONS,
+    "loglikelihood": Route.LOGLIKELIHOOD,
+}
+_LABELS = ("id", "session", "t")
+_BATCH_FIELDS = ("custom_id", "method", "url", "body")
+_SCORING_DEFAULTS = {"max_tokens": 0, "echo": True, "logprobs": 1}
+_LENGTH_FIELDS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
+_CARRIED_FIELDS = ("seed", "sampler_logs", "sampler_result")
+
+
+class RequestFile:
+    """One pass counts and hashes the lines. A second gives them in order of `t`."""
+
+    def __init__(self, source: Source, options: Options, *, timings: bool) -> None:
+        self._source = source
+        self._options = options
+        self._timings = timings
+        source.check_is_jsonl(options.limits.max_body_size)
+        digest = hashlib.sha256()
+        self.count = 0
+        self._in_order = True
+        latest = float("-inf")
+        for line in self._lines():
+            digest.update(b"%d %b\n" % (line.number, line.data))
+            self.count += 1
+            moment = _moment(line)
+            self._in_order &= moment >= latest
+            latest = moment
+        self.digest = digest.hexdigest()
+
+    def __iter__(self) -> Iterator[Work]:
+        for line in self._lines() if self._in_order else _sorted_on_disk(self._lines()):
+            yield read_request(line, self._options, timings=self._timings)
+
+    def _lines(self) -> Iterator[Line]:
+        return self._source.lines(self._options.limits.max_body_size)
+
+
+def _moment(line: Line) -> float:
+    try:
+        moment = line.parse().get("t")
+    except RequestError:
+        return 0
+    if not isinstance(moment, int | float) or isinstance(moment, bool):
+        return 0
+    # Clocks in nanoseconds need all their digits, and SQLite's integers end here.
+    return moment if abs(moment) < 2**63 else float(moment)
+
+
+def _sorted_on_disk(lines: Iterable[Line]) -> Iterator[Line]:
+    try:
+        with closing(sqlite3.connect("")) as scratch:
+            scratch.execute("CREATE TABLE lines (t, number, data, exceeds)")
+            rows = ((_moment(line), *line) for line in lines)
+            scratch.executemany("INSERT INTO lines VALUES (?, ?, ?, ?)", rows)
+            scratch.execute("CREATE INDEX by_time ON lines (t, number)")
+            query = "SELECT number, data, exceeds FROM lines ORDER BY t, number"
+            yield from map(Line._make, scratch.execute(query))
+    except sqlite3.OperationalError as error:
+        raise LoadError(f"Cannot sort the input by t in the temporary folder: {error}.") from None
+
+
+def read_request(line: Line, options: Options, *, timings: bool) -> Work:
+    """Never raises: a malformed line is a work that fails."""
+    request: _Request = _OwnRequest(line, timings)
+    try:
+        fields = {name: value for name, value in line.parse().items() if value is not None}
+        if fields.keys() & set(_BATCH_FIELDS) and not fields.keys() & _ROUTES.keys():
+            request = _BatchRequest(line, timings)
+        request.read(fields, options.ignore_unknown_fields)
+    except RequestError as error:
+        request.refusal = error
+    return request
+
+
+def _refuse_unknown(fields: Json, known: tuple[str, ...]) -> None:
+    for name in fields:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {nearest[0]}?" if nearest else f"It takes {', '.join(known)}."
+            raise RequestError(
+                f"The line has an unknown field {name[:80]!r}. {hint}", name, "unknown_field"
+            )
+
+
+class _Request(Work):
+    def __init__(self, line: Line, timings: bool) -> None:
+        self.size = len(line.data)
+        self.prompt = b""
+        self.refusal: RequestError | None = None
+        self._number = line.number
+        self._timings = timings
+        self._route = Route.CHAT
+        self._body: Json = {}
+
+    @abstractmethod
+    def read(self, fields: Json, ignore_unknown: bool) -> None:
+        """Take the route and the body from the line's fields, or raise `RequestError`."""
+
+    def start(self, service: Service) -> Call[Json]:
+        if self.refusal is not None:
+            raise self.refusal
+        return service.submit(self._route, self._body)
+
+    def _take_body(self, name: str, body: object) -> None:
+        if not isinstance(body, dict):
+            raise RequestError(f"{name} must be a JSON object, and is {json_name(body)}.", name)
+        self._body = body
+        self.prompt = wire.dumps(body.get("prompt") or body.get("messages"))
+
+
+def _outcome(result: Json, reply: Json | None) -> Outcome:
+    return Outcome(wire.dumps(result) + b"\n", reply is None, *_token_counts(reply or {}))
+
+
+def _token_counts(reply: Json) -> tuple[int, int, int]:
+    """Prompt, completion and reused tokens. A remote engine may leave any of them out."""
+    usage = reply.get("usage") or {}
+    reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0, reused or 0
+
+
+class _OwnRequest(_Request):
+    def __init__(self, line: Line, timings: bool) -> None:
+        super().__init__(line, timings)
+        self._labels: Json = {"line": line.number}
+
+    def read(self, fields: Json, ignore_unknown: bool) -> None:
+        self._labels |= {name: fields[name] for name in _LABELS if name in fields}
+        kinds = [name for name in _ROUTES if name in fields]
+        if not kinds and fields.keys() & {"prompt", "messages"}:
+            kind = "completion" if "prompt" in fields else "request"
+            kind = "loglikelihood" if "continuations" in fields else kind
+            raise RequestError(f'The line is a bare body. Wrap it: {{"{kind}": {{...}}}}.')
+        if not ignore_unknown:
+            _refuse_unknown(fields, (*_LABELS, *_ROUTES))
+        if len(kinds) != 1:
+            raise RequestError(
+                "A line needs exactly one of request, completion and loglikelihood, and this one "
+                f"has {' and '.join(kinds) or 'none'}."
+            )
+        if json_name(fields.get("t", 0)) != "a number":
+            raise RequestError(f"t must be a number, and is {json_name(fields['t'])}.", "t")
+        self._route = _ROUTES[kinds[0]]
+        self._take_body(kinds[0], fields[kinds[0]])
+        if self._route is Route.COMPLETIONS and all(
+            self._body.get(name) is None for name in _LENGTH_FIELDS
+        ):
+            for name, value in _SCORING_DEFAULTS.items():
+                if self._body.get(name) is None:
+                    self._body[name] = value
+
+    def finish(self, service: Service, call: Call[Json]) -> Outcome:
+        reply = call.result()
+        result = self._labels | {"choices": reply["choices"]}
+        result |= {name: reply[name] for name in _CARRIED_FIELDS if reply.get(name) is not None}
+        return _outcome(result | self._accounts(service, reply, call.streamed, call.timing), reply)
+
+    def fail(self, service: Service, error: RequestError) -> Outcome:
+        result = self._labels | {"error": error.message, "status": error.status, "code": error.code}
+        return _outcome(result | self._accounts(service, {}, False, Timing(0.0)), None)
+
+    def is_answered_by(self, result: Json) -> bool:
+        return result.get("line") == self._number
+
+    def _accounts(self, service: Service, reply: Json, streamed: bool, timing: Timing) -> Json:
+        prompt_tokens, completion_tokens, reused = _token_counts(reply)
+        accounts: Json = {
+            "system_fingerprint": reply.get("system_fingerprint") or service.fingerprint,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "streamed": streamed,
+        }
+        if self._timings:
+            finished = timing.finished or timing.submitted
+            first_token = timing.first_token or finished
+            decoding = finished - first_token
+            decoded = max(completion_tokens - 1, 0)
+            accounts |= {
+                "prefix_reuse_tokens": reused,
+                "ttft_ms": round(1000 * (first_token - timing.submitted), 2),
+                "total_ms": round(1000 * (finished - timing.submitted), 2),
+                "decode_tps": round(decoded / decoding, 2) if decoding > 0 else 0.0,
+            }
+        return accounts
+
+
+class _BatchRequest(_Request):
+    def __init__(self, line: Line, timings: bool) -> None:
+        super().__init__(line, timings)
+        self._custom_id: Any = None
+        self._tag = hashlib.sha256(b"%d %b" % (line.number, line.data)).hexdigest()[:32]
+
+    def read(self, fields: Json, ignore_unknown: bool) -> None:
+        self._custom_id = fields.get("custom_id")
+        if not ignore_unknown:
+            _refuse_unknown(fields, _BATCH_FIELDS)
+        for name in _BATCH_FIELDS:
+            if name not in fields:
+                raise RequestError(f"Line {self._number} is a Batch line with no {name}.", name)
+        if fields["method"] != "POST":
+            raise RequestError("method must be POST.", "method")
+        self._take_body("body", fields["body"])
+        routes = {route.value: route for route in Route}
+        routes["/v1"] = Route.CHAT if self._body.get("prompt") is None else Route.COMPLETIONS
+        if not isinstance(fields["url"], str) or fields["url"] not in routes:
+            raise RequestError(f"url must be one of {', '.join(routes)}.", "url")
+        self._route = routes[fields["url"]]
+
+    def finish(self, service: Service, call: Call[Json]) -> Outcome:
+        reply = call.result()
+        return _outcome(self._result(200, reply if self._timings else self._timeless(reply)), reply)
+
+    def fail(self, service: Service, error: RequestError) -> Outcome:
+        return _outcome(self._result(error.status, error_body(error)), None)
+
+    def is_answered_by(self, result: Json) -> bool:
+        return result.get("id") == f"batch_req_{self._tag}"
+
+    def _result(self, status: int, body: Json) -> Json:
+        return {
+            "id": f"batch_req_{self._tag}",
+            "custom_id": self._custom_id,
+            "response": {"status_code": status, "request_id": f"req_{self._tag}", "body": body},
+            "error": None,
+        }
+
+    def _timeless(self, reply: Json) -> Json:
+        """The reply, less all that differs from run to run."""
+        reply = dict(reply)
+        if "id" in reply:
+            reply |= {"id": f"{str(reply['id']).partition('-')[0]}-{self._tag}", "created": 0}
+        if usage := reply.get("usage"):
+            reply["usage"] = {
+                name: usage[name] for name in usage if name != "prompt_tokens_details"
+            }
+        return reply

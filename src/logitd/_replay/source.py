@@ -1,0 +1,185 @@
+"""Input files as people save them: gzip or not, UTF-8 or UTF-16, with any line ends."""
+
+import gzip
+import io
+import json
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import IO, NamedTuple
+
+from logitd._protocol import wire
+from logitd._protocol.errors import LoadError, RequestError
+from logitd._service.base import Json
+
+STANDARD_STREAM = "-"
+
+_GZIP = b"\x1f\x8b"
+_OTHER_FORMATS = {
+    b"\x28\xb5\x2f\xfd": "Zstandard",
+    b"\xfd7zXZ": "xz",
+    b"BZh91AY": "bzip2",
+    b"PK\x03\x04": "zip",
+    b"PAR1\x15": "Parquet",
+}
+_STARTS_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(\{|$)")
+_JSON_NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+
+
+def json_name(value: object) -> str:
+    """What JSON calls the value's type, for messages."""
+    return "an object" if isinstance(value, dict) else _JSON_NAMES.get(type(value), "a number")
+
+
+def check_utf8(data: bytes) -> None:
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:
+        raise RequestError(
+            f"Byte {error.start + 1:,} is not valid UTF-8. Save the file as UTF-8.",
+            code="invalid_encoding",
+        ) from None
+
+
+class Line(NamedTuple):
+    number: int
+    data: bytes
+    """UTF-8, unless the file is damaged there. Only the start of a line that is too long."""
+    exceeds: int = 0
+    """The limit on a line's size, if this one is past it."""
+
+    def parse(self) -> Json:
+        if self.exceeds:
+            raise RequestError(
+                f"The line is larger than {self.exceeds:,} bytes (--max-body-size).",
+                code="body_too_large",
+                status=413,
+            )
+        try:
+            value = wire.loads(self.data)
+        except RequestError:
+            check_utf8(self.data)
+            raise
+        if not isinstance(value, dict):
+            raise RequestError(f"A line must be a JSON object, and this is {json_name(value)}.")
+        return value
+
+
+class Source:
+    """A file or standard input, which can be read any number of times, one pass at a time.
+
+    A pipe is first copied to a temporary file. No file stays open between passes, so a command
+    may name more of them than a process can open.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.name = "standard input" if path == STANDARD_STREAM else path
+        self._copy: IO[bytes] | None = None
+        with self._open_original() as file:
+            self.status = os.fstat(file.fileno())
+            if path == STANDARD_STREAM or not stat.S_ISREG(self.status.st_mode):
+                self._copy = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as self
+                shutil.copyfileobj(file, self._copy)
+                self._copy.flush()
+
+    def close(self) -> None:
+        if self._copy is not None:
+            self._copy.close()
+
+    def read(self) -> bytes:
+        """The whole text, as UTF-8 with LF."""
+        with self._open_text() as text:
+            return _encode(text.read())
+
+    def lines(self, limit: int) -> Iterator[Line]:
+        """The lines that are not blank or a comment. None is held beyond `limit` bytes."""
+        with self._open_text() as text:
+            number = 0
+            while line := text.readline(limit + 1):
+                number += 1
+                too_long = len(line) > limit and not line.endswith("\n")
+                rest = line
+                while rest and not rest.endswith("\n"):
+                    rest = text.readline(1 << 20)
+                # Files that were joined with `cat` have a byte-order mark at each start.
+                line = line.lstrip("\ufeff").strip()
+                if line.startswith("#") or not (line or too_long):
+                    continue
+                data = _encode(line)
+                if too_long or len(data) > limit:
+                    yield Line(number, data[:1024], limit)
+                else:
+                    yield Line(number, data)
+
+    def check_is_jsonl(self, limit: int) -> None:
+        """Refuse JSON in another layout with one message, rather than an error for every line."""
+        first, second, *_ = *islice(self.lines(limit), 2), None, None
+        if first is None:
+            return
+        is_whole = False
+        with suppress(RequestError):
+            wire.loads(first.data)
+            is_whole = True
+        if _STARTS_ARRAY_OF_OBJECTS.match(first.data) and not (is_whole and second):
+            layout, remedy = "is one JSON array", "jq -c '.[]'"
+        elif not is_whole and first.data[:1] == b"{" and second and second.data[:1] in b'",}':
+            layout, remedy = "is pretty-printed JSON", "jq -c ."
+        else:
+            return
+        raise LoadError(
+            f"{self.name} {layout}, and it must have one JSON object on each line. "
+            f"`{remedy}` converts it."
+        )
+
+    def _open_original(self) -> io.BufferedReader:
+        if self.path == STANDARD_STREAM:
+            return open(sys.stdin.fileno(), "rb", closefd=False)
+        return open(self.path, "rb")
+
+    @contextmanager
+    def _open_text(self) -> Iterator[io.TextIOWrapper]:
+        with ExitStack() as stack:
+            if self._copy is None:
+                raw = stack.enter_context(self._open_original())
+                self._check_unchanged(raw)
+            else:
+                raw = stack.enter_context(open(self._copy.fileno(), "rb", closefd=False))
+                raw.seek(0)
+            file = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
+            try:
+                head = file.read(8)
+                file.seek(0)
+                self._check_is_text(head)
+                encoding = json.detect_encoding(head)
+                # Bad bytes are kept, so that they fail their own line and no other.
+                errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+                yield stack.enter_context(io.TextIOWrapper(file, encoding, errors))
+            except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
+                raise LoadError(f"{self.name} is damaged or cut short: {error}.") from None
+            if self._copy is None:
+                self._check_unchanged(raw)
+
+    def _check_is_text(self, head: bytes) -> None:
+        for signature, name in _OTHER_FORMATS.items():
+            if head.startswith(signature):
+                raise LoadError(f"{self.name} is a {name} file. Give it as text, or as gzip.")
+
+    def _check_unchanged(self, file: io.BufferedReader) -> None:
+        now = os.fstat(file.fileno())
+        if (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+            raise LoadError(f"{self.name} changed while it was being read.")
+
+
+def _encode(text: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="surrogatepass")

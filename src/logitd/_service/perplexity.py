@@ -1,0 +1,122 @@
+"""Rolling-window perplexity: every token of a text is scored exactly once."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from pydantic import Field
+
+from logitd._arrays import Ids
+from logitd._protocol.errors import RequestError
+from logitd._protocol.replies import Reply
+from logitd._service.base import Json, Passage, PassageScores, Service
+
+DEFAULT_WINDOW = 2048
+
+
+class Perplexity(Reply):
+    """A ratio is None where it is undefined, or too large for a float."""
+
+    tokens: int
+    logprob: float = Field(description="The sum over the tokens.")
+    perplexity: float | None
+    word_perplexity: float | None
+    bits_per_byte: float | None
+    words: int = Field(description="Split on whitespace.")
+    bytes: int = Field(description="As UTF-8.")
+
+
+class Windows(NamedTuple):
+    """Each window holds `size` input tokens, and each after the first predicts `stride`."""
+
+    size: int
+    stride: int
+
+    @classmethod
+    def choose(cls, max_context: int | None, window: int | None, stride: int | None) -> Self:
+        if window is None:
+            window = min(max_context or DEFAULT_WINDOW, DEFAULT_WINDOW)
+        if stride is None:
+            stride = window
+        for name, value in ("window", window), ("stride", stride):
+            if not isinstance(value, int) or value < 1:
+                raise RequestError(f"The {name} must be a whole number, at least 1.", name)
+        if max_context is not None and window > max_context:
+            raise RequestError(
+                f"The window is {window:,} tokens, and the context holds {max_context:,}.",
+                "window",
+                "context_length_exceeded",
+            )
+        if stride > window:
+            raise RequestError(
+                f"A stride of {stride:,} would skip tokens: it is at most the window, {window:,}.",
+                "stride",
+            )
+        return cls(window, stride)
+
+    def over(self, ids: Ids) -> list[Passage]:
+        """Passages that between them predict each of `ids[1:]` once, in order."""
+        passages = []
+        scored, last = 0, len(ids) - 1
+        while scored < last:
+            end = min(scored + self.stride if scored else self.size, last)
+            begin = max(end - self.size, 0)
+            passages.append(Passage(ids[begin : end + 1], scored + 1 - begin))
+            scored = end
+        return passages
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What the ratios are made of. Tallies add up, which pools their tokens."""
+
+    tokens: int = 0
+    logprob: float = 0.0
+    words: int = 0
+    bytes: int = 0
+
+    @classmethod
+    def of(cls, text: str, scores: Sequence[PassageScores]) -> Self:
+        logprobs = np.concatenate([np.empty(0), *(part.logprobs for part in scores)])
+        return cls(len(logprobs), math.fsum(logprobs), len(text.split()), len(text.encode()))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.tokens + other.tokens,
+            self.logprob + other.logprob,
+            self.words + other.words,
+            self.bytes + other.bytes,
+        )
+
+    def figures(self) -> Json:
+        """The fields of `Perplexity`."""
+        return {
+            "tokens": self.tokens,
+            "logprob": self.logprob,
+            "perplexity": self._perplexity_over(self.tokens),
+            "word_perplexity": self._perplexity_over(self.words),
+            "bits_per_byte": -self.logprob / math.log(2) / self.bytes if self.bytes else None,
+            "words": self.words,
+            "bytes": self.bytes,
+        }
+
+    def _perplexity_over(self, count: int) -> float | None:
+        try:
+            return math.exp(-self.logprob / count)
+        except (ZeroDivisionError, OverflowError):
+            return None
+
+
+def perplexity(
+    service: Service, text: str, window: int | None = None, stride: int | None = None
+) -> Perplexity:
+    if not isinstance(text, str):
+        raise RequestError(f"The text must be a string, not {type(text).__name__}.", "text")
+    windows = Windows.choose(service.max_context, window, stride)
+    call = service.score(windows.over(service.encode_document(text)), 0)
+    try:
+        return Perplexity(**Tally.of(text, call.result()).figures())
+    finally:
+        call.cancel()
