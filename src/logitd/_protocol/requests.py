@@ -172,7 +172,8 @@ class GenerationRequest(Request):
                 "structured_outputs",
             )
         if len(languages := self._languages()) > 1:
-            raise _two_grammars(languages[0].param, languages[1].param)
+            first, second = languages[0].param, languages[1].param
+            raise RequestError(f"`{first}` and `{second}` are two grammars. Send one.", second)
 
     def _check_beam(self) -> None:
         width = self.beams
@@ -198,10 +199,6 @@ class GenerationRequest(Request):
             raise RequestError(
                 "`sampler_wasm` cannot be combined with beam search.", "sampler_wasm"
             )
-
-
-def _two_grammars(first: str, second: str) -> RequestError:
-    return RequestError(f"`{first}` and `{second}` are two grammars. Send one of them.", second)
 
 
 class CompletionRequest(GenerationRequest):
@@ -249,23 +246,10 @@ class Conversation(Request):
             if message.content is None and message.role != "assistant":
                 param = f"messages[{number}].content"
                 raise RequestError(f"`{param}` is required.", param)
-        if self.continue_final_message and self.messages and not self._ends_in_open_reply():
-            raise RequestError(
-                "`continue_final_message` needs a final assistant message without tool calls.",
-                "continue_final_message",
-            )
         names = [tool.function.name for tool in self.tools or ()]
         if len(set(names)) < len(names):
             raise RequestError("Two of the `tools` have the same name.", "tools")
         return self
-
-    @property
-    def continues_final_message(self) -> bool:
-        return self.continue_final_message is not False and self._ends_in_open_reply()
-
-    def _ends_in_open_reply(self) -> bool:
-        last = self.messages[-1] if self.messages else None
-        return last is not None and last.role == "assistant" and not last.tool_calls
 
     def _check_one_input(self, prompt: object) -> None:
         if (prompt is None) == (self.messages is None):
@@ -324,8 +308,12 @@ class ChatRequest(GenerationRequest, Conversation):
                     f"`tool_choice` names {shown(choice.name)}, which is not among the `tools`.",
                     "tool_choice",
                 )
-            if language := self.language:
-                raise _two_grammars(language.param, "tool_choice")
+        if self.tool_mode != "none" and (language := self.language):
+            raise RequestError(
+                f"`{language.param}` and `tools` are two grammars. Send one of them, or set "
+                '`tool_choice` to "none".',
+                "tools",
+            )
         return self
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -57,6 +58,12 @@ class Body(BaseModel):
     def gives(self, name: str) -> bool:
         """Whether the request gave this field, as opposed to leaving it at its default."""
         return name in self.model_fields_set
+
+    def fall_back_on(self, defaults: Mapping[str, Any]) -> None:
+        """Take an operator's defaults for the fields left out. They still count as not given."""
+        for name, value in defaults.items():
+            if not self.gives(name):
+                self.__dict__[name] = value
 
 
 Model = TypeVar("Model", bound=Body)

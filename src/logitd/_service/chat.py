@@ -1,0 +1,187 @@
+"""`/v1/chat/completions`: how its choices look."""
+
+from collections import deque
+from collections.abc import Sequence
+
+import xxhash
+
+from logitd._jobs.generation import Ending, Entry, Output
+from logitd._protocol.requests import ChatRequest
+from logitd._protocol.streams import fold
+from logitd._service.base import Json
+from logitd._service.generating import FINISH_REASONS, GeneratingTask, Writer
+from logitd._service.model import Model, tool_definitions
+from logitd._service.task import envelope
+from logitd._steering.constraint import Constraint
+from logitd._text.forms import THINK_OPEN, Thinking
+from logitd._text.reply import Piece, ReplySplitter
+
+_THINK_OPEN = THINK_OPEN.encode()
+_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
+
+
+class ChatTask(GeneratingTask):
+    default_max_tokens = 4096
+    prompt_param = "messages"
+    chunk_kind = "chat.completion.chunk"
+    request: ChatRequest
+
+    def __init__(self, model: Model, request: ChatRequest) -> None:
+        text, form = model.render(request)
+        if request.tool_mode == "none":
+            form = form._replace(calls=None)
+        if request.language and form.thinking is Thinking.UNEXPECTED:
+            # All of the text is in the grammar's language, even if it looks like reasoning.
+            form = form._replace(thinking=Thinking.OVER)
+        self.form = form
+        self._may_be_plain = form.calls is None and form.thinking is not Thinking.OPEN
+        super().__init__(model, request, [text], request.alternatives)
+        self.envelope = envelope(model, "chatcmpl", "chat.completion")
+        self._prompt_ids = self.prompts[0].tolist() if self.returns_ids else None
+        self._last_top: tuple[list[int], list[float], list[Json]] = ([], [], [])
+
+    def _grammar(self) -> Constraint | None:
+        request, steering = self.request, self.model.steering
+        if request.tool_mode == "none":
+            return steering.grammar(request.language, self.form)
+        name = request.tool_choice and request.tool_choice.name
+        return steering.grammars.tool_calls(
+            tool_definitions(request),
+            {"name": name} if name else request.tool_mode,
+            self.form,
+            parallel=request.parallel_tool_calls,
+        )
+
+    def _choice(self, prompt: int, output: Output) -> Json:
+        tokens, entries, data = self._released(output)
+        if not self._may_be_plain or _THINK_OPEN in data:
+            choice: Json = fold([{"choices": [_ChatWriter(self)(output)]}])["choices"][0]
+            return choice
+        logprobs = None
+        if self.alternatives is not None:
+            shown = entries[:-1] if output.ending is Ending.EOS else entries
+            logprobs = {"content": list(map(self.entry, tokens, shown))}
+        choice = {
+            "index": 0,
+            "message": {"role": "assistant", "content": data.decode(errors="replace")},
+            "logprobs": logprobs,
+            "finish_reason": FINISH_REASONS[output.ending],
+        }
+        return self.with_extras(choice, output, tokens, first=True)
+
+    def _writer(self, prompt: int) -> Writer:
+        return _ChatWriter(self)
+
+    def with_extras(self, piece: Json, output: Output, tokens: Sequence[int], first: bool) -> Json:
+        if self.returns_ids:
+            piece["token_ids"] = list(tokens)
+        if output.score is not None:
+            piece["score"] = output.score
+        if self.returns_ids and first:
+            piece["prompt_token_ids"] = self._prompt_ids
+        return piece
+
+    def entry(self, token: int, entry: Entry) -> Json:
+        names, spellings = self.model.names, self.model.spellings
+        logprob, rank, top_ids, top_logprobs = entry
+        # Choices that fork at one place have the same alternatives there.
+        last_ids, last_logprobs, top = self._last_top
+        if top_ids != last_ids or top_logprobs != last_logprobs:
+            top = [
+                {"token": names[t], "logprob": value, "bytes": list(spellings[t]), "rank": place}
+                for place, (t, value) in enumerate(zip(top_ids, top_logprobs, strict=True), 1)
+            ]
+            self._last_top = (top_ids, top_logprobs, top)
+        return {
+            "token": names[token],
+            "logprob": logprob,
+            "bytes": list(spellings[token]),
+            "rank": rank,
+            "top_logprobs": top,
+        }
+
+    def call_id(self, number: int) -> str:
+        """Repeatable, and different in each turn. Mistral's templates insist on nine characters."""
+        return xxhash.xxh3_64_hexdigest(self.prompts[0].tobytes(), seed=number)[:9]
+
+
+class _ChatWriter:
+    """One choice's deltas. A token's entry waits until it is known which field its text is in."""
+
+    def __init__(self, task: ChatTask) -> None:
+        self._task = task
+        self._cutter = task.cutter()
+        self._splitter = ReplySplitter(task.form)
+        self._started = False
+        self._waiting: deque[tuple[int, int, Json]] = deque()
+        # Byte offsets. A reply is reasoning, then content, then calls, with markers between.
+        self._length = 0
+        self._settled = 0
+        self._reasoning_end = 0
+        self._content: tuple[int, int] | None = None
+
+    def __call__(self, output: Output) -> Json | None:
+        task, ending, first = self._task, output.ending, not self._started
+        tokens, entries, data = self._cutter.release(output)
+        pieces = self._splitter.feed(data)
+        if ending is not None:
+            pieces = pieces + self._splitter.finish()
+        delta: Json = {"role": "assistant", "content": ""} if first else {}
+        for piece in pieces:
+            self._add(delta, piece)
+
+        logprobs = None
+        if task.alternatives is not None:
+            shown = entries[:-1] if ending is Ending.EOS else entries
+            logprobs = self._logprobs(tokens, shown, ending is not None)
+        has_entries = logprobs is not None and any(logprobs.values())
+        if not (delta or ending or has_entries or (tokens and task.returns_ids)):
+            return None
+        self._started = True
+        reason = FINISH_REASONS[ending]
+        if self._splitter.calls and ending in (Ending.EOS, Ending.COMPLETE):
+            reason = "tool_calls"
+        choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
+        return task.with_extras(choice, output, tokens, first)
+
+    def _add(self, delta: Json, piece: Piece) -> None:
+        self._settled = piece.end
+        if piece.kind == "reasoning":
+            self._reasoning_end = piece.end
+        elif piece.kind == "content":
+            self._content = (self._content[0] if self._content else piece.start, piece.end)
+
+        if field := _FIELDS.get(piece.kind):
+            delta[field] = delta.get(field, "") + piece.text
+            return
+        calls = delta.setdefault("tool_calls", [])
+        if piece.kind == "name":
+            function = {"name": piece.text, "arguments": ""}
+            identity = {"id": self._task.call_id(piece.call), "type": "function"}
+            calls.append({"index": piece.call, **identity, "function": function})
+        elif calls:
+            calls[-1]["function"]["arguments"] += piece.text
+        else:
+            calls.append({"index": piece.call, "function": {"arguments": piece.text}})
+
+    def _logprobs(self, tokens: Sequence[int], entries: Sequence[Entry], final: bool) -> Json:
+        for token, entry in zip(tokens, entries, strict=False):
+            start = self._length
+            self._length += len(self._task.model.spellings[token])
+            self._waiting.append((start, self._length, self._task.entry(token, entry)))
+        logprobs: Json = {"content": []}
+        while self._waiting and (final or self._waiting[0][1] <= self._settled):
+            start, end, shown = self._waiting.popleft()
+            logprobs.setdefault(self._field(start, end), []).append(shown)
+        return logprobs
+
+    def _field(self, start: int, end: int) -> str:
+        if end == 0:
+            return "content"
+        if self._content is None:
+            in_call = end > self._reasoning_end and self._task.form.calls is not None
+            return "tool_calls" if in_call else "reasoning_content"
+        first, last = self._content
+        if end <= first:
+            return "reasoning_content"
+        return "content" if start < last or end == last else "tool_calls"

@@ -1,0 +1,194 @@
+"""The service that runs a model in this process."""
+
+import json
+import time
+from collections.abc import Sequence
+
+import xxhash
+
+from logitd._arrays import Ids
+from logitd._backends.base import Backend
+from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.select import open_backend
+from logitd._engine.loop import Engine
+from logitd._protocol import requests, validation
+from logitd._protocol.errors import RequestError
+from logitd._protocol.limits import EntryBudget
+from logitd._service.base import Call, Json, Passage, PassageScores, Route, Service, Timing
+from logitd._service.call import EngineCall, ReadyCall, request_error
+from logitd._service.chat import ChatTask
+from logitd._service.completions import CompletionTask
+from logitd._service.generating import GeneratingTask
+from logitd._service.model import Model
+from logitd._service.options import Options
+from logitd._service.repeats import RepeatWarning
+from logitd._service.scoring import LoglikelihoodTask, PassageTask
+from logitd._service.steering import Steering
+from logitd._service.task import Task
+from logitd._steering.grammar import library_version
+from logitd._text.chat import ChatTemplate
+from logitd._text.stops import ContentFilter
+from logitd._text.tokenizer import Tokenizer
+from logitd._version import __version__
+
+
+class LocalService(Service):
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        content_filter = options.content_filter and ContentFilter.load(options.content_filter)
+        checkpoint = Checkpoint.resolve(options.model, options.revision)
+        trusted = options.trust_remote_code
+        tokenizer = Tokenizer.load(checkpoint.folder, trust_remote_code=trusted)
+        template = ChatTemplate.load(tokenizer)
+        backend = open_backend(
+            checkpoint,
+            backend=options.backend,
+            device=options.device,
+            dtype=options.dtype,
+            threads=options.threads,
+            trust_remote_code=trusted,
+        )
+        try:
+            digests = [checkpoint.digest, tokenizer.digest, template.digest]
+            self.fingerprint = _fingerprint(digests, backend, content_filter, options)
+            self._engine = Engine(
+                backend,
+                cache_memory=options.cache_memory,
+                max_context=options.max_context,
+                draft=options.draft,
+                max_active=options.max_active,
+            )
+        except BaseException:
+            backend.close()
+            raise
+        self.model_name = options.served_name or checkpoint.name
+        self.max_context = self._engine.max_context
+        self._model = Model(
+            name=self.model_name,
+            fingerprint=self.fingerprint,
+            vocab_size=backend.vocab_size,
+            max_context=self._engine.max_context,
+            limits=options.limits,
+            tokenizer=tokenizer,
+            template=template,
+            content_filter=content_filter,
+            steering=Steering(tokenizer, backend.vocab_size, options.limits),
+        )
+        self._repeats = RepeatWarning()
+        self._closed = False
+
+    def submit(self, route: Route, body: object) -> Call[Json]:
+        timing = Timing(time.perf_counter())
+        try:
+            if route is Route.TOKENIZE:
+                return ReadyCall(self._tokenize(body), timing)
+            if route is Route.DETOKENIZE:
+                return ReadyCall(self._detokenize(body), timing)
+            self._check_running()
+            self._check_queue()
+            return EngineCall(self._task(route, body), self._engine, timing)
+        except Exception as error:
+            raise request_error(error) from None
+
+    def score(self, passages: Sequence[Passage], k: int) -> Call[list[PassageScores]]:
+        self._check_running()
+        timing = Timing(time.perf_counter())
+        return EngineCall(PassageTask(self._model, passages, k), self._engine, timing)
+
+    def encode_document(self, text: str) -> Ids:
+        return self._model.tokenizer.encode(text, add_bos=True)
+
+    def token_bytes(self, token: int) -> bytes:
+        tokenizer = self._model.tokenizer
+        return tokenizer.token_bytes[token] if token < tokenizer.size else b""
+
+    def stats(self) -> Json:
+        return {"model": self.model_name, "max_context": self.max_context, **self._engine.stats()}
+
+    @property
+    def failure(self) -> str | None:
+        return "The model has been closed." if self._closed else self._engine.failure
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._engine.close()
+            self._model.steering.close()
+
+    def _check_running(self) -> None:
+        if (failure := self.failure) is not None:
+            raise RequestError(failure, code="unavailable", status=503)
+
+    def _check_queue(self) -> None:
+        waiting, limit = self._engine.queued, self.options.limits.max_queue_depth
+        if waiting >= max(limit, 1):
+            raise RequestError(
+                f"{waiting:,} requests are waiting, and the limit is {limit:,} "
+                "(--max-queue-depth). Try again shortly.",
+                code="queue_full",
+                status=429,
+            )
+
+    def _parse(self, kind: type[validation.Model], body: object) -> validation.Model:
+        return requests.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
+
+    def _task(self, route: Route, body: object) -> Task[Json]:
+        model, options = self._model, self.options
+        if route is Route.LOGLIKELIHOOD:
+            return LoglikelihoodTask(model, self._parse(requests.LoglikelihoodRequest, body))
+        task: GeneratingTask
+        if route is Route.CHAT:
+            chat = self._parse(requests.ChatRequest, body)
+            chat.fall_back_on(options.chat_defaults)
+            task = ChatTask(model, chat)
+        else:
+            body = _as_scoring(body) if options.score_completions else body
+            task = CompletionTask(model, self._parse(requests.CompletionRequest, body))
+        if task.request.seed is not None and task.draws and isinstance(body, dict):
+            self._repeats.note(body, task.prompts)
+        return task
+
+    def _tokenize(self, body: object) -> Json:
+        request = self._parse(requests.TokenizeRequest, body)
+        text = self._model.render(request).text if request.prompt is None else request.prompt
+        limit = self.options.limits.max_entries
+        if len(text) > limit:
+            raise RequestError(
+                f"The text has {len(text):,} characters, and the limit is {limit:,} "
+                "(--max-entries).",
+                "prompt",
+                "too_many_entries",
+            )
+        tokenizer = self._model.tokenizer
+        ids = tokenizer.encode(text, request.add_special_tokens and tokenizer.adds_bos)
+        return {"tokens": ids.tolist(), "count": len(ids), "max_model_len": self.max_context}
+
+    def _detokenize(self, body: object) -> Json:
+        tokens = self._parse(requests.DetokenizeRequest, body).tokens
+        EntryBudget(self.options.limits.max_entries).spend(len(tokens))
+        self._model.check_ids(tokens, "tokens")
+        return {"prompt": self._model.tokenizer.decode(tokens)}
+
+
+def _as_scoring(body: object) -> object:
+    if not isinstance(body, dict):
+        return body
+    lengths = dict.fromkeys(("max_completion_tokens", "max_new_tokens"))
+    logprobs = 1 if body.get("logprobs") is None else body["logprobs"]
+    return body | lengths | {"echo": True, "max_tokens": 1, "temperature": 0, "logprobs": logprobs}
+
+
+def _fingerprint(
+    digests: list[str], backend: Backend, content_filter: ContentFilter | None, options: Options
+) -> str:
+    facts = [
+        __version__,
+        *digests,
+        backend.name,
+        backend.numerics,
+        library_version(),
+        content_filter and content_filter.digest,
+        dict(options.chat_defaults),
+        options.score_completions,
+    ]
+    return "fp_" + xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())

@@ -1,0 +1,149 @@
+"""What requests need to know about the loaded model, and the checks of their input against it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from logitd._arrays import Ids
+from logitd._protocol.errors import RequestError
+from logitd._protocol.fields import TextOrIds
+from logitd._protocol.limits import Limits
+from logitd._protocol.parts import Message
+from logitd._protocol.requests import Conversation
+from logitd._service.base import Json
+from logitd._service.steering import Steering
+from logitd._text.chat import ChatPrompt, ChatTemplate
+from logitd._text.display import token_names
+from logitd._text.stops import ContentFilter
+from logitd._text.tokenizer import Tokenizer
+
+# Ordinary text has three to five. A text this much longer than the context is tried by its start.
+_MANY_CHARACTERS_A_TOKEN = 16
+_SHORT_TEXT = 65_536
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    fingerprint: str
+    vocab_size: int
+    max_context: int
+    limits: Limits
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    content_filter: ContentFilter | None
+    steering: Steering
+
+    @cached_property
+    def names(self) -> list[str]:
+        """How each id is shown in logprobs."""
+        return token_names(self.tokenizer, self.vocab_size)
+
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """What each id adds to generated text."""
+        spellings = self.tokenizer.token_bytes + [b""] * (self.vocab_size - self.tokenizer.size)
+        for token in self.tokenizer.eos_ids:
+            spellings[token] = b""
+        return spellings
+
+    def prompt_ids(self, prompt: TextOrIds, add_bos: bool | None, param: str) -> Ids:
+        """Never empty, and never longer than the context."""
+        if isinstance(prompt, str):
+            ids = self.embeddable(self.tokenizer.encode(prompt, add_bos), param)
+        else:
+            start = self.tokenizer.start_ids if add_bos or (add_bos is None and not prompt) else []
+            ids = self.ids(prompt if prompt[: len(start)] == start else start + prompt, param)
+        if not len(ids):
+            raise RequestError(
+                f"`{param}` is empty and gets no BOS, so there is no token to start from.", param
+            )
+        if len(ids) > self.max_context:
+            raise self.too_long(f"`{param}` has {len(ids)} tokens", param)
+        return ids
+
+    def ids(self, tokens: list[int], param: str) -> Ids:
+        self.check_ids(tokens, param)
+        return np.array(tokens, np.int32)
+
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"`{param}` holds the token id {token}, and this model's ids run from 0 to "
+                    f"{self.vocab_size - 1}.",
+                    param,
+                )
+
+    def embeddable(self, ids: Ids, param: str) -> Ids:
+        """A tokenizer can have added tokens for which the model has no embedding."""
+        if self.tokenizer.size > self.vocab_size:
+            self.check_ids(ids.tolist(), param)
+        return ids
+
+    def refuse_huge(self, inputs: Sequence[TextOrIds], param: str) -> None:
+        """Refuses input that is plainly too long, without spending seconds to tokenise it."""
+        room = self.max_context + 1
+        for given in inputs:
+            if len(given) <= room:
+                continue
+            if not isinstance(given, str):
+                raise self.too_long(f"`{param}` has {len(given)} tokens", param)
+            if len(given) > _SHORT_TEXT and (fewest := self._fewest_tokens(given)) > room:
+                raise self.too_long(f"`{param}` has at least {fewest} tokens", param)
+
+    def _fewest_tokens(self, text: str) -> int:
+        fewest = self.tokenizer.fewest_tokens(text)
+        sample = _MANY_CHARACTERS_A_TOKEN * self.max_context
+        if fewest <= self.max_context + 1 and len(text) > 2 * sample:
+            # Halved, because the rest of the text can change how the start is split.
+            return len(self.tokenizer.encode(text[:sample])) // 2
+        return fewest
+
+    def too_long(self, what: str, param: str) -> RequestError:
+        return RequestError(
+            f"{what}, and the context holds {self.max_context}.", param, "context_length_exceeded"
+        )
+
+    def check_prompt_count(self, count: int, param: str) -> None:
+        if count > self.limits.max_prompts:
+            raise RequestError(
+                f"`{param}` has {count:,} items, and the limit is {self.limits.max_prompts:,} "
+                "(--max-prompts).",
+                param,
+                "too_many_prompts",
+            )
+
+    def render(
+        self,
+        request: Conversation,
+        messages: Sequence[Message] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> ChatPrompt:
+        """The prompt of a conversation. Given some of its messages, none of them is continued."""
+        return self.template.render(
+            [_for_template(message) for message in messages or request.messages or ()],
+            tools=tool_definitions(request),
+            kwargs=request.chat_template_kwargs,
+            reasoning_effort=request.reasoning_effort,
+            continue_final_message=False if messages else request.continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+        )
+
+
+def tool_definitions(request: Conversation) -> list[Json]:
+    return [tool.model_dump(exclude_none=True) for tool in request.tools or ()]
+
+
+def _for_template(message: Message) -> Json:
+    return {
+        "role": message.role,
+        "content": message.content or message.refusal or "",
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+        "tool_calls": [call.model_dump() for call in message.tool_calls or ()],
+        "tool_call_id": message.tool_call_id,
+    }

@@ -1,0 +1,16 @@
+"""Chooses between a model in this process and another server."""
+
+from logitd._service.base import Service
+from logitd._service.options import Options
+
+
+def open_service(options: Options) -> Service:
+    """Raises `LoadError`. Each form imports only what it needs, which keeps start-up short."""
+    if options.model.lower().startswith(("http://", "https://")):
+        from logitd._service.remote import RemoteService
+
+        return RemoteService(options)
+
+    from logitd._service.local import LocalService
+
+    return LocalService(options)

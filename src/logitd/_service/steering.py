@@ -1,0 +1,109 @@
+"""Turns a request's grammar, transitions, beam and sampler fields into what the jobs take."""
+
+import base64
+import threading
+from typing import TYPE_CHECKING
+
+from logitd._protocol.errors import RequestError
+from logitd._protocol.limits import Limits
+from logitd._protocol.requests import GenerationRequest, Language
+from logitd._steering.beam import beam_search
+from logitd._steering.constraint import Constraint
+from logitd._steering.program import MakeProgram
+from logitd._steering.transitions import Transitions
+from logitd._text.forms import ReplyForm
+from logitd._text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from logitd._steering.grammar import Grammars
+    from logitd._steering.wasm import Sandbox
+
+
+class Steering:
+    """The grammar compiler and the sandbox are slow to set up, so each waits for its first use."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, limits: Limits) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._grammars: Grammars | None = None
+        self._sandbox: Sandbox | None = None
+
+    @property
+    def grammars(self) -> "Grammars":
+        with self._lock:
+            if self._grammars is None:
+                from logitd._steering.grammar import Grammars
+
+                self._grammars = Grammars(self._tokenizer, self._vocab_size, self._limits)
+            return self._grammars
+
+    @property
+    def sandbox(self) -> "Sandbox":
+        with self._lock:
+            if self._sandbox is None:
+                from logitd._steering.wasm import Sandbox
+
+                self._sandbox = Sandbox(self._tokenizer, self._vocab_size, self._limits)
+            return self._sandbox
+
+    def grammar(
+        self, language: Language | None, form: ReplyForm | None = None
+    ) -> Constraint | None:
+        if language is None:
+            return None
+        grammars = self.grammars
+        kind, source, param = language
+        match kind:
+            case "json_object":
+                return grammars.json_object(param, form)
+            case "json_schema":
+                return grammars.json_schema(source, param, form)
+            case "regex":
+                return grammars.regex(source, param, form)
+            case "choice":
+                return grammars.choice(source, param, form)
+            case "grammar":
+                return grammars.grammar(source, param, form)
+
+    def transitions(self, request: GenerationRequest) -> Constraint | None:
+        table = request.transitions
+        return table and Transitions(table.states, table.weights, self._vocab_size)
+
+    def program(self, request: GenerationRequest) -> MakeProgram | None:
+        if (width := request.beams) is not None:
+            stated = next(
+                (name for name in ("beam_width", "num_beams") if request.gives(name)), "n"
+            )
+            self._check_rows(width, stated)
+            return beam_search(width, request.length_penalty)
+        if request.sampler_wasm is None:
+            return None
+        self._check_rows(request.n, "n")
+        return self.sandbox.load(_module(request.sampler_wasm), request.sampler_args or "")
+
+    def close(self) -> None:
+        if self._sandbox is not None:
+            self._sandbox.close()
+
+    def _check_rows(self, rows: int, param: str) -> None:
+        limit = self._limits.max_sampler_rows
+        if rows > limit:
+            raise RequestError(
+                f"`{param}` is {rows:,}, and a beam or a sampler program may have {limit:,} rows "
+                "(--max-sampler-rows).",
+                param,
+            )
+
+
+def _module(text: str) -> bytes:
+    try:
+        # The `base64` command wraps its lines.
+        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise RequestError(
+            "`sampler_wasm` should be a WebAssembly module in base64, and it is not base64.",
+            "sampler_wasm",
+            "sampler_error",
+        ) from None

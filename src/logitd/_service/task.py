@@ -1,0 +1,69 @@
+"""One accepted request: the jobs that it needs, and how their results become its reply."""
+
+import math
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic
+
+from logitd._arrays import Floats
+from logitd._engine.job import Job, Scores
+from logitd._jobs.generation import Output
+from logitd._service.base import Json, Result
+from logitd._service.model import Model
+
+Event = tuple[int, Output | Scores]
+"""What a job emitted, after the number of its prompt."""
+Emit = Callable[[int, Output | Scores], None]
+
+_IMPOSSIBLE = -9999.0  # As in the OpenAI API.
+
+
+class Task(ABC, Generic[Result]):
+    """`jobs` is read on the engine's thread. The rest runs on the thread of whoever reads."""
+
+    streamed = False
+    first_token: float | None = None
+    """When the first token was drawn, on the `time.perf_counter` clock."""
+
+    @abstractmethod
+    def jobs(self, emit: Emit) -> Iterator[Job]:
+        """Made one by one, in the order that computes shared prefixes once."""
+
+    @abstractmethod
+    def reply(self, events: Sequence[Event], reused: int) -> Result:
+        """Given the events that `chunks` has not seen, once the work has ended."""
+
+    def chunks(self, events: Sequence[Event]) -> list[Json]:
+        return []
+
+    def last_chunks(self, reused: int) -> list[Json]:
+        return []
+
+
+def envelope(model: Model, id_prefix: str, kind: str) -> Json:
+    return {
+        "id": f"{id_prefix}-{secrets.token_hex(12)}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model.name,
+        "system_fingerprint": model.fingerprint,
+    }
+
+
+def usage(prompt_tokens: int, completion_tokens: int, reused: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": reused},
+    }
+
+
+def finite(logprobs: Floats) -> list[float]:
+    """For JSON, which cannot hold the -inf of a token that the model rules out."""
+    values: list[float] = logprobs.tolist()
+    if -math.inf in values:
+        return [_IMPOSSIBLE if value == -math.inf else value for value in values]
+    return values
