@@ -1,0 +1,162 @@
+"""The `torch` backend: a runner for the layers, and the head on the stored states."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import psutil
+import torch
+import transformers
+from torch import Tensor
+
+from logitd._arrays import Floats, Ids
+from logitd._backends.base import Segment, Summary
+from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.torch.context import find_context
+from logitd._backends.torch.loading import find_device, load_model, quiet_transformers
+from logitd._backends.torch.network import Network
+from logitd._backends.torch.runner import indices
+from logitd._backends.torch.summary import summarise, to_logprobs
+from logitd._backends.torch.trial import choose_runner
+from logitd._protocol.errors import LoadError
+
+# The head runs on as many rows at a time as give this many logits, within a cap.
+_HEAD_LOGITS = 1 << 23
+_MAX_HEAD_ROWS = 256
+
+
+def open_torch(
+    checkpoint: Checkpoint,
+    device: str | None,
+    dtype: str | None,
+    threads: int | None,
+    trust_remote_code: bool,
+) -> "TorchBackend":
+    if threads:
+        torch.set_num_threads(threads)
+    model = load_model(checkpoint, find_device(device), dtype, trust_remote_code)
+    try:
+        with quiet_transformers():
+            return TorchBackend(model)
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"transformers cannot run {checkpoint.name}: {error}") from error
+
+
+class TorchBackend:
+    name = "torch"
+
+    @torch.inference_mode()
+    def __init__(self, model: transformers.PreTrainedModel) -> None:
+        self._network = network = Network(model)
+        self._device = network.device
+        self._runner, why_plain = choose_runner(network)
+        self._states = torch.empty(0, network.state_width, dtype=network.state_dtype)
+        self._head_rows = min(max(_HEAD_LOGITS // network.vocab_size, 1), _MAX_HEAD_ROWS)
+        context = find_context(model.config)
+
+        self.packed = why_plain is None
+        self.vocab_size = network.vocab_size
+        self.max_context = context.length
+        self.slot_bytes = network.state_width * network.state_dtype.itemsize
+        self.slot_bytes += self._runner.token_bytes()
+        on_cpu = self._device.type == "cpu"
+        if self.packed:
+            self.batch_rows, self.decode_rows = (512, 96) if on_cpu else (4096, 512)
+            self.draft_rows = 4 if on_cpu else 32
+        else:
+            # A prompt that is cut into pieces may have to start again for each.
+            self.batch_rows, self.decode_rows, self.draft_rows = 4096, 512, 0
+
+        precision = str(model.dtype).removeprefix("torch.")
+        path = "packed" if self.packed else "plain"
+        self.numerics = (
+            f"torch {torch.__version__}, transformers {transformers.__version__}, "
+            f"{_hardware(self._device)}, {precision}, {path}"
+        )
+        how = "in packed batches" if self.packed else f"one sequence at a time, as {why_plain}"
+        self.notice = (
+            f"The torch backend runs {type(model).__name__} on {self._device} in {precision}, "
+            f"{how}. Results equal those of transformers up to {precision} rounding, which varies "
+            f"with the batch and the cache, so a seeded request may not repeat.{context.note}"
+        )
+
+    def free_memory(self) -> int:
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+            return int(torch.cuda.mem_get_info(self._device)[0])
+        available = int(psutil.virtual_memory().available)
+        if self._device.type == "mps":
+            allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+            return min(max(int(allowed), 0), available)
+        return available
+
+    @torch.inference_mode()
+    def allocate(self, slots: int) -> None:
+        try:
+            self._states = self._states.new_empty(
+                (slots, self._network.state_width), device=self._device
+            )
+            self._runner.allocate(slots)
+            # Keys and values get their room on first use. Find out now whether there is any.
+            self.forward([Segment(np.zeros(1, np.int32), np.zeros(1, np.int32), 0)])
+        except RuntimeError as error:
+            raise LoadError(
+                f"There is no room for the cache. Lower --cache-memory. {error}"
+            ) from error
+
+    @torch.inference_mode()
+    def forward(self, segments: Sequence[Segment]) -> None:
+        slots = np.concatenate([each.slots[each.start :] for each in segments])
+        self._states[indices(slots, self._device)] = self._runner.run(segments)
+
+    @torch.inference_mode()
+    def summarise(self, slots: Ids, k: int) -> Summary:
+        summary = self._empty_summary(len(slots), k)
+        for rows, states in self._slices(slots):
+            _fill(summary, rows, summarise(self._network.logits(states), k))
+        return summary
+
+    @torch.inference_mode()
+    def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
+        logprobs = np.empty((len(slots), self.vocab_size), np.float32)
+        summary = self._empty_summary(len(slots), k)
+        for rows, states in self._slices(slots):
+            logits = self._network.logits(states)
+            _fill(summary, rows, summarise(logits, k))
+            logprobs[rows] = to_logprobs(logits, summary.log_sum_exp[rows])
+        return logprobs, summary
+
+    @torch.inference_mode()
+    def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
+        logits = np.empty(len(slots), np.float32)
+        for rows, states in self._slices(slots):
+            chosen = indices(tokens[rows], self._device)
+            logits[rows] = self._network.token_logits(states, chosen).cpu().numpy()
+        return logits
+
+    def close(self) -> None:
+        for name in ("_network", "_runner", "_states"):
+            vars(self).pop(name, None)
+        if self._device.type != "cpu":
+            getattr(torch, self._device.type).empty_cache()
+
+    def _slices(self, slots: Ids) -> Iterator[tuple[slice, Tensor]]:
+        for first in range(0, len(slots), self._head_rows):
+            rows = slice(first, first + self._head_rows)
+            yield rows, self._states[indices(slots[rows], self._device)]
+
+    def _empty_summary(self, rows: int, k: int) -> Summary:
+        shape = rows, min(k, self.vocab_size)
+        return Summary(np.empty(rows), np.empty(shape, np.int32), np.empty(shape, np.float32))
+
+
+def _fill(whole: Summary, rows: slice, part: Summary) -> None:
+    for target, values in zip(whole, part, strict=True):
+        target[rows] = values
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return str(torch.cuda.get_device_name(device))
+    return f"cpu {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else "mps"

@@ -1,0 +1,33 @@
+"""How many positions a model can take with results that a cache may share."""
+
+from typing import Any, NamedTuple
+
+# For families without positions of their own, such as Mamba and BLOOM.
+DEFAULT_CONTEXT = 8192
+_NAMES = ("max_position_embeddings", "max_seq_len", "context_length", "max_target_positions")
+
+
+class Context(NamedTuple):
+    length: int
+    note: str = ""
+
+
+def find_context(model_config: Any) -> Context:
+    """Some rotary embeddings change for every token once the sequence passes a length.
+
+    Beyond it, a token's keys would depend on what follows, so the context ends there. For
+    `dynamic` scaling that length is the model's context anyway.
+    """
+    config = model_config.get_text_config(decoder=True)
+    stated = (getattr(config, name, None) for name in _NAMES)
+    length = next((each for each in stated if each and each > 0), DEFAULT_CONTEXT)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *(each for each in rope.values() if isinstance(each, dict))):
+        switches = settings.get("rope_type") == "longrope" or "long_mscale" in settings
+        if switches and (short := settings["original_max_position_embeddings"]) < length:
+            return Context(
+                short,
+                f" The context is {short:,} tokens, because in longer sequences this model's "
+                "rotary embedding changes for the earlier tokens too.",
+            )
+    return Context(length)

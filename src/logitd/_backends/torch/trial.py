@@ -1,0 +1,119 @@
+"""Chooses the fastest way of running a model that gives the model's own logits."""
+
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from logitd._backends.base import Segment
+from logitd._backends.torch.attention import CannotPackError
+from logitd._backends.torch.network import Network
+from logitd._backends.torch.packed import PackedRunner
+from logitd._backends.torch.plain import PlainRunner, Resume
+from logitd._backends.torch.runner import Runner, indices
+from logitd._protocol.errors import LoadError
+
+_log = logging.getLogger("logitd")
+
+# Three paths, of which the third forks from the first. They advance in turn by short spans and
+# single steps, so that most rows lie where a leak, a wrong position or a lost state would show.
+_LENGTH = 12
+_FORK = 5
+_BATCHES = (
+    ((0, 0, 4), (1, 0, 3)),
+    ((0, 4, 7), (2, _FORK, 8), (1, 3, 4)),
+    ((1, 4, 5), (0, 7, 8), (2, 8, 9)),
+    ((2, 9, 12), (0, 8, 12), (1, 5, 9)),
+)
+# A way passes if its error is within this multiple of the model's rounding noise, plus this share
+# of the spread of the logits.
+_NOISE_MULTIPLE = 3
+_SLACK = 1e-4
+
+
+class Choice(NamedTuple):
+    runner: Runner
+    why_plain: str | None
+    """None if the model is packed."""
+
+
+def choose_runner(network: Network) -> Choice:
+    trial = _Trial(network)
+    try:
+        if runner := trial.passed_by(lambda: PackedRunner(network)):
+            return Choice(runner, None)
+        reason = "packing did not reproduce its logits"
+    except CannotPackError as error:
+        reason = str(error)
+    network.model.set_attn_implementation("eager")
+    for resume in Resume if network.cache_name else [Resume.NEVER]:
+        if runner := trial.passed_by(lambda: PlainRunner(network, resume)):  # noqa: B023
+            return Choice(runner, reason)
+    raise LoadError(
+        f"{type(network.model).__name__} gives a token other logits once more tokens follow it. "
+        "Either it is not a causal model, or it needs more precision: try --dtype float32."
+    )
+
+
+class _Trial:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        # Low ids are common words in most vocabularies, and every model has them.
+        random = np.random.default_rng(0)
+        self._paths = random.integers(3, min(network.vocab_size, 2000), (3, _LENGTH), np.int32)
+        self._slots = np.arange(self._paths.size, dtype=np.int32).reshape(self._paths.shape)
+        for table in (self._paths, self._slots):
+            table[2, :_FORK] = table[0, :_FORK]
+        self._expected = self._own_logits()
+        if self._expected.isnan().any():
+            raise LoadError(
+                "The model gives NaN for a short input. Its weights are damaged, or it overflows "
+                "in this precision: try --dtype float32."
+            )
+        # Some models rule tokens out with minus infinity, or with the lowest finite number.
+        self._live = (self._expected > -1e4).all(0)
+        spread = float(self._expected[:, self._live].std(1).mean())
+        self._tolerance = _NOISE_MULTIPLE * self._rounding_noise() + _SLACK * spread
+
+    def passed_by(self, make_runner: Callable[[], Runner]) -> Runner | None:
+        try:
+            runner = make_runner()
+            runner.allocate(self._slots.size)
+            states = [
+                runner.run(
+                    [Segment(self._paths[p, :b], self._slots[p, :b], a) for p, a, b in batch]
+                )
+                for batch in _BATCHES
+            ]
+            error = self._error(self._network.logits(torch.cat(states)))
+            return runner if error <= self._tolerance else None
+        except (CannotPackError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            # A model that does not expect to be run this way may fail in any manner.
+            _log.debug("A way of running the model failed its trial.", exc_info=True)
+            return None
+
+    def _own_logits(self) -> Tensor:
+        network = self._network
+        own = [network.own_logits(indices(path, network.device)) for path in self._paths]
+        return torch.cat([own[p][a:b] for batch in _BATCHES for p, a, b in batch])
+
+    def _rounding_noise(self) -> float:
+        """The error that follows from rounding the embeddings another way.
+
+        No fixed tolerance would do: this varies by orders of magnitude with model and precision.
+        """
+
+        def nudge(_module: object, _inputs: object, embeddings: Tensor) -> Tensor:
+            signs = torch.arange(embeddings.shape[-1], device=embeddings.device) % 3 - 1
+            return embeddings + embeddings * signs * (torch.finfo(embeddings.dtype).eps / 2)
+
+        with self._network.model.get_input_embeddings().register_forward_hook(nudge):
+            return self._error(self._own_logits())
+
+    def _error(self, logits: Tensor) -> float:
+        return float((logits - self._expected)[:, self._live].std(1).mean())
