@@ -1,0 +1,84 @@
+import httpx
+import pytest
+
+import logitd
+from logitd._protocol.errors import RequestError
+from logitd._protocol.streams import fold
+from tests.support.server import running_server, wait_for
+from tests.support.tiny import write_llama
+from tests.support.wire import ENDLESS, HELLO, error_of, events_of, open_request
+
+SAMPLED = {"seed": 3, "n": 2, "max_tokens": 10}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("long-llama"), max_position_embeddings=200_000)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with running_server(model) as url, httpx.Client(base_url=url, timeout=60) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def front(engine):
+    with running_server(engine.base_url) as url, httpx.Client(base_url=url, timeout=60) as client:
+        yield client
+
+
+def lasting(reply):
+    return {name: reply[name] for name in reply if name not in ("id", "created", "usage")}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1", {"prompt": [[5, 6, 7], [5, 9]], "echo": True, "logprobs": 2, "max_tokens": 0}),
+        ("/v1", {"prompt": "The", "regex": "[a-z]{3}", "aggregate": True, **SAMPLED}),
+        ("/v1", {"messages": HELLO, "top_logprobs": 2, **SAMPLED}),
+        ("/v1", {"prompt": "The", "max_tokens": 1_000_000}),
+        ("/v1/loglikelihood", {"messages": HELLO, "continuations": ["0", "1"], "add_eos": True}),
+        ("/tokenize", {"messages": HELLO}),
+        ("/detokenize", {"tokens": [300, 301]}),
+    ],
+)
+def test_replies_and_refusals_are_the_engines_own(engine, front, path, body):
+    direct, forwarded = engine.post(path, json=body), front.post(path, json=body)
+    assert forwarded.status_code == direct.status_code
+    assert lasting(forwarded.json()) == lasting(direct.json())
+
+
+@pytest.mark.parametrize("include_usage", [False, True])
+def test_a_stream_is_relayed(engine, front, include_usage):
+    body = {"messages": HELLO, "top_logprobs": 1, **SAMPLED}
+    stream = {"stream": True, "stream_options": {"include_usage": include_usage}}
+    *chunks, done = events_of(front.post("/v1", json=body | stream).content)
+    assert done == "[DONE]"
+    assert lasting(fold(chunks)) == lasting(engine.post("/v1", json=body).json())
+    assert bool(chunks[-1].get("usage")) == include_usage
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_stops_the_engines_work_too(engine, front, stream):
+    start = engine.get("/v1/stats").json()["tokens_computed"]
+    with open_request(str(front.base_url), ENDLESS | {"stream": stream}):
+        wait_for(lambda: engine.get("/ready").json()["active"] == 1)
+    wait_for(lambda: engine.get("/ready").json()["active"] == 0)
+    assert engine.get("/v1/stats").json()["tokens_computed"] - start < ENDLESS["max_tokens"]
+
+
+def test_a_sampler_program_is_a_501(front):
+    body = {"prompt": "a", "sampler_wasm": "AGFzbQEAAAA="}
+    assert error_of(front.post("/v1", json=body), 501)["code"] == "unsupported"
+
+
+def test_perplexity_has_the_local_bits(engine, model):
+    text = "The lighthouse keeper counted the ships, né 🙂, that passed in the night."
+    with logitd.load(str(model), threads=1, cache_memory="16MB") as lm:
+        expected = lm.perplexity(text, window=8, stride=5)
+    with logitd.load(str(engine.base_url)) as lm:
+        assert lm.perplexity(text, window=8, stride=5) == expected
+    with pytest.raises(RequestError, match="closed"):
+        lm.complete(prompt="a")
