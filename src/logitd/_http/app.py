@@ -1,0 +1,118 @@
+"""The routes, and the layers around them."""
+
+import functools
+import time
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from logitd._http.errors import error_response, routing_error
+from logitd._http.exchange import Desk, Exchange
+from logitd._http.guard import KeyGuard, OriginGuard
+from logitd._http.openapi import describe
+from logitd._http.pages import Pages
+from logitd._http.recorder import Recorder
+from logitd._http.settings import ServerSettings
+from logitd._protocol.errors import RequestError
+from logitd._protocol.wire import dumps
+from logitd._service.base import Json, Route
+
+
+def create_app(desk: Desk, settings: ServerSettings, loopback: bool) -> ASGIApp:
+    routes = _routes(desk, keyed=settings.api_key is not None)
+    core = Starlette(routes=routes, exception_handlers={HTTPException: routing_error})
+    core.router.redirect_slashes = False
+
+    # From the inside out. A preflight carries no key, so CORS answers it before the key is asked.
+    app: ASGIApp = core
+    if settings.api_key is not None:
+        app = KeyGuard(app, settings.api_key)
+    if settings.allowed_origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+    app = OriginGuard(app, settings, loopback)
+    return Recorder(app, {route.path for route in routes}, desk.metrics, settings.access_log)
+
+
+def _routes(desk: Desk, keyed: bool) -> list[routing.Route | routing.Mount]:
+    service, pages, started = desk.service, Pages(), int(time.time())
+    description = functools.cache(functools.partial(describe, keyed))
+
+    def post(path: str, route: Route | None) -> routing.Route:
+        async def endpoint(request: Request) -> Response:
+            return Exchange(desk, route)
+
+        return routing.Route(path, endpoint, methods=["POST"])
+
+    def card() -> Json:
+        return {
+            "id": service.model_name,
+            "object": "model",
+            "created": started,
+            "owned_by": "logitd",
+            "max_model_len": service.max_context,
+            "system_fingerprint": service.fingerprint,
+        }
+
+    async def models(request: Request) -> Response:
+        return _json({"object": "list", "data": [card()]})
+
+    async def model(request: Request) -> Response:
+        return _json(card())
+
+    async def stats(request: Request) -> Response:
+        return _json(service.stats())
+
+    async def health(request: Request) -> Response:
+        return _death_notice(request) if service.failure else _json({"status": "ok"})
+
+    async def ready(request: Request) -> Response:
+        if service.failure:
+            return _death_notice(request)
+        load = service.stats()
+        return _json({"status": "ready", "active": load["active"], "queued": load["queued"]})
+
+    async def metrics(request: Request) -> Response:
+        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def openapi(request: Request) -> Response:
+        return _json(await desk.in_thread(description))
+
+    async def playground(request: Request) -> Response:
+        return await pages.get_response("index.html", request.scope)
+
+    return [
+        *(post(route.value, route) for route in Route),
+        post("/v1", None),
+        routing.Route("/v1/models", models),
+        routing.Route("/v1/models/{model:path}", model),
+        routing.Route("/v1/stats", stats),
+        routing.Route("/health", health),
+        routing.Route("/ready", ready),
+        routing.Route("/metrics", metrics),
+        routing.Route("/openapi.json", openapi),
+        routing.Route("/", playground),
+        routing.Mount("/static", pages),
+    ]
+
+
+def _json(body: Json) -> Response:
+    return Response(dumps(body), media_type="application/json")
+
+
+def _death_notice(request: Request) -> Response:
+    # These routes need no key, so the cause stays in the log.
+    message = "The engine has died, and the server needs a restart. Its log has the cause."
+    return error_response(request.scope, RequestError(message, code="engine_failed", status=503))

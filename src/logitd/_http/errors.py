@@ -1,0 +1,66 @@
+"""Whatever goes wrong leaves in one shape."""
+
+import logging
+import traceback
+from collections.abc import Mapping
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Scope
+
+from logitd._protocol.errors import RequestError, error_body
+from logitd._protocol.wire import dumps
+
+logger = logging.getLogger("logitd")
+
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ERROR_CODE = "logitd.error_code"
+
+
+def error_response(
+    scope: Scope, error: RequestError, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(
+        encode_error(scope, error),
+        error.status,
+        headers or _HEADERS.get(error.status),
+        "application/json",
+    )
+
+
+def encode_error(scope: Scope, error: RequestError) -> bytes:
+    """The error's JSON. Its code is noted for the log."""
+    scope[_ERROR_CODE] = error.code
+    return dumps(error_body(error))
+
+
+def noted_code(scope: Scope) -> str | None:
+    return scope.get(_ERROR_CODE)
+
+
+def as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    # The exception's own text is left out, as it may quote a prompt.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request failed with %s at:\n%s", type(error).__name__, frames.rstrip())
+    return RequestError(
+        "logitd failed on this request. This is a bug, and the server's log says where.",
+        code="internal_error",
+        status=500,
+    )
+
+
+async def routing_error(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    if error.status_code == 405:
+        allowed = (error.headers or {}).get("Allow")
+        message, code = f"This route takes {allowed}, not {request.method}.", "method_not_allowed"
+    elif error.status_code == 404:
+        path = request.scope["path"][:100]
+        message, code = f"There is no route {path!r}. /openapi.json lists them.", "not_found"
+    else:
+        message, code = error.detail, "invalid_request"
+    refusal = RequestError(message, code=code, status=error.status_code)
+    return error_response(request.scope, refusal, error.headers)
