@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import jinja2
 
 FIXED_DATE = "2025-01-01"
-"""What `strftime_now` reports unless `chat_template_kwargs` has a `date`, so that replies repeat."""
+"""What `strftime_now` reports, so that replies repeat. The kwarg `date` overrides it."""
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _END_MARK = "LOGITD_END_OF_PREFILL "

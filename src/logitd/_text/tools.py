@@ -112,7 +112,7 @@ def write_into_messages(
 ) -> list[Message]:
     """The conversation with definitions, calls and results as plain text."""
     written: list[Message] = []
-    # Results and the user's next words form one turn, as many templates insist that roles alternate.
+    # Results and the user's next words form one turn, as many templates want roles to alternate.
     for from_user, group in groupby(
         map(_with_calls_as_text, messages), lambda message: message["role"] in ("tool", "user")
     ):

@@ -1,0 +1,36 @@
+"""What is wrong with a grammar, in words that suit this server's users."""
+
+import re
+
+_MAX_LINE = 200
+_MAX_LINES = 8
+_REWORDED = {
+    "oneOf constraints are not supported": (
+        "`oneOf` can be enforced only where its branches exclude each other by type or by a "
+        "required constant. Use `anyOf` if a value may match several."
+    ),
+    "NoExtensionBias": "it allows no text here that this model's tokens can spell.",
+}
+_UNIMPLEMENTED = re.compile(r"Unimplemented keys: \[(.*)\]")
+_POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
+_QUOTED_LINES = re.compile(r"\n +\d+ \| .*", re.DOTALL)
+
+
+class GrammarError(Exception):
+    """The compiler turns this into a `RequestError` that names the request's field."""
+
+
+def explain(message: str, *, quote: bool = False) -> str:
+    """One of llguidance's errors, less its advice on options that are not offered here.
+
+    Positions and quoted lines are of use only if the user wrote the Lark: then set `quote`.
+    """
+    if not quote:
+        message = _POSITION.sub("", _QUOTED_LINES.sub("", message))
+    for known, reworded in _REWORDED.items():
+        if known in message:
+            return reworded
+    if keys := _UNIMPLEMENTED.search(message):
+        return "these keywords are not supported: " + keys[1].replace('"', "`") + "."
+    lines = message.replace("<non-verbose/>", "").strip().splitlines()[:_MAX_LINES]
+    return "\n".join(line if len(line) <= _MAX_LINE else line[:_MAX_LINE] + "..." for line in lines)

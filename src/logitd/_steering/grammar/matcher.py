@@ -1,0 +1,127 @@
+"""The constraint that follows one branch through a grammar."""
+
+import copy
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitd._arrays import Floats
+from logitd._native import apply_mask
+from logitd._protocol.errors import RequestError
+from logitd._steering.grammar.errors import explain
+from logitd._steering.grammar.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# llguidance reads a forced run to its end in one call, which holds up every other request.
+MAX_FORCED_TOKENS = 8192
+
+
+class GrammarConstraint:
+    """A `Constraint`. What may come next is worked out once for each state, when first needed.
+
+    llguidance never raises: after a failure its mask allows only end-of-sequence, which would pass
+    for a clean stop. So each call is checked. It is never given end-of-sequence, which it could
+    not take back.
+    """
+
+    def __init__(self, matcher: "LLMatcher", vocabulary: Vocabulary, param: str) -> None:
+        self.param = param
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._length = 0
+        self._ends_at: tuple[int, ...] = ()
+        self._forced: list[int] | None = None
+        self._mask: NDArray[np.int32] | None = None
+        self._check()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_accepting()
+
+    @property
+    def exhausted(self) -> bool:
+        if not self.complete:
+            return False
+        if self._matcher.is_stopped():
+            return True
+        # Some dead ends show only in the mask.
+        allowed = int(np.bitwise_count(self._allowed().view(np.uint32)).sum())
+        return allowed <= len(self._vocabulary.ends)
+
+    def prepare(self) -> None:
+        """Does the first step's work now, so that it is not done on the engine's thread."""
+        if not self._forced_run():
+            self._allowed()
+
+    def apply(self, logprobs: Floats) -> None:
+        if forced := self._forced_run():
+            kept = logprobs[forced[0]]
+            logprobs.fill(-np.inf)
+            logprobs[forced[0]] = kept
+        else:
+            apply_mask(logprobs, self._allowed())
+
+    def forced(self) -> list[int]:
+        return self._forced_run().copy()
+
+    def allows(self, token: int) -> bool:
+        if token in self._vocabulary.ends:
+            return self.complete
+        if self._matcher.is_stopped() or not self._vocabulary.tokens[token]:
+            return False
+        valid = self._matcher.validate_tokens([token])
+        self._check()
+        return valid == 1
+
+    def advance(self, token: int) -> None:
+        if token in self._vocabulary.ends:
+            self._ends_at += (self._length,)
+        else:
+            self._matcher.consume_token(token)
+            self._check()
+            forced = self._forced
+            self._forced = (forced[1:] or None) if forced and forced[0] == token else None
+            self._mask = None
+        self._length += 1
+
+    def retreat(self, count: int) -> None:
+        self._length -= count
+        kept = tuple(position for position in self._ends_at if position < self._length)
+        count -= len(self._ends_at) - len(kept)
+        self._ends_at = kept
+        if count:
+            self._matcher.rollback(count)
+            self._check()
+            self._forced = self._mask = None
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    def _forced_run(self) -> list[int]:
+        """Kept until used up: asking again would tokenise the rest of the run at every step."""
+        if self._forced is None:
+            self._forced = [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+            self._check()
+            if len(self._forced) > MAX_FORCED_TOKENS:
+                raise self._failure(f"it forces more than {MAX_FORCED_TOKENS:,} tokens in a row.")
+        return self._forced
+
+    def _allowed(self) -> NDArray[np.int32]:
+        if self._mask is None:
+            words = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+            self._check()
+            self._mask = words[: (self._vocabulary.size + 31) // 32].copy()
+        return self._mask
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise self._failure(explain(self._matcher.get_error()))
+
+    def _failure(self, reason: str) -> RequestError:
+        when = f" after {self._length:,} tokens" if self._length else ""
+        return RequestError(f"`{self.param}` cannot be enforced{when}: {reason}", self.param)
