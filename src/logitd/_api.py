@@ -23,7 +23,7 @@ from logitd._service.perplexity import Perplexity, perplexity
 
 _LLM_SERVER_ONLY = {"served_name", "max_active", "chat_defaults", "score_completions"}
 _LIMITS = {field.name: field.type for field in dataclasses.fields(Limits)}
-_OPTIONS = _LIMITS | {
+_OPTIONS: dict[str, Any] = _LIMITS | {
     field.name: field.type
     for field in dataclasses.fields(Options)
     if field.name not in {"model", "limits", *_LLM_SERVER_ONLY}
@@ -67,8 +67,6 @@ class LanguageModel:
         self, text: str, window: int | None = None, stride: int | None = None
     ) -> Perplexity:
         """Score every token of a text of any length once, in rolling windows."""
-        if not isinstance(text, str):
-            raise RequestError(f"`text` should be a string, not {type(text).__name__}.", "text")
         return perplexity(self._service, text, window, stride)
 
     def close(self) -> None:

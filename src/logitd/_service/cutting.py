@@ -19,7 +19,7 @@ class Cutter:
 
     def __init__(self, spellings: list[bytes], stops: Stops | None) -> None:
         self._spellings = spellings
-        self._state = stops and stops.start()
+        self._state = None if stops is None else stops.start()
         self._tokens: tuple[int, ...] = ()
         self._entries: tuple[Entry, ...] = ()
         self._released = 0

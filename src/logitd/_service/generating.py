@@ -193,6 +193,7 @@ class GeneratingTask(Task[Json]):
             stream=request.stream,
             aggregate=request.aggregate,
             budget=None if self._counts_up_front else self._budget,
+            on_first_token=self.note_first_token,
             emit=emit,
         )
 

@@ -1,6 +1,7 @@
 """The service that runs a model in this process."""
 
 import json
+import threading
 import time
 from collections.abc import Sequence
 
@@ -35,7 +36,8 @@ from logitd._version import __version__
 class LocalService(Service):
     def __init__(self, options: Options) -> None:
         self.options = options
-        content_filter = options.content_filter and ContentFilter.load(options.content_filter)
+        phrases = options.content_filter
+        content_filter = None if phrases is None else ContentFilter.load(phrases)
         checkpoint = Checkpoint.resolve(options.model, options.revision)
         trusted = options.trust_remote_code
         tokenizer = Tokenizer.load(checkpoint.folder, trust_remote_code=trusted)
@@ -75,6 +77,7 @@ class LocalService(Service):
             steering=Steering(tokenizer, backend.vocab_size, options.limits),
         )
         self._repeats = RepeatWarning()
+        self._admitting = threading.Lock()
         self._closed = False
 
     def submit(self, route: Route, body: object) -> Call[Json]:
@@ -85,8 +88,9 @@ class LocalService(Service):
             if route is Route.DETOKENIZE:
                 return ReadyCall(self._detokenize(body), timing)
             self._check_running()
-            self._check_queue()
-            return EngineCall(self._task(route, body), self._engine, timing)
+            if self._engine.queued >= max(1, self.options.limits.max_queue_depth):
+                raise self._queue_full()
+            return self._enqueue(self._task(route, body), timing)
         except Exception as error:
             raise request_error(error) from None
 
@@ -119,15 +123,22 @@ class LocalService(Service):
         if (failure := self.failure) is not None:
             raise RequestError(failure, code="unavailable", status=503)
 
-    def _check_queue(self) -> None:
-        waiting, limit = self._engine.queued, self.options.limits.max_queue_depth
-        if waiting >= max(limit, 1):
-            raise RequestError(
-                f"{waiting:,} requests are waiting, and the limit is {limit:,} "
-                "(--max-queue-depth). Try again shortly.",
-                code="queue_full",
-                status=429,
-            )
+    def _enqueue(self, task: Task[Json], timing: Timing) -> Call[Json]:
+        """Looks at the queue again, since it may have filled while the request was checked."""
+        with self._admitting:
+            call = EngineCall(task, self._engine, timing)
+            if self._engine.queued <= self.options.limits.max_queue_depth:
+                return call
+        call.cancel()
+        raise self._queue_full()
+
+    def _queue_full(self) -> RequestError:
+        return RequestError(
+            f"The queue is full: {self.options.limits.max_queue_depth:,} requests may wait "
+            "(--max-queue-depth). Try again shortly.",
+            code="queue_full",
+            status=429,
+        )
 
     def _parse(self, kind: type[validation.Model], body: object) -> validation.Model:
         return requests.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)

@@ -69,7 +69,9 @@ class Steering:
 
     def transitions(self, request: GenerationRequest) -> Constraint | None:
         table = request.transitions
-        return table and Transitions(table.states, table.weights, self._vocab_size)
+        if table is None:
+            return None
+        return Transitions(table.states, table.weights, self._vocab_size)
 
     def program(self, request: GenerationRequest) -> MakeProgram | None:
         if (width := request.beams) is not None:

@@ -27,6 +27,9 @@ class Task(ABC, Generic[Result]):
     first_token: float | None = None
     """When the first token was drawn, on the `time.perf_counter` clock."""
 
+    def note_first_token(self) -> None:
+        self.first_token = self.first_token or time.perf_counter()
+
     @abstractmethod
     def jobs(self, emit: Emit) -> Iterator[Job]:
         """Made one by one, in the order that computes shared prefixes once."""
