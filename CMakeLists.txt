@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.21)
+project(logitd LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+# The same bits everywhere: the compiler may neither fuse nor reorder arithmetic.
+add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno)
+
+find_package(Threads REQUIRED)
+add_library(core STATIC
+  csrc/attention.cpp csrc/distribution.cpp csrc/isa.cpp csrc/matrix.cpp csrc/network.cpp
+  csrc/pages.cpp csrc/pool.cpp csrc/tree.cpp)
+target_compile_options(core PRIVATE -Wall -Wextra)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+function(add_kernels isa)
+  string(TOUPPER ${isa} upper)
+  add_library(kernels_${isa} OBJECT csrc/kernels/kernels.cpp)
+  target_compile_definitions(kernels_${isa} PRIVATE LOGITD_BUILD_${upper})
+  target_compile_options(kernels_${isa} PRIVATE -Wall -Wextra ${ARGN})
+  target_compile_definitions(core PRIVATE LOGITD_HAS_${upper})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)
+endfunction()
+
+set(processor ${CMAKE_SYSTEM_PROCESSOR})
+if(CMAKE_OSX_ARCHITECTURES)
+  set(processor ${CMAKE_OSX_ARCHITECTURES})
+endif()
+add_kernels(portable)
+if(processor MATCHES "^(x86_64|AMD64|amd64)$")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+elseif(processor MATCHES "^(aarch64|arm64)$")
+  add_kernels(neon)
+endif()
+
+if(LOGITD_PROBE)
+  # Needs no Python, so that it can be cross-compiled and run under an emulator.
+  add_executable(probe tests/native/probe.cpp)
+  target_include_directories(probe PRIVATE csrc)
+  target_link_libraries(probe PRIVATE core)
+else()
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_native csrc/module.cpp)
+  target_link_libraries(_native PRIVATE core)
+  install(TARGETS _native LIBRARY DESTINATION logitd)
+endif()

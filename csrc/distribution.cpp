@@ -1,0 +1,227 @@
+#include "distribution.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <stdexcept>
+
+#include "kernels/kernels.h"
+#include "scalar.h"
+
+namespace logitd {
+namespace {
+
+// A top_p or min_p that names a probability exactly should not miss it by a rounding error.
+constexpr double kSlack = 1 - 1e-6;
+// Masses are summed as integers, so that the order of the terms cannot matter.
+constexpr double kMassUnit = 0x1p40;
+
+}  // namespace
+
+double log_sum_exp(const float* x, int n) {
+  const float most = kernels().maximum(x, n);
+  return most + logarithm(kernels().exponentials(x, n, most, 1, nullptr));
+}
+
+void select_top(const float* x, int n, double shift, int k, std::vector<Ranked>& top) {
+  constexpr int kChunk = 256;
+  int32_t found[kChunk];
+  float threshold = -INFINITY;
+  top.clear();
+  for (int begin = 0; begin < n && k > 0; begin += kChunk) {
+    const int count = kernels().find_above(x, begin, std::min(begin + kChunk, n), threshold, found);
+    for (int i = 0; i < count; ++i) {
+      const Ranked candidate{float(x[found[i]] - shift), found[i]};
+      if (!std::isfinite(candidate.value)) continue;
+      if (int(top.size()) == k) {
+        if (!(candidate < top.front())) continue;
+        std::pop_heap(top.begin(), top.end());
+        top.pop_back();
+      }
+      top.push_back(candidate);
+      std::push_heap(top.begin(), top.end());
+    }
+    if (int(top.size()) == k) threshold = x[top.front().id];
+  }
+  std::sort_heap(top.begin(), top.end());
+}
+
+int rank_of(const float* x, int n, int token) {
+  const float value = x[token];
+  int ahead = 0;
+  for (int i = 0; i < token; ++i) ahead += x[i] >= value;
+  for (int i = token + 1; i < n; ++i) ahead += x[i] > value;
+  return ahead + 1;
+}
+
+void apply_mask(float* x, int n, const uint32_t* words, int count) {
+  for (int first = 0; first < n; first += 32) {
+    const uint32_t word = first / 32 < count ? words[first / 32] : 0;
+    const int size = std::min(32, n - first);
+    if (word == 0) {
+      std::fill_n(x + first, size, -INFINITY);
+      continue;
+    }
+    for (uint32_t clear = ~word; clear && __builtin_ctz(clear) < size; clear &= clear - 1) {
+      x[first + __builtin_ctz(clear)] = -INFINITY;
+    }
+  }
+}
+
+double uniform(uint64_t key, uint64_t stream, uint64_t step) {
+  uint32_t a = uint32_t(stream), b = uint32_t(stream >> 32);
+  uint32_t c = uint32_t(step), d = uint32_t(step >> 32);
+  uint32_t low = uint32_t(key), high = uint32_t(key >> 32);
+  for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
+    const uint64_t first = uint64_t(0xD2511F53) * a, second = uint64_t(0xCD9E8D57) * c;
+    a = uint32_t(second >> 32) ^ b ^ low;
+    b = uint32_t(second);
+    c = uint32_t(first >> 32) ^ d ^ high;
+    d = uint32_t(first);
+  }
+  return double(int64_t((uint64_t(a) << 32 | b) >> 11)) * 0x1p-53;
+}
+
+Distribution::Distribution(const float* logits, int n, Shaping shaping)
+    : row_size_(n),
+      most_(kernels().maximum(logits, n)),
+      temperature_(float(std::clamp(shaping.temperature, 1e-30, 1e30))) {
+  if (!std::isfinite(most_)) return;
+  StandardArithmetic arithmetic;
+  if (shaping.temperature == 0 || shaping.top_p == 0) shaping.top_k = 1;
+  const float divisor = shaping.temperature_first ? temperature_ : 1;
+  // The lowest logit whose weight, where the likeliest token has 1, may reach `weight`.
+  auto floor_for = [&](double weight) {
+    const double floor = most_ + divisor * logarithm(weight);
+    const float rounded = float(std::max(floor, -double(FLT_MAX)));
+    return rounded < floor ? std::nextafter(rounded, INFINITY) : rounded;
+  };
+  auto below = [](float value) { return std::nextafter(value, -INFINITY); };
+
+  if (0 < shaping.top_k && shaping.top_k < n) {
+    std::vector<Ranked> top;
+    select_top(logits, n, 0, shaping.top_k, top);
+    collect(logits, below(top.back().value));
+    keep_through(top.back());
+    if (shaping.top_p < 1) {
+      const int kept = int(logits_.size());
+      const double total = kernels().exponentials(logits_.data(), kept, most_, divisor, nullptr);
+      keep_nucleus(shaping.top_p * total, divisor);
+    }
+  } else if (shaping.top_p < 1) {
+    // Tokens lighter than this cannot hold the mass outside the nucleus even all together.
+    const double total = kernels().exponentials(logits, n, most_, divisor, nullptr);
+    collect(logits, below(floor_for((1 - shaping.top_p) * total / n)));
+    keep_nucleus(shaping.top_p * total, divisor);
+  } else {
+    collect(logits, -INFINITY);
+  }
+  if (shaping.min_p > 0) keep_through({floor_for(shaping.min_p * kSlack), INT32_MAX});
+
+  std::vector<float> weights(ids_.size());
+  kernels().exponentials(logits_.data(), int(ids_.size()), most_, temperature_, weights.data());
+  cumulative_.resize(ids_.size());
+  double sum = 0;
+  for (size_t i = 0; i < ids_.size(); ++i) cumulative_[i] = sum += weights[i];
+}
+
+void Distribution::collect(const float* logits, float threshold) {
+  ids_.resize(row_size_);
+  ids_.resize(kernels().find_above(logits, 0, row_size_, threshold, ids_.data()));
+  logits_.resize(ids_.size());
+  for (size_t i = 0; i < ids_.size(); ++i) logits_[i] = logits[ids_[i]];
+}
+
+void Distribution::keep_through(Ranked last) {
+  size_t kept = 0;
+  for (size_t i = 0; i < ids_.size(); ++i) {
+    if (last < Ranked{logits_[i], ids_[i]}) continue;
+    ids_[kept] = ids_[i];
+    logits_[kept++] = logits_[i];
+  }
+  ids_.resize(kept);
+  logits_.resize(kept);
+}
+
+// Finds the token at which the mass is reached by halving, which takes linear time.
+void Distribution::keep_nucleus(double mass, float divisor) {
+  struct Weighted : Ranked {
+    int64_t mass;
+  };
+  std::vector<float> weights(ids_.size());
+  kernels().exponentials(logits_.data(), int(ids_.size()), most_, divisor, weights.data());
+  std::vector<Weighted> tokens(ids_.size());
+  for (size_t i = 0; i < ids_.size(); ++i) {
+    tokens[i] = {{logits_[i], ids_[i]}, int64_t(weights[i] * kMassUnit)};
+  }
+  int64_t missing = int64_t(mass * kSlack * kMassUnit);
+  auto low = tokens.begin(), high = tokens.end();
+  while (high - low > 1) {
+    const auto middle = low + (high - low) / 2;
+    std::nth_element(low, middle, high);
+    int64_t likelier = 0;
+    for (auto token = low; token != middle; ++token) likelier += token->mass;
+    if (likelier >= missing) {
+      high = middle;
+    } else {
+      missing -= likelier;
+      low = middle;
+    }
+  }
+  keep_through(*low);
+}
+
+void Distribution::write_logprobs(float* out) const {
+  std::fill_n(out, row_size_, -INFINITY);
+  if (empty()) return;
+  const double log_total = logarithm(cumulative_.back());
+  for (size_t i = 0; i < ids_.size(); ++i) {
+    const double logprob = (double(logits_[i]) - most_) / temperature_ - log_total;
+    out[ids_[i]] = logprob < -FLT_MAX ? -INFINITY : float(logprob);
+  }
+}
+
+// The answer lies in [low, high]. A uniform below 1 times the total is below the total.
+int Distribution::locate(double uniform, int low, int high) const {
+  const auto first = cumulative_.begin();
+  return int(std::upper_bound(first + low, first + high, uniform * cumulative_.back()) - first);
+}
+
+int32_t Distribution::draw(uint64_t key, uint64_t stream, uint64_t step) const {
+  if (empty()) throw std::domain_error("nothing is left to draw");
+  return ids_[locate(uniform(key, stream, step), 0, int(ids_.size()) - 1)];
+}
+
+Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, uint64_t step) const {
+  if (empty()) throw std::domain_error("nothing is left to draw");
+  // A guide from the uniform's leading bits narrows most searches to one place.
+  int buckets = 1;
+  while (buckets < 1 << 14 && size_t(buckets) * 16 < count) buckets *= 2;
+  const int last = int(ids_.size()) - 1;
+  std::vector<int32_t> guide(buckets + 1, last);
+  for (int b = 0; b < buckets; ++b) guide[b] = locate(double(b) / buckets, 0, last);
+
+  std::vector<int32_t> places(count), starts(ids_.size());
+  constexpr size_t kChunk = 256;  // apart from the searches, the generator vectorises
+  double uniforms[kChunk];
+  for (size_t first = 0; first < count; first += kChunk) {
+    const size_t size = std::min(kChunk, count - first);
+    for (size_t i = 0; i < size; ++i) uniforms[i] = uniform(key, uint32_t(streams[first + i]), step);
+    for (size_t i = 0; i < size; ++i) {
+      const int bucket = int(uniforms[i] * buckets);
+      ++starts[places[first + i] = locate(uniforms[i], guide[bucket], guide[bucket + 1])];
+    }
+  }
+  Split result;
+  int32_t end = 0;
+  for (int place = 0; place <= last; ++place) {
+    const int32_t drawn = std::exchange(starts[place], end);
+    if (drawn == 0) continue;
+    result.tokens.push_back(ids_[place]);
+    result.ends.push_back(end += drawn);
+  }
+  result.streams.resize(count);
+  for (size_t i = 0; i < count; ++i) result.streams[starts[places[i]]++] = streams[i];
+  return result;
+}
+
+}  // namespace logitd

@@ -1,0 +1,71 @@
+// From a row of logits to tokens. Nothing here sorts the vocabulary.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace logitd {
+
+struct Ranked {
+  float value;
+  int32_t id;
+
+  // Likelier first, and ties to the lower id.
+  bool operator<(const Ranked& other) const {
+    return value > other.value || (value == other.value && id < other.id);
+  }
+};
+
+double log_sum_exp(const float* x, int n);
+
+// The k first of the finite values float(x[i] - shift), in order.
+void select_top(const float* x, int n, double shift, int k, std::vector<Ranked>& top);
+
+// 1 for the first token in the order of `Ranked`.
+int rank_of(const float* x, int n, int token);
+
+// Sets to -inf each value whose bit is clear or missing.
+void apply_mask(float* x, int n, const uint32_t* words, int count);
+
+// A number in [0, 1) that depends on its arguments alone: Philox4x32-10.
+double uniform(uint64_t key, uint64_t stream, uint64_t step);
+
+struct Shaping {
+  double temperature;
+  int top_k;
+  double top_p, min_p;
+  bool temperature_first;
+};
+
+// Streams grouped by the token that they drew: those of tokens[i] end at ends[i].
+struct Split {
+  std::vector<int32_t> tokens, ends, streams;
+};
+
+// What truncation and temperature leave of a row. It is empty if no value was finite.
+class Distribution {
+ public:
+  Distribution(const float* logits, int n, Shaping shaping);
+
+  bool empty() const { return ids_.empty(); }
+  int row_size() const { return row_size_; }
+  void write_logprobs(float* out) const;
+  // The inverse of the distribution function, in id order.
+  int32_t draw(uint64_t key, uint64_t stream, uint64_t step) const;
+  Split split(uint64_t key, const int32_t* streams, size_t count, uint64_t step) const;
+
+ private:
+  void collect(const float* logits, float threshold);
+  void keep_through(Ranked last);
+  void keep_nucleus(double mass, float divisor);
+  int locate(double uniform, int low, int high) const;
+
+  int row_size_;
+  float most_, temperature_;
+  std::vector<int32_t> ids_;
+  std::vector<float> logits_;
+  std::vector<double> cumulative_;
+};
+
+}  // namespace logitd

@@ -1,0 +1,151 @@
+// Attention on cached keys and values. Prefill and decoding run the same code.
+//
+// A score is one chain over the head's dimensions, the softmax takes two passes, and an output
+// is one chain by position. An online softmax would make the bits depend on the batch.
+#pragma once
+
+#include "multiply.h"
+#include "rows.h"
+
+namespace logitd {
+namespace {
+
+// Transposes sixteen keys at a time into a panel, and multiplies the queries by it.
+void score_keys(const Attend& job, int begin, int end, float* panel) {
+  const RowTiles tiles(job.queries_count());
+  Tile tile{};
+  tile.in_stride = tile.depth = job.width;
+  tile.ahead = tile.weights = reinterpret_cast<const std::byte*>(panel);
+  tile.out_stride = job.scores_stride;
+  for (int first = begin; first < end; first += kPanel) {
+    const float* keys[kPanel];
+    for (int i = 0; i < kPanel; ++i) keys[i] = job.keys + job.offsets[lesser(first + i, end - 1)];
+    const int64_t* later = job.offsets + first + 2 * kPanel;
+    for (int d = 0; d < job.width; d += 4) {
+      LOGITD_UNROLL
+      for (int i = 0; i < 4; ++i) __builtin_prefetch(job.keys + later[d % 16 + i] + d / 16 * 16);
+      LOGITD_UNROLL
+      for (int half = 0; half < kPanel; half += kLanes) {
+        Vec columns[4];
+        load_columns(keys + half, d, columns);
+        LOGITD_UNROLL
+        for (int c = 0; c < 4; ++c) store(panel + (d + c) * kPanel + half, columns[c]);
+      }
+    }
+    for (int t = 0; t < tiles.count; ++t) {
+      tile.in = job.queries + tiles.first(t) * job.width;
+      tile.out = job.scores + tiles.first(t) * job.scores_stride + first;
+      multiply_rows<WeightType::Float32>(tiles.height(t), tile);
+    }
+  }
+}
+
+void soften(const Attend& job, int query) {
+  float* scores = job.scores + query * job.scores_stride + job.begin(query);
+  const int n = job.end(query) - job.begin(query);
+  float scale = job.scale;
+  if (job.soft_cap != 0) {
+    for (int i = 0; i < n; ++i) scores[i] *= scale;
+    soft_cap(scores, n, job.soft_cap);
+    scale = 1;
+  }
+  const Vec most = splat(maximum(scores, n)), factor = splat(scale);
+  job.totals[query] =
+      float(sum_exponentials(scores, n, scores, [&](Vec v) { return (v - most) * factor; }));
+}
+
+struct Strip {
+  int query, begin, end, dimension;
+};
+
+// Continues the chains of `Rows` queries and `Vectors` * 8 dimensions over some positions.
+template <int Rows, int Vectors>
+__attribute__((noinline)) void mix_strip(const Attend& job, Strip strip) {
+  Vec sums[Rows][Vectors];
+  const float* weights[Rows];
+  float* out = job.out + strip.query * job.width + strip.dimension;
+  const int width = job.width;
+  LOGITD_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    weights[r] = job.scores + (strip.query + r) * job.scores_stride;
+    LOGITD_UNROLL
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = load(out + r * width + v * kLanes);
+  }
+  const float* values = job.values + strip.dimension;
+  const int64_t* offsets = job.offsets;
+  for (ptrdiff_t position = strip.begin; position < strip.end; ++position) {
+    const float* value = values + offsets[position];
+    const float* later = values + offsets[position + kOffsetsPadding];
+    LOGITD_UNROLL
+    for (int v = 0; v < Vectors; v += 2) {
+      __builtin_prefetch(later + v * kLanes, 0, 2);
+      Vec low = load(value + v * kLanes), high = load(value + (v + 1) * kLanes);
+      LOGITD_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        Vec weight = splat(weights[r][position]);
+        sums[r][v] = fma(weight, low, sums[r][v]);
+        sums[r][v + 1] = fma(weight, high, sums[r][v + 1]);
+      }
+    }
+  }
+  LOGITD_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    LOGITD_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(out + r * width + v * kLanes, sums[r][v]);
+  }
+}
+
+// Fewer rows leave registers for wider strips.
+template <int Rows, int Vectors = (Rows == 1 ? 8 : Rows == 2 ? 4 : 2)>
+void mix_strips(const Attend& job, Strip strip, int end_dimension) {
+  for (; strip.dimension + Vectors * kLanes <= end_dimension; strip.dimension += Vectors * kLanes) {
+    mix_strip<Rows, Vectors>(job, strip);
+  }
+  if constexpr (Vectors > 2) mix_strips<Rows, Vectors / 2>(job, strip, end_dimension);
+}
+
+void mix_rows(const Attend& job, int rows, Strip strip, int end_dimension) {
+  if (strip.begin >= strip.end) return;
+  switch (rows) {
+    case 1: return mix_strips<1>(job, strip, end_dimension);
+    case 2: return mix_strips<2>(job, strip, end_dimension);
+    case 3: return mix_strips<3>(job, strip, end_dimension);
+    case 4: return mix_strips<4>(job, strip, end_dimension);
+    case 5: return mix_strips<5>(job, strip, end_dimension);
+    default: return mix_strips<kTileRows>(job, strip, end_dimension);
+  }
+}
+
+// A tile's queries go together over the positions that all of them see, and alone over the
+// rest. Masked positions are skipped: multiplying one by zero would let a later NaN through.
+void mix_values(const Attend& job, int begin_dimension, int end_dimension) {
+  const int queries = job.queries_count(), end = job.end(queries - 1);
+  for (int q = 0; q < queries; ++q) {
+    for (int d = begin_dimension; d < end_dimension; ++d) job.out[q * job.width + d] = 0;
+  }
+  const RowTiles tiles(queries);
+  for (int block = job.begin(0); block < end; block += kOffsetsPadding) {
+    const int block_end = lesser(block + kOffsetsPadding, end);
+    auto mix = [&](int query, int rows, int from, int to) {
+      Strip strip{query, greater(from, block), lesser(to, block_end), begin_dimension};
+      mix_rows(job, rows, strip, end_dimension);
+    };
+    for (int t = 0; t < tiles.count; ++t) {
+      const int first = tiles.first(t), rows = tiles.height(t);
+      const int shared_end = job.end(first);
+      const int shared_begin = lesser(job.begin(first + rows - 1), shared_end);
+      if (shared_begin > block) {
+        for (int q = first; q < first + rows; ++q) mix(q, 1, job.begin(q), shared_begin);
+      }
+      mix(first, rows, shared_begin, shared_end);
+      if (shared_end < block_end) {
+        for (int q = first; q < first + rows; ++q) {
+          mix(q, 1, greater(shared_end, job.begin(q)), job.end(q));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace logitd

@@ -1,0 +1,51 @@
+// Compiled once for each instruction set; see CMakeLists.txt.
+#include "attend.h"
+
+namespace logitd {
+namespace {
+
+float burn(int64_t rounds) {
+  constexpr int kChains = kBurnFlopsPerRound / (2 * kLanes);
+  Vec sums[kChains];
+  const Vec factor = splat(1 / float(rounds + 1));
+  LOGITD_UNROLL
+  for (int i = 0; i < kChains; ++i) sums[i] = splat(float(i));
+  for (int64_t round = 0; round < rounds; ++round) {
+    LOGITD_UNROLL
+    for (int i = 0; i < kChains; ++i) sums[i] = fma(factor, factor, sums[i]);
+  }
+  LOGITD_UNROLL
+  for (int i = 1; i < kChains; ++i) sums[0] = sums[0] + sums[i];
+  return sum_lanes(sums[0]);
+}
+
+// Reads several parts at once, as one stream does not saturate a core's share of memory.
+float stream(const float* x, size_t n) {
+  constexpr int kParts = 4;
+  const size_t part = n / kParts;
+  Vec sums[kParts] = {};
+  for (size_t i = 0; i + 2 * kLanes <= part; i += 2 * kLanes) {
+    LOGITD_UNROLL
+    for (int p = 0; p < kParts; ++p) {
+      sums[p] = sums[p] + (load(x + p * part + i) + load(x + p * part + i + kLanes));
+    }
+  }
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+constexpr Kernels table(const char* name) {
+  return {name,     multiply, widen_row,    score_keys, soften,     mix_values, normalise, activate,
+          soft_cap, maximum,  exponentials, subtract,   find_above, burn,       stream};
+}
+
+}  // namespace
+
+#if defined(LOGITD_BUILD_AVX2)
+extern const Kernels kAvx2Kernels = table("avx2");
+#elif defined(LOGITD_BUILD_NEON)
+extern const Kernels kNeonKernels = table("neon");
+#else
+extern const Kernels kPortableKernels = table("portable");
+#endif
+
+}  // namespace logitd

@@ -1,0 +1,93 @@
+// The arithmetic of the cpu backend. One source is compiled once for each instruction set.
+//
+// Every build gives the same bits, for any batch and any split between threads, because each
+// output is one fixed sequence of IEEE operations. Vectors run across outputs. Where a sum needs
+// lanes there are eight, whatever the width of the machine's registers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace logitd {
+
+enum class WeightType { Float32, Float16, BFloat16 };
+enum class Activation { Silu, Gelu, GeluTanh, Relu };
+
+// Outputs of one panel of packed weights. Rows of activations are padded to a multiple of it.
+constexpr int kPanel = 16;
+// Entries that must be readable past the end of `Attend::offsets`, for prefetching.
+constexpr int kOffsetsPadding = 64;
+
+constexpr size_t round_up(size_t n, size_t step) { return (n + step - 1) / step * step; }
+
+// out[r][c] (+)= bias[c] + sum over k of in[r][k] * weight[c][k], for some whole panels.
+struct Multiply {
+  const float* in;
+  size_t in_stride;
+  int rows;
+  int depth;
+  const std::byte* weights;
+  WeightType type;
+  int panels;
+  const float* bias;  // or null
+  bool accumulate;
+  float* out;
+  size_t out_stride;
+};
+
+// Queries of one key-value head at consecutive positions of one path, `group` to a position.
+struct Attend {
+  const float* keys;
+  const float* values;
+  const int64_t* offsets;  // of each position's key in `keys`, and value in `values`
+  int width;               // of a head, padded to whole panels
+  int first_position;
+  int positions;
+  int group;
+  int window;  // 0 for none
+  float scale;
+  float soft_cap;  // 0 for none
+  const float* queries;
+  float* scores;  // a row for each query, indexed by position
+  size_t scores_stride;
+  float* totals;  // of each query's weights
+  float* out;     // unnormalised
+
+  int queries_count() const { return positions * group; }
+  int end(int query) const { return first_position + query / group + 1; }
+  int begin(int query) const { return window && end(query) > window ? end(query) - window : 0; }
+};
+
+struct Kernels {
+  const char* name;
+  void (*multiply)(const Multiply&);
+  void (*widen_row)(const std::byte* panel, WeightType, int lane, int depth, float* out);
+
+  // Attention's three passes. The first may be split by position, the last by dimension.
+  void (*score_keys)(const Attend&, int begin, int end, float* scratch);
+  void (*soften)(const Attend&, int query);
+  void (*mix_values)(const Attend&, int begin_dimension, int end_dimension);
+
+  void (*normalise)(const float* in, int n, const float* weight, const float* bias, float epsilon,
+                    bool centred, bool accumulate, float* out);
+  void (*activate)(Activation, const float* in, const float* gated, int n, float* out);
+  void (*soft_cap)(float* x, int n, float cap);
+
+  float (*maximum)(const float* x, int n);
+  // Sums exp((x - shift) / divisor), and stores the terms if `out` is not null.
+  double (*exponentials)(const float* x, int n, float shift, float divisor, float* out);
+  void (*subtract)(const float* x, int n, double amount, float* out);
+  // Writes the indices in [begin, end) whose value is above the threshold, and counts them.
+  int (*find_above)(const float* x, int begin, int end, float threshold, int32_t* out);
+
+  // For the benchmark's measure of the machine's limits. Each returns a value to keep it alive.
+  float (*burn)(int64_t rounds);
+  float (*stream)(const float* x, size_t n);
+};
+
+constexpr int kBurnFlopsPerRound = 12 * 8 * 2;
+
+// The best build that this processor runs, or the one that LOGITD_ISA names.
+const Kernels& kernels();
+
+}  // namespace logitd

@@ -1,0 +1,206 @@
+// Matrix products on weights packed in panels of [depth][16 outputs].
+#pragma once
+
+#include "kernels.h"
+#include "vec.h"
+
+namespace logitd {
+namespace {
+
+constexpr int kTileRows = 6;
+// A sum over the depth is cut into equal runs of at most this length, each one chain of fused
+// multiply-adds. That keeps the operands in cache and the rounding error small. The cut depends
+// on the depth alone, and changing it changes the numerics.
+constexpr int kLongestChain = 768;
+
+template <WeightType Type>
+constexpr size_t kStepBytes = kPanel * (Type == WeightType::Float32 ? 4 : 2);
+
+template <WeightType Type>
+LOGITD_INLINE void load_weights(const std::byte* from, Vec& low, Vec& high) {
+  if constexpr (Type == WeightType::BFloat16) {
+    load_bfloat16_pairs(from, low, high);
+  } else if constexpr (Type == WeightType::Float16) {
+    low = load_float16(from);
+    high = load_float16(from + 2 * kLanes);
+  } else {
+    low = load(reinterpret_cast<const float*>(from));
+    high = load(reinterpret_cast<const float*>(from) + kLanes);
+  }
+}
+
+struct Tile {
+  const float* in;
+  size_t in_stride;
+  int depth;
+  const std::byte* weights;
+  size_t panel_bytes;
+  const std::byte* ahead;  // what to prefetch, moving by `ahead_step` each two steps of depth
+  size_t ahead_step;
+  const float* bias;
+  bool accumulate;
+  float* out;
+  size_t out_stride;
+};
+
+template <WeightType Type, int Rows, int Panels>
+__attribute__((noinline)) void multiply_tile(const Tile& tile) {
+  Vec sums[Rows][2 * Panels];
+  const float* in[Rows];
+  LOGITD_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    in[r] = tile.in + r * tile.in_stride;
+    LOGITD_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v) sums[r][v] = splat(0);
+  }
+  const std::byte* weights = tile.weights;
+  const std::byte* ahead = tile.ahead;
+  const size_t panel_bytes = tile.panel_bytes, ahead_step = tile.ahead_step;
+  const ptrdiff_t depth = tile.depth;
+
+  auto step = [&](ptrdiff_t k) __attribute__((always_inline)) {
+    LOGITD_UNROLL
+    for (int p = 0; p < Panels; ++p) {
+      Vec low, high;
+      load_weights<Type>(weights + p * panel_bytes, low, high);
+      LOGITD_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        Vec x = splat(in[r][k]);
+        sums[r][2 * p] = fma(x, low, sums[r][2 * p]);
+        sums[r][2 * p + 1] = fma(x, high, sums[r][2 * p + 1]);
+      }
+    }
+    weights += kStepBytes<Type>;
+  };
+  ptrdiff_t k = 0;
+  for (; k + 2 <= depth; k += 2, ahead += ahead_step) {
+    LOGITD_UNROLL
+    for (int p = 0; p < Panels; ++p) {
+      __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
+      if (Type == WeightType::Float32) __builtin_prefetch(ahead + p * panel_bytes + 64, 0, 2);
+    }
+    step(k);
+    step(k + 1);
+  }
+  if (k < depth) step(k);
+
+  const float* bias = tile.bias;
+  const bool accumulate = tile.accumulate;
+  float* out = tile.out;
+  const size_t out_stride = tile.out_stride;
+  LOGITD_UNROLL
+  for (int r = 0; r < Rows; ++r, out += out_stride) {
+    LOGITD_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v) {
+      Vec sum = sums[r][v];
+      if (bias) sum = sum + load(bias + v * kLanes);
+      if (accumulate) sum = sum + load(out + v * kLanes);
+      store(out + v * kLanes, sum);
+    }
+  }
+}
+
+template <WeightType Type>
+LOGITD_INLINE void multiply_rows(int rows, const Tile& tile) {
+  switch (rows) {
+    case 1: return multiply_tile<Type, 1, 1>(tile);
+    case 2: return multiply_tile<Type, 2, 1>(tile);
+    case 3: return multiply_tile<Type, 3, 1>(tile);
+    case 4: return multiply_tile<Type, 4, 1>(tile);
+    case 5: return multiply_tile<Type, 5, 1>(tile);
+    default: return multiply_tile<Type, kTileRows, 1>(tile);
+  }
+}
+
+// Cuts rows into tiles of nearly equal height, since a short tile leaves the multipliers idle.
+struct RowTiles {
+  explicit RowTiles(int rows)
+      : count((rows + kTileRows - 1) / kTileRows), least(rows / count), taller(rows % count) {}
+  int first(int tile) const { return tile * least + lesser(tile, taller); }
+  int height(int tile) const { return least + (tile < taller); }
+  int count, least, taller;
+};
+
+template <WeightType Type>
+void multiply_typed(const Multiply& job) {
+  constexpr size_t step = kStepBytes<Type>;
+  constexpr size_t kStreamAhead = 1024;
+  const int chains = (job.depth + kLongestChain - 1) / kLongestChain;
+  const int chain = (job.depth + chains - 1) / chains;
+  const RowTiles tiles(job.rows);
+  Tile tile{};
+  tile.in_stride = job.in_stride;
+  tile.out_stride = job.out_stride;
+  tile.panel_bytes = job.depth * step;
+  tile.ahead_step = (2 * step + tiles.count - 1) / tiles.count;
+
+  auto aim = [&](int panel, int k, int row) {
+    tile.in = job.in + row * job.in_stride + k;
+    tile.depth = lesser(chain, job.depth - k);
+    tile.weights = job.weights + panel * tile.panel_bytes + k * step;
+    tile.bias = job.bias && k == 0 ? job.bias + panel * kPanel : nullptr;
+    tile.accumulate = job.accumulate || k > 0;
+    tile.out = job.out + row * job.out_stride + panel * kPanel;
+  };
+
+  if (tiles.count == 1) {
+    // Each weight is used once, so memory is the limit: read it in order.
+    for (int panel = 0; panel < job.panels;) {
+      const bool pair = job.rows <= 2 && panel + 2 <= job.panels;
+      for (int k = 0; k < job.depth; k += chain) {
+        aim(panel, k, 0);
+        tile.ahead = tile.weights + kStreamAhead;
+        if (!pair) multiply_rows<Type>(job.rows, tile);
+        else if (job.rows == 1) multiply_tile<Type, 1, 2>(tile);
+        else multiply_tile<Type, 2, 2>(tile);
+      }
+      panel += pair ? 2 : 1;
+    }
+    return;
+  }
+
+  // The tiles of one panel share out the prefetching of the next, so memory is read evenly.
+  for (int k = 0; k < job.depth; k += chain) {
+    for (int panel = 0; panel < job.panels; ++panel) {
+      const bool wraps = panel + 1 == job.panels && k + chain < job.depth;
+      const int next_k = wraps ? k + chain : panel + 1 == job.panels ? 0 : k;
+      const std::byte* next =
+          job.weights + (wraps ? 0 : panel + 1) * tile.panel_bytes + next_k * step;
+      for (int t = 0; t < tiles.count; ++t) {
+        aim(panel, k, tiles.first(t));
+        tile.ahead = next + t * (chain / 2) * tile.ahead_step;
+        multiply_rows<Type>(tiles.height(t), tile);
+      }
+    }
+  }
+}
+
+void multiply(const Multiply& job) {
+  switch (job.type) {
+    case WeightType::Float32: return multiply_typed<WeightType::Float32>(job);
+    case WeightType::Float16: return multiply_typed<WeightType::Float16>(job);
+    case WeightType::BFloat16: return multiply_typed<WeightType::BFloat16>(job);
+  }
+}
+
+template <WeightType Type>
+void widen_typed(const std::byte* panel, int lane, int depth, float* out) {
+  for (int k = 0; k < depth; ++k) {
+    Vec low, high;
+    float lanes[kLanes];
+    load_weights<Type>(panel + k * kStepBytes<Type>, low, high);
+    store(lanes, lane < kLanes ? low : high);
+    out[k] = lanes[lane % kLanes];
+  }
+}
+
+void widen_row(const std::byte* panel, WeightType type, int lane, int depth, float* out) {
+  switch (type) {
+    case WeightType::Float32: return widen_typed<WeightType::Float32>(panel, lane, depth, out);
+    case WeightType::Float16: return widen_typed<WeightType::Float16>(panel, lane, depth, out);
+    case WeightType::BFloat16: return widen_typed<WeightType::BFloat16>(panel, lane, depth, out);
+  }
+}
+
+}  // namespace
+}  // namespace logitd

@@ -1,0 +1,116 @@
+// Operations on one row: norms, activations, and the passes of a softmax.
+#pragma once
+
+#include "functions.h"
+#include "kernels.h"
+
+namespace logitd {
+namespace {
+
+void normalise(const float* in, int n, const float* weight, const float* bias, float epsilon,
+               bool centred, bool accumulate, float* out) {
+  float mean = 0;
+  if (centred) {
+    Vec sum = splat(0);
+    for_vectors(n, [&](int i, int count) { sum = sum + load_some(in + i, count, 0); });
+    mean = sum_lanes(sum) / float(n);
+  }
+  Vec squares = splat(0);
+  for_vectors(n, [&](int i, int count) {
+    Vec x = load_some(in + i, count, mean) - splat(mean);
+    squares = fma(x, x, squares);
+  });
+  const Vec scale = splat(1 / __builtin_sqrtf(sum_lanes(squares) / float(n) + epsilon));
+  for_vectors(n, [&](int i, int count) {
+    Vec x = (load_some(in + i, count, 0) - splat(mean)) * scale * load_some(weight + i, count, 0);
+    if (bias) x = x + load_some(bias + i, count, 0);
+    if (accumulate) x = x + load_some(out + i, count, 0);
+    store_some(out + i, count, x);
+  });
+}
+
+template <class Function>
+LOGITD_INLINE void map(const float* in, const float* gated, int n, float* out, Function function) {
+  for_vectors(n, [&](int i, int count) __attribute__((always_inline)) {
+    Vec y = function(load_some(in + i, count, 0));
+    store_some(out + i, count, gated ? y * load_some(gated + i, count, 0) : y);
+  });
+}
+
+void activate(Activation kind, const float* in, const float* gated, int n, float* out) {
+  switch (kind) {
+    case Activation::Silu:
+      return map(in, gated, n, out, [](Vec x) { return x * sigmoid(x); });
+    case Activation::Gelu:
+      return map(in, gated, n, out, [](Vec x) { return x * normal_cdf(x); });
+    case Activation::GeluTanh:
+      // (1 + tanh(u)) / 2 is sigmoid(2u), which loses nothing to cancellation.
+      return map(in, gated, n, out, [](Vec x) {
+        return x * sigmoid(splat(1.59576912161f) * fma(splat(0.044715f) * x * x, x, x));
+      });
+    case Activation::Relu:
+      return map(in, gated, n, out, [](Vec x) { return larger(splat(0), x); });
+  }
+}
+
+void soft_cap(float* x, int n, float cap) {
+  map(x, nullptr, n, x, [&](Vec v) { return hyperbolic_tangent(v / splat(cap)) * splat(cap); });
+}
+
+float maximum(const float* x, int n) {
+  Vec a = splat(-kInfinity), b = a;
+  int done = 0;
+  for (; done + 2 * kLanes <= n; done += 2 * kLanes) {
+    a = larger(load(x + done), a);
+    b = larger(load(x + done + kLanes), b);
+  }
+  for_vectors(n - done, [&](int i, int count) {
+    a = larger(load_some(x + done + i, count, -kInfinity), a);
+  });
+  float lanes[kLanes], most = -kInfinity;
+  store(lanes, larger(a, b));
+  for (float lane : lanes) most = lane > most ? lane : most;
+  return most;
+}
+
+// Runs of the sum are added in double, so that a vocabulary's long tail is not rounded away.
+template <class Exponent>
+LOGITD_INLINE double sum_exponentials(const float* x, int n, float* out, Exponent exponent) {
+  constexpr int kRun = 256;
+  double total = 0;
+  for (int first = 0; first < n; first += kRun) {
+    Vec sum = splat(0);
+    for_vectors(lesser(kRun, n - first), [&](int i, int count) __attribute__((always_inline)) {
+      Vec term = exp_negative(exponent(load_some(x + first + i, count, -kInfinity)));
+      if (out) store_some(out + first + i, count, term);
+      sum = sum + term;
+    });
+    total += sum_lanes(sum);
+  }
+  return total;
+}
+
+double exponentials(const float* x, int n, float shift, float divisor, float* out) {
+  const Vec origin = splat(shift), unit = splat(divisor);
+  if (divisor == 1) return sum_exponentials(x, n, out, [&](Vec v) { return v - origin; });
+  return sum_exponentials(x, n, out, [&](Vec v) { return (v - origin) / unit; });
+}
+
+void subtract(const float* x, int n, double amount, float* out) {
+  for (int i = 0; i < n; ++i) out[i] = float(double(x[i]) - amount);
+}
+
+int find_above(const float* x, int begin, int end, float threshold, int32_t* out) {
+  int found = 0;
+  for_vectors(end - begin, [&](int i, int count) {
+    if (!any_less(splat(threshold), load_some(x + begin + i, count, threshold))) return;
+    for (int index = begin + i; index < begin + i + count; ++index) {
+      out[found] = index;
+      found += x[index] > threshold;
+    }
+  });
+  return found;
+}
+
+}  // namespace
+}  // namespace logitd

@@ -1,0 +1,44 @@
+// Included by vec.h, inside its namespace. vec_portable.h says what each operation means.
+
+using Vec = __m256;
+
+LOGITD_INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
+LOGITD_INLINE Vec load(const float* from) { return _mm256_loadu_ps(from); }
+LOGITD_INLINE void store(float* to, Vec v) { _mm256_storeu_ps(to, v); }
+LOGITD_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+LOGITD_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+LOGITD_INLINE Vec magnitude(Vec v) { return _mm256_andnot_ps(splat(-0.0f), v); }
+
+LOGITD_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
+  return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
+}
+
+LOGITD_INLINE bool any_less(Vec a, Vec b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_LT_OQ)) != 0;
+}
+
+LOGITD_INLINE Vec low_bits_to_exponent(Vec v) {
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(v), 23));
+}
+
+LOGITD_INLINE Vec load_float16(const std::byte* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+LOGITD_INLINE void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& high) {
+  __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  low = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
+  high = _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(int(0xffff0000))));
+}
+
+LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* columns) {
+  Vec pair[4];
+  LOGITD_UNROLL
+  for (int i = 0; i < 4; ++i) pair[i] = _mm256_loadu2_m128(rows[i + 4] + first, rows[i] + first);
+  Vec a = _mm256_shuffle_ps(pair[0], pair[1], 0x44), b = _mm256_shuffle_ps(pair[2], pair[3], 0x44);
+  Vec c = _mm256_shuffle_ps(pair[0], pair[1], 0xee), d = _mm256_shuffle_ps(pair[2], pair[3], 0xee);
+  columns[0] = _mm256_shuffle_ps(a, b, 0x88);
+  columns[1] = _mm256_shuffle_ps(a, b, 0xdd);
+  columns[2] = _mm256_shuffle_ps(c, d, 0x88);
+  columns[3] = _mm256_shuffle_ps(c, d, 0xdd);
+}

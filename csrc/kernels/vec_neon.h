@@ -1,0 +1,64 @@
+// Included by vec.h, inside its namespace. vec_portable.h says what each operation means.
+
+struct Vec {
+  float32x4_t lo, hi;
+};
+
+LOGITD_INLINE Vec operator+(Vec a, Vec b) { return {a.lo + b.lo, a.hi + b.hi}; }
+LOGITD_INLINE Vec operator-(Vec a, Vec b) { return {a.lo - b.lo, a.hi - b.hi}; }
+LOGITD_INLINE Vec operator*(Vec a, Vec b) { return {a.lo * b.lo, a.hi * b.hi}; }
+LOGITD_INLINE Vec operator/(Vec a, Vec b) { return {a.lo / b.lo, a.hi / b.hi}; }
+
+LOGITD_INLINE Vec splat(float x) { return {vdupq_n_f32(x), vdupq_n_f32(x)}; }
+LOGITD_INLINE Vec load(const float* from) { return {vld1q_f32(from), vld1q_f32(from + 4)}; }
+LOGITD_INLINE Vec magnitude(Vec v) { return {vabsq_f32(v.lo), vabsq_f32(v.hi)}; }
+
+LOGITD_INLINE void store(float* to, Vec v) {
+  vst1q_f32(to, v.lo);
+  vst1q_f32(to + 4, v.hi);
+}
+
+LOGITD_INLINE Vec fma(Vec a, Vec b, Vec c) {
+  return {vfmaq_f32(c.lo, a.lo, b.lo), vfmaq_f32(c.hi, a.hi, b.hi)};
+}
+
+LOGITD_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
+  return {vbslq_f32(vcltq_f32(a.lo, b.lo), then.lo, otherwise.lo),
+          vbslq_f32(vcltq_f32(a.hi, b.hi), then.hi, otherwise.hi)};
+}
+
+LOGITD_INLINE Vec larger(Vec a, Vec b) { return if_less(b, a, a, b); }
+
+LOGITD_INLINE bool any_less(Vec a, Vec b) {
+  return vmaxvq_u32(vorrq_u32(vcltq_f32(a.lo, b.lo), vcltq_f32(a.hi, b.hi))) != 0;
+}
+
+LOGITD_INLINE Vec low_bits_to_exponent(Vec v) {
+  return {vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(v.lo), 23)),
+          vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(v.hi), 23))};
+}
+
+LOGITD_INLINE Vec load_float16(const std::byte* from) {
+  float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(reinterpret_cast<const uint16_t*>(from)));
+  return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+}
+
+LOGITD_INLINE void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& high) {
+  const uint32_t* words = reinterpret_cast<const uint32_t*>(from);
+  uint32x4_t a = vld1q_u32(words), b = vld1q_u32(words + 4), mask = vdupq_n_u32(0xffff0000);
+  low = {vreinterpretq_f32_u32(vshlq_n_u32(a, 16)), vreinterpretq_f32_u32(vshlq_n_u32(b, 16))};
+  high = {vreinterpretq_f32_u32(vandq_u32(a, mask)), vreinterpretq_f32_u32(vandq_u32(b, mask))};
+}
+
+LOGITD_INLINE float32x4x4_t transpose_four(const float* const* rows, int first) {
+  float32x4x2_t even = vzipq_f32(vld1q_f32(rows[0] + first), vld1q_f32(rows[2] + first));
+  float32x4x2_t odd = vzipq_f32(vld1q_f32(rows[1] + first), vld1q_f32(rows[3] + first));
+  float32x4x2_t a = vzipq_f32(even.val[0], odd.val[0]), b = vzipq_f32(even.val[1], odd.val[1]);
+  return {{a.val[0], a.val[1], b.val[0], b.val[1]}};
+}
+
+LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* columns) {
+  float32x4x4_t lo = transpose_four(rows, first), hi = transpose_four(rows + 4, first);
+  LOGITD_UNROLL
+  for (int i = 0; i < 4; ++i) columns[i] = {lo.val[i], hi.val[i]};
+}

@@ -1,0 +1,80 @@
+// Included by vec.h, inside its namespace. This is the definition that the other builds match.
+
+struct Vec {
+  float lane[kLanes];
+};
+
+template <class Lane>
+LOGITD_INLINE Vec each_lane(Lane lane) {
+  Vec v;
+  for (int i = 0; i < kLanes; ++i) v.lane[i] = lane(i);
+  return v;
+}
+
+template <class To, class From>
+LOGITD_INLINE To same_bits(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+#define LOGITD_OPERATOR(op)                                          \
+  inline Vec operator op(Vec a, Vec b) {                             \
+    return each_lane([&](int i) { return a.lane[i] op b.lane[i]; }); \
+  }
+LOGITD_OPERATOR(+)
+LOGITD_OPERATOR(-)
+LOGITD_OPERATOR(*)
+LOGITD_OPERATOR(/)
+#undef LOGITD_OPERATOR
+
+inline Vec splat(float x) { return each_lane([&](int) { return x; }); }
+inline Vec load(const float* from) { return each_lane([&](int i) { return from[i]; }); }
+inline void store(float* to, Vec v) { std::memcpy(to, v.lane, sizeof v.lane); }
+inline Vec magnitude(Vec v) { return each_lane([&](int i) { return __builtin_fabsf(v.lane[i]); }); }
+
+// a * b + c, rounded once. Inlining these calls makes the build slow and gains nothing.
+__attribute__((noinline)) Vec fma(const Vec& a, const Vec& b, const Vec& c) {
+  return each_lane([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
+}
+
+inline Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
+  return each_lane([&](int i) { return a.lane[i] < b.lane[i] ? then.lane[i] : otherwise.lane[i]; });
+}
+
+inline Vec larger(Vec a, Vec b) { return if_less(b, a, a, b); }
+
+inline bool any_less(Vec a, Vec b) {
+  bool any = false;
+  for (int i = 0; i < kLanes; ++i) any |= a.lane[i] < b.lane[i];
+  return any;
+}
+
+inline Vec low_bits_to_exponent(Vec v) {
+  return each_lane([&](int i) { return same_bits<float>(same_bits<uint32_t>(v.lane[i]) << 23); });
+}
+
+inline Vec load_float16(const std::byte* from) {
+  uint16_t halves[kLanes];
+  std::memcpy(halves, from, sizeof halves);
+  return each_lane([&](int i) {
+    uint32_t bits = uint32_t(halves[i] & 0x7fff) << 13;
+    // Multiplying moves the exponent's bias, and normalises subnormal halves.
+    float size = bits >= 0x0f800000 ? same_bits<float>(bits | 0x7f800000)
+                                    : same_bits<float>(bits) * 0x1p112f;
+    return halves[i] & 0x8000 ? -size : size;
+  });
+}
+
+// Each 32-bit word holds two weights, so that widening takes one shift or one mask.
+inline void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& high) {
+  uint32_t pairs[kLanes];
+  std::memcpy(pairs, from, sizeof pairs);
+  low = each_lane([&](int i) { return same_bits<float>(pairs[i] << 16); });
+  high = each_lane([&](int i) { return same_bits<float>(pairs[i] & 0xffff0000); });
+}
+
+// Four columns, from `first` on, of eight rows.
+inline void load_columns(const float* const* rows, int first, Vec* columns) {
+  for (int c = 0; c < 4; ++c) columns[c] = each_lane([&](int i) { return rows[i][first + c]; });
+}

@@ -1,0 +1,34 @@
+#include "pages.h"
+
+#include <sys/mman.h>
+
+#include <new>
+#include <utility>
+
+namespace logitd {
+
+Pages::Pages(size_t bytes) : size_(bytes ? bytes : 1) {
+  void* data = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  madvise(data, size_, MADV_HUGEPAGE);
+#endif
+  data_ = static_cast<std::byte*>(data);
+}
+
+Pages::~Pages() {
+  if (data_) munmap(data_, size_);
+}
+
+float* Pages::reserve_floats(size_t count) {
+  const size_t bytes = count * sizeof(float);
+  if (bytes > size_) *this = Pages(bytes + bytes / 4);
+  return floats();
+}
+
+void Pages::swap(Pages& other) noexcept {
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+}
+
+}  // namespace logitd

@@ -1,0 +1,113 @@
+#include "pool.h"
+
+#include <chrono>
+
+#include "scalar.h"
+
+namespace logitd {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Long enough to bridge the gaps between the operations of a step.
+constexpr auto kSpinTime = std::chrono::microseconds(200);
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+// Returns -1 if the run is empty.
+int claim(std::atomic<uint64_t>& bounds, bool from_front) {
+  uint64_t seen = bounds.load(std::memory_order_relaxed);
+  for (;;) {
+    const uint32_t begin = uint32_t(seen), end = uint32_t(seen >> 32);
+    if (begin >= end) return -1;
+    const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t(1) << 32);
+    if (bounds.compare_exchange_weak(seen, rest)) return int(from_front ? begin : end - 1);
+  }
+}
+
+}  // namespace
+
+template <class Ready>
+void Pool::Signal::await(const Ready& ready) {
+  if (ready()) return;
+  for (const auto deadline = Clock::now() + kSpinTime; Clock::now() < deadline;) {
+    for (int i = 0; i < 32; ++i) {
+      if (ready()) return;
+      relax();
+    }
+  }
+  std::unique_lock<std::mutex> lock(mutex_);
+  ++sleepers_;
+  changed_.wait(lock, ready);
+  --sleepers_;
+}
+
+void Pool::Signal::notify() {
+  if (sleepers_ == 0) return;
+  // Passing through the lock orders this after a sleeper's last look at its condition.
+  { std::lock_guard<std::mutex> lock(mutex_); }
+  changed_.notify_all();
+}
+
+Pool::Pool(int threads) : runs_(threads) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  stopping_ = true;
+  ++round_;
+  started_.notify();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+void Pool::dispatch(int count, const void* context, Function function) {
+  const uint64_t n = runs_.size();
+  if (n == 1 || count <= 1) {
+    for (int task = 0; task < count; ++task) function(context, task, 0);
+    return;
+  }
+  function_ = function;
+  context_ = context;
+  unfinished_ = count;
+  for (uint64_t i = 0; i < n; ++i) runs_[i].bounds = (count * (i + 1) / n) << 32 | count * i / n;
+  ++round_;
+  started_.notify();
+  work(0);
+  finished_.await([this] { return unfinished_ == 0; });
+}
+
+// The function is read only after a claim, which keeps its round from ending.
+void Pool::work(int thread) {
+  int done = 0;
+  for (int i = 0; i < threads(); ++i) {
+    auto& bounds = runs_[(thread + i) % threads()].bounds;
+    for (int task; (task = claim(bounds, i == 0)) >= 0; ++done) function_(context_, task, thread);
+  }
+  if (done && (unfinished_ -= done) == 0) finished_.notify();
+}
+
+void Pool::serve(int thread) {
+  StandardArithmetic arithmetic;
+  for (uint64_t seen = 0; !stopping_;) {
+    started_.await([&] { return round_ != seen || stopping_; });
+    seen = round_;
+    work(thread);
+  }
+}
+
+}  // namespace logitd

@@ -1,0 +1,128 @@
+#include "tree.h"
+
+#include <stdexcept>
+
+namespace logitd {
+
+Tree::Tree(int capacity) : capacity_(capacity) {
+  if (capacity < 1) throw std::invalid_argument("a tree needs room for a node");
+  nodes_.resize(size_t(capacity) + 1);
+  nodes_[root()] = {0, kNone, kNone, kNone, root(), root(), 0};
+  buckets_.assign(capacity, kNone);
+}
+
+size_t Tree::bucket(int32_t parent, int32_t token) const {
+  uint64_t hash = (uint64_t(parent) << 32 | uint32_t(token)) * 0x9E3779B97F4A7C15;
+  hash = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15;
+  return (hash >> 32) * buckets_.size() >> 32;
+}
+
+int32_t Tree::child(int32_t parent, int32_t token) const {
+  int32_t node = nodes_[parent].last_child;
+  if (node != kNone && nodes_[node].token == token) return node;
+  node = buckets_[bucket(parent, token)];
+  while (node != kNone && (nodes_[node].parent != parent || nodes_[node].token != token)) {
+    node = nodes_[node].next_in_bucket;
+  }
+  return node;
+}
+
+Tree::Match Tree::match(const int32_t* tokens, int length) const {
+  Match found{0, 0};
+  for (int32_t node = root(); found.cached < length; ++found.cached) {
+    node = child(node, tokens[found.cached]);
+    if (node == kNone) break;
+    found.held += nodes_[node].held_in == batch_;
+  }
+  return found;
+}
+
+int Tree::extend(const int32_t* tokens, int length, int limit, std::vector<int32_t>& slots) {
+  int cached = 0;
+  int32_t parent = root();
+  for (int i = 0; i < length; ++i) {
+    int32_t node = cached == i ? child(parent, tokens[i]) : kNone;
+    if (node != kNone) {
+      ++cached;
+    } else if (i - cached < limit && held_ < capacity_) {
+      node = add(parent, tokens[i]);
+    } else {
+      break;
+    }
+    if (nodes_[node].held_in != batch_) {
+      if (i < cached) unlink(node);
+      link_before_parent(node);
+      nodes_[node].held_in = batch_;
+      ++held_;
+    }
+    nodes_[parent].last_child = node;
+    slots.push_back(parent = node);
+  }
+  return cached;
+}
+
+void Tree::release() {
+  ++batch_;
+  held_ = 0;
+}
+
+int32_t Tree::add(int32_t parent, int32_t token) {
+  const int32_t node = size_ < capacity_ ? size_++ : evict();
+  int32_t& first = buckets_[bucket(parent, token)];
+  nodes_[node] = {token, parent, kNone, first, kNone, kNone, 0};
+  return first = node;
+}
+
+int32_t Tree::evict() {
+  const int32_t oldest = nodes_[root()].newer;
+  const Node& node = nodes_[oldest];
+  unlink(oldest);
+  if (nodes_[node.parent].last_child == oldest) nodes_[node.parent].last_child = kNone;
+  int32_t* link = &buckets_[bucket(node.parent, node.token)];
+  while (*link != oldest) link = &nodes_[*link].next_in_bucket;
+  *link = node.next_in_bucket;
+  return oldest;
+}
+
+void Tree::unlink(int32_t node) {
+  nodes_[nodes_[node].older].newer = nodes_[node].newer;
+  nodes_[nodes_[node].newer].older = nodes_[node].older;
+}
+
+void Tree::link_before_parent(int32_t node) {
+  Node& parent = nodes_[nodes_[node].parent];
+  nodes_[node].older = parent.older;
+  nodes_[node].newer = nodes_[node].parent;
+  nodes_[parent.older].newer = node;
+  parent.older = node;
+}
+
+std::vector<int32_t> Tree::continuation(int slot, int limit) const {
+  if (slot < 0 || slot >= size_) throw std::out_of_range("no such node");
+  std::vector<int32_t> tokens;
+  while (int(tokens.size()) < limit && (slot = nodes_[slot].last_child) != kNone) {
+    tokens.push_back(nodes_[slot].token);
+  }
+  return tokens;
+}
+
+void Tree::check() const {
+  auto expect = [](bool holds, const char* what) {
+    if (!holds) throw std::logic_error(what);
+  };
+  std::vector<bool> seen(nodes_.size());
+  seen[root()] = true;
+  int count = 0;
+  for (int32_t at = nodes_[root()].older; at != root(); at = nodes_[at].older, ++count) {
+    const Node& node = nodes_[at];
+    expect(!seen[at] && nodes_[node.newer].older == at, "the list is broken");
+    expect(seen[node.parent], "a node is newer than its parent");
+    expect((node.held_in == batch_) == (count < held_), "the held nodes are not the newest");
+    expect(child(node.parent, node.token) == at, "a node cannot be found");
+    expect(node.last_child == kNone || nodes_[node.last_child].parent == at, "a stale child");
+    seen[at] = true;
+  }
+  expect(count == size_, "a node is missing from the list");
+}
+
+}  // namespace logitd

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace logitd {
+
+// A trie of tokens with a fixed number of nodes. A node's number is its slot in the cache.
+//
+// The nodes form one list by last use, in which a child is always older than its parent, so the
+// oldest node is a leaf and can be evicted. Paths that the current batch uses are held: they sit
+// at the new end of the list and are safe until `release`.
+class Tree {
+ public:
+  explicit Tree(int capacity);
+
+  int capacity() const { return capacity_; }
+  int size() const { return size_; }
+  int held() const { return held_; }
+
+  struct Match {
+    int cached;  // leading tokens that have nodes
+    int held;    // those of them that are held already
+  };
+  Match match(const int32_t* tokens, int length) const;
+
+  // Holds the path as far as it is cached, and adds up to `limit` nodes to it, evicting what is
+  // not held. Appends the path's slots, and returns how many of them were cached.
+  int extend(const int32_t* tokens, int length, int limit, std::vector<int32_t>& slots);
+  void release();
+
+  // The tokens that most recently followed a node.
+  std::vector<int32_t> continuation(int slot, int limit) const;
+
+  // Throws if any invariant is broken.
+  void check() const;
+
+ private:
+  static constexpr int32_t kNone = -1;
+
+  struct Node {
+    int32_t token, parent, last_child, next_in_bucket, older, newer;
+    uint64_t held_in;
+  };
+
+  int32_t root() const { return capacity_; }
+  size_t bucket(int32_t parent, int32_t token) const;
+  int32_t child(int32_t parent, int32_t token) const;
+  int32_t add(int32_t parent, int32_t token);
+  int32_t evict();
+  void unlink(int32_t node);
+  void link_before_parent(int32_t node);
+
+  int capacity_, size_ = 0, held_ = 0;
+  uint64_t batch_ = 1;
+  std::vector<Node> nodes_;  // the last is the root, which also closes the list into a ring
+  std::vector<int32_t> buckets_;
+};
+
+}  // namespace logitd
