@@ -1,0 +1,138 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import json
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import xxhash
+
+from logitd._protocol.errors import LoadError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+_WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+
+
+class UnsupportedModelError(LoadError):
+    """The checkpoint is sound, but this backend does not implement it."""
+
+
+@dataclass
+class Checkpoint:
+    """Weights are fetched on first use, so that a refusal does not wait for a download."""
+
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    commit: str | None
+    """None for a local folder."""
+
+    @classmethod
+    def resolve(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
+        name = os.fspath(model)
+        if name.lower().endswith(".gguf"):
+            raise LoadError(
+                f"{name} is a GGUF file, which logitd does not run. Give the model that it was "
+                "made from, or serve it with llama.cpp and give that server's URL."
+            )
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            if revision is not None:
+                raise LoadError(f"--revision applies to hub models, and {name} is a folder.")
+            return cls(name, folder, _read_config(name, folder), None)
+        if folder.exists():
+            raise LoadError(f"{name} is a file. Give the folder that holds config.json.")
+        if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise LoadError(f"The model folder '{name}' does not exist.")
+        folder = _download(name, revision, _SMALL_FILES)
+        return cls(name, folder, _read_config(name, folder), folder.name)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        for name in _WEIGHT_NAMES:
+            files = [self.folder / shard for shard in self._shards(name) or [name]]
+            if self.commit and not all(file.exists() for file in files):
+                _download(self.name, self.commit, [file.name for file in files])
+            missing = [file.name for file in files if not file.is_file()]
+            if not missing:
+                return files
+            if missing != [name]:
+                raise LoadError(f"{self.name} lacks {missing[0]}, which its index lists.")
+        raise LoadError(f"{self.name} has no weights: found no {' or '.join(_WEIGHT_NAMES)}.")
+
+    def _shards(self, name: str) -> list[str]:
+        index = self.folder / f"{name}.index.json"
+        if not index.exists() or (self.folder / name).exists():
+            return []
+        weight_map = _read_object(index).get("weight_map")
+        if not isinstance(weight_map, dict) or not all(
+            isinstance(shard, str) and Path(shard).name == shard for shard in weight_map.values()
+        ):
+            raise LoadError(f"{index} does not map tensors to the files beside it.")
+        return sorted(set(weight_map.values()))
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the content, so that a copy has the same one and an edit in place does not."""
+        digest = xxhash.xxh3_128(json.dumps(self.config, sort_keys=True).encode())
+        block = memoryview(bytearray(1 << 20))
+        for path in self.weight_files:
+            with path.open("rb", buffering=0) as file:
+                while size := file.readinto(block):
+                    digest.update(block[:size])
+        return digest.hexdigest()
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise LoadError(f"{path} does not hold a JSON object.")
+    return value
+
+
+def _read_config(name: str, folder: Path) -> dict[str, Any]:
+    if (folder / "config.json").exists():
+        return _read_object(folder / "config.json")
+    if (folder / "adapter_config.json").exists():
+        base = _read_object(folder / "adapter_config.json").get("base_model_name_or_path")
+        raise LoadError(
+            f"{name} is an adapter for {base or 'another model'}. Merge it with PEFT "
+            "(merge_and_unload, then save_pretrained), save the tokenizer beside it, and give "
+            "that folder."
+        )
+    raise LoadError(f"{name} has no config.json, so it is not a transformers checkpoint.")
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class TerminalBar(tqdm):
+        """Shows only on a terminal, and only for a download that takes a while."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options |= {"disable": not os.isatty(2), "delay": 1.0}
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+
+    try:
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=["onnx/*", "original/*", "runs/*", "checkpoint-*"],
+                tqdm_class=TerminalBar,
+            )
+        )
+    except Exception as error:  # the hub's client raises many unrelated types
+        at = f" at revision '{revision}'" if revision else ""
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise LoadError(
+            f"The model '{name}' is not a folder, and could not be fetched from the hub{at}. "
+            f"Check the name, and log in (hf auth login) if it is gated. The hub said: {cause}"
+        ) from error

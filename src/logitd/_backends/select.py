@@ -1,0 +1,83 @@
+"""Chooses the backend for a checkpoint."""
+
+import importlib.util
+import logging
+import sys
+from pathlib import Path
+
+from logitd._backends.base import Backend
+from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
+from logitd._backends.cpu.backend import CpuBackend
+from logitd._protocol.errors import LoadError
+
+_BACKENDS = ("auto", "cpu", "torch")
+_MAX_THREADS = 1024
+_INSTALL_TORCH = 'Install it with: pip install ".[torch]" (in a clone of logitd).'
+_GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+_log = logging.getLogger("logitd")
+
+
+def open_backend(
+    checkpoint: Checkpoint,
+    *,
+    backend: str = "auto",
+    device: str | None = None,
+    dtype: str | None = None,
+    threads: int | None = None,
+    trust_remote_code: bool = False,
+) -> Backend:
+    if backend not in _BACKENDS:
+        raise LoadError(f"--backend must be one of {', '.join(_BACKENDS)}, not '{backend}'.")
+    if threads is not None and not 1 <= threads <= _MAX_THREADS:
+        raise LoadError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads}.")
+    device, dtype = (None if value == "auto" else value for value in (device, dtype))
+    if backend == "auto" and device is None and _torch_sees_gpu():
+        backend = "torch"
+
+    refusal = ""
+    if backend != "torch":
+        try:
+            return _announce(_open_cpu(checkpoint, device, dtype, threads))
+        except UnsupportedModelError as error:
+            refusal = f"{error} "
+            if backend == "cpu":
+                raise LoadError(f"{refusal}Try --backend torch.") from error
+    if not _torch_is_installed():
+        raise LoadError(f"{refusal}The torch backend needs the torch extra. {_INSTALL_TORCH}")
+    if refusal:
+        _log.info("%sUsing the torch backend.", refusal)
+
+    from logitd._backends.torch import open_torch
+
+    return _announce(open_torch(checkpoint, device, dtype, threads, trust_remote_code))
+
+
+def _announce(backend: Backend) -> Backend:
+    _log.info("%s", backend.notice)
+    return backend
+
+
+def _open_cpu(
+    checkpoint: Checkpoint, device: str | None, dtype: str | None, threads: int | None
+) -> Backend:
+    if device not in (None, "cpu"):
+        raise UnsupportedModelError(f"The cpu backend does not run on --device {device}.")
+    if dtype not in (None, "float32"):
+        raise UnsupportedModelError(f"The cpu backend computes in float32, not --dtype {dtype}.")
+    return CpuBackend(checkpoint, threads)
+
+
+def _torch_is_installed() -> bool:
+    return importlib.util.find_spec("torch") is not None
+
+
+def _torch_sees_gpu() -> bool:
+    # Importing torch takes seconds, so look for a driver first.
+    if sys.platform == "linux" and not any(Path(file).exists() for file in _GPU_DEVICE_FILES):
+        return False
+    if not _torch_is_installed():
+        return False
+    import torch
+
+    return bool(torch.cuda.is_available() or torch.backends.mps.is_available())
