@@ -24,7 +24,7 @@ class Distributions(NamedTuple):
     top_logprobs: Floats
     logprobs: Floats | None
     """Whole rows if the want was `dense`. They are the job's own, to edit in place."""
-    cached_next: Ids
+    cached_next: list[int]
     """The tokens that last followed this path, as far as the tree still has them."""
 
 
@@ -34,7 +34,7 @@ class _Want:
     """The whole path, from the first token of the prompt."""
     k: int
     seen: int = 0
-    """Leading tokens that this request has asked for before, and that are thus no saving."""
+    """Leading tokens that are no saving if cached: all of them, once a job is past its prompt."""
     computed: int = field(default=0, init=False)
     """Set by the engine: tokens past `seen` that went through the layers for this want."""
     reused: int = field(default=0, init=False)
@@ -53,6 +53,14 @@ class ScoreWant(_Want):
     parts: list[Scores] = field(default_factory=list, init=False)
     scored: int = field(default=0, init=False)
 
+    @property
+    def path(self) -> Ids:
+        return self.tokens[:-1]
+
+    @property
+    def given(self) -> int:
+        return len(self.tokens) - 1
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class NextWant(_Want):
@@ -61,6 +69,18 @@ class NextWant(_Want):
     answer: Callable[[Distributions], None]
     rows: int = 1
     dense: bool = False
+    guesses: int = 0
+    """Trailing tokens that are a draft. The answer sets `accepted` to how many of them held."""
+    accepted: int = field(default=0, init=False)
+
+    @property
+    def path(self) -> Ids:
+        return self.tokens
+
+    @property
+    def given(self) -> int:
+        """The path's length without the tokens that were run ahead."""
+        return len(self.tokens) - self.rows + 1
 
 
 Want = ScoreWant | NextWant
@@ -78,6 +98,8 @@ class Job(ABC):
 
     wake: Callable[[], None] = staticmethod(_do_nothing)
     """Set by the engine. A job that had no wants calls it, from any thread, when it is ready."""
+    reused: int = 0
+    """Prompt tokens that the cache supplied."""
 
     @property
     @abstractmethod

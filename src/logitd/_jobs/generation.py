@@ -80,5 +80,7 @@ class Generation:
     aggregate: bool = False
     budget: EntryBudget | None = None
     """Charged as tokens are produced. None if the request was checked up front."""
+    on_first_token: Callable[[], None] | None = None
+    """Called once, after the first draw."""
     emit: Callable[[Output], None]
     """Called on the engine's thread, so it should only store the Output and wake a reader."""

@@ -1,0 +1,95 @@
+"""The token tree, with a summary of the distribution that follows each node."""
+
+import logging
+
+import numpy as np
+
+from logitd import _native
+from logitd._arrays import Floats, Ids
+from logitd._backends.base import Backend, Summary
+from logitd._protocol.errors import LoadError
+
+SUMMARY_TOKENS = 20
+"""Alternatives kept at each node. A larger k runs the head again, never the layers."""
+
+_NODE_BYTES = 8 * SUMMARY_TOKENS + 48
+_SHARE_OF_FREE_MEMORY = 0.25
+# A small model would otherwise go on filling memory with tokens that are never seen again.
+_DEFAULT_MOST_TOKENS = 1 << 17
+_MOST_TOKENS = 1 << 24
+_SMALLEST_CONTEXT = 2
+
+_log = logging.getLogger("logitd")
+
+
+def plan_cache(backend: Backend, memory: int | None, context: int | None) -> tuple[int, int]:
+    """The tokens that the cache holds, and the context, which always fits in it."""
+    if context is None:
+        context = backend.max_context
+    elif not 1 <= context <= backend.max_context:
+        raise LoadError(
+            f"--max-context must be from 1 to the model's {backend.max_context:,}, not {context:,}."
+        )
+    token_bytes = backend.slot_bytes + _NODE_BYTES
+    most = _MOST_TOKENS
+    if memory is None:
+        memory = int(backend.free_memory() * _SHARE_OF_FREE_MEMORY)
+        most = max(_DEFAULT_MOST_TOKENS, 2 * context)
+    capacity = min(memory // token_bytes, most)
+    if capacity < _SMALLEST_CONTEXT:
+        raise LoadError(
+            f"A cache of {memory:,} bytes is too small: each token of this model takes "
+            f"{token_bytes:,}. Raise --cache-memory."
+        )
+    if capacity < context:
+        _log.warning(
+            "The cache holds %d tokens, so the context is lowered from %d to that. "
+            "--cache-memory %dMB would hold all of it.",
+            capacity,
+            context,
+            context * token_bytes // 10**6 + 1,
+        )
+    return capacity, min(context, capacity)
+
+
+class Cache:
+    def __init__(self, backend: Backend, capacity: int) -> None:
+        try:
+            backend.allocate(capacity)
+        except MemoryError as error:
+            raise LoadError("The cache does not fit in memory. Lower --cache-memory.") from error
+        self.backend = backend
+        self.k = min(SUMMARY_TOKENS, backend.vocab_size)
+        self.tree = _native.Tree(capacity)
+        self.summarised = np.zeros(capacity, np.bool_)
+        self._summaries = Summary(
+            np.zeros(capacity, np.float64),
+            np.zeros((capacity, self.k), np.int32),
+            np.zeros((capacity, self.k), np.float32),
+        )
+
+    def clear(self) -> None:
+        self.tree = _native.Tree(self.tree.capacity)
+
+    def store(self, slots: Ids, summary: Summary) -> None:
+        for column, values in zip(self._summaries, summary, strict=True):
+            column[slots] = values
+
+    def summary(self, slots: Ids, k: int) -> Summary:
+        """Of nodes that were summarised, unless k is more than is kept."""
+        if k > self.k:
+            return self.backend.summarise(slots, k)
+        log_sum_exp, top_ids, top_logprobs = self._summaries
+        return Summary(log_sum_exp[slots], top_ids[slots, :k], top_logprobs[slots, :k])
+
+    def logprobs_of(self, slots: Ids, tokens: Ids, summary: Summary) -> Floats:
+        """A token among the top ones takes its value from there, so that the two are equal."""
+        rows, columns = np.nonzero(summary.top_ids == tokens[:, None])
+        logprobs = np.empty(len(slots), np.float32)
+        logprobs[rows] = summary.top_logprobs[rows, columns]
+        if len(rows) < len(slots):
+            rare = np.ones(len(slots), np.bool_)
+            rare[rows] = False
+            logits = self.backend.token_logits(slots[rare], tokens[rare])
+            logprobs[rare] = logits - summary.log_sum_exp[rare]
+        return logprobs

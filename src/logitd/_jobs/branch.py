@@ -1,0 +1,141 @@
+"""A branch's history, and the rules by which it grows. Sampling and search share both."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from logitd import _native
+from logitd._arrays import Floats, Ids
+from logitd._jobs.generation import Ending, Entry, Generation, Output
+from logitd._protocol.errors import RequestError
+from logitd._sampling.draws import prompt_key
+from logitd._sampling.pipeline import Adjuster, ranks, shape
+from logitd._steering.constraint import Constraint
+from logitd._text.stops import StopState
+from logitd._text.tokenizer import Tokenizer
+
+_HITS = {"stop": Ending.STOP_STRING, "content_filter": Ending.CONTENT_FILTER}
+
+
+class History:
+    """A generated token and all before it. It never changes, so forks share their past."""
+
+    __slots__ = ("ending", "entry", "length", "parent", "stops", "token")
+
+    def __init__(
+        self,
+        parent: "History | None",
+        token: int,
+        entry: Entry | None,
+        stops: StopState | None,
+        ending: Ending | None,
+    ) -> None:
+        self.parent = parent
+        self.length: int = parent.length + 1 if parent else 0
+        self.token = token
+        self.entry = entry
+        self.stops = stops
+        self.ending = ending
+
+    def output(self, choices: Ids, since: int = 0) -> Output:
+        """The tokens after the first `since`."""
+        tokens, entries = [], []
+        node = self
+        while node.length > since and node.parent:
+            tokens.append(node.token)
+            if node.entry:
+                entries.append(node.entry)
+            node = node.parent
+        return Output(choices, tuple(tokens[::-1]), tuple(entries[::-1]), self.ending)
+
+
+class Report(NamedTuple):
+    """A distribution as a reply shows it."""
+
+    row: Floats
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+    def entries(self, tokens: list[int]) -> list[Entry]:
+        return [
+            Entry(logprob, rank, self.top_ids, self.top_logprobs)
+            for logprob, rank in zip(
+                self.row[tokens].tolist(), ranks(self.row, tokens), strict=True
+            )
+        ]
+
+
+@lru_cache(maxsize=4)
+def _textless_ids(tokenizer: Tokenizer) -> Ids:
+    return np.array([t for t, text in enumerate(tokenizer.token_bytes) if not text], np.int32)
+
+
+class Rules:
+    """One prompt's sampling pipeline, stage by stage."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._adjuster = Adjuster(generation.adjustments)
+        self._token_bytes = generation.tokenizer.token_bytes
+        self._eos_ids = generation.tokenizer.eos_ids
+        self.key = prompt_key(generation.seed, generation.prompt)
+        self.steers = self._adjuster.active or bool(generation.constraints)
+        """Whether `steer` does more than hide the ids that the tokenizer lacks."""
+
+    def start(self) -> History:
+        stops = self._generation.stops
+        return History(None, -1, None, stops.start() if stops else None, None)
+
+    def can_draw(self, token: int) -> bool:
+        return token < len(self._token_bytes) and bool(self._token_bytes[token])
+
+    def steer(
+        self, row: Floats, log_sum_exp: float, path: Ids, constraints: Sequence[Constraint]
+    ) -> None:
+        """Edits raw logprobs in place: bias and penalties, then grammar and transitions."""
+        if self._adjuster.active:
+            self._adjuster.apply(row, log_sum_exp, path, len(self._generation.prompt))
+        row[len(self._token_bytes) :] = -np.inf
+        if len(textless := _textless_ids(self._generation.tokenizer)):
+            row[textless[textless < len(row)]] = -np.inf
+        for constraint in constraints:
+            constraint.apply(row)
+
+    def shape(self, row: Floats, history: History) -> _native.Distribution:
+        distribution = shape(row, self._generation.shaping)
+        if distribution.empty:
+            raise RequestError(
+                f"Nothing is left to draw after {history.length} generated tokens: together, "
+                "the request's constraints forbid every token.",
+                code="nothing_to_draw",
+            )
+        return distribution
+
+    def report(self, row: Floats) -> Report:
+        return Report(row, *_native.top(row, self._generation.logprobs or 0))
+
+    def extend(
+        self, history: History, token: int, entry: Entry | None, constraints: Sequence[Constraint]
+    ) -> History:
+        """Appends a token, and advances the constraints past it."""
+        is_eos, stops, ending = token in self._eos_ids, history.stops, None
+        if stops and not is_eos:
+            stops = stops.feed(self._token_bytes[token])
+        for constraint in constraints:
+            constraint.advance(token)
+        if stops and stops.hit:
+            ending = _HITS[stops.hit]
+        elif is_eos and not self._generation.ignore_eos:
+            ending = Ending.EOS
+        elif constraints and any(constraint.exhausted for constraint in constraints):
+            ending = Ending.COMPLETE
+        elif history.length + 1 >= self._generation.max_tokens:
+            ending = Ending.LENGTH
+        return History(history, token, entry, stops, ending)
+
+    def charge(self, tokens: int) -> None:
+        """Counts tokens of the reply against the limit on its entries."""
+        if budget := self._generation.budget:
+            budget.spend(tokens * (1 + (self._generation.logprobs or 0)))

@@ -1,0 +1,70 @@
+"""Many jobs as one, so that a request gets one share of the engine however large it is."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from logitd._arrays import Ids
+from logitd._engine.job import Job, Want
+
+# Bounds the memory of a request. A job that waits for a program may hold a thread and a sandbox.
+_MOST_RUNNING = 128
+_MOST_WAITING = 4
+
+
+def prefix_order(paths: Sequence[Ids]) -> list[int]:
+    """The order of a depth-first walk, in which even a small cache computes each prefix once."""
+    return sorted(range(len(paths)), key=lambda index: paths[index].tobytes())
+
+
+class Group(Job):
+    """Starts each job only when the engine has room for more wants."""
+
+    def __init__(self, jobs: Iterable[Job]) -> None:
+        self._unstarted: Iterator[Job] | None = iter(jobs)
+        self._running: list[Job] = []
+        self._waiting: set[Job] = set()
+
+    @property
+    def done(self) -> bool:
+        running = []
+        for job in self._running:
+            if job.done:
+                self.reused += job.reused
+                self._waiting.discard(job)
+                job.close()
+                # Its place may be all that the next job was waiting for.
+                self.wake()
+            else:
+                running.append(job)
+        self._running = running
+        return not running and self._unstarted is None
+
+    def wants(self, spare_rows: int) -> Iterator[Want]:
+        if spare_rows > 0:
+            spare_rows //= max(1, len(self._running))
+        index = 0
+        while index < len(self._running) or self._start_next():
+            job = self._running[index]
+            index += 1
+            ready = False
+            for want in job.wants(spare_rows):
+                ready = True
+                self._waiting.discard(job)
+                yield want
+            if not ready:
+                self._waiting.add(job)
+
+    def _start_next(self) -> bool:
+        if len(self._running) >= _MOST_RUNNING or len(self._waiting) >= _MOST_WAITING:
+            return False
+        job = next(self._unstarted, None) if self._unstarted else None
+        if job is None:
+            self._unstarted = None
+            return False
+        job.wake = self.wake
+        self._running.append(job)
+        return True
+
+    def close(self) -> None:
+        running, self._running, self._unstarted = self._running, [], None
+        for job in running:
+            job.close()

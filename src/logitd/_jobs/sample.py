@@ -1,0 +1,207 @@
+"""Draws `n` choices. Those with the same history are one branch with many draws."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from logitd._arrays import Ids
+from logitd._engine.job import Distributions, Job, NextWant, Want
+from logitd._jobs.branch import History, Report, Rules
+from logitd._jobs.drafts import look_up
+from logitd._jobs.generation import Entry, Generation
+from logitd._steering.constraint import Constraint
+
+# Further branches wait, and go through in waves.
+_MOST_BRANCHES = 96
+_MOST_FORCED = 47
+# Finishing a wide fork takes time, and other requests wait for the engine's thread meanwhile.
+_CHILDREN_PER_TURN = 16_384
+
+
+@dataclass(eq=False, slots=True)
+class _Branch:
+    history: History
+    path: Ids
+    """The prompt and the history."""
+    choices: Ids
+    constraints: Sequence[Constraint]
+    sent: int = 0
+    want: NextWant | None = None
+    cached_next: Sequence[int] = ()
+    misses: int = 0
+
+
+class _Draws(NamedTuple):
+    """The distinct tokens that a branch drew. Those of `choices` up to `ends[i]` drew the i-th."""
+
+    tokens: list[int]
+    ends: list[int]
+    choices: Ids
+    entries: Sequence[Entry | None]
+
+
+class SampleJob(Job):
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._rules = rules = Rules(generation)
+        # A plain greedy choice can be read from a node's summary, without the head.
+        self._dense = rules.steers or generation.processed_logprobs or not generation.shaping.greedy
+        constraints = [constraint.copy() for constraint in generation.constraints]
+        choices = np.arange(generation.n, dtype=np.int32)
+        self._branches = [_Branch(rules.start(), generation.prompt, choices, constraints)]
+        self._forks: list[Iterator[_Branch | None]] = []
+        self._on_first_token = generation.on_first_token
+
+    @property
+    def done(self) -> bool:
+        return not self._branches and not self._forks
+
+    def wants(self, spare_rows: int) -> Iterator[Want]:
+        self._open_forks()
+        for branch in self._branches:
+            if branch.want is None:
+                branch.want = self._next_want(branch, spare_rows // len(self._branches) - 1)
+            yield branch.want
+
+    def close(self) -> None:
+        self._branches, self._forks = [], []
+
+    def _open_forks(self) -> None:
+        """The newest fork goes first, so the walk is depth first."""
+        for _ in range(_CHILDREN_PER_TURN):
+            if not self._forks or len(self._branches) >= _MOST_BRANCHES:
+                return
+            try:
+                if child := next(self._forks[-1]):
+                    self._branches.append(child)
+            except StopIteration:
+                self._forks.pop()
+        self.wake()
+
+    def _next_want(self, branch: _Branch, spare: int) -> NextWant:
+        generation, path = self._generation, branch.path
+        room = generation.max_tokens - branch.history.length - 1
+        # Forced tokens are sure, so they are worth a row each however busy the engine is.
+        ahead = next(filter(None, (c.forced() for c in branch.constraints)), [])
+        ahead = ahead[: min(room, _MOST_FORCED)]
+        guesses = []
+        if not ahead and spare > 0 and (len(branch.choices) == 1 or generation.shaping.greedy):
+            guessed = branch.cached_next[: 2 * spare + 1] or look_up(path, spare, branch.misses)
+            ahead = guesses = list(guessed[:room])
+        tokens = np.concatenate((path, np.array(ahead, np.int32))) if ahead else path
+        if branch.history.length:
+            seen = len(tokens)
+        else:
+            seen = len(path) - 1 if generation.prompt_scored else 0
+        return NextWant(
+            tokens=tokens,
+            rows=1 + len(ahead),
+            k=1 if self._dense else max(1, generation.logprobs or 0),
+            dense=self._dense,
+            seen=seen,
+            guesses=len(guesses),
+            answer=partial(self._advance, branch),
+        )
+
+    def _advance(self, branch: _Branch, found: Distributions) -> None:
+        """Takes tokens for as long as the draws agree with those that were run ahead."""
+        want, branch.want = branch.want, None
+        assert want
+        self.reused += want.reused
+        start = len(branch.path)
+        ahead = [*want.tokens[start:].tolist(), *found.cached_next]
+        branch.cached_next, agreed = (), 0
+        for row in range(want.rows):
+            draws = self._draw(branch, found, row)
+            if draws is None:
+                break
+            if self._on_first_token:
+                self._on_first_token()
+                self._on_first_token = None
+            self._charge(branch, len(draws.tokens))
+            if len(draws.tokens) > 1:
+                self._branches.remove(branch)
+                self._forks.append(self._children(branch, draws))
+                return
+            token = draws.tokens[0]
+            branch.history = self._rules.extend(
+                branch.history, token, draws.entries[0], branch.constraints
+            )
+            branch.path = _appended(branch.path, token)
+            if branch.history.ending or row >= len(ahead) or token != ahead[row]:
+                break
+            agreed += 1
+        else:
+            branch.cached_next = ahead[want.rows :]
+        if want.guesses:
+            want.accepted = min(agreed, want.guesses)
+            branch.misses = 0 if want.accepted else branch.misses + 1
+        if branch.history.ending:
+            self._branches.remove(branch)
+        branch.sent = self._emit(branch.history, branch.choices, branch.sent)
+
+    def _draw(self, branch: _Branch, found: Distributions, index: int) -> _Draws | None:
+        generation, rules, choices = self._generation, self._rules, branch.choices
+        if found.logprobs is None:
+            return self._take_likeliest(branch, found, index)
+        row = found.logprobs[index]
+        report: Report | None = None
+        if generation.logprobs is not None and not generation.processed_logprobs:
+            report = rules.report(row.copy())
+        rules.steer(row, found.log_sum_exp[index], branch.path, branch.constraints)
+        distribution = rules.shape(row, branch.history)
+        if generation.logprobs is not None and generation.processed_logprobs:
+            report = rules.report(distribution.logprobs())
+        step = branch.history.length
+        if len(choices) == 1 or generation.shaping.greedy:
+            tokens, ends = [distribution.draw(rules.key, int(choices[0]), step)], [len(choices)]
+        else:
+            tokens, ends, choices = distribution.split(rules.key, choices, step)
+        entries = report.entries(tokens) if report else [None] * len(tokens)
+        return _Draws(tokens, ends, choices, entries)
+
+    def _take_likeliest(self, branch: _Branch, found: Distributions, index: int) -> _Draws | None:
+        """None if the likeliest id has no text, so that whole rows are needed after all."""
+        ids, logprobs = found.top_ids[index].tolist(), found.top_logprobs[index].tolist()
+        if not self._rules.can_draw(ids[0]):
+            self._dense = True
+            return None
+        k = self._generation.logprobs
+        entry = None if k is None else Entry(logprobs[0], 1, ids[:k], logprobs[:k])
+        return _Draws(ids[:1], [len(branch.choices)], branch.choices, [entry])
+
+    def _charge(self, branch: _Branch, distinct: int) -> None:
+        if self._generation.aggregate:
+            self._rules.charge(distinct + (distinct - 1) * branch.history.length)
+        else:
+            self._rules.charge(len(branch.choices))
+
+    def _children(self, parent: _Branch, draws: _Draws) -> Iterator[_Branch | None]:
+        """Makes each child only when it is asked for. One that ends at once yields None."""
+        begin, constraints = 0, parent.constraints
+        for token, end, entry in zip(draws.tokens, draws.ends, draws.entries, strict=True):
+            choices, begin = draws.choices[begin:end], end
+            if constraints:
+                constraints = [constraint.copy() for constraint in parent.constraints]
+            history = self._rules.extend(parent.history, token, entry, constraints)
+            sent = self._emit(history, choices, parent.sent)
+            if history.ending:
+                yield None
+            else:
+                yield _Branch(history, _appended(parent.path, token), choices, constraints, sent)
+
+    def _emit(self, history: History, choices: Ids, sent: int) -> int:
+        """Returns how many of the history's tokens have now been sent."""
+        if history.ending or (self._generation.stream and history.length > sent):
+            self._generation.emit(history.output(choices, sent))
+            return history.length
+        return sent
+
+
+def _appended(path: Ids, token: int) -> Ids:
+    longer = np.empty(len(path) + 1, np.int32)
+    longer[:-1], longer[-1] = path, token
+    return longer

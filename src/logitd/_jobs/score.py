@@ -1,0 +1,27 @@
+"""Scores one given path."""
+
+from collections.abc import Callable, Iterable
+
+from logitd._arrays import Ids
+from logitd._engine.job import Job, Scores, ScoreWant, Want
+
+
+class ScoreJob(Job):
+    """Calls `emit` once with the logprobs of `tokens[start:]`, where 1 <= start < len(tokens)."""
+
+    def __init__(self, tokens: Ids, start: int, k: int, emit: Callable[[Scores], None]) -> None:
+        self._want: ScoreWant | None = ScoreWant(tokens=tokens, start=start, k=k, answer=self._take)
+        self._emit = emit
+
+    @property
+    def done(self) -> bool:
+        return self._want is None
+
+    def wants(self, spare_rows: int) -> Iterable[Want]:
+        return (self._want,) if self._want else ()
+
+    def _take(self, scores: Scores) -> None:
+        assert self._want
+        self.reused = self._want.reused
+        self._want = None
+        self._emit(scores)
