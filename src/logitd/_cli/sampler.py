@@ -25,10 +25,8 @@ if TYPE_CHECKING:
 Spell = Callable[[Sequence[int]], str]
 
 INCLUDE = Path(__file__).parent.parent / "include"
-_C_FLAGS = (
-    *("-target", "wasm32-freestanding", "-O2", "-msimd128", "-Wall", "-nostdlib"),
-    "-Wl,--no-entry",
-)
+# -g0 leaves out debug tables, which hold the builder's paths, and keeps names for backtraces.
+_C_FLAGS = "-target wasm32-freestanding -O2 -g0 -msimd128 -Wall -nostdlib -Wl,--no-entry"
 _SHOWN_TOKENS = 8
 
 app = new_app(help="Build a sampler program, or run one and show its steps.", no_args_is_help=True)
@@ -53,7 +51,7 @@ def build(
     # An absolute path cannot be taken for a flag.
     files = ["-I", INCLUDE, source.absolute(), "-o", output.absolute()]
     compiler = subprocess.run(
-        [sys.executable, "-P", "-m", "ziglang", "cc", *_C_FLAGS, *files],
+        [sys.executable, "-P", "-m", "ziglang", "cc", *_C_FLAGS.split(), *files],
         capture_output=True,
         encoding="utf-8",
         errors="replace",

@@ -72,7 +72,7 @@ class Plan(NamedTuple):
 
 
 class ProgramError(Exception):
-    """The program broke a rule. The message goes on from "The sampler program ..."."""
+    """The program broke a rule. The message goes on from "it", as in "it trapped"."""
 
     def __init__(self, message: str, backtrace: str = "") -> None:
         super().__init__(message)

@@ -1,0 +1,129 @@
+"""A job that may take its time between batches, because it thinks on a thread of its own."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from logitd._arrays import Ids
+from logitd._engine.job import Distributions, Job, NextWant, Want
+
+SLOW_TURN = 0.010
+"""Seconds of CPU between two batches, past which a thread gives way to everything else."""
+
+
+class Question(NamedTuple):
+    """Asks for the whole distribution after each of a path's last `rows` tokens."""
+
+    tokens: Ids
+    rows: int
+    seen: int
+
+
+Walk = Generator[Sequence[Question], Sequence[Distributions], None]
+
+
+class ThreadedJob(Job):
+    """Runs `walk`, which yields questions and is sent their answers.
+
+    The walk runs on the engine's thread up to its first questions, so a job that is still waiting
+    for its prompt costs no thread. With a pool, slow jobs could take every worker.
+    """
+
+    def __init__(self) -> None:
+        self._walk: Walk | None = None
+        self._thread: threading.Thread | None = None
+        self._turns: SimpleQueue[list[Distributions] | None] = SimpleQueue()
+        self._turn_started: float | None = None
+        self._deferred: deque[Callable[[], None]] = deque()
+        self._open: dict[int, NextWant] = {}
+        self._answers: dict[int, Distributions] = {}
+        self._done = False
+
+    @abstractmethod
+    def walk(self) -> Walk: ...
+
+    def defer(self, action: Callable[[], None]) -> None:
+        """Have the engine's thread run `action`, before anything that the walk asks next."""
+        self._deferred.append(action)
+
+    @property
+    def done(self) -> bool:
+        return self._done
+
+    def wants(self, spare_rows: int) -> Iterable[Want]:
+        if self._walk is None:
+            self._walk = self.walk()
+            self._ask(next(self._walk))
+        while self._deferred:
+            self._deferred.popleft()()
+        if not self._open and not self._done:
+            self._demote_if_slow()
+        return list(self._open.values())
+
+    def close(self) -> None:
+        self._turns.put(None)
+
+    def _ask(self, questions: Sequence[Question]) -> None:
+        self._open = {
+            index: NextWant(
+                tokens=tokens,
+                rows=rows,
+                k=1,
+                seen=seen,
+                dense=True,
+                answer=functools.partial(self._answer, index),
+            )
+            for index, (tokens, rows, seen) in enumerate(questions)
+        }
+        if not questions:
+            self._turns.put([])
+
+    def _answer(self, index: int, answer: Distributions) -> None:
+        self.reused += self._open.pop(index).reused
+        self._answers[index] = answer
+        if self._open:
+            return
+        self._turns.put([self._answers.pop(i) for i in range(len(self._answers))])
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._think, name="logitd-program", daemon=True)
+            self._thread.start()
+
+    def _think(self) -> None:
+        assert self._walk is not None
+        with contextlib.closing(self._walk) as walk:
+            while (answers := self._turns.get()) is not None:
+                self._turn_started = time.thread_time()
+                try:
+                    self.defer(functools.partial(self._ask, walk.send(answers)))
+                except StopIteration:
+                    self.defer(self._finish)
+                except BaseException as error:  # Rust panics are not an Exception.
+                    self.defer(functools.partial(_fail, error))
+                self._turn_started = None
+                self.wake()
+
+    def _finish(self) -> None:
+        self._done = True
+
+    def _demote_if_slow(self) -> None:
+        """Only Linux has a priority for each thread. The engine comes here only while busy."""
+        thread, started = self._thread, self._turn_started
+        if sys.platform == "linux" and started is not None:
+            assert thread and thread.ident and thread.native_id
+            # The thread lives until `close`, so its ids are still its own.
+            with contextlib.suppress(OSError):
+                spent = time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) - started
+                if spent > SLOW_TURN:
+                    os.setpriority(os.PRIO_PROCESS, thread.native_id, 19)
+
+
+def _fail(error: BaseException) -> None:
+    raise error if isinstance(error, Exception) else RuntimeError(repr(error))
