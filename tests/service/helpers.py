@@ -1,0 +1,49 @@
+import threading
+
+import pytest
+
+import logitd
+from logitd._api import make_options
+from logitd._service.opening import open_service
+
+SMALL = {"threads": 1, "cache_memory": "16MB"}
+SCORE = {"echo": True, "logprobs": 1, "max_tokens": 0}
+HELLO = [{"role": "user", "content": "Is the sea calm?"}]
+
+
+def load(model, **options):
+    return logitd.load(model, **SMALL | options)
+
+
+def serve(model, **options):
+    return open_service(make_options(model, **SMALL | options))
+
+
+def ask(service, route, **body):
+    return service.submit(route, body).result()
+
+
+def read_stream(call):
+    """The chunks, read as a door reads them."""
+    ready, chunks = threading.Event(), []
+    call.watch(ready.set)
+    while True:
+        ready.clear()
+        finished = call.finished
+        chunks += (new := call.chunks())
+        if not new:
+            if finished:
+                return chunks
+            assert ready.wait(60)
+
+
+def refusal(method, *arguments, **body):
+    with pytest.raises(logitd.RequestError) as caught:
+        method(*arguments, **body)
+    return caught.value
+
+
+def name_bytes(name):
+    if name.startswith("bytes:"):
+        return bytes.fromhex(name.removeprefix("bytes:").replace("\\x", ""))
+    return name.encode()

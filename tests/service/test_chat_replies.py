@@ -1,0 +1,75 @@
+"""Replies made from scripted tokens, since a random model writes neither thoughts nor calls."""
+
+import itertools
+import json
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from logitd._jobs.generation import Ending, Entry, Output
+from logitd._protocol.requests import ChatRequest, parse
+from logitd._protocol.streams import fold
+from logitd._service.chat import ChatTask
+from tests.service.helpers import HELLO
+from tests.support.tiny import EOS
+
+SCHEMA = {"type": "object", "properties": {"at": {"enum": [6, 18]}}, "required": ["at"]}
+TOOLS = [{"function": {"name": "tide", "parameters": SCHEMA | {"additionalProperties": False}}}]
+THOUGHT = "<think>\nthe sea\n</think>\n\n"
+CALL = '<tool_call>\n{"name": "tide", "arguments": {"at": "é}"}}\n</tool_call>'
+
+
+def output(tokens, ending):
+    entries = tuple(Entry(-1.0, 1, [token], [-1.0]) for token in tokens)
+    return 0, Output(np.zeros(1, np.int32), tuple(tokens), entries, ending)
+
+
+def task(service, **fields):
+    body = {"messages": HELLO, "tools": TOOLS, "top_logprobs": 1, **fields}
+    return ChatTask(service._model, parse(ChatRequest, body))
+
+
+def test_a_reply_is_split_into_reasoning_content_and_calls(service, encode):
+    tokens = [*encode(f"{THOUGHT}Yes 🙂\n{CALL}\n{CALL}"), EOS]
+    choice = task(service).reply([output(tokens, Ending.EOS)], 0)["choices"][0]
+    message = choice["message"]
+    assert (message["reasoning_content"], message["content"]) == ("the sea", "Yes 🙂")
+    function = {"name": "tide", "arguments": '{"at": "é}"}'}
+    assert [call["function"] for call in message["tool_calls"]] == [function] * 2
+    assert len({call["id"] for call in message["tool_calls"]}) == 2
+    assert choice["finish_reason"] == "tool_calls"
+    texts = {
+        field: bytes(byte for entry in entries for byte in entry["bytes"]).decode()
+        for field, entries in choice["logprobs"].items()
+    }
+    calls = f"\n{CALL}\n{CALL}"
+    assert texts == {"reasoning_content": THOUGHT, "content": "Yes 🙂", "tool_calls": calls}
+
+
+@given(
+    parts=st.tuples(*(st.sampled_from(["", part]) for part in (THOUGHT, "Yes 🙂\n", CALL))),
+    tools=st.sampled_from([None, TOOLS]),
+    data=st.data(),
+)
+def test_the_split_does_not_depend_on_how_tokens_arrive(service, encode, parts, tools, data):
+    tokens = encode("".join(parts))
+    places = st.integers(0, len(tokens))
+    tokens.insert(data.draw(places), EOS)  # As under ignore_eos.
+    tokens = tokens[: len(tokens) - data.draw(st.just(0) | places)]
+    cuts = [0, *sorted(data.draw(st.sets(st.integers(0, len(tokens)))))]
+    events = [output(tokens[start:end], None) for start, end in itertools.pairwise(cuts)]
+    events.append(output(tokens[cuts[-1] :], Ending.LENGTH))
+    whole = task(service, tools=tools).reply([output(tokens, Ending.LENGTH)], 0)["choices"]
+    assert fold(task(service, tools=tools, stream=True).chunks(events))["choices"] == whole
+    assert sum(map(len, whole[0]["logprobs"].values())) == len(tokens)
+
+
+def test_a_required_call_can_go_back_into_the_history(lm):
+    body = {"tools": TOOLS, "seed": 0, "parallel_tool_calls": False}
+    choice = lm.chat(messages=HELLO, tool_choice="required", **body).choices[0]
+    (call,) = choice.message.tool_calls
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert json.loads(call.function.arguments)["at"] in (6, 18)
+    history = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "high"}]
+    assert lm.chat(messages=history, max_tokens=1).choices[0].message.tool_calls is None
