@@ -64,11 +64,12 @@ class ThreadedJob(Job):
             self._ask(next(self._walk))
         while self._deferred:
             self._deferred.popleft()()
-        if not self._open and not self._done:
-            self._demote_if_slow()
+        # The engine asks again only if it has other work, which is when a slow thread matters.
+        self._demote(after=SLOW_TURN)
         return list(self._open.values())
 
     def close(self) -> None:
+        self._demote(after=0)
         self._turns.put(None)
 
     def _ask(self, questions: Sequence[Question]) -> None:
@@ -113,15 +114,17 @@ class ThreadedJob(Job):
     def _finish(self) -> None:
         self._done = True
 
-    def _demote_if_slow(self) -> None:
-        """Only Linux has a priority for each thread. The engine comes here only while busy."""
+    def _demote(self, after: float) -> None:
+        """Lower the thread's priority if its present turn has taken `after` seconds of CPU."""
         thread, started = self._thread, self._turn_started
-        if sys.platform == "linux" and started is not None:
-            assert thread and thread.ident and thread.native_id
-            # The thread lives until `close`, so its ids are still its own.
+        # Elsewhere a priority belongs to the whole process.
+        if sys.platform != "linux" or started is None:
+            return
+        # The thread lives until `close` dismisses it, so these ids are still its own.
+        if thread and thread.ident and thread.native_id:
             with contextlib.suppress(OSError):
-                spent = time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) - started
-                if spent > SLOW_TURN:
+                clock = time.pthread_getcpuclockid(thread.ident)
+                if time.clock_gettime(clock) - started >= after:
                     os.setpriority(os.PRIO_PROCESS, thread.native_id, 19)
 
 

@@ -1,10 +1,11 @@
 """Beam search, with the choice of candidates and the stopping rule of transformers."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from logitd import _native
 from logitd._arrays import Floats
 from logitd._protocol.errors import RequestError
 from logitd._steering.program import MakeProgram, Next, Op, Plan, Program, Row, Setup
@@ -52,7 +53,7 @@ class _BeamSearch(Program):
             (-total, index, token)
             for index, row in enumerate(rows)
             if row.logits is not None
-            for total, token in _best(row.logits + np.float32(row.score), self._candidates)
+            for token, total in self._best_tokens(row.logits + np.float32(row.score))
         )
         finished: list[Next] = []
         running: list[Next] = []
@@ -71,6 +72,9 @@ class _BeamSearch(Program):
             return finished
         return finished + running
 
+    def _best_tokens(self, totals: Floats) -> Iterable[tuple[int, float]]:
+        return zip(*_native.top(totals, min(self._candidates, len(totals))), strict=True)
+
     def _can_improve(self, best_running: float) -> bool:
         return len(self._best_finished) < self._width or best_running > self._best_finished[-1]
 
@@ -78,11 +82,3 @@ class _BeamSearch(Program):
         with np.errstate(all="ignore"):
             score = np.float32(total) / np.float32(np.float64(length) ** self._length_penalty)
         return float(np.nan_to_num(score, posinf=_LARGEST, neginf=-_LARGEST))
-
-
-def _best(totals: Floats, count: int) -> list[tuple[float, int]]:
-    """The largest finite values and their ids. Ties go to the lower id."""
-    cutoff = np.partition(totals, -count)[-count] if count < len(totals) else -_LARGEST
-    ids = np.flatnonzero(totals >= max(cutoff, -_LARGEST))
-    ids = ids[np.argsort(-totals[ids], kind="stable")[:count]]
-    return list(zip(totals[ids].tolist(), ids.tolist(), strict=True))

@@ -1,7 +1,7 @@
 """One running module: its calls, its fuel, and checked access to its memory."""
 
 import threading
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import wasmtime
 
@@ -10,9 +10,17 @@ from logitd._steering.program import ProgramError
 from logitd._steering.wasm.layout import ALLOC_EXPORT, STEP_EXPORT
 
 STEPS_OF_FUEL = 200
+MAX_INSTANCES = 16
 MAX_TABLE_ELEMENTS = 65_536
 _MAX_FRAMES = 16
 _MAX_MESSAGE = 300
+
+
+class Compiled(NamedTuple):
+    """A module whose imports and exports have been checked."""
+
+    engine: wasmtime.Engine
+    code: wasmtime.Module
 
 
 class Allowance:
@@ -20,6 +28,8 @@ class Allowance:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
+        self.places = threading.Semaphore(MAX_INSTANCES)
+        """Bounds the request's memory. Its other prompts wait for a place."""
         self._lock = threading.Lock()
         self._fuel = 0
         self._output = 0
@@ -44,14 +54,14 @@ class Allowance:
 
 
 class Guest:
-    """The module's imports and exports must have been checked."""
+    """Must be closed, whether or not it could start."""
 
-    def __init__(
-        self, engine: wasmtime.Engine, module: wasmtime.Module, allowance: Allowance
-    ) -> None:
+    def __init__(self, module: Compiled, allowance: Allowance) -> None:
+        allowance.places.acquire()
+        self._module = module.code
         self._allowance = allowance
         self._limits = allowance.limits
-        self._store = wasmtime.Store(engine)
+        self._store = wasmtime.Store(module.engine)
         self._store.set_limits(
             memory_size=self._limits.max_sampler_memory,
             table_elements=MAX_TABLE_ELEMENTS,
@@ -62,8 +72,9 @@ class Guest:
         self.memory = memoryview(b"")
         """All of it. Python checks the bounds of this view, as wasmtime does not."""
 
+    def start(self) -> None:
         # A start function runs here, so it too needs fuel.
-        instance = self._run(lambda store: wasmtime.Instance(store, module, []))
+        instance = self._run(lambda store: wasmtime.Instance(store, self._module, []))
         exports = instance.exports(self._store)
         self._memory = cast(wasmtime.Memory, exports["memory"])
         self._alloc = exports[ALLOC_EXPORT]
@@ -100,6 +111,7 @@ class Guest:
     def close(self) -> None:
         self.memory = memoryview(b"")
         self._store.close()
+        self._allowance.places.release()
 
     def _run(self, function: Any, *arguments: int) -> Any:
         fuel = self._limits.max_sampler_fuel

@@ -9,7 +9,7 @@ import numpy as np
 from logitd._arrays import Floats
 from logitd._steering.program import Next, Op, Plan, Program, ProgramError, Row, Setup
 from logitd._steering.wasm import layout
-from logitd._steering.wasm.guest import Allowance, Guest
+from logitd._steering.wasm.guest import Allowance, Compiled, Guest
 from logitd._steering.wasm.layout import NEXT, ROW, WORD, Block, Vocabulary
 
 MAX_LOG = 64 * 1024
@@ -29,7 +29,7 @@ class Step(NamedTuple):
 class WasmProgram(Program):
     def __init__(
         self,
-        start: Callable[[], Guest],
+        module: Compiled,
         vocabulary: Vocabulary,
         args: bytes,
         allowance: Allowance,
@@ -44,9 +44,14 @@ class WasmProgram(Program):
         self._log = b""
         self._log_size = 0
         self._result: bytes | None = None
-        self._guest = start()
         size = Block(0, setup, vocabulary, args).end + layout.ALIGNMENT
-        self._block = Block(self._guest.alloc(size), setup, vocabulary, args)
+        self._guest = Guest(module, allowance)
+        try:
+            self._guest.start()
+            self._block = Block(self._guest.alloc(size), setup, vocabulary, args)
+        except BaseException:
+            self.close()
+            raise
         self._write_constants(vocabulary, args)
 
     @property

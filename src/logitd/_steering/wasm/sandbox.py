@@ -13,7 +13,7 @@ import wasmtime
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._steering.program import MakeProgram, sampler_error
-from logitd._steering.wasm.guest import Allowance, Guest, describe
+from logitd._steering.wasm.guest import Allowance, Compiled, describe
 from logitd._steering.wasm.host import Step, WasmProgram
 from logitd._steering.wasm.layout import ALLOC_EXPORT, STEP_EXPORT, Vocabulary
 from logitd._text.tokenizer import Tokenizer
@@ -70,9 +70,9 @@ class Sandbox:
         except UnicodeEncodeError:
             raise RequestError("sampler_args is not valid Unicode.", "sampler_args") from None
         allowance = Allowance(self._limits)
-        start = functools.partial(Guest, self._engine, self._module(module), allowance)
+        compiled = Compiled(self._engine, self._module(module))
         return functools.partial(
-            WasmProgram, start, self._vocabulary, encoded, allowance, _watcher.get()
+            WasmProgram, compiled, self._vocabulary, encoded, allowance, _watcher.get()
         )
 
     def close(self) -> None:
