@@ -2,8 +2,8 @@
  * the case of its ASCII letters.
  *
  * Rows are sampled as usual. One that completes the phrase goes back to the token where the phrase
- * began, and that token is banned in that place. So the model may still start the same way and go
- * on differently, which banning the phrase's first token would forbid.
+ * began, and that token is banned in that place only. So the phrase's words stay usable elsewhere,
+ * which banning their tokens would not allow.
  */
 #include <logitd_sampler.h>
 

@@ -49,7 +49,7 @@ def build(
     if not importlib.util.find_spec("ziglang"):
         raise LoadError("Building needs a C compiler. Get it with: pip install 'logitd[ziglang]'")
     # An absolute path cannot be taken for a flag.
-    files = ["-I", INCLUDE, source.absolute(), "-o", output.absolute()]
+    files = ["-I", str(INCLUDE), str(source.absolute()), "-o", str(output.absolute())]
     compiler = subprocess.run(
         [sys.executable, "-P", "-m", "ziglang", "cc", *_C_FLAGS.split(), *files],
         capture_output=True,

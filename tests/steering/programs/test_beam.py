@@ -89,11 +89,11 @@ def test_a_wide_beam_finds_the_best_path_of_a_crf(lm, tiny_model, tokenizer):
     prompt = tokenizer.encode(PROMPT).tolist()
 
     def score(path):
-        rows = reference_logprobs(tiny_model, prompt + list(path))[len(prompt) - 1 :]
         states = itertools.pairwise(["start", *map(state_of.get, path)])
         steps = [weights[before].get(after, 0) for before, after in states]
         if None in steps:
             return -math.inf
+        rows = reference_logprobs(tiny_model, prompt + list(path))[len(prompt) - 1 :]
         return (sum(steps) + sum(rows[i, token] for i, token in enumerate(path))) / len(path)
 
     ranked = sorted((score(path), list(path)) for path in itertools.product(state_of, repeat=4))
