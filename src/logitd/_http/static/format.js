@@ -1,0 +1,50 @@
+// How numbers and tokens are shown.
+
+import { element } from "./dom.js";
+
+const INVISIBLE = /[\p{C}\p{Z}]/gu;
+const STAND_INS = { " ": "␣", "\n": "\\n", "\r": "\\r", "\t": "\\t" };
+
+export function percent(probability) {
+  const value = probability * 100;
+  if (value === 0 || value >= 100) return `${Math.round(value)}%`;
+  if (value < 0.001) return "<0.001%";
+  if (value > 99.9) return ">99.9%";
+  return `${value >= 1 ? value.toFixed(1) : value.toPrecision(value >= 0.1 ? 2 : 1)}%`;
+}
+
+export const bits = (logprob) => Math.max(0, -logprob / Math.LN2);
+
+export const whole = (number) => number.toLocaleString("en");
+
+export const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const listed = (parts) => new Intl.ListFormat("en-GB").format(parts);
+
+/** A token's name, with its spaces and control characters made visible. */
+export function spelled(name) {
+  return name.replace(
+    INVISIBLE,
+    (character) => STAND_INS[character] ?? `\\u{${character.codePointAt(0).toString(16)}}`,
+  );
+}
+
+export const tokenName = (name) => element("span", { class: "name" }, spelled(name));
+
+/** A piece of running text, shaded by its surprisal. */
+export function shaded(text, logprob) {
+  const span = element("span", { class: text.startsWith("\n") ? "token breaks" : "token" }, text);
+  span.style.setProperty("--bits", bits(logprob ?? 0).toFixed(2));
+  return span;
+}
+
+/** A percentage and its bar. */
+export function share(probability) {
+  const bar = element("span", { class: "bar" });
+  bar.style.setProperty("--share", probability.toFixed(4));
+  return element("span", { class: "share" }, element("span", {}, percent(probability)), bar);
+}
+
+/** Stands in a column of shares where there is no figure. */
+export const noShare = (text) =>
+  element("span", { class: "share faint" }, element("span", {}, text));
