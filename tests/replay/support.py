@@ -1,0 +1,93 @@
+import json
+import os
+import pty
+import random
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+LOGITD = [sys.executable, "-m", "logitd"]
+SMALL = {"LOGITD_BACKEND": "cpu", "LOGITD_THREADS": "1", "LOGITD_CACHE_MEMORY": "16MB"}
+WORDS = ["the", "keeper", "counted", "ships", "in", "night", "weather", "was", "bad", "né"]
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def results(self):
+        return [json.loads(line) for line in self.out.split("\n")[:-1]]
+
+
+def jsonl(lines):
+    """Strings are written as they are, and anything else as JSON."""
+    texts = (x if isinstance(x, str) else json.dumps(x, ensure_ascii=False) for x in lines)
+    return "".join(text + "\n" for text in texts)
+
+
+def write(name, lines):
+    Path(name).write_text(jsonl(lines), encoding="utf-8")
+    return name
+
+
+def scored(prompt, **labels):
+    return {**labels, "completion": {"prompt": prompt}}
+
+
+def batch(custom_id, url="/v1/completions", **body):
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+
+
+def mixed_lines(count):
+    """Lines of every kind, good and bad, out of order in `t`, whose results are repeatable."""
+    chance = random.Random(0)
+    openings = [" ".join(chance.choices(WORDS, k=12)) for _ in range(5)]
+    for number in range(count):
+        text = " ".join([chance.choice(openings), *chance.choices(WORDS, k=6)])
+        chat = {"messages": [{"role": "user", "content": text}], "seed": number, "max_tokens": 8}
+        yield chance.choice(
+            [
+                scored(text, id=number, t=chance.randrange(3)),
+                {"request": chat | {"stream": number % 2 == 0}, "session": "s", "t": 0.5},
+                {"loglikelihood": {"prompt": text, "continuations": [" yes", " no"]}},
+                batch(f"b{number}", "/v1/chat/completions", **chat),
+                '{"completion": {"prompt": "cut sh',
+            ]
+        )
+
+
+@contextmanager
+def started(*arguments, **settings):
+    """A `logitd` process, which is gone afterwards."""
+    command = [*LOGITD, *map(str, arguments)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **settings) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for_size(path, size, process):
+    while not (os.path.exists(path) and os.path.getsize(path) >= size):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.001)
+
+
+def on_a_terminal(*arguments):
+    """All that a command shows, when both of its streams are a terminal."""
+    screen, terminal = pty.openpty()
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    command = [*LOGITD, *arguments]
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment):
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):
+            while data := os.read(screen, 1 << 16):
+                shown += data
+    os.close(screen)
+    return shown.decode()
