@@ -44,9 +44,10 @@ class SearchJob(ThreadedJob):
         yield from search.consult_model()
         program, step = None, 0
         try:
-            program = self._make_program(search.setup)
+            program = self.call_untrusted(self._make_program, search.setup)
+            plan = program.step if program.trusted else partial(self.call_untrusted, program.step)
             for step in range(most_steps):
-                search.follow(program.step([search.grower.show(row) for row in search.rows]))
+                search.follow(plan([search.grower.show(row) for row in search.rows]))
                 if step == 0 and generation.on_first_token:
                     generation.on_first_token()
                 if not search.rows:

@@ -10,13 +10,16 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from logitd._arrays import Ids
 from logitd._engine.job import Distributions, Job, NextWant, Want
 
-SLOW_TURN = 0.010
-"""Seconds of CPU between two batches, past which a thread gives way to everything else."""
+SLOW_CALL = 0.010
+"""Seconds of CPU in one call of a request's own code, past which its thread gives way."""
+
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
 
 
 class Question(NamedTuple):
@@ -41,7 +44,7 @@ class ThreadedJob(Job):
         self._walk: Walk | None = None
         self._thread: threading.Thread | None = None
         self._turns: SimpleQueue[list[Distributions] | None] = SimpleQueue()
-        self._turn_started: float | None = None
+        self._call_started: float | None = None
         self._deferred: deque[Callable[[], None]] = deque()
         self._open: dict[int, NextWant] = {}
         self._answers: dict[int, Distributions] = {}
@@ -54,6 +57,17 @@ class ThreadedJob(Job):
         """Have the engine's thread run `action`, before anything that the walk asks next."""
         self._deferred.append(action)
 
+    def call_untrusted(self, function: Callable[[Argument], Result], argument: Argument) -> Result:
+        """Call a request's own code, which costs the thread its priority if it is slow.
+
+        Our own code never does: it holds the GIL, so the engine would have to wait with it.
+        """
+        self._call_started = time.thread_time()
+        try:
+            return function(argument)
+        finally:
+            self._call_started = None
+
     @property
     def done(self) -> bool:
         return self._done
@@ -65,7 +79,7 @@ class ThreadedJob(Job):
         while self._deferred:
             self._deferred.popleft()()
         # The engine asks again only if it has other work, which is when a slow thread matters.
-        self._demote(after=SLOW_TURN)
+        self._demote(after=SLOW_CALL)
         return list(self._open.values())
 
     def close(self) -> None:
@@ -101,22 +115,20 @@ class ThreadedJob(Job):
         assert self._walk is not None
         with contextlib.closing(self._walk) as walk:
             while (answers := self._turns.get()) is not None:
-                self._turn_started = time.thread_time()
                 try:
                     self.defer(functools.partial(self._ask, walk.send(answers)))
                 except StopIteration:
                     self.defer(self._finish)
                 except BaseException as error:  # Rust panics are not an Exception.
                     self.defer(functools.partial(_fail, error))
-                self._turn_started = None
                 self.wake()
 
     def _finish(self) -> None:
         self._done = True
 
     def _demote(self, after: float) -> None:
-        """Lower the thread's priority if its present turn has taken `after` seconds of CPU."""
-        thread, started = self._thread, self._turn_started
+        """Lower the thread's priority if its present call has taken `after` seconds of CPU."""
+        thread, started = self._thread, self._call_started
         # Elsewhere a priority belongs to the whole process.
         if sys.platform != "linux" or started is None:
             return

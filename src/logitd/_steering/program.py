@@ -86,6 +86,9 @@ def sampler_error(message: str) -> RequestError:
 class Program(ABC):
     """Serves one prompt. It is made, stepped and closed on a thread of its own, so it may block."""
 
+    trusted = True
+    """False if it runs code that came with the request."""
+
     @property
     def logs(self) -> str:
         return ""

@@ -1,12 +1,15 @@
 """One running module: its calls, its fuel, and checked access to its memory."""
 
+import functools
 import threading
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar, cast
 
 import wasmtime
 
 from logitd._protocol.limits import Limits
 from logitd._steering.program import ProgramError
+from logitd._steering.wasm.call import bind
 from logitd._steering.wasm.layout import ALLOC_EXPORT, STEP_EXPORT
 
 STEPS_OF_FUEL = 200
@@ -14,6 +17,8 @@ MAX_INSTANCES = 16
 MAX_TABLE_ELEMENTS = 65_536
 _MAX_FRAMES = 16
 _MAX_MESSAGE = 300
+
+Result = TypeVar("Result")
 
 
 class Compiled(NamedTuple):
@@ -74,11 +79,11 @@ class Guest:
 
     def start(self) -> None:
         # A start function runs here, so it too needs fuel.
-        instance = self._run(lambda store: wasmtime.Instance(store, self._module, []))
+        instance = self._run(lambda: wasmtime.Instance(self._store, self._module, []))
         exports = instance.exports(self._store)
         self._memory = cast(wasmtime.Memory, exports["memory"])
-        self._alloc = exports[ALLOC_EXPORT]
-        self._step = exports[STEP_EXPORT]
+        self._alloc = cast(wasmtime.Func, exports[ALLOC_EXPORT])
+        self._step = cast(wasmtime.Func, exports[STEP_EXPORT])
 
     def alloc(self, size: int) -> int:
         limit = self._limits.max_sampler_memory
@@ -87,14 +92,14 @@ class Guest:
                 f"needs {size:,} bytes for the host's buffers, and its memory is limited to "
                 f"{limit:,} (--max-sampler-memory)"
             )
-        address = cast(int, self._run(self._alloc, size)) & 0xFFFFFFFF
+        address = int(self._run(lambda: self._alloc(self._store, size))) & 0xFFFFFFFF
         if not address:
             raise ProgramError(f"returned null from {ALLOC_EXPORT}({size})")
         self.view(address, size, f"the block from {ALLOC_EXPORT}")
         return address
 
-    def step(self, ctx: int) -> None:
-        self._run(self._step, ctx if ctx < 2**31 else ctx - 2**32)
+    def stepper(self, ctx: int) -> Callable[[], None]:
+        return functools.partial(self._run, bind(self._store, self._step, ctx))
 
     def view(self, address: int, size: int, what: str) -> memoryview:
         """Valid until `close`, as a memory neither moves nor shrinks."""
@@ -113,11 +118,11 @@ class Guest:
         self._store.close()
         self._allowance.places.release()
 
-    def _run(self, function: Any, *arguments: int) -> Any:
+    def _run(self, call: Callable[[], Result]) -> Result:
         fuel = self._limits.max_sampler_fuel
         self._store.set_fuel(fuel)
         try:
-            returned = function(self._store, *arguments)
+            returned = call()
         except wasmtime.Trap as trap:
             raise ProgramError(self._cause(trap), _backtrace(trap)) from None
         except wasmtime.WasmtimeError as error:

@@ -27,6 +27,8 @@ class Step(NamedTuple):
 
 
 class WasmProgram(Program):
+    trusted = False
+
     def __init__(
         self,
         module: Compiled,
@@ -37,7 +39,6 @@ class WasmProgram(Program):
         setup: Setup,
     ) -> None:
         self._setup = setup
-        self._vocab_size = vocabulary.size
         self._allowance = allowance
         self._watcher = watcher
         self._steps = 0
@@ -53,6 +54,7 @@ class WasmProgram(Program):
             self.close()
             raise
         self._write_constants(vocabulary, args)
+        self._call_step = self._guest.stepper(self._block.ctx)
 
     @property
     def logs(self) -> str:
@@ -67,7 +69,7 @@ class WasmProgram(Program):
     def step(self, rows: Sequence[Row]) -> Plan:
         self._write_rows(rows)
         try:
-            self._guest.step(self._block.ctx)
+            self._call_step()
         except ProgramError as trap:
             try:
                 self._read_output()
