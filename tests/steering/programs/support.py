@@ -34,6 +34,14 @@ def unscored(reply):
     return [choice.model_dump(exclude={"score"}) for choice in reply.choices]
 
 
+def scores_of(lm, tokenizer, tokens, k=0):
+    """What scoring, which runs no program, says of some generated tokens."""
+    prompt = tokenizer.encode(PROMPT).tolist()
+    reply = lm.complete(prompt=prompt + tokens, echo=True, logprobs=k, max_tokens=0)
+    logprobs = reply.choices[0].logprobs
+    return logprobs.token_logprobs[len(prompt) :], logprobs.top_logprobs[len(prompt) :]
+
+
 def failure(lm, **body):
     """The message of the `sampler_error` that this request must get."""
     with pytest.raises(logitd.RequestError) as caught:

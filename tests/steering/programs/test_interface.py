@@ -21,6 +21,7 @@ from tests.steering.programs.support import (
     failure,
     ids,
     load,
+    scores_of,
     scripted,
     service,
     set_logit,
@@ -29,14 +30,6 @@ from tests.steering.programs.support import (
 )
 from tests.support.samplers import encode, sampler
 from tests.support.tiny import EOS, VOCAB_SIZE, write_llama
-
-
-def scores_of(lm, tokenizer, tokens, k=0):
-    """What scoring, which runs no program, says of some generated tokens."""
-    prompt = tokenizer.encode(PROMPT).tolist()
-    reply = lm.complete(prompt=prompt + tokens, echo=True, logprobs=k, max_tokens=0)
-    logprobs = reply.choices[0].logprobs
-    return logprobs.token_logprobs[len(prompt) :], logprobs.top_logprobs[len(prompt) :]
 
 
 def watched(lm, **body):
