@@ -1,14 +1,15 @@
 """The `torch` backend: a runner for the layers, and the head on the stored states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
-import psutil
 import torch
 import transformers
 from torch import Tensor
 
 from logitd._arrays import Floats, Ids
+from logitd._backends import machine
 from logitd._backends.base import Segment, Summary
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.torch.context import find_context
@@ -22,6 +23,13 @@ from logitd._protocol.errors import LoadError
 # The head runs on as many rows at a time as give this many logits, within a cap.
 _HEAD_LOGITS = 1 << 23
 _MAX_HEAD_ROWS = 256
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _inference(method: _Method) -> _Method:
+    """The mode belongs to a thread, so each entry point sets it."""
+    return cast(_Method, torch.inference_mode()(method))
 
 
 def open_torch(
@@ -46,7 +54,7 @@ def open_torch(
 class TorchBackend:
     name = "torch"
 
-    @torch.inference_mode()
+    @_inference
     def __init__(self, model: transformers.PreTrainedModel) -> None:
         self._network = network = Network(model)
         self._device = network.device
@@ -85,13 +93,13 @@ class TorchBackend:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
             return int(torch.cuda.mem_get_info(self._device)[0])
-        available = int(psutil.virtual_memory().available)
+        available = machine.free_memory()
         if self._device.type == "mps":
             allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
             return min(max(int(allowed), 0), available)
         return available
 
-    @torch.inference_mode()
+    @_inference
     def allocate(self, slots: int) -> None:
         try:
             self._states = self._states.new_empty(
@@ -105,19 +113,19 @@ class TorchBackend:
                 f"There is no room for the cache. Lower --cache-memory. {error}"
             ) from error
 
-    @torch.inference_mode()
+    @_inference
     def forward(self, segments: Sequence[Segment]) -> None:
         slots = np.concatenate([each.slots[each.start :] for each in segments])
         self._states[indices(slots, self._device)] = self._runner.run(segments)
 
-    @torch.inference_mode()
+    @_inference
     def summarise(self, slots: Ids, k: int) -> Summary:
         summary = self._empty_summary(len(slots), k)
         for rows, states in self._slices(slots):
             _fill(summary, rows, summarise(self._network.logits(states), k))
         return summary
 
-    @torch.inference_mode()
+    @_inference
     def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
         logprobs = np.empty((len(slots), self.vocab_size), np.float32)
         summary = self._empty_summary(len(slots), k)
@@ -127,7 +135,7 @@ class TorchBackend:
             logprobs[rows] = to_logprobs(logits, summary.log_sum_exp[rows])
         return logprobs, summary
 
-    @torch.inference_mode()
+    @_inference
     def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
         logits = np.empty(len(slots), np.float32)
         for rows, states in self._slices(slots):
@@ -152,8 +160,7 @@ class TorchBackend:
 
 
 def _fill(whole: Summary, rows: slice, part: Summary) -> None:
-    for target, values in zip(whole, part, strict=True):
-        target[rows] = values
+    whole.log_sum_exp[rows], whole.top_ids[rows], whole.top_logprobs[rows] = part
 
 
 def _hardware(device: torch.device) -> str:

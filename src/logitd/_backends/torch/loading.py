@@ -1,6 +1,7 @@
 """Loads a checkpoint with transformers, or says why that cannot be done."""
 
 import importlib.util
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from logitd._backends.checkpoint import Checkpoint
 from logitd._protocol.errors import LoadError
 
+_log = logging.getLogger("logitd")
+
+_OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -42,12 +46,16 @@ def load_model(
     # transformers skips a method that it does not know, and runs the packed bits as weights.
     if method and not _knows(method):
         raise _cannot_dequantise(checkpoint, method, "it does not know the method.")
+    _ = checkpoint.weight_files  # Fetches them.
+    # The folder of a hub model holds no code, so trusted code has to come from the hub.
+    from_hub = trust_remote_code and checkpoint.commit
     # With accelerate, weights go straight to a GPU and need no room in main memory.
     direct = device.type != "cpu" and importlib.util.find_spec("accelerate") is not None
     try:
         with quiet_transformers():
             model, report = AutoModelForCausalLM.from_pretrained(
-                str(checkpoint.folder),
+                checkpoint.name if from_hub else str(checkpoint.folder),
+                revision=checkpoint.commit,
                 dtype=_DTYPES.get(dtype or "", torch.float32 if device.type == "cpu" else "auto"),
                 device_map={"": device} if direct else None,
                 # Other implementations drop soft caps and sinks in some families.
@@ -71,6 +79,10 @@ def load_model(
             f"The weights of {checkpoint.name} do not fit its config.json: {len(unset)} tensors "
             f"are missing or have another shape, such as {unset[0]}."
         )
+    if unused := sorted(report["unexpected_keys"]):
+        _log.warning(
+            "%d tensors of the checkpoint are not used, such as %s.", len(unused), unused[0]
+        )
     return model.eval()
 
 
@@ -79,6 +91,9 @@ def _check_architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> None
     kind = config.get("model_type")
     if config.get("is_encoder_decoder"):
         raise LoadError(f"{checkpoint.name} is an encoder-decoder model; logitd runs causal ones.")
+    for name in config.get("architectures") or ():
+        if str(name).endswith(_OTHER_HEADS):
+            raise LoadError(f"{checkpoint.name} is a {name}, which does not predict tokens.")
     if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return
     if "AutoModelForCausalLM" not in (config.get("auto_map") or ()):
@@ -120,13 +135,13 @@ def _cannot_dequantise(checkpoint: Checkpoint, method: str, cause: str) -> LoadE
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     """Its progress bars and advice concern calls that the user did not make."""
-    logging = transformers.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    output = transformers.logging
+    verbosity, bars = output.get_verbosity(), output.is_progress_bar_enabled()
+    output.set_verbosity_error()
+    output.disable_progress_bar()
     try:
         yield
     finally:
-        logging.set_verbosity(verbosity)
+        output.set_verbosity(verbosity)
         if bars:
-            logging.enable_progress_bar()
+            output.enable_progress_bar()
