@@ -1,0 +1,213 @@
+"""`--model logitd`, and the harness's own HTTP client, against the harness's `--model hf`."""
+
+import functools
+import json
+import logging
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+from logitd import LoadError, RequestError
+from logitd._integrations.lm_eval import LogitdLM
+from tests.integrations.harness_tasks import TASKS, evaluate, write_tasks
+from tests.support.reference import SMOLLM2
+from tests.support.server import running_server
+from tests.support.tiny import CORPUS, write_byte_level_tokenizer, write_llama
+
+SMALL = {"threads": 1, "cache_memory": "32MB"}
+WITHOUT_TORCH = """
+from importlib.machinery import PathFinder
+
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == "torch" else find(name, *rest)
+from logitd._cli.main import main
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    return write_tasks(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="module")
+def bos_model(tmp_path_factory):
+    """Its tokenizer adds BOS, and its generation config changes greedy text."""
+    tokenizer = functools.partial(write_byte_level_tokenizer, adds_bos=True)
+    folder = write_llama(tmp_path_factory.mktemp("bos"), write_tokenizer=tokenizer)
+    settings = {"eos_token_id": 2, "repetition_penalty": 1.8}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def ours(model, **arguments):
+    return LogitdLM(str(model), **SMALL | arguments)
+
+
+def theirs(model, **arguments):
+    return HFLM(str(model), device="cpu", dtype="float32", **arguments)
+
+
+def requests(*arguments):
+    return [Instance("generate_until", {}, each, number) for number, each in enumerate(arguments)]
+
+
+def assert_same_responses(found, expected):
+    for task, responses in expected.items():
+        if task == "generative":
+            assert any(text for [[text]] in responses)
+            assert found[task] == responses
+        else:
+            # A greedy flag that differs is off by one.
+            np.testing.assert_allclose(
+                np.array(found[task], float), np.array(responses, float), atol=1e-3, rtol=1e-6
+            )
+
+
+def test_the_command_gives_the_samples_of_hf_without_torch(tasks, tiny_model, tmp_path):
+    arguments = f"pretrained={tiny_model},max_length=100,threads=1,cache_memory=32MB"
+    flags = ["--model", "logitd", "--model_args", arguments, "--tasks"]
+    flags += [str(tasks / f"{name}.yaml") for name in TASKS]
+    flags += ["--log_samples", "--output_path", str(tmp_path), "--batch_size", "auto"]
+    run = subprocess.run(
+        [sys.executable, "-c", WITHOUT_TORCH, "lm-eval", *flags],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+    )
+    assert run.returncode == 0, run.stderr
+    assert "acc_norm" in run.stdout
+
+    expected = evaluate(tasks, theirs(tiny_model, max_length=100), None)
+    found = {}
+    for name in TASKS:
+        [samples] = tmp_path.glob(f"*/samples_{name}_*.jsonl")
+        found[name] = [json.loads(line)["resps"] for line in samples.read_text().split("\n")[:-1]]
+    # The harness logs every value as text.
+    found["choice"] = [
+        [[(float(p), flag == "True")] for [[p, flag]] in doc] for doc in found["choice"]
+    ]
+    assert_same_responses(found, expected)
+
+
+def test_a_failure_inside_the_harness_is_a_message(tmp_path):
+    (tmp_path / "run.yaml").write_text("tasks: [")
+    command = [sys.executable, "-m", "logitd", "lm-eval", "--config", str(tmp_path / "run.yaml")]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 2
+    assert "run.yaml" in run.stderr
+    assert "Traceback" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings"),
+    [
+        ({"think_end_token": "a"}, {}),
+        ({"add_bos_token": False, "max_length": 32}, {}),
+        ({}, {"apply_chat_template": True, "system_instruction": "Be brief."}),
+        ({}, {"gen_kwargs": {"num_beams": 2, "repetition_penalty": 1.0, "until": []}}),
+    ],
+    ids=["bos", "truncated", "chat", "beam"],
+)
+def test_samples_are_those_of_hf(tasks, bos_model, arguments, settings):
+    found = evaluate(tasks, ours(bos_model, **arguments), None, **settings)
+    assert_same_responses(found, evaluate(tasks, theirs(bos_model, **arguments), None, **settings))
+
+
+def test_the_http_client_and_the_model_class_agree_with_hf_on_a_real_model():
+    asked = requests(
+        ("The capital of France is", " Paris"),
+        ("The capital of France is", " Rome, in Italy"),
+        ("One, two, three, ", "four,"),
+        ("", "Hello there"),
+        ("Tokyo is written", " 東京 🙂"),
+    )
+    expected = np.array(theirs(SMOLLM2).loglikelihood(asked))
+    assert set(expected[:, 1]) == {False, True}
+    np.testing.assert_allclose(ours(SMOLLM2).loglikelihood(asked), expected, atol=1e-3)
+    with running_server(SMOLLM2) as url:
+        for batch_size in (1, 3):
+            client = LocalCompletionsAPI(
+                base_url=f"{url}/v1/completions", model=SMOLLM2, batch_size=batch_size
+            )
+            # The client starts an empty context from end-of-sequence, and `hf` from BOS.
+            client.custom_prefix_token_id = client.tokenizer.bos_token_id
+            np.testing.assert_allclose(client.loglikelihood(asked), expected, atol=1e-3)
+
+
+def test_the_http_client_gives_the_samples_of_hf(tasks, tiny_model):
+    with running_server(tiny_model) as url:
+        arguments = {"base_url": f"{url}/v1/completions", "model": str(tiny_model)}
+        found = evaluate(tasks, "local-completions", arguments | {"num_concurrent": 4}, ["choice"])
+    assert_same_responses(found, evaluate(tasks, theirs(tiny_model), None, ["choice"]))
+
+
+def test_a_shuffled_task_computes_each_shared_token_once(tiny_model):
+    pairs = [(f"{CORPUS[:200]} Q{q}: is it", f" answer {a}") for q in range(60) for a in range(5)]
+    random.Random(0).shuffle(pairs)
+    lm = ours(tiny_model)
+    lm.loglikelihood(requests(*pairs))
+    paths = [lm.tok_encode(context + continuation) for context, continuation in pairs]
+    prefixes = {tuple(path[:end]) for path in paths for end in range(1, len(path))}
+    assert lm._service.stats()["tokens_computed"] == len(prefixes)
+
+
+def test_repeated_sampling_requests_differ_and_can_be_reproduced(tiny_model):
+    asked = requests(("The keeper", {"temperature": 1.0, "max_gen_toks": 8, "until": []})) * 3
+
+    def draws(harness_seed, **arguments):
+        random.seed(harness_seed)
+        state = random.getstate()
+        lm = ours(tiny_model, **arguments)
+        texts = lm.generate_until(asked) + lm.generate_until(asked)
+        assert random.getstate() == state
+        return texts
+
+    assert draws(0) == draws(0)
+    assert draws(0, seed=1) == draws(1, seed=1)
+    assert len({*draws(0), *draws(1), *draws(0, seed=1), *draws(0, seed=2)}) == 24
+
+
+def test_truncation_is_reported(tiny_model, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("logitd"), "propagate", True)
+    lm = ours(tiny_model, max_length=16)
+    lm.loglikelihood(requests(("Is it", " so")))
+    assert "do not fit" not in caplog.text
+    lm.loglikelihood(requests(("Is it", " so"), (CORPUS, " so")))
+    lm.generate_until(requests((CORPUS, {"max_gen_toks": 4})))
+    assert "1 of 2 requests do not fit in 16 tokens" in caplog.text
+    assert "1 of 1 requests do not fit in 16 tokens" in caplog.text
+
+
+def test_a_continuation_that_joins_the_last_token_is_still_scored(tiny_model):
+    lm, reference = ours(tiny_model), theirs(tiny_model)
+    context, continuation = lm.tok_encode("Is th"), lm.tok_encode("e")
+    assert len(lm.tok_encode("Is the")) <= len(context)
+    expected = reference._loglikelihood_tokens([(None, context, continuation)])
+    np.testing.assert_allclose(lm.loglikelihood(requests(("Is th", "e"))), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"load_in_4bit": True}, "load_in_4bit"),
+        ({"threads": "many"}, "threads"),
+        ({"max_length": 513}, "from 1 to 512"),
+    ],
+)
+def test_bad_model_arguments_are_named(tiny_model, arguments, message):
+    with pytest.raises(LoadError, match=message):
+        ours(tiny_model, **arguments)
+
+
+@pytest.mark.parametrize("arguments", [{"typical_p": 0.5}, {"max_gen_toks": 512}])
+def test_generation_arguments_that_cannot_be_obeyed_are_named(tiny_model, arguments):
+    with pytest.raises(RequestError, match=next(iter(arguments))):
+        ours(tiny_model).generate_until(requests(("The keeper", arguments)))
