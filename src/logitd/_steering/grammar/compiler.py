@@ -24,7 +24,8 @@ T = TypeVar("T")
 
 _CACHED_GRAMMARS = 64
 _LARGEST_CACHED = 128 << 10
-_STACK_PER_CHARACTER = 1024
+_STACK_PER_CHARACTER = 4096
+_LARGEST_STACK_MIB = 512
 _stack_size_lock = threading.Lock()
 
 
@@ -187,7 +188,8 @@ class Grammars:
 
         # llguidance recurses along references between rules, and a long chain of them would
         # overflow an ordinary stack and kill the process.
-        return _with_stack((16 + len(answer) * _STACK_PER_CHARACTER // MIB) * MIB, build)
+        stack_mib = min(16 + len(answer) * _STACK_PER_CHARACTER // MIB, _LARGEST_STACK_MIB)
+        return _with_stack(stack_mib * MIB, build)
 
     def _vocabulary(self) -> Vocabulary:
         with self._setup_lock:

@@ -32,5 +32,7 @@ def explain(message: str, *, quote: bool = False) -> str:
             return reworded
     if keys := _UNIMPLEMENTED.search(message):
         return "these keywords are not supported: " + keys[1].replace('"', "`") + "."
-    lines = message.replace("<non-verbose/>", "").strip().splitlines()[:_MAX_LINES]
+    if message.startswith("regex parse error"):
+        message = "in `pattern` or `patternProperties`, " + message
+    lines = re.split("<non-verbose/>|<backtrace>", message)[0].strip().splitlines()[:_MAX_LINES]
     return "\n".join(line if len(line) <= _MAX_LINE else line[:_MAX_LINE] + "..." for line in lines)

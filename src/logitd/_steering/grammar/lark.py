@@ -6,10 +6,13 @@ import re
 from logitd._steering.grammar import schema
 from logitd._steering.grammar.errors import GrammarError
 
+# Each can add a level to llguidance's recursion, at a few kilobytes of stack.
+MAX_RULES_AND_GROUPS = 20_000
+
 # Strings, patterns and comments are matched so that nothing is looked for inside them.
 _TOKEN = re.compile(
     r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\\.)*+/?|<[^<>\s]++>'
-    r"|(?P<json>%json\s*)|\b(?P<option>temperature|max_tokens|stop)\s*="
+    r"|(?P<json>%json\s*)|\b(?P<option>temperature|max_tokens|stop)\s*=|(?P<level>[:(\[])"
 )
 _INSTEAD = {
     "temperature": "the request's `temperature`",
@@ -30,15 +33,24 @@ def character(code: int) -> str:
 def pattern(regex: str) -> str:
     from llguidance import regex_to_lark
 
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise GrammarError("the pattern ends in a backslash that escapes nothing.")
     # \d and \w are ASCII, as in JSON Schema: nobody who writes \d wants Thai digits.
     return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
 
 
+def too_many_rules() -> GrammarError:
+    return GrammarError(f"it has more than {MAX_RULES_AND_GROUPS:,} rules and groups.")
+
+
 def checked(source: str) -> str:
     """A user's grammar, with its inline schemas as strict as any other."""
-    parts, copied, at = [], 0, 0
+    parts, copied, at, levels = [], 0, 0, 0
     while token := _TOKEN.search(source, at):
         at = token.end()
+        levels += bool(token["level"])
+        if levels > MAX_RULES_AND_GROUPS:
+            raise too_many_rules()
         if option := token["option"]:
             raise GrammarError(f"the option `{option}=` is not supported. Use {_INSTEAD[option]}.")
         if token["json"]:

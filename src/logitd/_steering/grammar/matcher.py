@@ -1,7 +1,9 @@
 """The constraint that follows one branch through a grammar."""
 
 import copy
-from typing import TYPE_CHECKING, Self
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,12 @@ if TYPE_CHECKING:
 
 # llguidance reads a forced run to its end in one call, which holds up every other request.
 MAX_FORCED_TOKENS = 8192
+# Its own limits miss the cubic cost of an ambiguous grammar, so processor time is counted too.
+# An ordinary grammar takes under a millisecond a token.
+SECONDS_A_TOKEN = 0.05
+SPARE_SECONDS = 1.0
+
+T = TypeVar("T")
 
 
 class GrammarConstraint:
@@ -35,7 +43,7 @@ class GrammarConstraint:
         self._ends_at: tuple[int, ...] = ()
         self._forced: list[int] | None = None
         self._mask: NDArray[np.int32] | None = None
-        self._check()
+        self._overtime = 0.0
 
     @property
     def complete(self) -> bool:
@@ -72,16 +80,14 @@ class GrammarConstraint:
             return self.complete
         if self._matcher.is_stopped() or not self._vocabulary.tokens[token]:
             return False
-        valid = self._matcher.validate_tokens([token])
-        self._check()
-        return valid == 1
+        return self._call(self._matcher.validate_tokens, [token]) == 1
 
     def advance(self, token: int) -> None:
         if token in self._vocabulary.ends:
             self._ends_at += (self._length,)
         else:
-            self._matcher.consume_token(token)
-            self._check()
+            self._overtime = max(0.0, self._overtime - SECONDS_A_TOKEN)
+            self._call(self._matcher.consume_token, token)
             forced = self._forced
             self._forced = (forced[1:] or None) if forced and forced[0] == token else None
             self._mask = None
@@ -93,8 +99,7 @@ class GrammarConstraint:
         count -= len(self._ends_at) - len(kept)
         self._ends_at = kept
         if count:
-            self._matcher.rollback(count)
-            self._check()
+            self._call(self._matcher.rollback, count)
             self._forced = self._mask = None
 
     def copy(self) -> Self:
@@ -105,22 +110,30 @@ class GrammarConstraint:
     def _forced_run(self) -> list[int]:
         """Kept until used up: asking again would tokenise the rest of the run at every step."""
         if self._forced is None:
-            self._forced = [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
-            self._check()
+            stopped = self._matcher.is_stopped()
+            self._forced = [] if stopped else self._call(self._matcher.compute_ff_tokens)
             if len(self._forced) > MAX_FORCED_TOKENS:
                 raise self._failure(f"it forces more than {MAX_FORCED_TOKENS:,} tokens in a row.")
         return self._forced
 
     def _allowed(self) -> NDArray[np.int32]:
         if self._mask is None:
-            words = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-            self._check()
+            words = np.frombuffer(self._call(self._matcher.compute_bitmask), np.int32)
             self._mask = words[: (self._vocabulary.size + 31) // 32].copy()
         return self._mask
 
-    def _check(self) -> None:
+    def _call(self, method: Callable[..., T], *args: object) -> T:
+        started = time.thread_time()
+        result = method(*args)
+        self._overtime += time.thread_time() - started
         if self._matcher.is_error():
             raise self._failure(explain(self._matcher.get_error()))
+        if self._overtime > SPARE_SECONDS:
+            raise self._failure(
+                f"it takes over {SECONDS_A_TOKEN * 1000:.0f} ms a token. The usual cause is a "
+                "grammar that can parse one text in very many ways."
+            )
+        return result
 
     def _failure(self, reason: str) -> RequestError:
         when = f" after {self._length:,} tokens" if self._length else ""

@@ -21,7 +21,7 @@ from logitd._steering.grammar.gbnf.nodes import (
     reachable,
 )
 
-_BUDGET = 1_000_000
+_BUDGET = 500_000
 # The lexer decides at a character's first byte, so all beyond ASCII count as one letter.
 _NOT_ASCII = 128
 

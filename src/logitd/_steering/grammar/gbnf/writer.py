@@ -2,7 +2,7 @@
 
 from logitd._steering.grammar import lark
 from logitd._steering.grammar.gbnf.lexemes import choose_lexemes
-from logitd._steering.grammar.gbnf.nodes import Characters, Choice, Node, Repeat
+from logitd._steering.grammar.gbnf.nodes import Characters, Choice, Node, Repeat, Sequence
 from logitd._steering.grammar.gbnf.parser import parse
 from logitd._steering.grammar.gbnf.simplify import drop_dead_ends, recursion_to_loops
 
@@ -15,7 +15,7 @@ def _pattern(node: Characters) -> str:
 
 
 class _Writer:
-    """Every node gets a definition of its own, as Lark limits how deep groups nest."""
+    """All but plain text gets a definition of its own, as Lark limits how deep groups nest."""
 
     def __init__(self, lexemes: set[Node]) -> None:
         self._lexemes = lexemes
@@ -23,29 +23,31 @@ class _Writer:
         self._pending: list[tuple[Node, bool]] = []
 
     def write(self, root: Node) -> str:
-        lines = [f"start: {self._name(root, False)}"]
+        lines = [f"start: {self._refer(root, False)}"]
         lines += (f"{self._names[key]}: {self._body(*key)}" for key in self._pending)
         return "\n".join(lines)
 
-    def _name(self, node: Node, in_lexeme: bool) -> str:
+    def _refer(self, node: Node, in_lexeme: bool) -> str:
         terminal = in_lexeme or node in self._lexemes
-        if (node, terminal) not in self._names:
-            self._names[node, terminal] = f"{'T' if terminal else 'r'}{len(self._names)}"
-            self._pending.append((node, terminal))
+        if (node, terminal) in self._names:
+            return self._names[node, terminal]
+        letters = node.children if isinstance(node, Sequence) else [node]
+        patterns = [_pattern(letter) for letter in letters if isinstance(letter, Characters)]
+        if terminal and len(patterns) == len(letters):
+            return f"/{''.join(patterns)}/" if patterns else '""'
+        if len(self._names) == lark.MAX_RULES_AND_GROUPS:
+            raise lark.too_many_rules()
+        self._names[node, terminal] = f"{'T' if terminal else 'r'}{len(self._names)}"
+        self._pending.append((node, terminal))
         return self._names[node, terminal]
 
     def _body(self, node: Node, terminal: bool) -> str:
-        if isinstance(node, Characters):
-            return f"/{_pattern(node)}/"
         if isinstance(node, Repeat):
             most = "" if node.most is None else node.most
-            return f"{self._name(node.children[0], terminal)}{{{node.least},{most}}}"
+            return f"{self._refer(node.children[0], terminal)}{{{node.least},{most}}}"
         if isinstance(node, Choice):
-            return " | ".join(self._name(child, terminal) for child in node.children)
-        letters = [child for child in node.children if isinstance(child, Characters)]
-        if terminal and letters and len(letters) == len(node.children):
-            return f"/{''.join(map(_pattern, letters))}/"
-        return " ".join(self._name(child, terminal) for child in node.children) or '""'
+            return " | ".join(self._refer(child, terminal) for child in node.children)
+        return " ".join(self._refer(child, terminal) for child in node.children) or '""'
 
 
 def to_lark(text: str) -> str:
