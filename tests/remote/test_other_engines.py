@@ -96,13 +96,22 @@ def test_a_reply_that_ignored_echo_is_never_passed_on(service, body):
     )
 
 
-@pytest.mark.parametrize("values", [[-1.0], [None, -1.0], [None, None, None, None, None, -1.0]])
-def test_nor_is_one_that_echoed_the_text_but_did_not_score_it(engine, service, values):
+@pytest.mark.parametrize(
+    ("values", "param"),
+    [
+        ([-1.0], "echo"),
+        ([None, -1.0], "echo"),
+        ([None] * 5 + [-1.0], "echo"),
+        ([None] + [-1.0] * 5, "max_tokens"),
+    ],
+)
+def test_nor_is_one_that_echoed_the_text_but_scored_something_else(engine, service, values, param):
     logprobs = {"tokens": ["x"] * len(values), "token_logprobs": values}
     usage = {"prompt_tokens": 5, "completion_tokens": 1, "total_tokens": 6}
     reply = completion({"text": "The calm sea", "logprobs": logprobs}, usage=usage)
     engine.answer = lambda body: Answer(reply)
-    assert failure(service, SCORE).status == 501
+    error = failure(service, SCORE)
+    assert (error.status, error.param) == (501, param)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from logitd._protocol.fields import TextOrIds
-from logitd._protocol.replies import ChatCompletion, Completion
+from logitd._protocol.replies import ChatCompletion, Completion, Usage
 from logitd._protocol.requests import ChatRequest, CompletionRequest
 from logitd._service.base import Json
 from logitd._service.remote.outgoing import needs_logits
@@ -53,7 +53,7 @@ def verify(request: CompletionRequest | ChatRequest, reply: Json) -> None:
     if isinstance(request, CompletionRequest):
         expected, wants_logprobs = len(request.prompt) * request.n, request.logprobs is not None
         if request.echo:
-            _verify_echo(request, choices, typed.usage.prompt_tokens if typed.usage else 0)
+            _verify_echo(request, choices, typed.usage)
     else:
         expected, wants_logprobs = request.n, request.alternatives is not None
     if len(choices) != expected or any(c["index"] != i for i, c in enumerate(choices)):
@@ -66,18 +66,22 @@ def verify(request: CompletionRequest | ChatRequest, reply: Json) -> None:
             raise needs_logits("return_token_ids")
 
 
-def _verify_echo(request: CompletionRequest, choices: list[Json], prompt_tokens: int) -> None:
+def _verify_echo(request: CompletionRequest, choices: list[Json], usage: Usage | None) -> None:
     prompts = (prompt for prompt in request.prompt for _ in range(request.n))
     if request.logprobs is None:
         echoed = all(map(_repeats, choices, prompts))
     else:
         echoed = all(map(_scores, choices, prompts))
-        if echoed and len(choices) == len(request.prompt) * request.n:
+        if echoed and usage and len(choices) == len(request.prompt) * request.n:
             # Some engines count a BOS that they do not show.
             shown = sum(len(choice["logprobs"]["tokens"]) + 1 for choice in choices)
-            echoed = shown >= prompt_tokens
+            echoed = shown >= usage.prompt_tokens
     if not echoed:
         raise needs_logits("echo")
+    # Some read 0 as "no limit", and their new tokens would pass for part of the prompt.
+    field = request.length_field
+    if field and getattr(request, field) == 0 and usage and usage.completion_tokens:
+        raise needs_logits(field)
 
 
 def _repeats(choice: Json, prompt: TextOrIds) -> bool:
