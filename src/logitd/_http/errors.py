@@ -42,14 +42,21 @@ def noted_code(scope: Scope) -> str | None:
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
-    # The exception's own text is left out, as it may quote a prompt.
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("A request failed with %s at:\n%s", type(error).__name__, frames.rstrip())
+    logger.error("A request failed unexpectedly.", exc_info=error)
     return RequestError(
         "logitd failed on this request. This is a bug, and the server's log says where.",
         code="internal_error",
         status=500,
     )
+
+
+def hide_exception_text(record: logging.LogRecord) -> bool:
+    """A log filter that keeps an exception's type and place. Its text may quote a prompt."""
+    if record.exc_info and (error := record.exc_info[1]):
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        record.exc_text = f"Traceback (most recent call last):\n{frames}{type(error).__name__}"
+        record.exc_info = None
+    return True
 
 
 async def routing_error(request: Request, error: Exception) -> Response:

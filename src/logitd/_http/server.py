@@ -13,6 +13,7 @@ from types import FrameType
 import uvicorn
 
 from logitd._http.app import create_app
+from logitd._http.errors import hide_exception_text
 from logitd._http.exchange import Desk
 from logitd._http.settings import ServerSettings
 from logitd._protocol.errors import LoadError
@@ -38,7 +39,7 @@ def serve(options: Options, settings: ServerSettings) -> None:
         warn_if_exposed(address, settings)
         sys.setswitchinterval(_SWITCH_SECONDS)
         _allow_many_connections()
-        logging.getLogger("uvicorn.error").parent = logger
+        _gather_logs()
         desk = Desk(service)
         config = uvicorn.Config(
             create_app(desk, settings, loopback),
@@ -119,6 +120,14 @@ def _listen(host: str, port: int) -> socket.socket:
         raise LoadError(f"Cannot listen on {host!r}, port {port}: {reason}") from None
     # asyncio turns Nagle's delay off only for sockets that are labelled as TCP.
     return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())
+
+
+def _gather_logs() -> None:
+    """The libraries' errors go through our handlers, which escape control characters."""
+    for handler in logger.handlers:
+        handler.addFilter(hide_exception_text)
+        for name in ("uvicorn", "asyncio"):
+            logging.getLogger(name).addHandler(handler)
 
 
 def _allow_many_connections() -> None:
