@@ -6,7 +6,7 @@ import difflib
 import json
 import os
 import weakref
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -20,6 +20,8 @@ from logitd._service.base import Json, Route, Service
 from logitd._service.opening import open_service
 from logitd._service.options import DEFAULT_MODEL, Options
 from logitd._service.perplexity import Perplexity, perplexity
+
+_Reply = TypeVar("_Reply", bound=BaseModel)
 
 _LLM_SERVER_ONLY = {"served_name", "max_active", "chat_defaults", "score_completions"}
 _LIMITS = {field.name: field.type for field in dataclasses.fields(Limits)}
@@ -53,15 +55,15 @@ class LanguageModel:
 
     def complete(self, **body: Any) -> Completion:
         """As `POST /v1/completions`."""
-        return Completion.model_validate(self._request(Route.COMPLETIONS, body))
+        return self._request(Route.COMPLETIONS, body, Completion)
 
     def chat(self, **body: Any) -> ChatCompletion:
         """As `POST /v1/chat/completions`."""
-        return ChatCompletion.model_validate(self._request(Route.CHAT, body))
+        return self._request(Route.CHAT, body, ChatCompletion)
 
     def loglikelihood(self, **body: Any) -> Loglikelihood:
         """As `POST /v1/loglikelihood`."""
-        return Loglikelihood.model_validate(self._request(Route.LOGLIKELIHOOD, body))
+        return self._request(Route.LOGLIKELIHOOD, body, Loglikelihood)
 
     def perplexity(
         self, text: str, window: int | None = None, stride: int | None = None
@@ -82,10 +84,10 @@ class LanguageModel:
     def __repr__(self) -> str:
         return f"<logitd.LanguageModel {self.name}>"
 
-    def _request(self, route: Route, body: Json) -> Json:
+    def _request(self, route: Route, body: Json, kind: type[_Reply]) -> _Reply:
         call = self._service.submit(route, _as_sent(body))
         try:
-            return call.result()
+            return wire.without_collecting(kind.model_validate, call.result())
         finally:
             call.cancel()  # After KeyboardInterrupt, this is what stops the work.
 

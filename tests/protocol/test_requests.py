@@ -72,6 +72,8 @@ def test_a_bad_completion_field_is_named(fields, param):
     ("fields", "param"),
     [
         ({"messages": []}, "messages"),
+        ({"messages": [USER] * 40_000}, "messages"),
+        ({"messages": [{"role": "assistant", "tool_calls": TOOLS * 400}] * 100}, "messages"),
         ({"messages": [USER, {"role": "robot", "content": ""}]}, "messages[1].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [USER | {"content": [{"type": "image_url"}]}]}, "messages[0].content"),

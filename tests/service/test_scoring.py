@@ -1,12 +1,13 @@
 import functools
 import math
-import tracemalloc
+import time
 
 import numpy as np
+import psutil
 import pytest
 
 from logitd._service.base import Passage, Route
-from tests.service.helpers import HELLO, SCORE, ask, load, name_bytes, refusal
+from tests.service.helpers import HELLO, SCORE, ask, load, name_bytes, refusal, serve
 from tests.support.reference import reference_logprobs
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
 from tests.support.tiny import EOS, VOCAB_SIZE, write_byte_level_tokenizer, write_llama
@@ -114,17 +115,17 @@ def test_an_empty_prompt_starts_from_bos_unless_that_is_forbidden(lm):
 
 
 def test_scoring_holds_no_array_of_tokens_by_vocabulary(tmp_path):
-    tokens, vocabulary = 512, 150_000
-    with load(write_llama(tmp_path, vocab_size=vocabulary, hidden_size=16)) as lm:
-        scored(lm, IDS)
-        tracemalloc.start()
-        try:
-            choice = scored(lm, list(range(1000, 1000 + tokens)), logprobs=5)
-            peak = tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-    assert len(choice.logprobs.tokens) == tokens
-    assert peak < tokens * vocabulary * 4 / 10
+    tokens, vocabulary, process = 2048, 150_000, psutil.Process()
+    sizes = {"vocab_size": vocabulary, "hidden_size": 16, "max_position_embeddings": tokens}
+    with serve(write_llama(tmp_path, **sizes)) as service:
+        ask(service, Route.COMPLETIONS, prompt=IDS, **SCORE)
+        before = peak = process.memory_info().rss
+        call = service.submit(Route.COMPLETIONS, {"prompt": list(range(tokens)), **SCORE})
+        while not call.finished:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.002)
+        assert len(call.result()["choices"][0]["logprobs"]["tokens"]) == tokens
+    assert peak - before < tokens * vocabulary * 4 / 10
 
 
 @pytest.mark.parametrize(("prompt", "text"), [("The answer is no", "t"), ('{"ok":"', '"}')])

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from logitd._protocol.fields import Content, Schema, States, Weights
-from logitd._protocol.validation import Body, Items
+from logitd._protocol.validation import Body, Items, invalid
 
-MAX_MESSAGES = 65_536
+MAX_MESSAGES = 32_768
 MAX_TOOLS = 1_024
 
 
@@ -34,7 +34,7 @@ class Message(Body):
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: Annotated[Items[ToolCall], Field(max_length=MAX_TOOLS)] | None = None
+    tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None
     # The openai client adds these to the messages that it returns.
@@ -54,7 +54,18 @@ class Tool(Body):
     function: Function
 
 
-Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+def _with_few_calls(messages: object) -> object:
+    """Counted first, because checking a million calls would take seconds."""
+    if isinstance(messages, list) and len(messages) <= MAX_MESSAGES:
+        calls = [message.get("tool_calls") for message in messages if isinstance(message, dict)]
+        if sum(len(some) for some in calls if isinstance(some, list)) > MAX_MESSAGES:
+            raise invalid(f"may hold at most {MAX_MESSAGES:,} tool calls")
+    return messages
+
+
+Messages = Annotated[
+    Items[Message], Field(min_length=1, max_length=MAX_MESSAGES), BeforeValidator(_with_few_calls)
+]
 Tools = Annotated[Items[Tool], Field(max_length=MAX_TOOLS)]
 
 

@@ -1,12 +1,18 @@
 """JSON as it travels: strict on the way in, compact UTF-8 on the way out."""
 
 import codecs
+import gc
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import orjson
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import MAX_NESTING
+
+_Arguments = ParamSpec("_Arguments")
+_Value = TypeVar("_Value")
 
 _PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _DEPTH_STEPS = np.zeros(256, np.int8)
@@ -22,7 +28,7 @@ def loads(data: bytes) -> object:
             f"The JSON is nested more than {MAX_NESTING} levels deep.", code="invalid_json"
         )
     try:
-        return orjson.loads(data)
+        return without_collecting(orjson.loads, data)
     except orjson.JSONDecodeError as error:
         raise RequestError(
             f"This is not valid JSON: {error.msg} at character {error.pos + 1}.",
@@ -32,6 +38,19 @@ def loads(data: bytes) -> object:
 
 def dumps(value: object) -> bytes:
     return orjson.dumps(value)
+
+
+def without_collecting(
+    build: Callable[_Arguments, _Value], *args: _Arguments.args, **kwargs: _Arguments.kwargs
+) -> _Value:
+    """Builds a large value with no cycles. The garbage collector would take most of the time."""
+    if not gc.isenabled():
+        return build(*args, **kwargs)
+    gc.disable()
+    try:
+        return build(*args, **kwargs)
+    finally:
+        gc.enable()
 
 
 def _is_too_deep(data: bytes) -> bool:

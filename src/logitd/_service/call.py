@@ -12,6 +12,7 @@ from logitd._engine.loop import Engine
 from logitd._jobs.generation import Output
 from logitd._jobs.group import Group
 from logitd._protocol.errors import RequestError
+from logitd._protocol.wire import without_collecting
 from logitd._service.base import Call, Json, Result, Timing
 from logitd._service.task import Event, Task
 
@@ -78,7 +79,8 @@ class EngineCall(Call[Result]):
             if self._reply is None and self._error is None:
                 self._stream_is_open = False
                 try:
-                    self._reply = self._task.reply(self._take_events(), self._reused)
+                    events = self._take_events()
+                    self._reply = without_collecting(self._task.reply, events, self._reused)
                 except Exception as error:
                     self._abandon(error)
             if self._error is not None:

@@ -52,7 +52,21 @@ class ChatTask(GeneratingTask):
             parallel=request.parallel_tool_calls,
         )
 
-    def _choice(self, prompt: int, output: Output) -> Json:
+    def _choices(self, outputs: list[tuple[int, Output]]) -> list[Json]:
+        texts = self._bare_texts(outputs) if self._may_be_plain else None
+        if texts is None or any(THINK_OPEN in text for text in texts):
+            return [self._choice(output) for _, output in outputs]
+        return [
+            {
+                "index": 0,
+                "message": {"role": "assistant", "content": text},
+                "logprobs": None,
+                "finish_reason": FINISH_REASONS[output.ending],
+            }
+            for text, (_, output) in zip(texts, outputs, strict=True)
+        ]
+
+    def _choice(self, output: Output) -> Json:
         tokens, entries, data = self._released(output)
         if not self._may_be_plain or _THINK_OPEN in data:
             choice: Json = fold([{"choices": [_ChatWriter(self)(output)]}])["choices"][0]

@@ -40,6 +40,15 @@ class CompletionTask(GeneratingTask):
     def _grammar(self) -> Constraint | None:
         return self.model.steering.grammar(self.request.language)
 
+    def _choices(self, outputs: list[tuple[int, Output]]) -> list[Json]:
+        texts = self._bare_texts(outputs)
+        if texts is None:
+            return [self._choice(prompt, output) for prompt, output in outputs]
+        return [
+            {"index": 0, "text": text, "logprobs": None, "finish_reason": FINISH_REASONS[o.ending]}
+            for text, (_, o) in zip(texts, outputs, strict=True)
+        ]
+
     def _choice(self, prompt: int, output: Output) -> Json:
         opening = self._openings.get(prompt) or self._opening(prompt)
         tokens, entries, data = self._released(output)

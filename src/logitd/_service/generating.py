@@ -1,6 +1,5 @@
 """What completions and chat share: the jobs, the limits, n, aggregate and the stream."""
 
-import secrets
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -30,6 +29,7 @@ from logitd._text.stops import Stops
 Writer = Callable[[Output], Json | None]
 """Turns one choice's outputs into the pieces of its stream. None means nothing to send yet."""
 
+_MANY_PROMPTS = 64
 _SEED_BITS = 53  # JavaScript clients can send back no more than this unchanged.
 FINISH_REASONS: dict[Ending | None, str | None] = {None: None}
 FINISH_REASONS.update({ending: ending.finish_reason for ending in Ending})
@@ -59,7 +59,7 @@ class GeneratingTask(Task[Json]):
         self.returns_ids = request.return_token_ids
         self.scores: dict[int, Scores] = {}
         self._echo = echo
-        stated = request.length_field
+        stated = self._length_field = request.length_field
         length = getattr(request, stated) if stated else request.max_tokens
         self._max_tokens: int = self.default_max_tokens if length is None else length
 
@@ -76,7 +76,7 @@ class GeneratingTask(Task[Json]):
             self._stops = Stops(request.stop, model.content_filter)
         self.seed = request.seed if self._max_tokens else None
         if self.seed is None and self.draws:
-            self.seed = secrets.randbits(_SEED_BITS)
+            self.seed = model.chance.getrandbits(_SEED_BITS)
 
         self._programs: dict[int, SearchJob] = {}
         self._completion_tokens = 0
@@ -88,8 +88,8 @@ class GeneratingTask(Task[Json]):
     def _grammar(self) -> Constraint | None: ...
 
     @abstractmethod
-    def _choice(self, prompt: int, output: Output) -> Json:
-        """A whole choice, with an `index` that is yet to be set."""
+    def _choices(self, outputs: list[tuple[int, Output]]) -> list[Json]:
+        """A whole choice for each output, with an `index` that is yet to be set."""
 
     @abstractmethod
     def _writer(self, prompt: int) -> Writer: ...
@@ -115,24 +115,25 @@ class GeneratingTask(Task[Json]):
         model.refuse_huge(given, param)
         copies = 0 if request.aggregate else request.n
         width = 1 + (self.alternatives or 0)
-        least = copies * len(given) * (width if self._max_tokens else 1)
+        generated = self._max_tokens * width if self._length_field else 0
+        least = copies * len(given) * (generated or (width if self._max_tokens else 1))
         EntryBudget(model.limits.max_entries).spend(least)
+        if len(given) > _MANY_PROMPTS:
+            longest = model.prompt_ids(max(given, key=len), request.add_bos, param)
+            self._check_room(len(longest))
 
         prompts = []
         for prompt in given:
             ids = model.prompt_ids(prompt, request.add_bos, param)
-            generated = 0
-            if request.length_field:
-                self._check_room(len(ids))
-                generated = self._max_tokens * width
+            self._check_room(len(ids))
             self._budget.spend(copies * (generated + self._prompt_entries(ids)))
             prompts.append(ids)
         return prompts
 
     def _check_room(self, prompt_tokens: int) -> None:
+        name = self._length_field
         # The last token is never fed back, so it needs no place in the context.
-        if prompt_tokens + self._max_tokens > self.model.max_context + 1:
-            name = self.request.length_field or "max_tokens"
+        if name and prompt_tokens + self._max_tokens > self.model.max_context + 1:
             raise self.model.too_long(
                 f"The prompt has {prompt_tokens} tokens and `{name}` is {self._max_tokens}, which "
                 f"makes {prompt_tokens + self._max_tokens}",
@@ -200,6 +201,14 @@ class GeneratingTask(Task[Json]):
     def cutter(self) -> Cutter:
         return Cutter(self.model.spellings, self._stops)
 
+    def _bare_texts(self, outputs: list[tuple[int, Output]]) -> list[str] | None:
+        """The choices' texts if they have nothing else, which makes a million draws quick."""
+        extras = (self.alternatives, self._stops, self._make_program)
+        if self._echo or self.returns_ids or extras != (None, None, None):
+            return None
+        spell, join = self.model.spellings.__getitem__, b"".join
+        return [join(map(spell, output.tokens)).decode("utf-8", "replace") for _, output in outputs]
+
     def _released(self, output: Output) -> Released:
         if self._stops is None:
             spell = self.model.spellings.__getitem__
@@ -223,8 +232,7 @@ class GeneratingTask(Task[Json]):
     def _listed(self, outputs: list[tuple[int, Output]]) -> list[Json]:
         n = self.request.n
         choices: list[Json | None] = [None] * (n * len(self.prompts))
-        for prompt, output in outputs:
-            choice = self._choice(prompt, output)
+        for (prompt, output), choice in zip(outputs, self._choices(outputs), strict=True):
             for number in output.choices.tolist():
                 choices[prompt * n + number] = choice | {"index": prompt * n + number}
         # A program may hand in fewer than n.
@@ -233,14 +241,15 @@ class GeneratingTask(Task[Json]):
     def _counted(self, outputs: list[tuple[int, Output]]) -> list[Json]:
         if self._make_program is not None:
             outputs = _merged(outputs)
-        outputs.sort(key=lambda item: (-len(item[1].choices), item[0], item[1].tokens))
-        choices = []
+        # They arrive nearly in this order, so two sorts cost less than one with a long key.
+        outputs.sort(key=lambda item: (item[0], item[1].tokens))
+        outputs.sort(key=lambda item: len(item[1].choices), reverse=True)
+        choices = self._choices(outputs)
         for index, (prompt, output) in enumerate(outputs):
-            choice = self._choice(prompt, output)
+            choice = choices[index]
             choice["index"] = index
             choice["prompt_index"] = prompt
             choice["count"] = len(output.choices)
-            choices.append(choice)
         return choices
 
     def chunks(self, events: Sequence[Event]) -> list[Json]:

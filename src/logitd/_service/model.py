@@ -1,7 +1,8 @@
 """What requests need to know about the loaded model, and the checks of their input against it."""
 
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -35,6 +36,8 @@ class Model:
     template: ChatTemplate
     content_filter: ContentFilter | None
     steering: Steering
+    chance: random.Random = field(default_factory=random.Random)
+    """For ids and fresh seeds. Asking the system each time would give up the GIL."""
 
     @cached_property
     def names(self) -> list[str]:

@@ -1,7 +1,6 @@
 """One accepted request: the jobs that it needs, and how their results become its reply."""
 
 import math
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -47,7 +46,7 @@ class Task(ABC, Generic[Result]):
 
 def envelope(model: Model, id_prefix: str, kind: str) -> Json:
     return {
-        "id": f"{id_prefix}-{secrets.token_hex(12)}",
+        "id": f"{id_prefix}-{model.chance.getrandbits(96):024x}",
         "object": kind,
         "created": int(time.time()),
         "model": model.name,
