@@ -30,7 +30,10 @@ def _origin(text: str) -> str:
 
 
 Host = Annotated[
-    str, typer.Option("--host", help="The address to listen on.", envvar="LOGITD_HOST")
+    str,
+    typer.Option(
+        "--host", help="The address to listen on.", metavar="ADDRESS", envvar="LOGITD_HOST"
+    ),
 ]
 Port = Annotated[
     int,

@@ -113,6 +113,6 @@ def _json(body: Json) -> Response:
 
 
 def _death_notice(request: Request) -> Response:
-    # These routes need no key, so the cause stays in the log.
-    message = "The engine has died, and the server needs a restart. Its log has the cause."
+    # These routes need no key, so the details stay in the log.
+    message = "The engine has died, and the server needs a restart. Its log says more."
     return error_response(request.scope, RequestError(message, code="engine_failed", status=503))

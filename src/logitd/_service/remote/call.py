@@ -50,7 +50,7 @@ class RemoteCall(Call[Result]):
         try:
             return self.future.result()
         except CancelledError:
-            raise RequestError("The request was cancelled.", code="cancelled", status=503) from None
+            raise RequestError("The request was cancelled.", code="cancelled", status=499) from None
 
     def cancel(self) -> None:
         self.future.cancel()

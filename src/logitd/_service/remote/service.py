@@ -184,7 +184,7 @@ class RemoteService(Service):
         depth = self.options.limits.max_queue_depth
         with self._lock:
             if self._closed:
-                raise RequestError("The service has been closed.", code="closed", status=503)
+                raise RequestError("The service has been closed.", code="shutting_down", status=503)
             unfinished = sum(not call.finished for call in self._calls)
             if bounded and unfinished >= self._upstream.concurrency + depth:
                 message = (
