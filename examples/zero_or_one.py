@@ -10,7 +10,7 @@ question = [
     {"role": "assistant", "content": "Answer: "},
 ]
 
-with logitd.load(cache_memory="128MB") as lm:
+with logitd.load(cache_memory="128MB", max_context=512) as lm:
     ask = {"messages": question, "max_tokens": 1, "n": SAMPLES, "aggregate": True, "seed": 0}
 
     print(f"{SAMPLES:,} samples. Each answer comes up as often as its logprob says:")

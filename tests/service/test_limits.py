@@ -118,8 +118,10 @@ def test_closing_fails_the_requests_in_progress_and_later_ones(tiny_model):
 @pytest.mark.parametrize("broken", ["_grammar", "_generation", "_piece"])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_fault_fails_one_request_only(service, monkeypatch, caplog, broken, streamed):
+    body = {"prompt": "a", "logprobs": 0, "stream": streamed}
+
     def run():
-        call = service.submit(Route.COMPLETIONS, {"prompt": "a", "stream": streamed})
+        call = service.submit(Route.COMPLETIONS, body)
         return read_stream(call) if streamed else call.result()
 
     with monkeypatch.context() as patch:

@@ -20,6 +20,7 @@ from logitd._service.call import EngineCall, ReadyCall, request_error
 from logitd._service.chat import ChatTask
 from logitd._service.completions import CompletionTask
 from logitd._service.generating import GeneratingTask
+from logitd._service.long_text import encode_long
 from logitd._service.model import Model
 from logitd._service.options import Options
 from logitd._service.repeats import RepeatWarning
@@ -100,7 +101,7 @@ class LocalService(Service):
         return EngineCall(PassageTask(self._model, passages, k), self._engine, timing)
 
     def encode_document(self, text: str) -> Ids:
-        return self._model.tokenizer.encode(text, add_bos=True)
+        return encode_long(self._model.tokenizer, text)
 
     def token_bytes(self, token: int) -> bytes:
         tokenizer = self._model.tokenizer
