@@ -106,8 +106,8 @@ class Batch:
         summary = _finite(cache.summary(slots, max(want.k, cache.k)))
         first = want.start + want.scored
         logprobs = cache.logprobs_of(slots, want.tokens[first : first + len(slots)], summary)
-        top_ids, top_logprobs = (column[:, : want.k].copy() for column in summary[1:])
-        want.parts.append(Scores(logprobs, top_ids, top_logprobs))
+        top_ids, top_logprobs = summary.top_ids[:, : want.k], summary.top_logprobs[:, : want.k]
+        want.parts.append(Scores(logprobs, top_ids.copy(), top_logprobs.copy()))
         want.scored += len(slots)
         if want.start + want.scored < len(want.tokens):
             return False

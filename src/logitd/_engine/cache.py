@@ -22,6 +22,10 @@ _SMALLEST_CONTEXT = 2
 _log = logging.getLogger("logitd")
 
 
+def token_bytes(backend: Backend) -> int:
+    return backend.slot_bytes + _NODE_BYTES
+
+
 def plan_cache(backend: Backend, memory: int | None, context: int | None) -> tuple[int, int]:
     """The tokens that the cache holds, and the context, which always fits in it."""
     if context is None:
@@ -30,16 +34,16 @@ def plan_cache(backend: Backend, memory: int | None, context: int | None) -> tup
         raise LoadError(
             f"--max-context must be from 1 to the model's {backend.max_context:,}, not {context:,}."
         )
-    token_bytes = backend.slot_bytes + _NODE_BYTES
+    size = token_bytes(backend)
     most = _MOST_TOKENS
     if memory is None:
         memory = int(backend.free_memory() * _SHARE_OF_FREE_MEMORY)
         most = max(_DEFAULT_MOST_TOKENS, 2 * context)
-    capacity = min(memory // token_bytes, most)
+    capacity = min(memory // size, most)
     if capacity < _SMALLEST_CONTEXT:
         raise LoadError(
             f"A cache of {memory:,} bytes is too small: each token of this model takes "
-            f"{token_bytes:,}. Raise --cache-memory."
+            f"{size:,}. Raise --cache-memory."
         )
     if capacity < context:
         _log.warning(
@@ -47,7 +51,7 @@ def plan_cache(backend: Backend, memory: int | None, context: int | None) -> tup
             "--cache-memory %dMB would hold all of it.",
             capacity,
             context,
-            context * token_bytes // 10**6 + 1,
+            context * size // 10**6 + 1,
         )
     return capacity, min(context, capacity)
 
@@ -72,8 +76,8 @@ class Cache:
         self.tree = _native.Tree(self.tree.capacity)
 
     def store(self, slots: Ids, summary: Summary) -> None:
-        for column, values in zip(self._summaries, summary, strict=True):
-            column[slots] = values
+        log_sum_exp, top_ids, top_logprobs = self._summaries
+        log_sum_exp[slots], top_ids[slots], top_logprobs[slots] = summary
 
     def summary(self, slots: Ids, k: int) -> Summary:
         """Of nodes that were summarised, unless k is more than is kept."""

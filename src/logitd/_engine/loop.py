@@ -117,10 +117,9 @@ class Engine:
     def _take_in(self) -> None:
         with self._lock:
             while self._waiting and len(self._active) < self._max_active:
-                ticket = self._waiting.popleft()
+                self._active.append(self._waiting.popleft())
                 # Behind those who have waited, and ahead of those who were just served.
-                ticket.turn = self._scheduler.turn - 0.5
-                self._active.append(ticket)
+                self._active[-1].turn = self._scheduler.turn - 0.5
 
     def _step(self) -> bool:
         batch = Batch(self._cache)

@@ -46,11 +46,11 @@ def rotation(settings: Config, head_size: int) -> Rotation:
     periods = np.array(powers, np.float32)
     match settings.get("rope_type"):
         case "default":
-            return Rotation(1 / periods)
+            return Rotation(np.reciprocal(periods))
         case "linear":
-            return Rotation(1 / periods / np.float32(settings.number("factor")))
+            return Rotation(np.divide(1 / periods, settings.number("factor"), dtype=np.float32))
         case "llama3":
-            return _llama3(settings, 1 / periods)
+            return _llama3(settings, np.reciprocal(periods))
         case "yarn":
             return _yarn(settings, periods, base)
     # `dynamic` and `longrope` follow the longest position in a batch, so nothing could be cached.

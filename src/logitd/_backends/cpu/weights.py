@@ -20,7 +20,11 @@ from logitd._arrays import Floats
 from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._protocol.errors import LoadError
 
-_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 _CHUNK_ELEMENTS = 1 << 22
 # Wrappers that a checkpoint may or may not have been saved inside.
 _PREFIX = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
@@ -78,7 +82,7 @@ class Tensor:
         )
 
 
-def _read_header(path: Path) -> Iterator[Tensor]:
+def read_header(path: Path) -> Iterator[Tensor]:
     try:
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -112,7 +116,7 @@ class Weights:
         self._tensors = {
             _PREFIX.sub("", tensor.name): tensor
             for path in checkpoint.weight_files
-            for tensor in _read_header(path)
+            for tensor in read_header(path)
         }
         self._untaken = {name for name in self._tensors if not _UNUSED.search(name)}
 

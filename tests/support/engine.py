@@ -1,0 +1,81 @@
+"""Drives the engine directly, with no service above it."""
+
+import contextlib
+import functools
+
+import numpy as np
+
+from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.cpu.backend import CpuBackend
+from logitd._engine.cache import token_bytes
+from logitd._engine.loop import Engine
+from logitd._jobs.generation import Generation
+from logitd._jobs.group import Group
+from logitd._jobs.sample import SampleJob
+from logitd._jobs.score import ScoreJob
+from logitd._text.tokenizer import Tokenizer
+
+tokenizer_of = functools.cache(Tokenizer.load)
+
+
+def ids(tokens):
+    return np.array(tokens, np.int32)
+
+
+def random_ids(length, seed=0):
+    return ids(np.random.PCG64(seed).random_raw(length) % 400 + 3)
+
+
+def cpu_backend(model, threads=1):
+    return CpuBackend(Checkpoint.resolve(model), threads)
+
+
+@contextlib.contextmanager
+def running_engine(model, *, threads=1, slots=4096, batch_rows=None, backend=None, **options):
+    backend = backend or cpu_backend(model, threads)
+    backend.batch_rows = batch_rows or backend.batch_rows
+    engine = Engine(backend, cache_memory=slots * token_bytes(backend), **options)
+    try:
+        yield engine
+    finally:
+        engine.close()
+
+
+def score(engine, paths, k=3, start=1):
+    """The `Scores` of each path, all asked for as one request."""
+    found = {}
+    jobs = [
+        ScoreJob(ids(path), start, k, functools.partial(found.__setitem__, index))
+        for index, path in enumerate(paths)
+    ]
+    engine.submit(Group(jobs)).result()
+    return [found[index] for index in range(len(paths))]
+
+
+def bits(scores):
+    return b"".join(column.tobytes() for column in scores)
+
+
+def start_sampling(engine, model, prompt, **settings):
+    """The job's future, and the list that its outputs go into."""
+    outputs = []
+    generation = Generation(
+        prompt=ids(prompt), tokenizer=tokenizer_of(model), emit=outputs.append, **settings
+    )
+    return engine.submit(SampleJob(generation)), outputs
+
+
+def by_choice(outputs):
+    """The tokens and entries of each choice, in order."""
+    choices = {}
+    for output in outputs:
+        for number in output.choices.tolist():
+            tokens, entries = choices.get(number, ((), ()))
+            choices[number] = tokens + output.tokens, entries + output.entries
+    return [choices[number] for number in range(len(choices))]
+
+
+def sample(engine, model, prompt, **settings):
+    future, outputs = start_sampling(engine, model, prompt, **settings)
+    future.result()
+    return by_choice(outputs)
