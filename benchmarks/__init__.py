@@ -1,0 +1,1 @@
+"""Measures logitd beside its peers. See docs/performance.md."""

@@ -1,0 +1,70 @@
+"""python -m benchmarks --data FOLDER [WORKLOAD ...]"""
+
+import argparse
+import logging
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import decoding, files, machine, overheads, scoring
+from benchmarks.harness import HEADER, Setup
+from logitd._service.options import DEFAULT_MODEL
+
+WORKLOADS = {
+    "choices": scoring.choices,
+    "choices-llama-cpp": scoring.choices_llama_cpp,
+    "perplexity": scoring.perplexity,
+    "long-perplexity": scoring.long_perplexity,
+    "decode": decoding.decode,
+    "decode-16": decoding.decode_16,
+    "long-decode": decoding.long_decode,
+    "drafting": decoding.drafting,
+    "crowded": decoding.crowded,
+    "million": decoding.million,
+    "steering": overheads.steering,
+    "http": overheads.http,
+    "start": files.start,
+    "memory": files.memory,
+    "scaling": files.scaling,
+    "piqa": files.piqa,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description="Runs logitd and its peers in turn. Exits with 1 if a target is missed.",
+    )
+    parser.add_argument("workloads", nargs="*", help=f"default: {', '.join(WORKLOADS)}")
+    parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="one of the SmolLM2 family")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5, help="runs to take a median of")
+    parser.add_argument("--scratch", type=Path, help="keeps converted models between runs")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
+        parser.error(f"no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
+    if not (arguments.data / "wikitext2-test.txt").is_file():
+        parser.error(f"{arguments.data} lacks wikitext2-test.txt; see docs/performance.md")
+
+    logging.getLogger("logitd").setLevel(logging.ERROR)
+    threads, missed = arguments.threads, False
+    print(
+        f"{arguments.model} on {threads} threads of {machine.processor()}: "
+        f"{machine.peak_flops(threads) / 1e9:.0f} GFLOPS, "
+        f"{machine.memory_bandwidth(threads) / 1e9:.1f} GB/s\n\n{HEADER}",
+        flush=True,
+    )
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = arguments.scratch or Path(temporary)
+        scratch.mkdir(parents=True, exist_ok=True)
+        setup = Setup(arguments.model, threads, arguments.data, scratch, arguments.rounds)
+        for name in arguments.workloads or WORKLOADS:
+            for row in WORKLOADS[name](setup):
+                print(row, flush=True)
+                missed |= row.missed
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

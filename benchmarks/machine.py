@@ -1,0 +1,55 @@
+"""The limits that the machine sets, and the work that a model needs."""
+
+import math
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.harness import seconds
+from logitd import _native
+from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.cpu.config import Config
+from logitd._backends.cpu.families import blueprint
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.processor()} ({_native.instruction_set()})"
+
+
+def _best_time(threads: int, work: Callable[[int], object]) -> float:
+    with ThreadPoolExecutor(threads) as pool:
+        return min(seconds(lambda: list(pool.map(work, range(threads)))) for _ in range(7))
+
+
+def peak_flops(threads: int) -> float:
+    rounds = 30_000_000
+    return threads * rounds * _native.burn(1) / _best_time(threads, lambda _: _native.burn(rounds))
+
+
+def memory_bandwidth(threads: int) -> float:
+    """Bytes a second, reading an array far larger than any cache."""
+    values = np.ones(1 << 28, np.float32)
+    parts = np.array_split(values, threads)
+    return values.nbytes / _best_time(threads, lambda index: _native.stream(parts[index]))
+
+
+class Cost(NamedTuple):
+    weight_bytes: int
+    linear_flops: int
+    """For one token, as is the next."""
+    flops_per_position_attended: int
+
+
+def cost(model: str) -> Cost:
+    """Of a model of the Llama family whose embedding is also its head."""
+    checkpoint = Checkpoint.resolve(model)
+    shape = blueprint(Config(model, checkpoint.config)).shape
+    size = sum(file.stat().st_size for file in checkpoint.weight_files)
+    return Cost(size, 2 * shape.parameters, math.prod((4, shape.layers, shape.query_width)))

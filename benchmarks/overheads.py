@@ -1,0 +1,76 @@
+"""What steering and HTTP cost beside plain decoding."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import httpx
+
+from benchmarks.decoding import GREEDY, SPEED, STEPS, decode_speed, short_prompts
+from benchmarks.harness import Row, Setup, in_turn
+from tests.support.samplers import sampler
+from tests.support.server import running_server
+
+# One long string, so that the mask is wide and the schema forces almost nothing.
+SCHEMA = {
+    "type": "object",
+    "properties": {"story": {"type": "string", "minLength": 2000}},
+    "required": ["story"],
+}
+FORCED = (
+    "The committee met on the first Monday of the month to review the harbour accounts, and "
+    "after a long discussion it agreed that the lighthouse should be painted before the winter, "
+    "that the keeper should be given a second boat, and that the price of a mooring should stay "
+    "as it is until the new pier has been finished and inspected by the county engineer."
+)
+
+
+def steering(setup: Setup) -> Iterator[Row]:
+    bodies: dict[str, dict[str, Any]] = {
+        "free decoding": {"ignore_eos": True},
+        "decode under a schema": {"json_schema": SCHEMA},
+        "decode under an idle program": {"sampler_wasm": sampler(), "ignore_eos": True},
+        "text that a grammar forces": {"structured_outputs": {"choice": [FORCED]}},
+    }
+    with setup.load(draft=False) as lm:
+
+        def trial(index: int, body: dict[str, Any]) -> Callable[[int], float]:
+            lm.complete(prompt="Compile it.", max_tokens=1, **body)
+            return lambda number: decode_speed(
+                lm, short_prompts(setup, number * len(bodies) + index), STEPS, seed=1, **body
+            )
+
+        trials = {name: trial(index, body) for index, (name, body) in enumerate(bodies.items())}
+        speeds = in_turn(2 * setup.rounds, trials)
+    free = speeds.pop("free decoding")
+    for (name, speed), target in zip(speeds.items(), (0.95, 0.95, 3), strict=True):
+        yield Row(name, speed, SPEED, "free decoding", free, target)
+
+
+def http(setup: Setup) -> Iterator[Row]:
+    def streamed(client: httpx.Client, number: int) -> float:
+        body = {"prompt": short_prompts(setup, number), "top_p": 0.9, "logprobs": 5, "seed": 1}
+        client.post("/v1/completions", json=body | {"max_tokens": 1}).raise_for_status()
+        body |= {"max_tokens": STEPS + 1, "ignore_eos": True, "stream": True}
+        start, tokens = time.perf_counter(), 0
+        with client.stream("POST", "/v1/completions", json=body) as reply:
+            for line in reply.raise_for_status().iter_lines():
+                if line.startswith("data: {"):
+                    tokens += sum(
+                        len(c["logprobs"]["tokens"]) for c in json.loads(line[6:])["choices"]
+                    )
+        return (tokens - 1) / (time.perf_counter() - start)
+
+    with (
+        running_server(setup.model, *setup.flags(), "--no-draft") as url,
+        httpx.Client(base_url=url, timeout=600) as client,
+        setup.load(draft=False) as lm,
+    ):
+        trials = {
+            "http": lambda number: streamed(client, number),
+            "bare": lambda number: decode_speed(lm, short_prompts(setup, number), STEPS, **GREEDY),
+        }
+        speeds = in_turn(2 * setup.rounds, trials)
+    name = "decode, streamed over HTTP with top_p and logprobs"
+    yield Row(name, speeds["http"], SPEED, "greedy, in process", speeds["bare"], 0.9)

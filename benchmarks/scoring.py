@@ -1,0 +1,81 @@
+"""The scoring workloads."""
+
+import statistics
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from benchmarks import inputs, machine, torch_peers
+from benchmarks.harness import Row, Setup, apart, seconds
+
+
+def _agree(ours: list[float], theirs: list[float], tolerance: float, peer: str) -> None:
+    """A ratio means nothing unless both did the same work."""
+    gap = float(np.abs(np.subtract(ours, theirs)).max())
+    print(f"Largest difference from {peer}: {gap:.2g}", file=sys.stderr)
+    if not gap <= tolerance:
+        raise RuntimeError(f"logitd and {peer} differ by {gap}")
+
+
+def _echo(setup: Setup, prompts: list[list[int]]) -> tuple[float, list[list[float]]]:
+    """On a cold cache."""
+    with setup.load() as lm:
+        lm.complete(prompt="Warm up the threads and the buffers. " * 30, max_tokens=1)
+        replies = []
+        body = {"prompt": prompts, "echo": True, "logprobs": 0, "max_tokens": 0}
+        taken = seconds(lambda: replies.append(lm.complete(**body)))
+    return taken, [choice.logprobs.token_logprobs[1:] for choice in replies[0].choices]
+
+
+def _choice_pairs(setup: Setup) -> list[tuple[str, str]]:
+    return [(context, option) for context, options in inputs.choices(setup) for option in options]
+
+
+def choices(setup: Setup) -> Iterator[Row]:
+    pairs = _choice_pairs(setup)
+    runs = [apart(torch_peers.harness_loglikelihoods, setup, "logitd", pairs) for _ in range(3)]
+    theirs, logprobs = apart(torch_peers.harness_loglikelihoods, setup, "hf", pairs)
+    _agree(runs[0][1], logprobs, 2e-3, "lm-evaluation-harness")
+    ours = statistics.median(taken for taken, _ in runs)
+    yield Row("choices, `logitd lm-eval`", ours, "s", "the harness's `hf`, batch 8", theirs, 22)
+    ours = statistics.median(_echo(setup, _choice_prompts(setup))[0] for _ in range(3))
+    yield Row("choices, echo of every token", ours, "s", "the harness's `hf`, batch 8", theirs, 22)
+
+
+def _choice_prompts(setup: Setup) -> list[list[int]]:
+    encode = inputs.tokenizer(setup.model).encode
+    return [encode(context + option).tolist() for context, option in _choice_pairs(setup)]
+
+
+def choices_llama_cpp(setup: Setup) -> Iterator[Row]:
+    from benchmarks import llama_cpp_peer as peer
+
+    prompts = _choice_prompts(setup)
+    runs = [(_echo(setup, prompts), apart(peer.score_with_reuse, setup, prompts)) for _ in range(3)]
+    ours, theirs = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
+    _agree([sum(row) for row in runs[0][0][1]], runs[0][1][1], 2, "llama.cpp, in a prompt's sum")
+    name = "choices, echo of every token"
+    first = apart(peer.echo_call_seconds, setup, "".join(_choice_pairs(setup)[0]))
+    yield Row(name, ours, "s", "llama-cpp-python's echo, first prompt of 93 only", first, 2)
+    yield Row(name, ours, "s", "llama.cpp F16 with prefix reuse, without that echo's sort", theirs)
+
+
+def _perplexity(setup: Setup, length: int, count: int, target: float | None) -> Iterator[Row]:
+    windows = [inputs.passage(setup, number, length + 1) for number in range(count)]
+    ours = [_echo(setup, [window]) for window in windows]
+    theirs = apart(torch_peers.score_windows, setup, windows)
+    _agree(ours[0][1][0], theirs[0][1], 1e-3, "transformers")
+    speed, peer = (length / statistics.median(run[0] for run in runs) for runs in (ours, theirs))
+    name, cost = f"perplexity, windows of {length:,}", machine.cost(setup.model)
+    yield Row(name, speed, "tokens/s", "transformers float32", peer, target)
+    flops = cost.linear_flops + cost.flops_per_position_attended * length / 2
+    yield Row(name, speed, "tokens/s", "the FMA peak", machine.peak_flops(setup.threads) / flops)
+
+
+def perplexity(setup: Setup) -> Iterator[Row]:
+    return _perplexity(setup, 1024, setup.rounds, 1.5)
+
+
+def long_perplexity(setup: Setup) -> Iterator[Row]:
+    return _perplexity(setup, 8000, 1, None)

@@ -1,0 +1,61 @@
+"""transformers and lm-evaluation-harness in float32. Each is meant for a process of its own."""
+
+from typing import Any
+
+from benchmarks.harness import Setup, seconds
+
+FIRST_RESULT = """
+import sys, torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+name, threads, text = sys.argv[1:]
+torch.set_num_threads(int(threads))
+ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+with torch.inference_mode():
+    print(model(ids).logits.log_softmax(-1)[0, :-1].gather(1, ids[0, 1:, None]).tolist())
+"""
+
+
+def harness_loglikelihoods(
+    setup: Setup, backend: str, pairs: list[tuple[str, str]]
+) -> tuple[float, list[float]]:
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.registry import get_model
+
+    options: dict[str, Any]
+    if backend == "hf":
+        import torch
+
+        torch.set_num_threads(setup.threads)
+        options = {"dtype": "float32", "batch_size": 8, "device": "cpu"}
+    else:
+        import logitd._integrations.lm_eval  # noqa: F401 - registers the model
+
+        options = {"backend": "cpu", "threads": setup.threads}
+    model = get_model(backend)(pretrained=setup.model, **options)
+    requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+    results: list[tuple[float, bool]] = []
+    taken = seconds(lambda: results.extend(model.loglikelihood(requests, disable_tqdm=True)))
+    return taken, [logprob for logprob, _ in results]
+
+
+def score_windows(setup: Setup, windows: list[list[int]]) -> list[tuple[float, list[float]]]:
+    """The time and logprobs of each window."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(setup.threads)
+    model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).eval()
+
+    @torch.inference_mode()
+    def score(window: list[int]) -> tuple[float, list[float]]:
+        ids, logprobs = torch.tensor(window), []
+
+        def run() -> None:
+            logits = model(ids[None, :-1], use_cache=False).logits[0]
+            logprobs.extend(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist())
+
+        return seconds(run), logprobs
+
+    score(windows[0][:64])
+    return [score(window) for window in windows]
