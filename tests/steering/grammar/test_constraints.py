@@ -10,7 +10,7 @@ import pytest
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
-from logitd._steering.grammar import Grammars
+from logitd._steering.grammar import Grammars, matcher
 from logitd._text.tokenizer import Tokenizer
 from tests.steering.grammar.walks import accepts, allowed, can_produce, random_walk, spelled
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
@@ -36,6 +36,8 @@ PERSON = {
         PERSON,
         True,
         {"type": "object", "required": ["a"]},
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"properties": {"const": {"type": "array", "uniqueItems": False}}, "required": ["const"]},
         {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
         {
             "type": "array",
@@ -176,6 +178,9 @@ LENIENT = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}
         ("json_schema", {"type": "string", "pattern": "("}, "pattern"),
         ("json_schema", {"$ref": "#/$defs/missing"}, "missing"),
         ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
+        ("json_schema", {"items": {"enum": [1, 2**53 + 1]}}, "`enum` holds an integer beyond"),
+        ("json_schema", {"minimum": 2**53 + 1}, "`minimum` holds an integer beyond"),
+        ("json_schema", {"type": "object", "minProperties": 2}, "`minProperties`"),
         ("json_schema", False, "allows no value"),
         ("json_schema", "{", "does not hold JSON"),
         ("json_schema", {"const": float("nan")}, "not plain JSON"),
@@ -219,7 +224,9 @@ def test_a_failure_midway_is_an_error_and_not_a_stop(grammars, tokenizer):
         go_on()
 
 
-def test_a_grammar_that_grows_ever_slower_is_stopped(grammars, tokenizer):
+def test_a_grammar_that_grows_ever_slower_is_stopped(grammars, tokenizer, monkeypatch):
+    monkeypatch.setattr(matcher, "SECONDS_A_TOKEN", 0.005)
+    monkeypatch.setattr(matcher, "SPARE_SECONDS", 0.1)
     constraint = grammars.grammar('start: s "!"\ns: s s s | s s | /[a-z ]/', "grammar")
 
     def never_finish():
@@ -227,13 +234,12 @@ def test_a_grammar_that_grows_ever_slower_is_stopped(grammars, tokenizer):
             assert EOS not in allowed(constraint, tokenizer)
             constraint.advance(tokenizer.token_bytes.index(b"e"))
 
-    with pytest.raises(RequestError, match=r"after \d+ tokens: it takes over 50 ms"):
+    with pytest.raises(RequestError, match=r"after \d+ tokens: it takes over 5 ms"):
         never_finish()
 
 
 LONG_CHAINS = """
 import sys
-from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._steering.grammar import Grammars
 from logitd._text.tokenizer import Tokenizer
@@ -245,13 +251,10 @@ lark = "start: a0\\na15000: /a/\\n" + "".join(f"a{i}: a{i + 1}\\n" for i in link
 gbnf = "root ::= a0 a15000 ::= [a] " + "".join(f"a{i} ::= a{i + 1} " for i in links)
 definitions = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in links} | {"a15000": {}}
 print(grammars.grammar(lark, "field").forced() == grammars.grammar(gbnf, "field").forced() != [])
-try:
-    grammars.json_schema({"$ref": "#/$defs/a0", "$defs": definitions}, "field")
-except RequestError:
-    print("refused")
+print(grammars.json_schema({"$ref": "#/$defs/a0", "$defs": definitions}, "field").complete)
 """
 
 
 def test_long_chains_of_references_do_not_overflow_the_stack(tiny_model):
     result = subprocess.run([sys.executable, "-c", LONG_CHAINS, tiny_model], capture_output=True)
-    assert (result.returncode, result.stdout.split()) == (0, [b"True", b"refused"]), result.stderr
+    assert (result.returncode, result.stdout.split()) == (0, [b"True", b"False"]), result.stderr

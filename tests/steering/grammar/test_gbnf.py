@@ -149,7 +149,8 @@ def test_strings_are_left_to_the_lexer():
     assert sum(line.startswith("r") and line.endswith("{0,}") for line in lines) == 2
 
 
-def test_a_grammar_too_tangled_to_analyse_keeps_its_language(grammars, tokenizer):
+def test_a_grammar_too_tangled_to_analyse_keeps_its_language(grammars, tokenizer, monkeypatch):
+    monkeypatch.setattr(gbnf.lexemes, "_BUDGET", 20_000)
     text = 'root ::= "(" root ")" | "[" [ab]* "a" ' + "[ab] " * 20 + '"]" | [x]+ "xy"'
     assert not any(line[0] == "T" and "{0,}" in line for line in gbnf.to_lark(text).splitlines())
     constraint = grammars.grammar(text, "grammar")

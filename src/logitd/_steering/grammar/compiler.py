@@ -2,8 +2,9 @@
 
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -46,7 +47,7 @@ def _with_stack(size: int, work: Callable[[], T]) -> T:
 
 
 def _json(text: str) -> str:
-    return f"start: %json {text}"
+    return f"start: %json {schema.serialise(text)}"
 
 
 def _regex(text: str) -> str:
@@ -79,12 +80,8 @@ class Grammars:
     def json_schema(
         self, source: Any, param: str, form: ReplyForm | None = None
     ) -> GrammarConstraint:
-        try:
-            text = schema.serialise(source)
-        except GrammarError as error:
-            raise _refusal(param, str(error)) from None
-        except RecursionError:
-            raise _refusal(param, "it is nested too deeply.") from None
+        with _blaming(param):
+            text = source if isinstance(source, str) else schema.dumps(source)
         return self._constraint(_json, text, param, form)
 
     def json_object(self, param: str, form: ReplyForm | None = None) -> GrammarConstraint:
@@ -113,7 +110,9 @@ class Grammars:
     ) -> GrammarConstraint:
         """`choice` is "auto", "required" or {"name": ...}, which makes exactly one call."""
         assert form.calls, "the prompt was rendered without tools"
-        schemas = chat.argument_schemas(tools)
+        with _blaming("tools"):
+            self._check_size(schema.dumps(tools), "tools")
+            schemas = chat.argument_schemas(tools)
         if not isinstance(choice, str):
             name = choice["name"]
             if name not in schemas:
@@ -121,7 +120,6 @@ class Grammars:
                     f"`tool_choice` names {name!r}, which is not in `tools`.", "tool_choice"
                 )
             schemas, parallel = {name: schemas[name]}, False
-        self._check_size("".join(schemas.values()), "tools")
         text = chat.tool_calls(
             schemas, form.calls, self._vocabulary(), optional=choice == "auto", several=parallel
         )
@@ -152,12 +150,8 @@ class Grammars:
     ) -> GrammarConstraint:
         size = self._check_size(text, param)
         compile_ = self._cached_compile if size <= _LARGEST_CACHED else self._compile
-        try:
+        with _blaming(param):
             return compile_(to_lark, text, param, form.thinking if form else Thinking.OVER).copy()
-        except GrammarError as error:
-            raise _refusal(param, str(error)) from None
-        except RecursionError:
-            raise _refusal(param, "it is nested too deeply.") from None
 
     def _compile(
         self, to_lark: Callable[[str], str], text: str, param: str, thinking: Thinking
@@ -206,3 +200,13 @@ class Grammars:
 
 def _refusal(param: str, reason: str) -> RequestError:
     return RequestError(f"`{param}` cannot be enforced: {reason}", param)
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise _refusal(param, str(error)) from None
+    except RecursionError:
+        raise _refusal(param, "it is nested too deeply.") from None
