@@ -11,7 +11,8 @@ import xxhash
 
 from logitd._protocol.errors import LoadError
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+# Fetching a repository's code does not run it: only --trust-remote-code does.
+_SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 
 
