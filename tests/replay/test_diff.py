@@ -105,6 +105,10 @@ def test_a_failure_and_a_text_without_logprobs_are_compared(diff):
     assert found["differences"][0]["reason"] == "A failed (400 too_long) and B succeeded"
 
 
+def test_a_logprob_that_became_null_differs(diff):
+    assert not diff([ranked(-1.0)], [ranked(None)], "--tolerance", 9)["same"]
+
+
 def test_the_table(cli):
     finished = cli(
         "diff", write("a", [ranked(-1, -2, id="q")]), write("b", [ranked(-3, -2, id="q")])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from logitd._service.base import Route
-from tests.replay.support import LOGITD, batch, jsonl, mixed_lines, scored, write
+from tests.replay.support import LOGITD, batch, jsonl, mixed_lines, scored, started, write
 from tests.support.reference import reference_logprobs
 
 TIMINGS = {"prefix_reuse_tokens", "ttft_ms", "total_ms", "decode_tps"}
@@ -137,6 +137,14 @@ def test_standard_input_may_be_gzip(cli):
         capture_output=True,
     )
     assert piped.stdout.decode() == cli("replay", write("in", lines), "--no-timings").out != ""
+
+
+def test_a_reader_that_leaves_ends_the_run_quietly(cli):
+    with started("replay", write("in", mixed_lines(600)), stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert "pipe" not in process.stderr.read().lower()
+        assert process.wait() == 141
 
 
 def test_an_empty_input_gives_an_empty_output(cli):

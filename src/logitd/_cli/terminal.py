@@ -1,7 +1,9 @@
 """What people see: text that cannot drive their terminal, logs and progress bars."""
 
 import logging
+import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,8 +27,13 @@ def write_json(line: bytes) -> None:
     """
     if sys.stdout.isatty():
         line = _UNSAFE_IN_PAGE.sub(lambda found: f"\\u{ord(found[0]):04x}", line.decode()).encode()
-    sys.stdout.buffer.write(line)
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. End quietly, as other tools do.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
 
 
 def print_heading(text: str) -> None:

@@ -93,6 +93,8 @@ class Comparison:
             shared += 1
         # Past a differing token the histories differ, so the logprobs say nothing.
         largest = self._measure(place, a.logprobs[:shared], b.logprobs[:shared])
+        if a.logprobs[:shared].count(None) != b.logprobs[:shared].count(None):
+            yield "a logprob is null in only one"
         if largest > self.tolerance:
             yield f"a logprob changed by {largest:.3g}"
         pairs = zip(a.alternatives[:shared], b.alternatives[:shared], strict=False)

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import stat
-import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -141,7 +140,7 @@ class Source:
 
     def _open_original(self) -> io.BufferedReader:
         if self.path == STANDARD_STREAM:
-            return open(sys.stdin.fileno(), "rb", closefd=False)
+            return open(0, "rb", closefd=False)
         return open(self.path, "rb")
 
     @contextmanager
