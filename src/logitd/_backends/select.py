@@ -8,11 +8,10 @@ from pathlib import Path
 from logitd._backends.base import Backend
 from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._backends.cpu.backend import CpuBackend
-from logitd._protocol.errors import LoadError
+from logitd._protocol.errors import LoadError, missing_extra
 
 _BACKENDS = ("auto", "cpu", "torch")
 _MAX_THREADS = 1024
-_INSTALL_TORCH = 'Install it with: pip install ".[torch]" (in a clone of logitd).'
 _GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 _log = logging.getLogger("logitd")
@@ -44,7 +43,7 @@ def open_backend(
             if backend == "cpu":
                 raise LoadError(f"{refusal}Try --backend torch.") from error
     if not _torch_is_installed():
-        raise LoadError(f"{refusal}The torch backend needs the torch extra. {_INSTALL_TORCH}")
+        raise missing_extra(f"{refusal}The torch backend", "torch")
     if refusal:
         _log.info("%sUsing the torch backend.", refusal)
 

@@ -6,16 +6,13 @@ import sys
 
 import typer
 
-from logitd._protocol.errors import LoadError, LogitdError
+from logitd._protocol.errors import LoadError, LogitdError, missing_extra
 
 
 def lm_eval(ctx: typer.Context) -> None:
     """Run lm-evaluation-harness, with `--model logitd` registered."""
     if importlib.util.find_spec("lm_eval") is None:
-        raise LoadError(
-            'This needs the lm-eval extra. Install it with: pip install ".[lm-eval]" '
-            "(in a clone of logitd)."
-        )
+        raise missing_extra("This command", "lm-eval")
     from lm_eval.__main__ import cli_evaluate
 
     import logitd._integrations.lm_eval  # noqa: F401 - registers the model

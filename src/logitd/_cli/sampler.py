@@ -14,7 +14,7 @@ import typer
 from logitd._cli.main import new_app
 from logitd._cli.options import with_options
 from logitd._cli.terminal import printable, say
-from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.errors import LoadError, RequestError, missing_extra
 from logitd._service.base import Json, Route, Service
 from logitd._service.options import Options
 from logitd._steering.program import Next, Op
@@ -47,7 +47,7 @@ def build(
     if output.exists() and output.samefile(source):
         raise LoadError(f"The output would overwrite {source}.")
     if not importlib.util.find_spec("ziglang"):
-        raise LoadError("Building needs a C compiler. Get it with: pip install 'logitd[ziglang]'")
+        raise missing_extra("Building a sampler", "ziglang")
     # An absolute path cannot be taken for a flag.
     files = ["-I", str(INCLUDE), str(source.absolute()), "-o", str(output.absolute())]
     compiler = subprocess.run(

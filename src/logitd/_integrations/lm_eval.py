@@ -66,13 +66,10 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         self._service = open_service(options)
         self.close = weakref.finalize(self, self._service.close)
 
-        checkpoint = Checkpoint.resolve(options.model, options.revision)
-        folder = checkpoint.folder
-        # The folder of a hub model holds no code, so trusted code has to come from the hub.
-        source = checkpoint.name if options.trust_remote_code and checkpoint.commit else folder
-        how = {"revision": checkpoint.commit, "trust_remote_code": options.trust_remote_code}
+        folder = Checkpoint.resolve(options.model, options.revision).folder
+        how = {"trust_remote_code": options.trust_remote_code}
         bos = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
-        self.tokenizer = AutoTokenizer.from_pretrained(source, **how, **bos)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, **how, **bos)
         self._add_bos_token = add_bos_token
         choices = prefix_token_id, self.tokenizer.bos_token_id, self.eot_token_id
         self._prefix_token_id: int = next((token for token in choices if token is not None), 0)
@@ -82,7 +79,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         assert context is not None
         if max_length is not None and not (type(max_length) is int and 0 < max_length <= context):
             raise LoadError(f"max_length should be from 1 to {context}, not {max_length!r}.")
-        config = AutoConfig.from_pretrained(source, **how)
+        config = AutoConfig.from_pretrained(folder, **how)
         self.max_length = max_length or min(
             conventions.resolve_max_length(config, self.tokenizer), context
         )

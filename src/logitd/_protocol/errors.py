@@ -36,6 +36,14 @@ class RequestError(LogitdError):
         return _TYPES.get(self.status, "invalid_request_error")
 
 
+def missing_extra(need: str, extra: str) -> LoadError:
+    # logitd is on no package index, where its name could fetch somebody else's package.
+    return LoadError(
+        f'{need} needs the {extra} extra. Install it with: pip install ".[{extra}]" '
+        "(in a clone of logitd)."
+    )
+
+
 def error_body(error: RequestError) -> dict[str, Any]:
     return {
         "error": {

@@ -95,7 +95,7 @@ def test_build_says_what_is_wrong(logitd_sampler, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["broken.c"]
 
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install 'logitd[ziglang]'" in logitd_sampler("build", source)[2]
+    assert 'pip install ".[ziglang]"' in logitd_sampler("build", source)[2]
 
 
 def test_the_manuals_program_does_what_it_says(lm, tmp_path):

@@ -47,15 +47,12 @@ def load_model(
     if method and not _knows(method):
         raise _cannot_dequantise(checkpoint, method, "it does not know the method.")
     _ = checkpoint.weight_files  # Fetches them.
-    # The folder of a hub model holds no code, so trusted code has to come from the hub.
-    from_hub = trust_remote_code and checkpoint.commit
     # With accelerate, weights go straight to a GPU and need no room in main memory.
     direct = device.type != "cpu" and importlib.util.find_spec("accelerate") is not None
     try:
         with quiet_transformers():
             model, report = AutoModelForCausalLM.from_pretrained(
-                checkpoint.name if from_hub else str(checkpoint.folder),
-                revision=checkpoint.commit,
+                str(checkpoint.folder),
                 dtype=_DTYPES.get(dtype or "", torch.float32 if device.type == "cpu" else "auto"),
                 device_map={"": device} if direct else None,
                 # Other implementations drop soft caps and sinks in some families.
