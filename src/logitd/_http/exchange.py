@@ -24,6 +24,10 @@ _THREADS = 16
 _PIECE_BYTES = 1 << 20
 # A stream that was not read for this long may have much to render.
 _BACKLOG_SECONDS = 0.25
+# The model sweeps the processor's caches between tokens, which makes each wake-up dear. So after
+# a write, tokens gather for one frame. If none follows them, they are sent a little later.
+_FRAME_SECONDS = 0.04
+_LINGER_SECONDS = 0.1
 
 _JSON = [(b"content-type", b"application/json")]
 _EVENTS = [
@@ -62,6 +66,7 @@ class _Follower:
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
         self._told = False
+        self._quiet_until = 0.0
         # The body has been read, so the next message can only be the disconnect.
         self._departure = asyncio.ensure_future(receive())
 
@@ -78,7 +83,7 @@ class _Follower:
 
     def _wake(self) -> None:
         """Runs on the engine's thread, which should pay for one wake-up at most, and never fail."""
-        if not self._told:
+        if not self._told and (time.monotonic() >= self._quiet_until or self._call.finished):
             self._told = True
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._news.set)
@@ -95,6 +100,15 @@ class _Follower:
         self._news.clear()
         self._told = False
         self.check()
+
+    async def next_frame(self) -> None:
+        self._quiet_until = time.monotonic() + _FRAME_SECONDS
+        timer = self._loop.call_later(_LINGER_SECONDS, self._news.set)
+        try:
+            await self.news()
+        finally:
+            self._quiet_until = 0.0
+            timer.cancel()
 
 
 class Exchange(Response):
@@ -157,10 +171,10 @@ class Exchange(Response):
     async def _send_events(self, call: Call[Json], follower: _Follower, light: bool) -> None:
         """The headers wait for the first chunk, so that an early failure has its own status."""
         read_at = time.monotonic()
-        finished = False
+        events = b""
         while True:
-            if not (finished or call.finished):
-                await follower.news()
+            if not call.finished:
+                await (follower.next_frame() if events else follower.news())
             finished = call.finished
             previous, read_at = read_at, time.monotonic()
             # Handing one token to a thread costs more than rendering it.
