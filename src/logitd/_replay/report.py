@@ -65,7 +65,7 @@ def _page(model: str, total: Tally, documents: Sequence[ScoredDocument]) -> Iter
     yield f"{_HEAD}<title>Perplexity under {escape(model)}</title>\n<style>\n{style}</style>\n"
     yield f'<header>\n<h1>Perplexity</h1>\n<p class="faint">{escape(model)}</p>\n'
     yield _figures(total)
-    yield f'<p class="legend">Model’s probability{_LEGEND}'
+    yield f'<p class="legend">Probability{_LEGEND}'
     yield "<span>Point at a token to see its alternatives.</span></p>\n</header>\n<main>\n"
     for document in documents:
         yield f"<section>\n<h2>{escape(document.name)}</h2>\n"
@@ -127,10 +127,12 @@ def _spans(document: ScoredDocument, names: Mapping[int, str]) -> Iterator[str]:
         alternatives = escape("\n".join(lines))
         text = decode(document.spellings[token])
         kind = "token breaks" if text.startswith("\n") else "token"
+        # As in the playground, a word's leading space stays outside the shade.
+        space = " " if text.startswith(" ") and text[1:2].strip() else ""
         # A browser would read a bare carriage return as a second line break.
-        shown = escape(text).replace("\r", "&#13;").replace("\0", "␀")
+        shown = escape(text.removeprefix(space)).replace("\r", "&#13;").replace("\0", "␀")
         yield (
-            f'<span class="{kind}" style="--bits:{_bits(logprob):.2f}" '
+            f'{space}<span class="{kind}" style="--bits:{_bits(logprob):.2f}" '
             f'data-top="{alternatives}">{shown}</span>'
         )
 

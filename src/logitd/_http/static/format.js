@@ -31,11 +31,16 @@ export function spelled(name) {
 
 export const tokenName = (name) => element("span", { class: "name" }, spelled(name));
 
-/** A piece of running text, shaded by its surprisal. */
+/**
+ * A piece of running text, shaded by its surprisal, as `[space, span]`. A word's leading space
+ * stays outside the span, where a line can break without leaving a sliver of shade behind.
+ */
 export function shaded(text, logprob) {
-  const span = element("span", { class: text.startsWith("\n") ? "token breaks" : "token" }, text);
+  const space = /^ \S/.test(text) ? " " : "";
+  const kind = text.startsWith("\n") ? "token breaks" : "token";
+  const span = element("span", { class: kind }, text.slice(space.length));
   span.style.setProperty("--bits", bits(logprob ?? 0).toFixed(2));
-  return span;
+  return [space, span];
 }
 
 /** A percentage and its bar. */

@@ -5,7 +5,7 @@ import { STOPPED } from "./panel.js";
 import { ALTERNATIVES, tokensOf } from "./tokens.js";
 
 const ENDINGS = {
-  stop: "ended by itself",
+  stop: "finished",
   length: "cut at max_tokens",
   content_filter: "cut by the content filter",
 };

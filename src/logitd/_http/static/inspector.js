@@ -2,10 +2,9 @@
 
 import { element, table } from "./dom.js";
 import { noShare, percent, share, spelled, tokenName } from "./format.js";
-import { ALTERNATIVES, likeliest, rankOf } from "./tokens.js";
+import { ALTERNATIVES, isWhole, likeliest, rankOf } from "./tokens.js";
 
 const ORDINALS = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth"];
-const ROUNDING = 1e-5;
 
 /** The start of a sentence: where the token stood with the model. */
 export function standing(token) {
@@ -23,23 +22,17 @@ export function favourite(token) {
   return [tokenName(name), ` (${percent(Math.exp(token.top.get(name)))})`];
 }
 
-/** The probability that is left for tokens outside `top`. */
-export function remainder({ top }) {
-  const rest = [...top.values()].reduce((left, logprob) => left - Math.exp(logprob), 1);
-  return rest < ROUNDING ? 0 : rest;
-}
-
 /**
  * A column is `{heading, kind, cell(name), rest(names)}`, where `rest` fills the last row.
  * This one shows a distribution, with the word `absent` for a token that it does not list.
  */
 export function shareColumn(heading, distribution, absent) {
   const { top } = distribution;
-  const rest = remainder(distribution);
+  const rest = [...top.values()].reduce((left, logprob) => left - Math.exp(logprob), 1);
   return {
     heading,
     cell: (name) => (top.has(name) ? share(Math.exp(top.get(name))) : noShare(absent)),
-    rest: () => (rest ? share(rest) : noShare(absent)),
+    rest: () => (isWhole(distribution) ? noShare(absent) : share(Math.max(rest, Number.EPSILON))),
   };
 }
 

@@ -4,7 +4,14 @@ import { Failure } from "./api.js";
 import { element } from "./dom.js";
 import { SNIPPETS } from "./snippets.js";
 
+/** The reason on a signal that the user stopped, as against one that a newer run replaced. */
+export const STOPPED = new DOMException("Stopped.", "AbortError");
+
+const randomSeed = () => Math.floor(Math.random() * 100_000);
+
 export class Panel {
+  /** The request behind what is on show, until the form is edited. */
+  sent = null;
   #section;
   #error = element("p", { class: "error card", role: "alert", hidden: "" });
   #waiting = element("p", { class: "faint", hidden: "" }, "Waiting for the model…");
@@ -25,7 +32,10 @@ export class Panel {
       this.run(async (signal) => {
         this.#result.hidden = true;
         this.#waiting.hidden = false;
-        await show(await request({ fresh: true }), signal);
+        const latest = await request();
+        signal.throwIfAborted();
+        this.sent = latest;
+        await show(latest, signal);
       });
     });
     this.form.addEventListener("keydown", (event) => {
@@ -105,7 +115,7 @@ export class Panel {
       const button = element("button", { type: "button", class: "link", "aria-label": label }, name);
       button.addEventListener("click", async () => {
         try {
-          preview.textContent = write(await request({ fresh: false }));
+          preview.textContent = write(this.sent ?? (await request()));
           preview.hidden = false;
           status.textContent = await copy(preview);
         } catch (error) {
@@ -116,6 +126,7 @@ export class Panel {
     });
     for (const change of ["input", "submit"]) {
       this.form.addEventListener(change, () => {
+        this.sent = null;
         preview.hidden = true;
         status.textContent = "";
       });
@@ -123,11 +134,6 @@ export class Panel {
     return element("div", { class: "copy actions" }, "Copy as", ...buttons, status, preview);
   }
 }
-
-/** The reason on a signal that the user stopped, as against one that a newer run replaced. */
-export const STOPPED = new DOMException("Stopped.", "AbortError");
-
-const randomSeed = () => Math.floor(Math.random() * 100_000);
 
 async function copy(preview) {
   try {

@@ -11,7 +11,7 @@ function legend() {
   const samples = SCALE.map((odds) =>
     element("span", { class: `token one-in-${odds}` }, `${100 / odds}%`),
   );
-  return element("span", { class: "legend" }, "Model’s probability", ...samples);
+  return element("span", { class: "legend" }, "Probability", ...samples);
 }
 
 export class Passage {
@@ -54,14 +54,14 @@ export class Passage {
 
   append(tokens) {
     for (const token of tokens) {
-      const span = shaded(this.#decode(token.name), token.logprob);
+      const [space, span] = shaded(this.#decode(token.name), token.logprob);
       const chance = token.logprob === null ? "not scored" : percent(Math.exp(token.logprob));
       span.id = `token-${serial++}`;
       span.setAttribute("role", "option");
       span.setAttribute("aria-label", `${spelled(token.name)}, ${chance}`);
       this.tokens.push(token);
       this.#spans.push(span);
-      this.#text.append(span);
+      this.#text.append(space, span);
     }
   }
 

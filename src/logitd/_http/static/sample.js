@@ -3,10 +3,10 @@
 import { COMPLETIONS, Failure, send } from "./api.js";
 import { counted, listed, percent, whole } from "./format.js";
 import { generate, generationRequest, openingOf } from "./generation.js";
-import { Inspector, remainder, shareColumn, standing } from "./inspector.js";
+import { Inspector, shareColumn, standing } from "./inspector.js";
 import { Panel } from "./panel.js";
 import { Passage } from "./passage.js";
-import { ALTERNATIVES, likeliest, rankOf, tokensOf } from "./tokens.js";
+import { ALTERNATIVES, isWhole, likeliest, rankOf, tokensOf } from "./tokens.js";
 
 // The settings that reshape a distribution, in the server's order, and the values that do nothing.
 const NEUTRAL = { top_k: 0, top_p: 1, min_p: 0, temperature: 1 };
@@ -17,11 +17,10 @@ const panel = new Panel("sampling", { request, show, result: [passage.node, insp
 
 /** What is on show: `{opening, promptIds, ids, request}`, the last being the latest one sent. */
 let reply = null;
-let edited = false;
 let counting = new AbortController();
 
 export function openSample() {
-  panel.form.addEventListener("input", () => (edited = true));
+  panel.fields.n.addEventListener("change", () => passage.select(passage.selected));
   panel.submit();
 }
 
@@ -30,23 +29,23 @@ function settings() {
   return { ...given, seed: panel.seed(), return_token_ids: true };
 }
 
-function request({ fresh }) {
-  if (!fresh && !edited && reply) return reply.request;
+function request() {
   return generationRequest(panel.fields.prompt.value, panel.fields.chat.checked, settings());
 }
 
 async function show(request, signal) {
   restart({ opening: openingOf(request), promptIds: null, ids: [], request }, []);
   if (!(await extend(signal))) return;
+  // The best lesson is a draw that passed over the favourite, where the settings cut others.
   const isUpset = (token) => rankOf(token, token.name) > 1;
-  const isInstructive = (token) => isUpset(token) && token.processed?.top.size < ALTERNATIVES;
+  const isInstructive = (token) => isUpset(token) && token.processed && isWhole(token.processed);
   const instructive = passage.tokens.findIndex(isInstructive);
   passage.suggest(instructive < 0 ? passage.tokens.findIndex(isUpset) : instructive);
 }
 
 function restart(next, tokens) {
   reply = next;
-  edited = false;
+  panel.sent = reply.request;
   counting.abort();
   inspector.clear();
   passage.reset(reply.opening);
@@ -132,7 +131,7 @@ function story(token) {
   const applied = Object.entries(shaping(token)).map((setting) => setting.join(" "));
   const luck = likeliest(token) === token.name ? "The draw" : "By chance, the draw";
   if (!applied.length) return `No setting changed that. ${luck} fell on it.`;
-  const left = remainder(processed) ? null : processed.top.size;
+  const left = isWhole(processed) ? processed.top.size : null;
   if (left === 1) return `After ${listed(applied)} it was the only token left.`;
   const chance = percent(Math.exp(processed.logprob));
   const among = left ? ` among the ${left} tokens left` : "";

@@ -100,11 +100,11 @@ function ranking() {
 
 function candidate(choice, index) {
   const decode = textDecoder();
-  const pieces = choice.tokens.map((name, place) => {
+  const pieces = choice.tokens.flatMap((name, place) => {
     const logprob = choice.token_logprobs[place];
-    const span = shaded(decode(name), logprob);
+    const [space, span] = shaded(decode(name), logprob);
     span.title = percent(Math.exp(logprob));
-    return span;
+    return [space, span];
   });
   return element(
     "tr",

@@ -4,10 +4,10 @@ import { Failure } from "./api.js";
 import { element } from "./dom.js";
 import { counted, percent } from "./format.js";
 import { generate, generationRequest, openingOf } from "./generation.js";
-import { Inspector, favourite, remainder, shareColumn, standing } from "./inspector.js";
+import { Inspector, favourite, shareColumn, standing } from "./inspector.js";
 import { Panel } from "./panel.js";
 import { Passage } from "./passage.js";
-import { likeliest } from "./tokens.js";
+import { ALTERNATIVES, isWhole, likeliest, rankOf } from "./tokens.js";
 
 const NOUNS = {
   json_schema: "the schema",
@@ -27,7 +27,6 @@ const panel = new Panel("steering", {
 
 /** The request whose reply is on show. */
 let shown = null;
-let edited = false;
 
 export function openSteer() {
   const { kind } = panel.fields;
@@ -37,13 +36,11 @@ export function openSteer() {
     }
   };
   kind.addEventListener("change", showFields);
-  panel.form.addEventListener("input", () => (edited = true));
   showFields();
   panel.submit();
 }
 
-async function request({ fresh }) {
-  if (!fresh && !edited && shown) return shown;
+async function request() {
   const { prompt, chat } = panel.fields;
   const settings = { ...panel.numbers("temperature", "max_tokens"), seed: panel.seed() };
   return generationRequest(prompt.value, chat.checked, { ...settings, ...(await steering()) });
@@ -83,9 +80,7 @@ const isOverruled = (token) =>
   token.processed !== undefined && likeliest(token.processed) !== likeliest(token);
 
 async function show(request, signal) {
-  signal.throwIfAborted();
   shown = request;
-  edited = false;
   const isProgram = kindOf(request) === "sampler_wasm";
   passage.reset(openingOf(request), { monospace: kindOf(request) === "json_schema" });
   inspector.clear();
@@ -103,7 +98,9 @@ async function show(request, signal) {
   tokens.forEach((token, index) => isOverruled(token) && passage.mark(index, "overruled"));
   const overruled = `${tokens.filter(isOverruled).length} overruled`;
   passage.summarise([counted(tokens.length, "token"), overruled, ending].join(" · "));
-  passage.suggest(tokens.findIndex(isOverruled));
+  // The plainest case is one where both the loser and the winner are in the model's own list.
+  const isPlain = (token) => isOverruled(token) && rankOf(token, token.name) <= ALTERNATIVES;
+  passage.suggest(tokens.findIndex(tokens.some(isPlain) ? isPlain : isOverruled));
 }
 
 function showOutput({ sampler_logs: log, sampler_result: result }) {
@@ -122,18 +119,19 @@ function details(token) {
   const why = standing(token);
   const columns = [shareColumn("Model’s probability", token, "lower")];
   if (processed) {
-    // A grammar only removes tokens. A program can also push one off the list, and so does greed.
-    const isSure = !isGreedy && (kind !== "sampler_wasm" || !remainder(processed));
+    // A grammar only removes tokens, but a program can also push one off the end of the list.
+    // Temperature 0 leaves one token, whatever else was allowed.
+    const isSure = !isGreedy && (kind !== "sampler_wasm" || isWhole(processed));
     const absent = isSure ? "ruled out" : isGreedy ? "0%" : "lower";
     const heading = `After ${NOUNS[kind]}${shown.body.temperature === 1 ? "" : " and temperature"}`;
     columns.push(shareColumn(heading, processed, absent));
     const chance = percent(Math.exp(processed.logprob));
     if (isOverruled(token)) {
       why.push("The model wanted ", ...favourite(token), `, but ${NOUNS[kind]} overruled it.`);
+      why.push(` This token then had ${chance}.`);
     } else {
-      why.push(`The model’s first choice still led after ${NOUNS[kind]}.`);
+      why.push(`The first choice was not overruled. This token had ${chance} in the draw.`);
     }
-    why.push(` This token then had ${chance}.`);
   }
   const hint = "The arrow keys move through the reply. ␣ is a space.";
   return { why, columns, tag: "chosen", hint };

@@ -25,6 +25,9 @@ export function tokensOf({ logprobs }) {
 
 export const likeliest = ({ top }) => top.keys().next().value;
 
+/** Whether `top` lists every token that had any chance. */
+export const isWhole = ({ top }) => top.size < ALTERNATIVES;
+
 /** 1 for the likeliest token. Past `ALTERNATIVES` it only says that the token is further down. */
 export const rankOf = ({ top }, name) => [...top.keys()].indexOf(name) + 1;
 
