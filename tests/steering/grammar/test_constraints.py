@@ -11,6 +11,7 @@ import pytest
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._steering.grammar import Grammars, matcher
+from logitd._text.forms import ReplyForm, Thinking
 from logitd._text.tokenizer import Tokenizer
 from tests.steering.grammar.walks import accepts, allowed, can_produce, random_walk, spelled
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
@@ -111,6 +112,11 @@ def test_forced_text_takes_the_tokenizers_spelling(tmp_path, write):
     assert constraint.exhausted
 
 
+def test_lark_forces_text_too(grammars, tokenizer):
+    constraint = grammars.grammar('start: "The keeper" " counted." /[xy]/', "grammar")
+    assert constraint.forced() == tokenizer.encode_fragment("The keeper counted.").tolist()
+
+
 def test_forced_text_that_names_a_special_token_is_spelled_out(grammars, tokenizer):
     forced = grammars.choice(["a<|im_end|>b"], "choice").forced()
     assert spelled(tokenizer, forced) == "a<|im_end|>b"
@@ -139,9 +145,11 @@ def test_allowed_logprobs_are_untouched_and_ids_without_text_are_masked(tokenize
 @pytest.mark.parametrize("seed", range(8))
 def test_retreating_gives_the_state_of_a_fresh_walk(grammars, tokenizer, seed):
     rng = random.Random(seed)
-    start = (
-        grammars.json_schema(PERSON, "p") if seed % 2 else grammars.regex("(ab|[a-e]x){1,3}", "p")
-    )
+    start = [
+        grammars.json_schema(PERSON, "p"),
+        grammars.regex("(ab|[a-e]x){1,3}", "p"),
+        grammars.grammar('start: ("the keeper" | "sea" <|im_start|> /[a-c]+/ "."){2}', "p"),
+    ][seed % 3]
     constraint, tokens = start.copy(), []
     for _ in range(150):
         if tokens and (tokens[-1] == EOS or rng.random() < 0.15):
@@ -236,6 +244,22 @@ def test_a_grammar_that_grows_ever_slower_is_stopped(grammars, tokenizer, monkey
 
     with pytest.raises(RequestError, match=r"after \d+ tokens: it takes over 5 ms"):
         never_finish()
+
+
+@pytest.mark.parametrize("thinking", [Thinking.OVER, Thinking.POSSIBLE])
+@pytest.mark.parametrize("before", ["", "/[xy]/ <|im_start|>"])
+def test_a_greedy_terminal_that_forces_text_without_end_is_stopped(
+    grammars, tokenizer, before, thinking
+):
+    text = f'%llguidance {{"no_forcing": false}}\nstart: {before} /(ab)+/ "ab"'
+
+    def walk():
+        constraint = grammars.grammar(text, "grammar", ReplyForm(thinking))
+        constraint.advance(tokenizer.token_bytes.index(b"x"))
+        constraint.forced()
+
+    with pytest.raises(RequestError, match=r"forces more than|takes over"):
+        walk()
 
 
 LONG_CHAINS = """

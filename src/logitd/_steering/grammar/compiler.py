@@ -13,13 +13,13 @@ from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import MIB, Limits
 from logitd._steering.grammar import chat, gbnf, lark, schema
 from logitd._steering.grammar.errors import GrammarError, explain
-from logitd._steering.grammar.matcher import GrammarConstraint
+from logitd._steering.grammar.matcher import GrammarConstraint, ScoutedConstraint
 from logitd._steering.grammar.vocabulary import Vocabulary
 from logitd._text.forms import ReplyForm, Thinking
 from logitd._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ _CACHED_GRAMMARS = 64
 _LARGEST_CACHED = 128 << 10
 _STACK_PER_CHARACTER = 4096
 _LARGEST_STACK_MIB = 512
+_NO_FORCING = '\n%llguidance {"no_forcing": true}'
 _stack_size_lock = threading.Lock()
 
 
@@ -56,11 +57,6 @@ def _regex(text: str) -> str:
 
 def _choice(text: str) -> str:
     return "start: CHOICE\nCHOICE: " + " | ".join(map(lark.string, json.loads(text)))
-
-
-def _gbnf_or_lark(text: str) -> str:
-    text = text.removeprefix("\ufeff")
-    return gbnf.to_lark(text) if gbnf.is_gbnf(text) else lark.checked(text)
 
 
 class Grammars:
@@ -99,7 +95,9 @@ class Grammars:
 
     def grammar(self, text: str, param: str, form: ReplyForm | None = None) -> GrammarConstraint:
         """GBNF if the first rule is defined with `::=`, and otherwise Lark."""
-        return self._constraint(_gbnf_or_lark, text, param, form)
+        text = text.removeprefix("\ufeff")
+        to_lark = gbnf.to_lark if gbnf.is_gbnf(text) else lark.checked
+        return self._constraint(to_lark, text, param, form)
 
     def tool_calls(
         self,
@@ -156,27 +154,21 @@ class Grammars:
     def _compile(
         self, to_lark: Callable[[str], str], text: str, param: str, thinking: Thinking
     ) -> GrammarConstraint:
-        from llguidance import LLMatcher, LLParserLimits
-
         vocabulary = self._vocabulary()
         answer = to_lark(text)
-        parts = [{"name": "answer", "lark_grammar": answer}]
+        users_lark = to_lark is lark.checked
+        parts = {"answer": answer}
         if thinking in (Thinking.POSSIBLE, Thinking.OPEN):
             self._constraint(to_lark, text, param, None)  # Fails now, not after the reasoning.
-            parts.insert(0, {"lark_grammar": chat.after_reasoning(thinking, vocabulary)})
+            parts = {"reply": chat.after_reasoning(thinking, vocabulary)} | parts
 
         def build() -> GrammarConstraint:
-            matcher = LLMatcher(
-                self._tables[1],
-                json.dumps({"grammars": parts}),
-                log_level=0,
-                limits=LLParserLimits(verbose_errors=False),
-            )
-            if matcher.is_error():
-                raise GrammarError(explain(matcher.get_error(), quote=to_lark is _gbnf_or_lark))
-            if warnings := matcher.get_grammar_warnings():
-                raise GrammarError(explain(warnings[0]))
-            constraint = GrammarConstraint(matcher, vocabulary, param)
+            matcher = self._matcher(parts, quote=users_lark)
+            if users_lark:
+                scout = self._matcher({name: part + _NO_FORCING for name, part in parts.items()})
+                constraint: GrammarConstraint = ScoutedConstraint(matcher, scout, vocabulary, param)
+            else:
+                constraint = GrammarConstraint(matcher, vocabulary, param)
             constraint.prepare()
             return constraint
 
@@ -184,6 +176,23 @@ class Grammars:
         # overflow an ordinary stack and kill the process.
         stack_mib = min(16 + len(answer) * _STACK_PER_CHARACTER // MIB, _LARGEST_STACK_MIB)
         return _with_stack(stack_mib * MIB, build)
+
+    def _matcher(self, parts: Mapping[str, str], quote: bool = False) -> "LLMatcher":
+        """From Lark grammars by name. The first is the top one."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        grammars = [{"name": name, "lark_grammar": text} for name, text in parts.items()]
+        matcher = LLMatcher(
+            self._tables[1],
+            json.dumps({"grammars": grammars}),
+            log_level=0,
+            limits=LLParserLimits(verbose_errors=False),
+        )
+        if matcher.is_error():
+            raise GrammarError(explain(matcher.get_error(), quote=quote))
+        if warnings := matcher.get_grammar_warnings():
+            raise GrammarError(explain(warnings[0]))
+        return matcher
 
     def _vocabulary(self) -> Vocabulary:
         with self._setup_lock:

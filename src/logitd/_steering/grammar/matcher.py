@@ -24,6 +24,8 @@ MAX_FORCED_TOKENS = 8192
 SECONDS_A_TOKEN = 0.05
 SPARE_SECONDS = 1.0
 
+_FORCES_TOO_MUCH = f"it forces more than {MAX_FORCED_TOKENS:,} tokens in a row."
+
 T = TypeVar("T")
 
 
@@ -99,7 +101,7 @@ class GrammarConstraint:
         count -= len(self._ends_at) - len(kept)
         self._ends_at = kept
         if count:
-            self._call(self._matcher.rollback, count)
+            self._roll_back(count)
             self._forced = self._mask = None
 
     def copy(self) -> Self:
@@ -107,13 +109,16 @@ class GrammarConstraint:
         twin._matcher = self._matcher.deep_copy()
         return twin
 
+    def _roll_back(self, count: int) -> None:
+        self._call(self._matcher.rollback, count)
+
     def _forced_run(self) -> list[int]:
         """Kept until used up: asking again would tokenise the rest of the run at every step."""
         if self._forced is None:
             stopped = self._matcher.is_stopped()
             self._forced = [] if stopped else self._call(self._matcher.compute_ff_tokens)
             if len(self._forced) > MAX_FORCED_TOKENS:
-                raise self._failure(f"it forces more than {MAX_FORCED_TOKENS:,} tokens in a row.")
+                raise self._failure(_FORCES_TOO_MUCH)
         return self._forced
 
     def _allowed(self) -> NDArray[np.int32]:
@@ -126,8 +131,8 @@ class GrammarConstraint:
         started = time.thread_time()
         result = method(*args)
         self._overtime += time.thread_time() - started
-        if self._matcher.is_error():
-            raise self._failure(explain(self._matcher.get_error()))
+        if error := self._error():
+            raise self._failure(explain(error))
         if self._overtime > SPARE_SECONDS:
             raise self._failure(
                 f"it takes over {SECONDS_A_TOKEN * 1000:.0f} ms a token. The usual cause is a "
@@ -135,6 +140,65 @@ class GrammarConstraint:
             )
         return result
 
+    def _error(self) -> str:
+        return self._matcher.get_error()
+
     def _failure(self, reason: str) -> RequestError:
         when = f" after {self._length:,} tokens" if self._length else ""
         return RequestError(f"`{self.param}` cannot be enforced{when}: {reason}", self.param)
+
+
+class ScoutedConstraint(GrammarConstraint):
+    """For a user's Lark, in which a greedy terminal can force text without end: `/a+/ "a"`.
+
+    llguidance would follow that run until memory ran out. So a scout, the same grammar with
+    forcing off, first walks each run by its masks to see that it ends.
+    """
+
+    def __init__(
+        self, matcher: "LLMatcher", scout: "LLMatcher", vocabulary: Vocabulary, param: str
+    ) -> None:
+        super().__init__(matcher, vocabulary, param)
+        self._scout = scout
+
+    def advance(self, token: int) -> None:
+        super().advance(token)
+        if token not in self._vocabulary.ends:
+            self._call(self._scout.consume_token, token)
+
+    def _roll_back(self, count: int) -> None:
+        super()._roll_back(count)
+        self._call(self._scout.rollback, count)
+
+    def copy(self) -> Self:
+        twin = super().copy()
+        twin._scout = self._scout.deep_copy()
+        return twin
+
+    def _forced_run(self) -> list[int]:
+        if self._forced is None:
+            walked = 0
+            while (token := self._only_way_on()) is not None:
+                self._call(self._scout.consume_token, token)
+                walked += 1
+                if walked > MAX_FORCED_TOKENS:
+                    raise self._failure(_FORCES_TOO_MUCH)
+            self._call(self._scout.rollback, walked)
+        return super()._forced_run()
+
+    def _only_way_on(self) -> int | None:
+        """The longest token that the scout allows, if it starts with each of the others."""
+        if self._scout.is_accepting():
+            return None
+        mask = np.frombuffer(self._call(self._scout.compute_bitmask), np.uint8)
+        occupied = np.flatnonzero(mask)
+        if len(occupied) > 2 * self._vocabulary.longest:  # Two tokens can have the same bytes.
+            return None
+        rows, bits = np.nonzero(np.unpackbits(mask[occupied, None], axis=1, bitorder="little"))
+        allowed: list[int] = (occupied[rows] * 8 + bits).tolist()
+        table = self._vocabulary.tokens
+        longest = max(allowed, key=lambda token: len(table[token]))
+        return longest if all(table[longest].startswith(table[t]) for t in allowed) else None
+
+    def _error(self) -> str:
+        return super()._error() or self._scout.get_error()

@@ -21,6 +21,7 @@ class Vocabulary:
         self.size = vocab_size
         table = tokenizer.token_bytes[:vocab_size] + [b""] * (vocab_size - tokenizer.size)
         self.tokens = [b"" if _MARKER in data else data for data in table]
+        self.longest = max(map(len, self.tokens))
         self.ends = frozenset(token for token in tokenizer.eos_ids if token < vocab_size)
         self._special = frozenset(t for t in tokenizer.special_ids | self.ends if t < vocab_size)
         self.special_token_ids = sorted(self._special)
