@@ -112,6 +112,11 @@ def test_forced_text_takes_the_tokenizers_spelling(tmp_path, write):
     assert constraint.exhausted
 
 
+def test_a_wildcard_token_cannot_end_the_text_early(grammars, tokenizer):
+    tokens = allowed(grammars.grammar('start: <[*]> "b"', "grammar"), tokenizer)
+    assert (1 in tokens, EOS in tokens) == (True, False)
+
+
 def test_lark_forces_text_too(grammars, tokenizer):
     constraint = grammars.grammar('start: "The keeper" " counted." /[xy]/', "grammar")
     assert constraint.forced() == tokenizer.encode_fragment("The keeper counted.").tolist()
@@ -204,6 +209,7 @@ LENIENT = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}
         ("grammar", "start: a\na[temperature=2]: /a+/", "`temperature=`"),
         ("grammar", "start: a\na[max_tokens=2]: /a+/", "`max_tokens=`"),
         ("grammar", "", "start"),
+        ("grammar", 'start: "a" <|im_end|> "b"', "names an end-of-sequence token"),
         ("grammar", "start: " + '("a")' * 20_000, "20,000 rules and groups"),
         ("grammar", 'root ::= "a"' + "?" * 20_000, "20,000 rules and groups"),
     ],

@@ -161,6 +161,11 @@ class ScoutedConstraint(GrammarConstraint):
         super().__init__(matcher, vocabulary, param)
         self._scout = scout
 
+    def apply(self, logprobs: Floats) -> None:
+        super().apply(logprobs)
+        if not self.complete:  # A range of ids, such as <[*]>, can hold end-of-sequence.
+            logprobs[list(self._vocabulary.ends)] = -np.inf
+
     def advance(self, token: int) -> None:
         super().advance(token)
         if token not in self._vocabulary.ends:
@@ -196,6 +201,8 @@ class ScoutedConstraint(GrammarConstraint):
             return None
         rows, bits = np.nonzero(np.unpackbits(mask[occupied, None], axis=1, bitorder="little"))
         allowed: list[int] = (occupied[rows] * 8 + bits).tolist()
+        if self._vocabulary.ends.issuperset(allowed):
+            raise self._failure("it names an end-of-sequence token. Leave that out: it is implied.")
         table = self._vocabulary.tokens
         longest = max(allowed, key=lambda token: len(table[token]))
         return longest if all(table[longest].startswith(table[t]) for t in allowed) else None
