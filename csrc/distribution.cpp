@@ -15,6 +15,21 @@ constexpr double kSlack = 1 - 1e-6;
 // Masses are summed as integers, so that the order of the terms cannot matter.
 constexpr double kMassUnit = 0x1p40;
 
+inline double philox(uint64_t key, uint64_t stream, uint64_t step) {
+  uint32_t a = uint32_t(stream), b = uint32_t(stream >> 32);
+  uint32_t c = uint32_t(step), d = uint32_t(step >> 32);
+  uint32_t low = uint32_t(key), high = uint32_t(key >> 32);
+#pragma GCC unroll 10
+  for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
+    const uint64_t first = uint64_t(0xD2511F53) * a, second = uint64_t(0xCD9E8D57) * c;
+    a = uint32_t(second >> 32) ^ b ^ low;
+    b = uint32_t(second);
+    c = uint32_t(first >> 32) ^ d ^ high;
+    d = uint32_t(first);
+  }
+  return double(int64_t((uint64_t(a) << 32 | b) >> 11)) * 0x1p-53;
+}
+
 }  // namespace
 
 double log_sum_exp(const float* x, int n) {
@@ -67,19 +82,7 @@ void apply_mask(float* x, int n, const uint32_t* words, int count) {
   }
 }
 
-double uniform(uint64_t key, uint64_t stream, uint64_t step) {
-  uint32_t a = uint32_t(stream), b = uint32_t(stream >> 32);
-  uint32_t c = uint32_t(step), d = uint32_t(step >> 32);
-  uint32_t low = uint32_t(key), high = uint32_t(key >> 32);
-  for (int round = 0; round < 10; ++round, low += 0x9E3779B9, high += 0xBB67AE85) {
-    const uint64_t first = uint64_t(0xD2511F53) * a, second = uint64_t(0xCD9E8D57) * c;
-    a = uint32_t(second >> 32) ^ b ^ low;
-    b = uint32_t(second);
-    c = uint32_t(first >> 32) ^ d ^ high;
-    d = uint32_t(first);
-  }
-  return double(int64_t((uint64_t(a) << 32 | b) >> 11)) * 0x1p-53;
-}
+double uniform(uint64_t key, uint64_t stream, uint64_t step) { return philox(key, stream, step); }
 
 Distribution::Distribution(const float* logits, int n, Shaping shaping)
     : row_size_(n),
@@ -180,35 +183,42 @@ void Distribution::write_logprobs(float* out) const {
   }
 }
 
-// The answer lies in [low, high]. A uniform below 1 times the total is below the total.
-int Distribution::locate(double uniform, int low, int high) const {
-  const auto first = cumulative_.begin();
-  return int(std::upper_bound(first + low, first + high, uniform * cumulative_.back()) - first);
-}
-
+// A uniform below 1 times the total is below the total, so some place lies above it.
 int32_t Distribution::draw(uint64_t key, uint64_t stream, uint64_t step) const {
   if (empty()) throw std::domain_error("nothing is left to draw");
-  return ids_[locate(uniform(key, stream, step), 0, int(ids_.size()) - 1)];
+  const double target = uniform(key, stream, step) * cumulative_.back();
+  return ids_[std::upper_bound(cumulative_.begin(), cumulative_.end(), target) - cumulative_.begin()];
 }
 
 Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, uint64_t step) const {
   if (empty()) throw std::domain_error("nothing is left to draw");
   // A guide from the uniform's leading bits narrows most searches to one place.
   int buckets = 1;
-  while (buckets < 1 << 14 && size_t(buckets) * 16 < count) buckets *= 2;
+  while (buckets < 1 << 16 && size_t(buckets) * 8 < count) buckets *= 2;
   const int last = int(ids_.size()) - 1;
+  const double* cumulative = cumulative_.data();
+  const double total = cumulative[last];
   std::vector<int32_t> guide(buckets + 1, last);
-  for (int b = 0; b < buckets; ++b) guide[b] = locate(double(b) / buckets, 0, last);
+  for (int bucket = 0, place = 0; bucket < buckets; ++bucket) {
+    while (cumulative[place] <= double(bucket) / buckets * total) ++place;
+    guide[bucket] = place;
+  }
 
   std::vector<int32_t> places(count), starts(ids_.size());
-  constexpr size_t kChunk = 256;  // apart from the searches, the generator vectorises
+  constexpr size_t kChunk = 256;  // away from the searches' branches, the generator pipelines
   double uniforms[kChunk];
   for (size_t first = 0; first < count; first += kChunk) {
     const size_t size = std::min(kChunk, count - first);
-    for (size_t i = 0; i < size; ++i) uniforms[i] = uniform(key, uint32_t(streams[first + i]), step);
+    for (size_t i = 0; i < size; ++i) uniforms[i] = philox(key, uint32_t(streams[first + i]), step);
     for (size_t i = 0; i < size; ++i) {
-      const int bucket = int(uniforms[i] * buckets);
-      ++starts[places[first + i] = locate(uniforms[i], guide[bucket], guide[bucket + 1])];
+      const int32_t* bounds = &guide[int(uniforms[i] * buckets)];
+      const double target = uniforms[i] * total;
+      int32_t place = bounds[0];
+      place += cumulative[place] <= target;
+      if (cumulative[place] <= target) {
+        place = std::upper_bound(cumulative + place, cumulative + bounds[1], target) - cumulative;
+      }
+      ++starts[places[first + i] = place];
     }
   }
   Split result;

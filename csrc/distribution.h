@@ -59,7 +59,6 @@ class Distribution {
   void collect(const float* logits, float threshold);
   void keep_through(Ranked last);
   void keep_nucleus(double mass, float divisor);
-  int locate(double uniform, int low, int high) const;
 
   int row_size_;
   float most_, temperature_;

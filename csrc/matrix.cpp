@@ -51,6 +51,7 @@ void Matrix::set_bias(std::vector<float> bias) {
 }
 
 void Matrix::multiply(Pool& pool, Rows in, int rows, Rows out, bool accumulate) const {
+  if (most_panels_abreast(rows) > 1) return multiply_few(pool, in, rows, out, accumulate);
   const int block_rows = int(round_up(divide_up(rows, divide_up(rows, kBlockRows)), 6));
   const int blocks = divide_up(rows, block_rows);
   int width = int(round_up(std::max<size_t>(kTaskBytes / panel_bytes(), 1), 2));
@@ -60,15 +61,28 @@ void Matrix::multiply(Pool& pool, Rows in, int rows, Rows out, bool accumulate) 
   pool.run(blocks * columns, [&](int task, int) {
     const int row = task / columns * block_rows, first = task % columns * width;
     kernel.multiply({in[row], in.stride, std::min(block_rows, rows - row), depth_, panel(first),
-                     type_, std::min(width, panels() - first), bias(first), accumulate,
+                     type_, std::min(width, panels() - first), 1, bias(first), accumulate,
                      out[row] + first * kPanel, out.stride});
+  });
+}
+
+// A core reads memory a quarter faster as four long streams than as one. So a task's panels lie
+// far apart, and the next task continues each of them.
+void Matrix::multiply_few(Pool& pool, Rows in, int rows, Rows out, bool accumulate) const {
+  const int fewest = divide_up(panels(), most_panels_abreast(rows));
+  const int tasks = std::min(panels(), int(round_up(fewest, pool.threads())));
+  const Kernels& kernel = kernels();
+  pool.run(tasks, [&](int first, int) {
+    kernel.multiply({in.data, in.stride, rows, depth_, panel(first), type_,
+                     divide_up(panels() - first, tasks), size_t(tasks), bias(first), accumulate,
+                     out.data + first * kPanel, out.stride});
   });
 }
 
 float Matrix::multiply_one(const float* in, int output) const {
   const int index = output / kPanel;
   float out[kPanel];
-  kernels().multiply({in, 0, 1, depth_, panel(index), type_, 1, bias(index), false, out, 0});
+  kernels().multiply({in, 0, 1, depth_, panel(index), type_, 1, 1, bias(index), false, out, 0});
   return out[output % kPanel];
 }
 

@@ -38,6 +38,7 @@ class Matrix {
   void read_row(int output, float* out) const;
 
  private:
+  void multiply_few(Pool& pool, Rows in, int rows, Rows out, bool accumulate) const;
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
   size_t panel_bytes() const { return size_t(depth_) * kPanel * element_bytes(); }
   std::byte* panel(int index) const { return weights_.bytes() + index * panel_bytes(); }

@@ -179,6 +179,7 @@ void Network::forward(const std::vector<Segment>& segments) {
   }
   if (batch_.empty()) return;
   StandardArithmetic arithmetic;
+  Pool::Step step(pool_);
   for (Buffer& buffer : buffers_) {
     buffer.pages.reserve_floats(batch_.size() * Rows::stride_for(buffer.width));
   }
@@ -191,6 +192,7 @@ void Network::summarise(const int32_t* slots, int count, int k, SummaryOut out) 
   const int size = vocabulary();
   require(0 <= k && k <= size, "k is outside the vocabulary");
   StandardArithmetic arithmetic;
+  Pool::Step step(pool_);
   const size_t most = std::min(count, kHeadRows);
   Rows in{nullptr, Rows::stride_for(head_->depth())}, logits{nullptr, Rows::stride_for(size)};
   in.data = head_in_.reserve_floats(most * in.stride);

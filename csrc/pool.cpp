@@ -1,6 +1,7 @@
 #include "pool.h"
 
 #include <chrono>
+#include <ctime>
 
 #include "scalar.h"
 
@@ -18,6 +19,12 @@ void relax() {
 #elif defined(__aarch64__)
   asm volatile("isb");
 #endif
+}
+
+double seconds(clockid_t clock) {
+  timespec now;
+  clock_gettime(clock, &now);
+  return double(now.tv_sec) + 1e-9 * double(now.tv_nsec);
 }
 
 // Returns -1 if the run is empty.
@@ -55,7 +62,16 @@ void Pool::Signal::notify() {
   changed_.notify_all();
 }
 
-Pool::Pool(int threads) : runs_(threads) {
+Pool::Step::Step(Pool& pool)
+    : pool_(pool), wall_(seconds(CLOCK_MONOTONIC)), processor_(seconds(CLOCK_THREAD_CPUTIME_ID)) {}
+
+Pool::Step::~Step() {
+  const int threads = pool_.governor_.after_step(seconds(CLOCK_MONOTONIC) - wall_,
+                                                 seconds(CLOCK_THREAD_CPUTIME_ID) - processor_);
+  if (pool_.in_use_.exchange(threads) < threads) pool_.recalled_.notify();
+}
+
+Pool::Pool(int threads) : runs_(threads), governor_(threads), in_use_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
@@ -72,11 +88,12 @@ void Pool::stop() {
   stopping_ = true;
   ++round_;
   started_.notify();
+  recalled_.notify();
   for (std::thread& worker : workers_) worker.join();
 }
 
 void Pool::dispatch(int count, const void* context, Function function) {
-  const uint64_t n = runs_.size();
+  const uint64_t n = in_use_;
   if (n == 1 || count <= 1) {
     for (int task = 0; task < count; ++task) function(context, task, 0);
     return;
@@ -94,8 +111,8 @@ void Pool::dispatch(int count, const void* context, Function function) {
 // The function is read only after a claim, which keeps its round from ending.
 void Pool::work(int thread) {
   int done = 0;
-  for (int i = 0; i < threads(); ++i) {
-    auto& bounds = runs_[(thread + i) % threads()].bounds;
+  for (int i = 0, n = in_use_; i < n; ++i) {
+    auto& bounds = runs_[(thread + i) % n].bounds;
     for (int task; (task = claim(bounds, i == 0)) >= 0; ++done) function_(context_, task, thread);
   }
   if (done && (unfinished_ -= done) == 0) finished_.notify();
@@ -105,6 +122,7 @@ void Pool::serve(int thread) {
   StandardArithmetic arithmetic;
   for (uint64_t seen = 0; !stopping_;) {
     started_.await([&] { return round_ != seen || stopping_; });
+    recalled_.await([&] { return thread < in_use_ || stopping_; });
     seen = round_;
     work(thread);
   }

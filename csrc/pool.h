@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "governor.h"
+
 namespace logitd {
 
 // Runs numbered tasks on several threads, the caller among them.
@@ -20,6 +22,17 @@ class Pool {
   ~Pool();
 
   int threads() const { return int(runs_.size()); }
+
+  // Spans a series of runs, after which the governor may change the number of threads in use.
+  class Step {
+   public:
+    explicit Step(Pool& pool);
+    ~Step();
+
+   private:
+    Pool& pool_;
+    double wall_, processor_;
+  };
 
   // Calls body(task, thread) for each task below `count`. The body must not throw.
   template <class Body>
@@ -56,12 +69,14 @@ class Pool {
 
   std::vector<Run> runs_;
   std::vector<std::thread> workers_;
+  Governor governor_;
   alignas(128) std::atomic<uint64_t> round_{0};
+  std::atomic<int> in_use_;
   std::atomic<bool> stopping_{false};
   Function function_ = nullptr;
   const void* context_ = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};
-  Signal started_, finished_;
+  Signal started_, finished_, recalled_;
 };
 
 }  // namespace logitd

@@ -13,21 +13,24 @@ namespace {
 // Transposes sixteen keys at a time into a panel, and multiplies the queries by it.
 void score_keys(const Attend& job, int begin, int end, float* panel) {
   const RowTiles tiles(job.queries_count());
+  const int width = job.width;
   Tile tile{};
-  tile.in_stride = tile.depth = job.width;
+  tile.in_stride = tile.depth = width;
   tile.ahead = tile.weights = reinterpret_cast<const std::byte*>(panel);
   tile.out_stride = job.scores_stride;
   for (int first = begin; first < end; first += kPanel) {
-    const float* keys[kPanel];
-    for (int i = 0; i < kPanel; ++i) keys[i] = job.keys + job.offsets[lesser(first + i, end - 1)];
-    const int64_t* later = job.offsets + first + 2 * kPanel;
-    for (int d = 0; d < job.width; d += 4) {
-      LOGITD_UNROLL
-      for (int i = 0; i < 4; ++i) __builtin_prefetch(job.keys + later[d % 16 + i] + d / 16 * 16);
-      LOGITD_UNROLL
-      for (int half = 0; half < kPanel; half += kLanes) {
+    for (int half = 0; half < kPanel; half += kLanes) {
+      for (int i = 0; i < kLanes; ++i) {
+        const float* later = job.keys + job.offsets[first + 2 * kPanel + half + i];
+        for (int d = 0; d < width; d += kPanel) __builtin_prefetch(later + d, 0, 2);
+      }
+      const float* keys[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        keys[i] = job.keys + job.offsets[lesser(first + half + i, end - 1)];
+      }
+      for (int d = 0; d < width; d += 4) {
         Vec columns[4];
-        load_columns(keys + half, d, columns);
+        load_columns(keys, d, columns);
         LOGITD_UNROLL
         for (int c = 0; c < 4; ++c) store(panel + (d + c) * kPanel + half, columns[c]);
       }
@@ -59,7 +62,7 @@ struct Strip {
 };
 
 // Continues the chains of `Rows` queries and `Vectors` * 8 dimensions over some positions.
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, bool Prefetch>
 __attribute__((noinline)) void mix_strip(const Attend& job, Strip strip) {
   Vec sums[Rows][Vectors];
   const float* weights[Rows];
@@ -77,15 +80,13 @@ __attribute__((noinline)) void mix_strip(const Attend& job, Strip strip) {
     const float* value = values + offsets[position];
     const float* later = values + offsets[position + kOffsetsPadding];
     LOGITD_UNROLL
-    for (int v = 0; v < Vectors; v += 2) {
-      __builtin_prefetch(later + v * kLanes, 0, 2);
-      Vec low = load(value + v * kLanes), high = load(value + (v + 1) * kLanes);
-      LOGITD_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        Vec weight = splat(weights[r][position]);
-        sums[r][v] = fma(weight, low, sums[r][v]);
-        sums[r][v + 1] = fma(weight, high, sums[r][v + 1]);
-      }
+    for (int v = 0; Prefetch && v < Vectors; v += 2) __builtin_prefetch(later + v * kLanes, 0, 2);
+    // The shorter side of the tile goes in the inner loop, as its operands stay in registers.
+    LOGITD_UNROLL
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      const int r = Rows < Vectors ? i % Rows : i / Vectors;
+      const int v = Rows < Vectors ? i / Rows : i % Vectors;
+      add_product(sums[r][v], splat(weights[r][position]), load(value + v * kLanes));
     }
   }
   LOGITD_UNROLL
@@ -96,10 +97,12 @@ __attribute__((noinline)) void mix_strip(const Attend& job, Strip strip) {
 }
 
 // Fewer rows leave registers for wider strips.
-template <int Rows, int Vectors = (Rows == 1 ? 8 : Rows == 2 ? 4 : 2)>
+template <int Rows, int Vectors = (Rows == 1 ? 8 : Rows <= 3 ? 4 : 2)>
 void mix_strips(const Attend& job, Strip strip, int end_dimension) {
   for (; strip.dimension + Vectors * kLanes <= end_dimension; strip.dimension += Vectors * kLanes) {
-    mix_strip<Rows, Vectors>(job, strip);
+    // The first tile brings in the next block for all of them.
+    if (strip.query == 0) mix_strip<Rows, Vectors, true>(job, strip);
+    else mix_strip<Rows, Vectors, false>(job, strip);
   }
   if constexpr (Vectors > 2) mix_strips<Rows, Vectors / 2>(job, strip, end_dimension);
 }

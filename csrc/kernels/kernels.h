@@ -20,6 +20,9 @@ constexpr int kOffsetsPadding = 64;
 
 constexpr size_t round_up(size_t n, size_t step) { return (n + step - 1) / step * step; }
 
+// As many panels as a tile of so few rows has registers for.
+constexpr int most_panels_abreast(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
+
 // out[r][c] (+)= bias[c] + sum over k of in[r][k] * weight[c][k], for some whole panels.
 struct Multiply {
   const float* in;
@@ -29,6 +32,7 @@ struct Multiply {
   const std::byte* weights;
   WeightType type;
   int panels;
+  size_t panel_step;  // 1 for consecutive panels
   const float* bias;  // or null
   bool accumulate;
   float* out;

@@ -34,7 +34,8 @@ struct Tile {
   size_t in_stride;
   int depth;
   const std::byte* weights;
-  size_t panel_bytes;
+  size_t panel_bytes;    // from one panel's weights to the next's
+  size_t panel_outputs;  // and likewise in `bias` and `out`
   const std::byte* ahead;  // what to prefetch, moving by `ahead_step` each two steps of depth
   size_t ahead_step;
   const float* bias;
@@ -66,16 +67,17 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
       LOGITD_UNROLL
       for (int r = 0; r < Rows; ++r) {
         Vec x = splat(in[r][k]);
-        sums[r][2 * p] = fma(x, low, sums[r][2 * p]);
-        sums[r][2 * p + 1] = fma(x, high, sums[r][2 * p + 1]);
+        add_product(sums[r][2 * p], x, low);
+        add_product(sums[r][2 * p + 1], x, high);
       }
     }
     weights += kStepBytes<Type>;
   };
   ptrdiff_t k = 0;
   for (; k + 2 <= depth; k += 2, ahead += ahead_step) {
+    // With three or more streams, the processor's own prefetching does better alone.
     LOGITD_UNROLL
-    for (int p = 0; p < Panels; ++p) {
+    for (int p = 0; p < (Panels <= 2 ? Panels : 0); ++p) {
       __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
       if (Type == WeightType::Float32) __builtin_prefetch(ahead + p * panel_bytes + 64, 0, 2);
     }
@@ -87,15 +89,16 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   const float* bias = tile.bias;
   const bool accumulate = tile.accumulate;
   float* out = tile.out;
-  const size_t out_stride = tile.out_stride;
+  const size_t out_stride = tile.out_stride, panel_outputs = tile.panel_outputs;
   LOGITD_UNROLL
   for (int r = 0; r < Rows; ++r, out += out_stride) {
     LOGITD_UNROLL
     for (int v = 0; v < 2 * Panels; ++v) {
+      const size_t at = v / 2 * panel_outputs + v % 2 * kLanes;
       Vec sum = sums[r][v];
-      if (bias) sum = sum + load(bias + v * kLanes);
-      if (accumulate) sum = sum + load(out + v * kLanes);
-      store(out + v * kLanes, sum);
+      if (bias) sum = sum + load(bias + at);
+      if (accumulate) sum = sum + load(out + at);
+      store(out + at, sum);
     }
   }
 }
@@ -112,6 +115,16 @@ LOGITD_INLINE void multiply_rows(int rows, const Tile& tile) {
   }
 }
 
+template <WeightType Type>
+LOGITD_INLINE void multiply_abreast(int rows, int panels, const Tile& tile) {
+  if (panels == 1) return multiply_rows<Type>(rows, tile);
+  if (panels == 3) return multiply_tile<Type, 1, 3>(tile);
+  if (panels == 4) return multiply_tile<Type, 1, 4>(tile);
+  if (rows == 1) return multiply_tile<Type, 1, 2>(tile);
+  if (rows == 2) return multiply_tile<Type, 2, 2>(tile);
+  return multiply_tile<Type, 3, 2>(tile);
+}
+
 // Cuts rows into tiles of nearly equal height, since a short tile leaves the multipliers idle.
 struct RowTiles {
   explicit RowTiles(int rows)
@@ -124,37 +137,35 @@ struct RowTiles {
 template <WeightType Type>
 void multiply_typed(const Multiply& job) {
   constexpr size_t step = kStepBytes<Type>;
-  constexpr size_t kStreamAhead = 1024;
+  constexpr size_t kStreamAhead = 4096;
   const int chains = (job.depth + kLongestChain - 1) / kLongestChain;
   const int chain = (job.depth + chains - 1) / chains;
   const RowTiles tiles(job.rows);
   Tile tile{};
   tile.in_stride = job.in_stride;
   tile.out_stride = job.out_stride;
-  tile.panel_bytes = job.depth * step;
+  tile.panel_bytes = job.panel_step * job.depth * step;
+  tile.panel_outputs = job.panel_step * kPanel;
   tile.ahead_step = (2 * step + tiles.count - 1) / tiles.count;
 
   auto aim = [&](int panel, int k, int row) {
     tile.in = job.in + row * job.in_stride + k;
     tile.depth = lesser(chain, job.depth - k);
     tile.weights = job.weights + panel * tile.panel_bytes + k * step;
-    tile.bias = job.bias && k == 0 ? job.bias + panel * kPanel : nullptr;
+    tile.bias = job.bias && k == 0 ? job.bias + panel * tile.panel_outputs : nullptr;
     tile.accumulate = job.accumulate || k > 0;
-    tile.out = job.out + row * job.out_stride + panel * kPanel;
+    tile.out = job.out + row * job.out_stride + panel * tile.panel_outputs;
   };
 
   if (tiles.count == 1) {
-    // Each weight is used once, so memory is the limit: read it in order.
-    for (int panel = 0; panel < job.panels;) {
-      const bool pair = job.rows <= 2 && panel + 2 <= job.panels;
+    // Each weight is used once, so memory is the limit: read several panels abreast, in order.
+    for (int panel = 0, abreast; panel < job.panels; panel += abreast) {
+      abreast = lesser(job.panels - panel, most_panels_abreast(job.rows));
       for (int k = 0; k < job.depth; k += chain) {
         aim(panel, k, 0);
-        tile.ahead = tile.weights + kStreamAhead;
-        if (!pair) multiply_rows<Type>(job.rows, tile);
-        else if (job.rows == 1) multiply_tile<Type, 1, 2>(tile);
-        else multiply_tile<Type, 2, 2>(tile);
+        tile.ahead = tile.weights + kStreamAhead / (abreast * abreast);
+        multiply_abreast<Type>(job.rows, abreast, tile);
       }
-      panel += pair ? 2 : 1;
     }
     return;
   }

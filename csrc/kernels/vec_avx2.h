@@ -9,6 +9,11 @@ LOGITD_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 LOGITD_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 LOGITD_INLINE Vec magnitude(Vec v) { return _mm256_andnot_ps(splat(-0.0f), v); }
 
+// Given the intrinsic, GCC interleaves a tile's steps, spills, and loses a third of the speed.
+LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
+
 LOGITD_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
   return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
 }

@@ -22,6 +22,8 @@ LOGITD_INLINE Vec fma(Vec a, Vec b, Vec c) {
   return {vfmaq_f32(c.lo, a.lo, b.lo), vfmaq_f32(c.hi, a.hi, b.hi)};
 }
 
+LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+
 LOGITD_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
   return {vbslq_f32(vcltq_f32(a.lo, b.lo), then.lo, otherwise.lo),
           vbslq_f32(vcltq_f32(a.hi, b.hi), then.hi, otherwise.hi)};

@@ -38,6 +38,8 @@ __attribute__((noinline)) Vec fma(const Vec& a, const Vec& b, const Vec& c) {
   return each_lane([&](int i) { return __builtin_fmaf(a.lane[i], b.lane[i], c.lane[i]); });
 }
 
+inline void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+
 inline Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
   return each_lane([&](int i) { return a.lane[i] < b.lane[i] ? then.lane[i] : otherwise.lane[i]; });
 }

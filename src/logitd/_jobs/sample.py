@@ -12,6 +12,7 @@ from logitd._engine.job import Distributions, Job, NextWant, Want
 from logitd._jobs.branch import History, Report, Rules
 from logitd._jobs.drafts import look_up
 from logitd._jobs.generation import Entry, Generation
+from logitd._protocol.wire import without_collecting
 from logitd._steering.constraint import Constraint
 
 # Further branches wait, and go through in waves.
@@ -60,7 +61,8 @@ class SampleJob(Job):
         return not self._branches and not self._forks
 
     def wants(self, spare_rows: int) -> Iterator[Want]:
-        self._open_forks()
+        if self._forks:
+            without_collecting(self._open_forks)
         for branch in self._branches:
             if branch.want is None:
                 branch.want = self._next_want(branch, spare_rows // len(self._branches) - 1)
