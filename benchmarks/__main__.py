@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -47,6 +48,7 @@ def main() -> int:
     if not (arguments.data / "wikitext2-test.txt").is_file():
         parser.error(f"{arguments.data} lacks wikitext2-test.txt; see docs/performance.md")
 
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     logging.getLogger("logitd").setLevel(logging.ERROR)
     threads, missed = arguments.threads, False
     print(

@@ -84,7 +84,11 @@ def in_turn(rounds: int, trials: Mapping[str, Callable[[int], float]]) -> dict[s
     return {name: statistics.median(values) for name, values in figures.items()}
 
 
+def other_process() -> ProcessPoolExecutor:
+    """A peer's threads and memory go with it."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def apart(function: Callable[..., Result], *arguments: object) -> Result:
-    """Runs in a new process, so that a peer's threads and memory go when it is done."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with other_process() as process:
         return process.submit(function, *arguments).result()

@@ -73,7 +73,7 @@ class Decoder:
     ) -> None:
         self._llama = _open(setup, precision, flash_attn=flash)
         parameters = self._llama.context_params
-        parameters.n_ctx, parameters.n_seq_max = streams * context, streams
+        parameters.n_ctx, parameters.n_seq_max = streams * -(-context // 256) * 256, streams
         self._context = llama_cpp.llama_init_from_model(self._llama.model, parameters)
         self._batch = llama_cpp.llama_batch_init(self.BATCH, 0, 1)
 

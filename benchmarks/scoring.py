@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from benchmarks import inputs, machine, torch_peers
-from benchmarks.harness import Row, Setup, apart, seconds
+from benchmarks.harness import Row, Setup, apart, other_process, seconds
 
 
 def _agree(ours: list[float], theirs: list[float], tolerance: float, peer: str) -> None:
@@ -63,8 +63,11 @@ def choices_llama_cpp(setup: Setup) -> Iterator[Row]:
 
 def _perplexity(setup: Setup, length: int, count: int, target: float | None) -> Iterator[Row]:
     windows = [inputs.passage(setup, number, length + 1) for number in range(count)]
-    ours = [_echo(setup, [window]) for window in windows]
-    theirs = apart(torch_peers.score_windows, setup, windows)
+    ours, theirs = [], []
+    with other_process() as process:
+        for window in windows:
+            ours.append(_echo(setup, [window]))
+            theirs.append(process.submit(torch_peers.score_window, setup, window).result())
     _agree(ours[0][1][0], theirs[0][1], 1e-3, "transformers")
     speed, peer = (length / statistics.median(run[0] for run in runs) for runs in (ours, theirs))
     name, cost = f"perplexity, windows of {length:,}", machine.cost(setup.model)

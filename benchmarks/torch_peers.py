@@ -1,5 +1,6 @@
 """transformers and lm-evaluation-harness in float32. Each is meant for a process of its own."""
 
+from functools import cache
 from typing import Any
 
 from benchmarks.harness import Setup, seconds
@@ -39,23 +40,25 @@ def harness_loglikelihoods(
     return taken, [logprob for logprob, _ in results]
 
 
-def score_windows(setup: Setup, windows: list[list[int]]) -> list[tuple[float, list[float]]]:
-    """The time and logprobs of each window."""
+@cache
+def _warm_model(setup: Setup) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(setup.threads)
     model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).eval()
+    model.requires_grad_(False)(torch.arange(64)[None])
+    return model
+
+
+def score_window(setup: Setup, window: list[int]) -> tuple[float, list[float]]:
+    import torch
+
+    model, ids, logprobs = _warm_model(setup), torch.tensor(window), []
 
     @torch.inference_mode()
-    def score(window: list[int]) -> tuple[float, list[float]]:
-        ids, logprobs = torch.tensor(window), []
+    def score() -> None:
+        logits = model(ids[None, :-1], use_cache=False).logits[0]
+        logprobs.extend(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist())
 
-        def run() -> None:
-            logits = model(ids[None, :-1], use_cache=False).logits[0]
-            logprobs.extend(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist())
-
-        return seconds(run), logprobs
-
-    score(windows[0][:64])
-    return [score(window) for window in windows]
+    return seconds(score), logprobs

@@ -13,18 +13,17 @@ class Governor {
  public:
   explicit Governor(int threads) : most_(threads), threads_(threads) {}
 
-  // Takes the seconds that a step lasted, and those for which the calling thread had its core.
-  int after_step(double elapsed, double running) {
+  // Takes the time, the seconds that a step lasted, and those in which its caller had a core.
+  int after_step(double now, double elapsed, double running) {
     elapsed_ += elapsed;
     lost_ += elapsed - running;
     if (elapsed_ < kWindow) return threads_;
-    since_change_ += elapsed_;
     if (threads_ > 1 && lost_ / elapsed_ > std::max(0.15, 0.65 / threads_)) {
       if (trying_) patience_ = std::min(patience_ * 3, kMostPatience);
-      change(threads_ - 1);
-    } else if (since_change_ > (trying_ ? kTrial : patience_)) {
+      change(now, threads_ - 1);
+    } else if (now - changed_at_ > (trying_ ? kTrial : patience_)) {
       if (trying_) patience_ = kLeastPatience;
-      change(std::min(threads_ + 1, most_));
+      change(now, std::min(threads_ + 1, most_));
     }
     elapsed_ = lost_ = 0;
     return threads_;
@@ -33,15 +32,15 @@ class Governor {
  private:
   static constexpr double kWindow = 0.06, kTrial = 0.2, kLeastPatience = 0.1, kMostPatience = 2;
 
-  void change(int threads) {
+  void change(double now, int threads) {
     trying_ = threads > threads_;
     threads_ = threads;
-    since_change_ = 0;
+    changed_at_ = now;
   }
 
   int most_, threads_;
   bool trying_ = false;
-  double elapsed_ = 0, lost_ = 0, since_change_ = 0, patience_ = kLeastPatience;
+  double elapsed_ = 0, lost_ = 0, changed_at_ = 0, patience_ = kLeastPatience;
 };
 
 }  // namespace logitd

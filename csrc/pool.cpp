@@ -66,8 +66,9 @@ Pool::Step::Step(Pool& pool)
     : pool_(pool), wall_(seconds(CLOCK_MONOTONIC)), processor_(seconds(CLOCK_THREAD_CPUTIME_ID)) {}
 
 Pool::Step::~Step() {
-  const int threads = pool_.governor_.after_step(seconds(CLOCK_MONOTONIC) - wall_,
-                                                 seconds(CLOCK_THREAD_CPUTIME_ID) - processor_);
+  const double now = seconds(CLOCK_MONOTONIC);
+  const double running = seconds(CLOCK_THREAD_CPUTIME_ID) - processor_;
+  const int threads = pool_.governor_.after_step(now, now - wall_, running);
   if (pool_.in_use_.exchange(threads) < threads) pool_.recalled_.notify();
 }
 

@@ -38,7 +38,7 @@ void score_keys(const Attend& job, int begin, int end, float* panel) {
     for (int t = 0; t < tiles.count; ++t) {
       tile.in = job.queries + tiles.first(t) * job.width;
       tile.out = job.scores + tiles.first(t) * job.scores_stride + first;
-      multiply_rows<WeightType::Float32>(tiles.height(t), tile);
+      multiply_rows<WeightType::Float32>(tiles.height(t), tile, true);
     }
   }
 }
@@ -76,6 +76,7 @@ __attribute__((noinline)) void mix_strip(const Attend& job, Strip strip) {
   }
   const float* values = job.values + strip.dimension;
   const int64_t* offsets = job.offsets;
+  _Pragma("GCC unroll 2")
   for (ptrdiff_t position = strip.begin; position < strip.end; ++position) {
     const float* value = values + offsets[position];
     const float* later = values + offsets[position + kOffsetsPadding];

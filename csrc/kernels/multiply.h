@@ -13,6 +13,11 @@ constexpr int kTileRows = 6;
 // on the depth alone, and changing it changes the numerics.
 constexpr int kLongestChain = 768;
 
+// Steps of depth in one turn of a tile's loop, which also prefetches once. Long turns have fewer
+// instructions, which counts when another thread shares the core, but can only prefetch enough
+// where several tiles use the same weights.
+constexpr int kShortTurn = 2, kLongTurn = 8;
+
 template <WeightType Type>
 constexpr size_t kStepBytes = kPanel * (Type == WeightType::Float32 ? 4 : 2);
 
@@ -36,7 +41,7 @@ struct Tile {
   const std::byte* weights;
   size_t panel_bytes;    // from one panel's weights to the next's
   size_t panel_outputs;  // and likewise in `bias` and `out`
-  const std::byte* ahead;  // what to prefetch, moving by `ahead_step` each two steps of depth
+  const std::byte* ahead;  // what to prefetch, moving by `ahead_step` each turn of the loop
   size_t ahead_step;
   const float* bias;
   bool accumulate;
@@ -44,7 +49,7 @@ struct Tile {
   size_t out_stride;
 };
 
-template <WeightType Type, int Rows, int Panels>
+template <WeightType Type, int Rows, int Panels, int Steps = kShortTurn>
 __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   Vec sums[Rows][2 * Panels];
   const float* in[Rows];
@@ -74,17 +79,19 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
     weights += kStepBytes<Type>;
   };
   ptrdiff_t k = 0;
-  for (; k + 2 <= depth; k += 2, ahead += ahead_step) {
+  for (; k + Steps <= depth; k += Steps, ahead += ahead_step) {
+    asm("" : "+r"(k));  // one index for all rows, not a pointer to advance for each
     // With three or more streams, the processor's own prefetching does better alone.
     LOGITD_UNROLL
     for (int p = 0; p < (Panels <= 2 ? Panels : 0); ++p) {
       __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
       if (Type == WeightType::Float32) __builtin_prefetch(ahead + p * panel_bytes + 64, 0, 2);
     }
-    step(k);
-    step(k + 1);
+    LOGITD_UNROLL
+    for (int i = 0; i < Steps; ++i) step(k + i);
   }
-  if (k < depth) step(k);
+  _Pragma("GCC unroll 1")
+  for (; k < depth; ++k) step(k);
 
   const float* bias = tile.bias;
   const bool accumulate = tile.accumulate;
@@ -104,7 +111,9 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
 }
 
 template <WeightType Type>
-LOGITD_INLINE void multiply_rows(int rows, const Tile& tile) {
+LOGITD_INLINE void multiply_rows(int rows, const Tile& tile, bool long_turns = false) {
+  if (long_turns && rows == kTileRows) return multiply_tile<Type, kTileRows, 1, kLongTurn>(tile);
+  if (long_turns && rows == 5) return multiply_tile<Type, 5, 1, kLongTurn>(tile);
   switch (rows) {
     case 1: return multiply_tile<Type, 1, 1>(tile);
     case 2: return multiply_tile<Type, 2, 1>(tile);
@@ -146,7 +155,9 @@ void multiply_typed(const Multiply& job) {
   tile.out_stride = job.out_stride;
   tile.panel_bytes = job.panel_step * job.depth * step;
   tile.panel_outputs = job.panel_step * kPanel;
-  tile.ahead_step = (2 * step + tiles.count - 1) / tiles.count;
+  const bool long_turns = tiles.count * kShortTurn >= kLongTurn && tiles.least >= 5;
+  const int turn = long_turns ? kLongTurn : kShortTurn;
+  tile.ahead_step = (turn * step + tiles.count - 1) / tiles.count;
 
   auto aim = [&](int panel, int k, int row) {
     tile.in = job.in + row * job.in_stride + k;
@@ -179,8 +190,8 @@ void multiply_typed(const Multiply& job) {
           job.weights + (wraps ? 0 : panel + 1) * tile.panel_bytes + next_k * step;
       for (int t = 0; t < tiles.count; ++t) {
         aim(panel, k, tiles.first(t));
-        tile.ahead = next + t * (chain / 2) * tile.ahead_step;
-        multiply_rows<Type>(tiles.height(t), tile);
+        tile.ahead = next + t * (chain / turn) * tile.ahead_step;
+        multiply_rows<Type>(tiles.height(t), tile, long_turns);
       }
     }
   }
