@@ -21,7 +21,7 @@ WORKLOADS = {
     "long-decode": decoding.long_decode,
     "drafting": decoding.drafting,
     "crowded": decoding.crowded,
-    "million": decoding.million,
+    "million": overheads.million,
     "steering": overheads.steering,
     "http": overheads.http,
     "start": files.start,

@@ -150,24 +150,3 @@ def crowded(setup: Setup) -> Iterator[Row]:
         speeds = in_turn(setup.rounds, {"ours": trial(ours, True), "one": trial(single, False)})
     name = "decode beside a busy process"
     yield Row(name, speeds["ours"], SPEED, "one thread alone", speeds["one"], 0.9)
-
-
-def million(setup: Setup) -> Iterator[Row]:
-    encode = inputs.tokenizer(setup.model).encode
-    question = encode("\nIs that true? Answer 0 or 1.\nAnswer: ").tolist()
-
-    def trial(lm: logitd.LanguageModel, n: int, ending: list[int]) -> Callable[[int], float]:
-        def run(number: int) -> float:
-            # A first token of its own keeps each prompt cold.
-            text = [1000 + 4 * number + 2 * bool(ending) + (n > 1)]
-            text += inputs.passage(setup, number, 99 - len(ending)) + ending
-            return seconds(lambda: lm.complete(prompt=text, max_tokens=1, n=n, aggregate=True))
-
-        return run
-
-    with setup.load() as lm:
-        for name, ending, target in [("a 0-or-1 question", question, 1.5), ("open text", [], 1.5)]:
-            trials = {"million": trial(lm, 10**6, ending), "one": trial(lm, 1, ending)}
-            times = in_turn(2 * setup.rounds, trials)
-            name = f"a million choices, {name}"
-            yield Row(name, times["million"], "s", "one choice", times["one"], at_most=target)

@@ -1,14 +1,16 @@
-"""What steering and HTTP cost beside plain decoding."""
+"""What steering, HTTP and many choices cost beside plain decoding."""
 
 import json
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import httpx
 
+from benchmarks import inputs
 from benchmarks.decoding import GREEDY, SPEED, STEPS, decode_speed, short_prompts
-from benchmarks.harness import Row, Setup, in_turn
+from benchmarks.harness import Row, Setup, in_turn, seconds
 from tests.support.samplers import sampler
 from tests.support.server import running_server
 
@@ -48,6 +50,15 @@ def steering(setup: Setup) -> Iterator[Row]:
         yield Row(name, speed, SPEED, "free decoding", free, target)
 
 
+@contextmanager
+def _client(setup: Setup) -> Iterator[httpx.Client]:
+    with (
+        running_server(setup.model, *setup.flags(), "--no-draft") as url,
+        httpx.Client(base_url=url, timeout=600) as client,
+    ):
+        yield client
+
+
 def http(setup: Setup) -> Iterator[Row]:
     def streamed(client: httpx.Client, number: int) -> float:
         body = {"prompt": short_prompts(setup, number), "top_p": 0.9, "logprobs": 5, "seed": 1}
@@ -62,11 +73,7 @@ def http(setup: Setup) -> Iterator[Row]:
                     )
         return (tokens - 1) / (time.perf_counter() - start)
 
-    with (
-        running_server(setup.model, *setup.flags(), "--no-draft") as url,
-        httpx.Client(base_url=url, timeout=600) as client,
-        setup.load(draft=False) as lm,
-    ):
+    with _client(setup) as client, setup.load(draft=False) as lm:
         trials = {
             "http": lambda number: streamed(client, number),
             "bare": lambda number: decode_speed(lm, short_prompts(setup, number), STEPS, **GREEDY),
@@ -74,3 +81,24 @@ def http(setup: Setup) -> Iterator[Row]:
         speeds = in_turn(2 * setup.rounds, trials)
     name = "decode, streamed over HTTP with top_p and logprobs"
     yield Row(name, speeds["http"], SPEED, "greedy, in process", speeds["bare"], 0.9)
+
+
+def million(setup: Setup) -> Iterator[Row]:
+    question = inputs.tokenizer(setup.model).encode("\nIs that true? Answer 0 or 1.\nAnswer: ")
+
+    def trial(client: httpx.Client, n: int, ending: list[int]) -> Callable[[int], float]:
+        def run(number: int) -> float:
+            # A first token of its own keeps each prompt cold.
+            prompt = [1000 + 4 * number + 2 * bool(ending) + (n > 1)]
+            prompt += inputs.passage(setup, number, 99 - len(ending)) + ending
+            body = {"prompt": prompt, "max_tokens": 1, "n": n, "aggregate": True}
+            return seconds(lambda: client.post("/v1/completions", json=body).raise_for_status())
+
+        return run
+
+    with _client(setup) as client:
+        for name, ending in ("a 0-or-1 question", question.tolist()), ("open text", []):
+            trials = {"million": trial(client, 10**6, ending), "one": trial(client, 1, ending)}
+            times = in_turn(4 * setup.rounds, trials)
+            name = f"a million choices over HTTP, {name}"
+            yield Row(name, times["million"], "s", "one choice", times["one"], at_most=1.5)

@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "kernels/kernels.h"
+#include "pages.h"
 #include "scalar.h"
 
 namespace logitd {
@@ -190,7 +191,8 @@ int32_t Distribution::draw(uint64_t key, uint64_t stream, uint64_t step) const {
   return ids_[std::upper_bound(cumulative_.begin(), cumulative_.end(), target) - cumulative_.begin()];
 }
 
-Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, uint64_t step) const {
+Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, uint64_t step,
+                          int32_t* grouped) const {
   if (empty()) throw std::domain_error("nothing is left to draw");
   // A guide from the uniform's leading bits narrows most searches to one place.
   int buckets = 1;
@@ -204,7 +206,10 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
     guide[bucket] = place;
   }
 
-  std::vector<int32_t> places(count), starts(ids_.size());
+  // For a million draws, ordinary pages would cost a thousand faults.
+  const Pages memory(count * sizeof(int32_t));
+  int32_t* places = reinterpret_cast<int32_t*>(memory.bytes());
+  std::vector<int32_t> starts(ids_.size());
   constexpr size_t kChunk = 256;  // away from the searches' branches, the generator pipelines
   double uniforms[kChunk];
   for (size_t first = 0; first < count; first += kChunk) {
@@ -229,8 +234,7 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
     result.tokens.push_back(ids_[place]);
     result.ends.push_back(end += drawn);
   }
-  result.streams.resize(count);
-  for (size_t i = 0; i < count; ++i) result.streams[starts[places[i]]++] = streams[i];
+  for (size_t i = 0; i < count; ++i) grouped[starts[places[i]]++] = streams[i];
   return result;
 }
 

@@ -38,9 +38,9 @@ struct Shaping {
   bool temperature_first;
 };
 
-// Streams grouped by the token that they drew: those of tokens[i] end at ends[i].
+// Of streams grouped by the token that they drew, those of tokens[i] end at ends[i].
 struct Split {
-  std::vector<int32_t> tokens, ends, streams;
+  std::vector<int32_t> tokens, ends;
 };
 
 // What truncation and temperature leave of a row. It is empty if no value was finite.
@@ -53,7 +53,8 @@ class Distribution {
   void write_logprobs(float* out) const;
   // The inverse of the distribution function, in id order.
   int32_t draw(uint64_t key, uint64_t stream, uint64_t step) const;
-  Split split(uint64_t key, const int32_t* streams, size_t count, uint64_t step) const;
+  Split split(uint64_t key, const int32_t* streams, size_t count, uint64_t step,
+              int32_t* grouped) const;
 
  private:
   void collect(const float* logits, float threshold);

@@ -169,9 +169,11 @@ void bind_sampling(nb::module_& m) {
              self.write_logprobs(row.data());
              return row;
            })
-      .def("split", [](const Distribution& self, uint64_t key, Ids streams, uint64_t step) {
-        Split split = self.split(key, streams.data(), streams.size(), step);
-        return std::tuple(std::move(split.tokens), std::move(split.ends), to_array(split.streams));
+      .def("split", [](const Distribution& self, uint64_t key, Ids streams, uint64_t step,
+                       Vector<int32_t> grouped) {
+        if (grouped.size() != streams.size()) throw std::invalid_argument("the sizes differ");
+        Split split = self.split(key, streams.data(), streams.size(), step, grouped.data());
+        return std::pair(std::move(split.tokens), std::move(split.ends));
       });
   m.def("uniform", &uniform);
   m.def("top", [](Floats row, int k) {

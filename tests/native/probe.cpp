@@ -82,6 +82,6 @@ int main() {
   const Distribution distribution(rows.data(), kVocabulary, {0.8, 0, 0.9, 0.01, true});
   distribution.write_logprobs(shaped.data());
   absorb(totals), absorb(top_ids), absorb(top), absorb(rows), absorb(shaped);
-  absorb(distribution.split(3, slots.data(), kLength, 4).streams);
+  absorb(distribution.split(3, slots.data(), kLength, 4, tokens.data()).ends), absorb(tokens);
   std::printf("%s %016llx %.6f\n", kernels().name, (unsigned long long)hash, totals.back());
 }

@@ -13,7 +13,8 @@ DISTRIBUTION = shape(np.log(CHANCES).astype(np.float32), Shaping())
 
 
 def draws(key, count, step=0, distribution=DISTRIBUTION):
-    tokens, ends, streams = distribution.split(key, np.arange(count, dtype=np.int32), step)
+    streams = np.empty(count, np.int32)
+    tokens, ends = distribution.split(key, np.arange(count, dtype=np.int32), step, streams)
     drawn = np.empty(count, int)
     drawn[streams] = np.repeat(tokens, np.diff([0, *ends]))
     return drawn

@@ -80,6 +80,8 @@ class Rules:
         self._adjuster = Adjuster(generation.adjustments)
         self._token_bytes = generation.tokenizer.token_bytes
         self._eos_ids = generation.tokenizer.eos_ids
+        self.endings = dict.fromkeys(() if generation.ignore_eos else self._eos_ids, Ending.EOS)
+        """The tokens that end a choice by themselves."""
         self.key = prompt_key(generation.seed, generation.prompt)
         self.steers = self._adjuster.active or bool(generation.constraints)
         """Whether `steer` does more than hide the ids that the tokenizer lacks."""
@@ -127,8 +129,8 @@ class Rules:
             constraint.advance(token)
         if stops and stops.hit:
             ending = _HITS[stops.hit]
-        elif is_eos and not self._generation.ignore_eos:
-            ending = Ending.EOS
+        elif token in self.endings:
+            ending = self.endings[token]
         elif constraints and any(constraint.exhausted for constraint in constraints):
             ending = Ending.COMPLETE
         elif history.length + 1 >= self._generation.max_tokens:

@@ -11,7 +11,7 @@ from logitd._arrays import Ids
 from logitd._engine.job import Distributions, Job, NextWant, Want
 from logitd._jobs.branch import History, Report, Rules
 from logitd._jobs.drafts import look_up
-from logitd._jobs.generation import Entry, Generation
+from logitd._jobs.generation import Ending, Entry, Generation, Output
 from logitd._protocol.wire import without_collecting
 from logitd._steering.constraint import Constraint
 
@@ -126,7 +126,8 @@ class SampleJob(Job):
             self._charge(branch, len(draws.tokens))
             if len(draws.tokens) > 1:
                 self._branches.remove(branch)
-                self._forks.append(self._children(branch, draws))
+                fork = self._leaves if self._only_length_is_left(branch) else self._children
+                self._forks.append(fork(branch, draws))
                 return
             token = draws.tokens[0]
             branch.history = self._rules.extend(
@@ -161,7 +162,8 @@ class SampleJob(Job):
         if len(choices) == 1 or generation.shaping.greedy:
             tokens, ends = [distribution.draw(rules.key, int(choices[0]), step)], [len(choices)]
         else:
-            tokens, ends, choices = distribution.split(rules.key, choices, step)
+            choices = np.empty_like(choices)
+            tokens, ends = distribution.split(rules.key, branch.choices, step, choices)
         entries = report.entries(tokens) if report else [None] * len(tokens)
         return _Draws(tokens, ends, choices, entries)
 
@@ -194,6 +196,24 @@ class SampleJob(Job):
                 yield None
             else:
                 yield _Branch(history, _appended(parent.path, token), choices, constraints, sent)
+
+    def _only_length_is_left(self, branch: _Branch) -> bool:
+        last_step = branch.history.length + 1 == self._generation.max_tokens
+        return last_step and not branch.constraints and not branch.history.stops
+
+    def _leaves(self, parent: _Branch, draws: _Draws) -> Iterator[None]:
+        """What `_children` comes to when all must end, at a third of the cost for a wide fork."""
+        _, tokens, entries, *_ = parent.history.output(parent.choices, parent.sent)
+        emit, endings, choices, begin = self._generation.emit, self._rules.endings, draws.choices, 0
+        for token, end, entry in zip(draws.tokens, draws.ends, draws.entries, strict=True):
+            ending = endings.get(token, Ending.LENGTH)
+            emit(
+                Output(
+                    choices[begin:end], (*tokens, token), (*entries, entry) if entry else (), ending
+                )
+            )
+            begin = end
+            yield None
 
     def _emit(self, history: History, choices: Ids, sent: int) -> int:
         """Returns how many of the history's tokens have now been sent."""
