@@ -5,7 +5,6 @@ python -m benchmarks.load [--model M] [--clients 200] [--seconds 120]
 
 import argparse
 import asyncio
-import base64
 import collections
 import json
 import random
@@ -16,10 +15,10 @@ from dataclasses import dataclass, field
 
 import httpx
 import psutil
-import wasmtime
 
 from logitd._protocol.streams import fold
 from logitd._service.options import DEFAULT_MODEL
+from tests.support.samplers import sampler
 from tests.support.server import server_process
 from tests.support.tiny import CORPUS
 
@@ -32,15 +31,7 @@ SCHEMA = {
     "properties": {"calm": {"type": "boolean"}, "ships": {"type": "integer", "maximum": 99}},
     "required": ["calm", "ships"],
 }
-IDLE_PROGRAM = """
-(module
-  (memory (export "memory") 1)
-  (func (export "sampler_v1_alloc") (param $bytes i32) (result i32)
-    (drop (memory.grow (i32.add (i32.shr_u (local.get $bytes) (i32.const 16)) (i32.const 1))))
-    (i32.const 65536))
-  (func (export "sampler_v1_step") (param i32)))
-"""
-WASM = base64.b64encode(wasmtime.wat2wasm(IDLE_PROGRAM)).decode()
+WASM = sampler()
 
 
 def words(rng, count):

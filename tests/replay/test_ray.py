@@ -47,7 +47,7 @@ def test_without_ray_the_message_has_the_install_command(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     finished = cli("replay", write("in", [scored("a")]), *RAY)
     assert finished.status == 2
-    assert "pip install 'logitd[ray]'" in finished.err
+    assert 'pip install ".[ray]"' in finished.err
 
 
 def test_a_resumed_run_that_loses_a_worker_gives_the_same_bytes(cli):

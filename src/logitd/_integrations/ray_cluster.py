@@ -6,7 +6,7 @@ import os
 from typing import Any
 from unittest.mock import patch
 
-from logitd._protocol.errors import LoadError
+from logitd._protocol.errors import LoadError, missing_extra
 
 LOCAL = "local"
 
@@ -21,7 +21,7 @@ _PRIVATE_ENVIRONMENT = {
 def connect(address: str, workers: int | None) -> Any:
     """Returns the `ray` module, connected. It reads its settings on import, so import it here."""
     if importlib.util.find_spec("ray") is None:
-        raise LoadError("--ray needs Ray. Install it with: pip install 'logitd[ray]'")
+        raise missing_extra("--ray", "ray")
     if address == LOCAL:
         os.environ.update(_PRIVATE_ENVIRONMENT)
     import ray
