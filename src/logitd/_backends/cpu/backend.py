@@ -24,9 +24,8 @@ class CpuBackend:
     name = "cpu"
     # Raise this with any change that moves a bit of any result; the pinned hash will tell.
     numerics = "cpu-1"
-    # A step is bound by memory up to one tile of six rows, and near full speed from three.
+    # A step is bound by memory up to one tile of six rows.
     draft_rows = 6
-    decode_rows = 18
 
     def __init__(self, checkpoint: Checkpoint, threads: int | None = None) -> None:
         if checkpoint.config.get("quantization_config"):
@@ -52,6 +51,8 @@ class CpuBackend:
         self.slot_bytes = self._network.slot_bytes
         blocks = int(_BATCH_WORK * threads / shape.parameters / _BLOCK_ROWS)
         self.batch_rows = _BLOCK_ROWS * min(max(blocks, 1), _MAX_BLOCKS)
+        # Enough to keep the multipliers busy, as cores outgrow the memory that they share.
+        self.decode_rows = min(9 * max(threads, 2), _BLOCK_ROWS)
         self.notice = (
             f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, float32): "
             "the same request and seed give the same bits."
