@@ -17,8 +17,8 @@ def first_hit(text, strings, phrases):
         for start in range(end):
             part = text[start:end]
             # A phrase may start or end inside a character that folds to two, as ß does.
-            inner = text[start + 1 : end].casefold()
-            if any(p.casefold() in part.casefold() and p.casefold() not in inner for p in phrases):
+            folded = tuple(phrase.casefold() for phrase in phrases)
+            if any(part.casefold().startswith(folded, i) for i in range(len(part[0].casefold()))):
                 return "content_filter", len(text[:start].encode())
             if part in strings:
                 return "stop", len(text[:start].encode())
@@ -28,6 +28,7 @@ def first_hit(text, strings, phrases):
 @settings(max_examples=400)
 @given(st.text(LETTERS, max_size=12), PHRASES, PHRASES, st.sets(st.integers(0, 30)))
 @example("abÉßa", [], ["éss"], {3, 5})
+@example("sß", [], ["ß"], set())
 def test_any_chunking_finds_the_first_hit_and_never_sends_it(text, strings, phrases, cuts):
     data = text.encode()
     hit, cut = first_hit(text, strings, phrases)

@@ -12,7 +12,7 @@ import pytest
 from tests.support.reference import SMOLLM2
 from tests.support.server import running_server
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

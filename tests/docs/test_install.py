@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 COMMANDS = re.findall(r"^\$ (.*)$", (ROOT / "README.md").read_text(), re.M)
 SOURCES = ["src", "csrc", "examples", "CMakeLists.txt", "pyproject.toml", "README.md", "LICENSE"]
 
 
 @pytest.mark.timeout(900)
-def test_the_first_command_installs_without_torch_and_scores(tmp_path):
+def test_the_first_command_installs_without_torch_and_scores(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIP_COMPILE", "0")  # Byte-compiling every package takes a third of the time.
     for name in SOURCES:
         if (ROOT / name).is_dir():
             shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
