@@ -10,8 +10,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Long enough to bridge the gaps between the operations of a step.
-constexpr auto kSpinTime = std::chrono::microseconds(200);
+// Microseconds of spinning. A worker's spans the Python between two steps. The caller's is short,
+// so that a long wait shows to the governor as time without a core.
+constexpr int kWorkerSpin = 2000, kCallerSpin = 200;
 
 void relax() {
 #if defined(__x86_64__)
@@ -41,9 +42,10 @@ int claim(std::atomic<uint64_t>& bounds, bool from_front) {
 }  // namespace
 
 template <class Ready>
-void Pool::Signal::await(const Ready& ready) {
+void Pool::Signal::await(int spin, const Ready& ready) {
   if (ready()) return;
-  for (const auto deadline = Clock::now() + kSpinTime; Clock::now() < deadline;) {
+  const auto deadline = Clock::now() + std::chrono::microseconds(spin);
+  while (Clock::now() < deadline) {
     for (int i = 0; i < 32; ++i) {
       if (ready()) return;
       relax();
@@ -106,7 +108,7 @@ void Pool::dispatch(int count, const void* context, Function function) {
   ++round_;
   started_.notify();
   work(0);
-  finished_.await([this] { return unfinished_ == 0; });
+  finished_.await(kCallerSpin, [this] { return unfinished_ == 0; });
 }
 
 // The function is read only after a claim, which keeps its round from ending.
@@ -122,8 +124,8 @@ void Pool::work(int thread) {
 void Pool::serve(int thread) {
   StandardArithmetic arithmetic;
   for (uint64_t seen = 0; !stopping_;) {
-    started_.await([&] { return round_ != seen || stopping_; });
-    recalled_.await([&] { return thread < in_use_ || stopping_; });
+    started_.await(kWorkerSpin, [&] { return round_ != seen || stopping_; });
+    recalled_.await(0, [&] { return thread < in_use_ || stopping_; });
     seen = round_;
     work(thread);
   }

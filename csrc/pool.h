@@ -53,7 +53,7 @@ class Pool {
   class alignas(128) Signal {
    public:
     template <class Ready>
-    void await(const Ready& ready);
+    void await(int spin, const Ready& ready);
     void notify();
 
    private:
