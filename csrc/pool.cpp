@@ -44,12 +44,15 @@ int claim(std::atomic<uint64_t>& bounds, bool from_front) {
 template <class Ready>
 void Pool::Signal::await(int spin, const Ready& ready) {
   if (ready()) return;
-  const auto deadline = Clock::now() + std::chrono::microseconds(spin);
+  const auto start = Clock::now(), deadline = start + std::chrono::microseconds(spin);
+  const auto polite = start + std::chrono::microseconds(kCallerSpin);
   while (Clock::now() < deadline) {
     for (int i = 0; i < 32; ++i) {
       if (ready()) return;
       relax();
     }
+    // Between steps the server's other threads have work, and now is the cheapest time for it.
+    if (Clock::now() > polite) std::this_thread::yield();
   }
   std::unique_lock<std::mutex> lock(mutex_);
   ++sleepers_;

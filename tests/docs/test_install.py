@@ -15,7 +15,9 @@ SOURCES = ["src", "csrc", "examples", "CMakeLists.txt", "pyproject.toml", "READM
 
 @pytest.mark.timeout(900)
 def test_the_first_command_installs_without_torch_and_scores(tmp_path, monkeypatch):
-    monkeypatch.setenv("PIP_COMPILE", "0")  # Byte-compiling every package takes a third of the time.
+    monkeypatch.setenv(
+        "PIP_COMPILE", "0"
+    )  # Byte-compiling every package takes a third of the time.
     for name in SOURCES:
         if (ROOT / name).is_dir():
             shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
