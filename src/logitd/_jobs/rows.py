@@ -173,7 +173,8 @@ class Grower:
                     "or transitions forbid it"
                 )
             # Only the first token's distribution is at hand. `catch_up` does the rest.
-            self._append(branch, token, outlook and self._forced_entry(token, outlook.report))
+            entry = self._forced_entry(token, outlook.report) if outlook else None
+            self._append(branch, token, entry)
             if outlook:
                 branch.sums.append(branch.sums[-1] + float(outlook.raw[token]))
                 outlook = None
