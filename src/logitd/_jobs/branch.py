@@ -67,6 +67,10 @@ class Report(NamedTuple):
         ]
 
 
+def appended(path: Ids, tokens: Sequence[int]) -> Ids:
+    return np.concatenate((path, np.array(tokens, np.int32)))
+
+
 @lru_cache(maxsize=4)
 def _textless_ids(tokenizer: Tokenizer) -> Ids:
     return np.array([t for t, text in enumerate(tokenizer.token_bytes) if not text], np.int32)

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from logitd import _native
 from logitd._arrays import Floats, Ids
-from logitd._jobs.branch import History, Report, Rules
+from logitd._jobs.branch import History, Report, Rules, appended
 from logitd._jobs.generation import Ending, Entry, Generation
 from logitd._protocol.errors import RequestError
 from logitd._steering.constraint import Constraint
@@ -157,7 +155,7 @@ class Grower:
         )
         self._append(branch, token, report.entries([token])[0] if report else None)
         branch.sums.append(branch.sums[-1] + float(outlook.raw[token]))
-        branch.path = _appended(branch.path, (token,))
+        branch.path = appended(branch.path, (token,))
 
     def _force(self, branch: Branch, row: int, tokens: Sequence[int]) -> None:
         if tokens and branch.history.ending:
@@ -180,7 +178,7 @@ class Grower:
                 outlook = None
             if branch.history.ending:
                 break
-        branch.path = _appended(branch.path, tokens[: branch.history.length - before])
+        branch.path = appended(branch.path, tokens[: branch.history.length - before])
 
     def _append(self, branch: Branch, token: int, entry: Entry | None) -> None:
         branch.history = self._rules.extend(branch.history, token, entry, branch.constraints)
@@ -198,7 +196,3 @@ class Grower:
             k = self._generation.logprobs
             return Entry(0.0, 1, [token][:k], [0.0][:k])
         return report.entries([token])[0] if report else None
-
-
-def _appended(path: Ids, tokens: Sequence[int]) -> Ids:
-    return np.concatenate((path, np.array(tokens, np.int32)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from logitd._arrays import Ids
 from logitd._engine.job import Distributions, Job, NextWant, Want
-from logitd._jobs.branch import History, Report, Rules
+from logitd._jobs.branch import History, Report, Rules, appended
 from logitd._jobs.drafts import look_up
 from logitd._jobs.generation import Ending, Entry, Generation, Output
 from logitd._protocol.wire import without_collecting
@@ -93,7 +93,7 @@ class SampleJob(Job):
         if not ahead and spare > 0 and (len(branch.choices) == 1 or generation.shaping.greedy):
             guessed = branch.cached_next[: 2 * spare + 1] or look_up(path, spare, branch.misses)
             ahead = guesses = list(guessed[:room])
-        tokens = np.concatenate((path, np.array(ahead, np.int32))) if ahead else path
+        tokens = appended(path, ahead) if ahead else path
         if branch.history.length:
             seen = len(tokens)
         else:
@@ -133,7 +133,7 @@ class SampleJob(Job):
             branch.history = self._rules.extend(
                 branch.history, token, draws.entries[0], branch.constraints
             )
-            branch.path = _appended(branch.path, token)
+            branch.path = appended(branch.path, (token,))
             if branch.history.ending or row >= len(ahead) or token != ahead[row]:
                 break
             agreed += 1
@@ -195,7 +195,7 @@ class SampleJob(Job):
             if history.ending:
                 yield None
             else:
-                yield _Branch(history, _appended(parent.path, token), choices, constraints, sent)
+                yield _Branch(history, appended(parent.path, (token,)), choices, constraints, sent)
 
     def _only_length_is_left(self, branch: _Branch) -> bool:
         last_step = branch.history.length + 1 == self._generation.max_tokens
@@ -221,9 +221,3 @@ class SampleJob(Job):
             self._generation.emit(history.output(choices, sent))
             return history.length
         return sent
-
-
-def _appended(path: Ids, token: int) -> Ids:
-    longer = np.empty(len(path) + 1, np.int32)
-    longer[:-1], longer[-1] = path, token
-    return longer
