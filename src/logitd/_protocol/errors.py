@@ -36,6 +36,11 @@ class RequestError(LogitdError):
         return _TYPES.get(self.status, "invalid_request_error")
 
 
+def too_long(detail: str, param: str | None) -> RequestError:
+    """LiteLLM and LangChain raise their own overflow errors on the message's first words."""
+    return RequestError(f"The prompt is too long. {detail}", param, "context_length_exceeded")
+
+
 def missing_extra(need: str, extra: str) -> LoadError:
     # logitd is on no package index, where its name could fetch somebody else's package.
     return LoadError(

@@ -33,6 +33,11 @@ class Usage(Reply):
     prompt_tokens_details: PromptTokensDetails | None = None
 
 
+class ReplyWarning(Reply):
+    code: str
+    message: str
+
+
 class Envelope(Reply):
     id: str
     object: str
@@ -40,6 +45,9 @@ class Envelope(Reply):
     model: str
     system_fingerprint: str | None = None
     usage: Usage | None = None
+    warnings: list[ReplyWarning] | None = Field(
+        None, description="Where the work went on with less than was asked."
+    )
 
 
 class Generated(Envelope):

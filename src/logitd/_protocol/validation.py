@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -94,6 +94,22 @@ def shown(value: object) -> str:
     return _JSON_KINDS.get(type(value), type(value).__name__)
 
 
+def near_spelling(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` misspells. One that only resembles it would mislead."""
+    by_letters = {_letters(option): option for option in known}
+    typed = _letters(name[:_SHOWN_CHARACTERS])
+    if typed in by_letters:
+        return by_letters[typed]
+    # Swapped letters count twice against a short name, so those are looked for apart.
+    swapped = [letters for letters in by_letters if sorted(letters) == sorted(typed)]
+    nearest = difflib.get_close_matches(typed, by_letters, 1, cutoff=0.82) or swapped
+    return by_letters[nearest[0]] if nearest else None
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
 @functools.cache
 def _field_names(model_class: type[Body]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in model_class.model_fields.items())
@@ -103,8 +119,8 @@ def _unknown_field(model_class: type[Body], name: str) -> PydanticCustomError:
     advice = model_class.advice.get(name)
     name = repr(name[:_SHOWN_CHARACTERS])[1:-1]
     if advice is None:
-        nearest = difflib.get_close_matches(name.lower(), _field_names(model_class), 1, cutoff=0.5)
-        advice = f"Did you mean `{nearest[0]}`?" if nearest else ""
+        meant = near_spelling(name, _field_names(model_class))
+        advice = f"Did you mean `{meant}`?" if meant else ""
     return PydanticCustomError("unknown_field", "unknown", {"name": name, "advice": advice})
 
 

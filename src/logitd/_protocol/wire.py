@@ -14,6 +14,7 @@ from logitd._protocol.limits import MAX_NESTING
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
 
+_LINE_ENDS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 _PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 _DEPTH_STEPS = np.zeros(256, np.int8)
 _DEPTH_STEPS[list(b"[{")] = 1
@@ -37,7 +38,12 @@ def loads(data: bytes) -> object:
 
 
 def dumps(value: object) -> bytes:
-    return orjson.dumps(value)
+    """One line, even to readers that also end lines where Unicode does."""
+    data = orjson.dumps(value)
+    if not data.isascii():
+        for raw, escaped in _LINE_ENDS.items():
+            data = data.replace(raw, escaped)
+    return data
 
 
 def without_collecting(

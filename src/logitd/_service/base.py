@@ -1,5 +1,6 @@
 """What a door sees of a service, local or remote."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,11 @@ from logitd._service.options import Options
 Json = dict[str, Any]
 Result = TypeVar("Result")
 
+# With or without a host, Azure's prefixes, /v1, the outer slashes and a query.
+_SPELLING = re.compile(
+    r"(?:https?://[^/]+)?/*(?:openai/(?:deployments/[^/]+/)?)?(?:v1/+)*(?P<route>[a-z/]*?)/*(?:\?.*)?"
+)
+
 
 class Route(Enum):
     COMPLETIONS = "/v1/completions"
@@ -19,6 +25,13 @@ class Route(Enum):
     LOGLIKELIHOOD = "/v1/loglikelihood"
     TOKENIZE = "/tokenize"
     DETOKENIZE = "/detokenize"
+
+    @classmethod
+    def at(cls, url: str) -> Self | None:
+        """The route in any of its usual spellings, or None."""
+        spelling = _SPELLING.fullmatch(url)
+        routes = {route.value.removeprefix("/v1").lstrip("/"): route for route in cls}
+        return routes.get(spelling["route"]) if spelling else None
 
 
 @dataclass

@@ -18,6 +18,7 @@ from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import EntryBudget
 from logitd._protocol.requests import GenerationRequest
 from logitd._protocol.streams import fold
+from logitd._protocol.warnings import Warnings
 from logitd._sampling.settings import Adjustments, Shaping
 from logitd._service.base import Json
 from logitd._service.cutting import Cutter, Released
@@ -53,6 +54,7 @@ class GeneratingTask(Task[Json]):
         echo: bool = False,
     ) -> None:
         self.model = model
+        self.warnings = Warnings()
         self.request = request
         self.streamed = request.stream
         self.alternatives = alternatives
@@ -291,7 +293,8 @@ class GeneratingTask(Task[Json]):
 
     def _totals(self, reused: int) -> Json:
         totals: Json = {
-            "usage": usage(sum(map(len, self.prompts)), self._completion_tokens, reused)
+            "usage": usage(sum(map(len, self.prompts)), self._completion_tokens, reused),
+            **self.warnings.field(),
         }
         if self._programs:
             jobs = [self._programs[index] for index in range(len(self.prompts))]
