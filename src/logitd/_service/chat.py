@@ -10,8 +10,9 @@ from logitd._protocol.requests import ChatRequest
 from logitd._protocol.streams import fold
 from logitd._service.base import Json
 from logitd._service.generating import FINISH_REASONS, GeneratingTask, Writer
-from logitd._service.model import Model, tool_definitions
+from logitd._service.model import Model
 from logitd._service.task import envelope
+from logitd._service.tools import reply_grammar
 from logitd._steering.constraint import Constraint
 from logitd._text.forms import THINK_OPEN, Thinking
 from logitd._text.reply import Piece, ReplySplitter
@@ -41,16 +42,7 @@ class ChatTask(GeneratingTask):
         self._last_top: tuple[list[int], list[float], list[Json]] = ([], [], [])
 
     def _grammar(self) -> Constraint | None:
-        request, steering = self.request, self.model.steering
-        if request.tool_mode == "none":
-            return steering.grammar(request.language, self.form)
-        name = request.tool_choice and request.tool_choice.name
-        return steering.grammars.tool_calls(
-            tool_definitions(request),
-            {"name": name} if name else request.tool_mode,
-            self.form,
-            parallel=request.parallel_tool_calls,
-        )
+        return reply_grammar(self.model, self.request, self.form, self.warnings)
 
     def _choices(self, outputs: list[tuple[int, Output]]) -> list[Json]:
         texts = self._bare_texts(outputs) if self._may_be_plain else None
