@@ -66,10 +66,14 @@ class LanguageModel:
         return self._request(Route.LOGLIKELIHOOD, body, Loglikelihood)
 
     def perplexity(
-        self, text: str, window: int | None = None, stride: int | None = None
+        self,
+        text: str,
+        window: int | None = None,
+        stride: int | None = None,
+        prefix_token: str | int | None = None,
     ) -> Perplexity:
         """Score every token of a text of any length once, in rolling windows."""
-        return perplexity(self._service, text, window, stride)
+        return perplexity(self._service, text, window, stride, prefix_token)
 
     def close(self) -> None:
         """Fail the calls in progress, and free the model."""

@@ -25,5 +25,5 @@ def test_pieces_give_the_ids_of_the_whole(tmp_path, monkeypatch, write, settings
     mixed = "".join(random.Random(0).choices(CORPUS.split() + ODDITIES * 10, k=10_000))
     assert len(list(long_text._seams(tokenizer, mixed))) > 50
     for text in ("", "short", "x" * 2000, mixed):
-        whole = tokenizer.encode(text, add_bos=True)
+        whole = tokenizer.encode(text, add_bos=False)
         assert long_text.encode_long(tokenizer, text).tolist() == whole.tolist()

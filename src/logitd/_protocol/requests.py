@@ -17,6 +17,7 @@ __all__ = [
     "GenerationRequest",
     "Language",
     "LoglikelihoodRequest",
+    "Prefixed",
     "TokenizeRequest",
     "parse",
 ]
@@ -48,7 +49,22 @@ class Request(Body):
     prompt_cache_retention: Any = None
 
 
-class GenerationRequest(Request):
+class Prefixed(Request):
+    """Which token, if any, goes before a prompt."""
+
+    add_bos: bool | None = None
+    prefix_token: str | int | None = Field(
+        None, description="As text or id: the token that each prompt starts from, in BOS's place."
+    )
+
+    @model_validator(mode="after")
+    def _check_prefix(self) -> Self:
+        if self.prefix_token is not None and self.add_bos is False:
+            raise RequestError("`prefix_token` contradicts `add_bos: false`.", "prefix_token")
+        return self
+
+
+class GenerationRequest(Prefixed):
     """What completions and chat share."""
 
     advice: ClassVar = {
@@ -66,7 +82,6 @@ class GenerationRequest(Request):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     aggregate: bool = Field(False, description="Each distinct sequence once, with its `count`.")
     seed: int | None = Field(None, ge=-(2**63), le=2**64 - 1)
-    add_bos: bool | None = None
 
     temperature: float = Field(1.0, ge=0, le=2)
     top_k: int = Field(0, ge=-1, le=2**31 - 1, description="0 and -1 keep all tokens.")
@@ -317,13 +332,12 @@ class ChatRequest(GenerationRequest, Conversation):
         return self
 
 
-class LoglikelihoodRequest(Conversation):
+class LoglikelihoodRequest(Prefixed, Conversation):
     prompt: fields.Prompt | None = None
     continuations: fields.Continuations | None = Field(
         None, description="Without them, each assistant turn of `messages` is scored."
     )
     add_eos: bool = Field(False, description="Also score the end of the turn.")
-    add_bos: bool | None = None
     seed: Any = Field(None, description="Nothing is drawn, so it has no effect.")
 
     @model_validator(mode="after")

@@ -89,6 +89,7 @@ class _Document(Work):
         self._windows = windows
         self._alternatives = alternatives
         self._ids: Ids = np.empty(0, np.int32)
+        self._scored_bytes = 0
 
     def take_field(self, fields: Json, name: str) -> None:
         if fields.get("id") is not None:
@@ -105,14 +106,16 @@ class _Document(Work):
     def start(self, service: Service) -> Call[list[PassageScores]]:
         if self.refusal is not None:
             raise self.refusal
-        ids = service.encode_document(self.prompt.decode())
+        document = service.encode_document(self.prompt.decode())
+        ids, self._scored_bytes = document.ids, document.scored_bytes
+        self.labels |= document.labels()
         if self._alternatives is not None:
             self._ids = ids[1:]
         return service.score(self._windows.over(ids), self._alternatives or 0)
 
     def finish(self, service: Service, call: Call[list[PassageScores]]) -> Outcome:
         scores = call.result()
-        tally = Tally.of(self.prompt.decode(), scores)
+        tally = Tally.of(self.prompt.decode(), self._scored_bytes, scores)
         result = self.labels | tally.figures()
         detail = None
         if self._alternatives is not None and scores:

@@ -94,6 +94,23 @@ class PassageScores(NamedTuple):
     top_logprobs: Floats
 
 
+class Document(NamedTuple):
+    """A text of any length, ready to be scored."""
+
+    ids: Ids
+    """The prefix token, which is not scored, and then the text's."""
+    prefix_token: str
+    """Its name, as logprobs show it."""
+    scored_bytes: int
+    """How many of the text's UTF-8 bytes `ids[1:]` stand for."""
+    warnings: list[Json]
+
+    def labels(self) -> Json:
+        """What a result says besides its figures."""
+        labels: Json = {"prefix_token": self.prefix_token, "prefix_token_id": int(self.ids[0])}
+        return labels | ({"warnings": self.warnings} if self.warnings else {})
+
+
 class Service(ABC):
     """Safe to call from any thread."""
 
@@ -115,8 +132,8 @@ class Service(ABC):
         """Score ids without rendering a reply. The limits on a request's size do not apply."""
 
     @abstractmethod
-    def encode_document(self, text: str) -> Ids:
-        """The ids of a text of any length, after one BOS (EOS where there is none)."""
+    def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
+        """The prefix token is by default BOS, or end-of-sequence where there is none."""
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes: ...

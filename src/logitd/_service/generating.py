@@ -68,6 +68,7 @@ class GeneratingTask(Task[Json]):
         self._budget = EntryBudget(model.limits.max_entries)
         self._counts_up_front = stated is not None and not request.aggregate
         self.prompts = self._checked_prompts(prompts)
+        self._prefix = model.prefix_field(prompts, request)
         if request.logit_bias:
             model.check_ids(list(request.logit_bias), "logit_bias")
         constraints = (self._grammar(), model.steering.transitions(request))
@@ -121,12 +122,12 @@ class GeneratingTask(Task[Json]):
         least = copies * len(given) * (generated or (width if self._max_tokens else 1))
         EntryBudget(model.limits.max_entries).spend(least)
         if len(given) > _MANY_PROMPTS:
-            longest = model.prompt_ids(max(given, key=len), request.add_bos, param)
+            longest = model.prompt_ids(max(given, key=len), request, param, self.warnings)
             self._check_room(len(longest))
 
         prompts = []
         for prompt in given:
-            ids = model.prompt_ids(prompt, request.add_bos, param)
+            ids = model.prompt_ids(prompt, request, param, self.warnings)
             self._check_room(len(ids))
             self._budget.spend(copies * (generated + self._prompt_entries(ids)))
             prompts.append(ids)
@@ -200,6 +201,10 @@ class GeneratingTask(Task[Json]):
             emit=emit,
         )
 
+    @property
+    def _head(self) -> Json:
+        return {**self.envelope, "seed": self.seed, **self._prefix}
+
     def cutter(self) -> Cutter:
         return Cutter(self.model.spellings, self._stops)
 
@@ -220,7 +225,7 @@ class GeneratingTask(Task[Json]):
     def reply(self, events: Sequence[Event], reused: int) -> Json:
         if self.streamed:
             self.chunks(events)
-            return fold([*self._sent, self._chunk([]) | self._totals(reused)]) | self.envelope
+            return fold([*self._sent, self._chunk([]) | self._totals(reused)]) | self._head
         outputs = []
         for prompt, value in events:
             if isinstance(value, Scores):
@@ -229,7 +234,7 @@ class GeneratingTask(Task[Json]):
                 outputs.append((prompt, value))
                 self._completion_tokens += len(value.tokens) * len(value.choices)
         choices = self._counted(outputs) if self.request.aggregate else self._listed(outputs)
-        return {**self.envelope, "seed": self.seed, "choices": choices, **self._totals(reused)}
+        return {**self._head, "choices": choices, **self._totals(reused)}
 
     def _listed(self, outputs: list[tuple[int, Output]]) -> list[Json]:
         n = self.request.n
@@ -280,7 +285,7 @@ class GeneratingTask(Task[Json]):
                 yield self._chunk([piece])
 
     def _chunk(self, choices: list[Json]) -> Json:
-        chunk = {**self.envelope, "object": self.chunk_kind, "seed": self.seed, "choices": choices}
+        chunk = {**self._head, "object": self.chunk_kind, "choices": choices}
         if self.request.include_usage:
             chunk["usage"] = None
         return chunk

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import xxhash
 
-from logitd._arrays import Ids
 from logitd._backends.base import Backend
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.select import open_backend
@@ -15,12 +14,20 @@ from logitd._engine.loop import Engine
 from logitd._protocol import requests, validation
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import EntryBudget
-from logitd._service.base import Call, Json, Passage, PassageScores, Route, Service, Timing
+from logitd._service.base import (
+    Call,
+    Document,
+    Json,
+    Passage,
+    PassageScores,
+    Route,
+    Service,
+    Timing,
+)
 from logitd._service.call import EngineCall, ReadyCall, request_error
 from logitd._service.chat import ChatTask
 from logitd._service.completions import CompletionTask
 from logitd._service.generating import GeneratingTask
-from logitd._service.long_text import encode_long
 from logitd._service.model import Model
 from logitd._service.options import Options
 from logitd._service.repeats import RepeatWarning
@@ -100,8 +107,8 @@ class LocalService(Service):
         timing = Timing(time.perf_counter())
         return EngineCall(PassageTask(self._model, passages, k), self._engine, timing)
 
-    def encode_document(self, text: str) -> Ids:
-        return encode_long(self._model.tokenizer, text)
+    def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
+        return self._model.document(text, prefix_token)
 
     def token_bytes(self, token: int) -> bytes:
         tokenizer = self._model.tokenizer
@@ -171,9 +178,7 @@ class LocalService(Service):
                 "prompt",
                 "too_many_entries",
             )
-        tokenizer = self._model.tokenizer
-        ids = tokenizer.encode(text, request.add_special_tokens and tokenizer.adds_bos)
-        return {"tokens": ids.tolist(), "count": len(ids), "max_model_len": self.max_context}
+        return self._model.tokenized(text, request.add_special_tokens)
 
     def _detokenize(self, body: object) -> Json:
         tokens = self._parse(requests.DetokenizeRequest, body).tokens

@@ -16,9 +16,9 @@ _WORD_END = re.compile(r"(?<=\S)(?=\s)")
 
 
 def encode_long(tokenizer: Tokenizer, text: str) -> Ids:
-    """The ids of `tokenizer.encode(text, add_bos=True)`."""
+    """The ids of `tokenizer.encode(text, add_bos=False)`."""
     seams = [*_seams(tokenizer, text), len(text)]
-    pieces = [tokenizer.encode(text[: seams[0]], add_bos=True)]
+    pieces = [tokenizer.encode(text[: seams[0]], add_bos=False)]
     for start, end in pairwise(seams):
         # The lead takes whatever a tokenizer does to the start of a text.
         lead = tokenizer.encode(text[start - _OVERLAP : start], add_bos=False)

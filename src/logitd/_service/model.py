@@ -8,12 +8,15 @@ from functools import cached_property
 import numpy as np
 
 from logitd._arrays import Ids
-from logitd._protocol.errors import RequestError
+from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import Limits
 from logitd._protocol.parts import Message
-from logitd._protocol.requests import Conversation
-from logitd._service.base import Json
+from logitd._protocol.requests import Conversation, Prefixed
+from logitd._protocol.validation import shown
+from logitd._protocol.warnings import Warnings
+from logitd._service.base import Document, Json
+from logitd._service.long_text import encode_long
 from logitd._service.steering import Steering
 from logitd._text.chat import ChatPrompt, ChatTemplate
 from logitd._text.display import token_names
@@ -52,13 +55,20 @@ class Model:
             spellings[token] = b""
         return spellings
 
-    def prompt_ids(self, prompt: TextOrIds, add_bos: bool | None, param: str) -> Ids:
+    def prompt_ids(
+        self, prompt: TextOrIds, request: Prefixed, param: str, warnings: Warnings
+    ) -> Ids:
         """Never empty, and never longer than the context."""
         if isinstance(prompt, str):
-            ids = self.embeddable(self.tokenizer.encode(prompt, add_bos), param)
+            ids = self.embeddable(self.tokenizer.encode(prompt, add_bos=False), param)
         else:
-            start = self.tokenizer.start_ids if add_bos or (add_bos is None and not prompt) else []
-            ids = self.ids(prompt if prompt[: len(start)] == start else start + prompt, param)
+            ids = self.ids(prompt, param)
+        if request.prefix_token is not None or request.add_bos:
+            ids = self._prefixed(ids, request.prefix_token, warnings)
+        elif request.add_bos is None and not len(ids):
+            ids = self._prefixed(ids, None, warnings)
+        elif request.add_bos is None and isinstance(prompt, str) and self.tokenizer.adds_bos:
+            ids = self.tokenizer.with_bos(ids)
         if not len(ids):
             raise RequestError(
                 f"`{param}` is empty and gets no BOS, so there is no token to start from.", param
@@ -66,6 +76,61 @@ class Model:
         if len(ids) > self.max_context:
             raise self.too_long(f"`{param}` has {len(ids)} tokens", param)
         return ids
+
+    def document(self, text: str, prefix_token: str | int | None) -> Document:
+        warnings = Warnings()
+        own = encode_long(self.tokenizer, text)
+        ids, size = self._prefixed(own, prefix_token, warnings), len(text.encode())
+        if len(ids) == len(own):  # The text brought its own BOS, which is not scored.
+            size -= len(self.tokenizer.token_bytes[ids[0]])
+        return Document(ids, self.names[ids[0]], size, warnings.field().get("warnings", []))
+
+    def tokenized(self, text: str, add_special_tokens: bool) -> Json:
+        """The reply of `/tokenize`."""
+        ids = encode_long(self.tokenizer, text)
+        if add_special_tokens and self.tokenizer.adds_bos:
+            ids = self.tokenizer.with_bos(ids)
+        return {"tokens": ids.tolist(), "count": len(ids), "max_model_len": self.max_context}
+
+    def prefix_field(self, prompts: Sequence[TextOrIds], request: Prefixed) -> Json:
+        """Names the prefix token for a reply, if it was chosen or is all of a prompt."""
+        if request.prefix_token is not None:
+            token = self._prefix_id(request.prefix_token)
+        elif not all(prompts):
+            token = self.tokenizer.start_ids[0]
+        else:
+            return {}
+        return {"prefix_token": self.names[token], "prefix_token_id": token}
+
+    def _prefixed(self, ids: Ids, prefix_token: str | int | None, warnings: Warnings) -> Ids:
+        if prefix_token is not None:
+            token = self._prefix_id(prefix_token)
+            if token in self.tokenizer.special_ids and ids[:1].tolist() == [token]:
+                return ids
+            return np.insert(ids, 0, token)
+        prefixed = self.tokenizer.with_bos(ids)
+        if len(prefixed) > len(ids) and self.template.opens_turn_with_bos:
+            warnings.add(
+                "bos_opens_turn",
+                f"The text starts from this model's BOS, {self.names[prefixed[0]]}, which opens a "
+                "chat turn, so plain text scores badly after it. Choose the token that separates "
+                "documents, often <|endoftext|>, with `prefix_token` (--prefix-token).",
+            )
+        return prefixed
+
+    def _prefix_id(self, given: object) -> int:
+        if isinstance(given, int | np.integer) and not isinstance(given, bool):
+            token = int(given)
+        elif not isinstance(given, str) or (found := self.tokenizer.single_token(given)) is None:
+            raise RequestError(
+                "`prefix_token` should be an id or the text of exactly one token, not "
+                f"{shown(given)}.",
+                "prefix_token",
+            )
+        else:
+            token = found
+        self.check_ids([token], "prefix_token")
+        return token
 
     def ids(self, tokens: list[int], param: str) -> Ids:
         self.check_ids(tokens, param)
@@ -106,9 +171,7 @@ class Model:
         return fewest
 
     def too_long(self, what: str, param: str) -> RequestError:
-        return RequestError(
-            f"{what}, and the context holds {self.max_context}.", param, "context_length_exceeded"
-        )
+        return too_long(f"{what}, and the context holds {self.max_context}.", param)
 
     def check_prompt_count(self, count: int, param: str) -> None:
         if count > self.limits.max_prompts:

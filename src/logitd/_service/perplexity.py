@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from logitd._arrays import Ids
-from logitd._protocol.errors import RequestError
-from logitd._protocol.replies import Reply
+from logitd._protocol.errors import RequestError, too_long
+from logitd._protocol.replies import Reply, ReplyWarning
 from logitd._service.base import Json, Passage, PassageScores, Service
 
 DEFAULT_WINDOW = 2048
@@ -25,7 +25,10 @@ class Perplexity(Reply):
     word_perplexity: float | None
     bits_per_byte: float | None
     words: int = Field(description="Split on whitespace.")
-    bytes: int = Field(description="As UTF-8.")
+    bytes: int = Field(description="Those that were scored, as UTF-8.")
+    prefix_token: str | None = Field(None, description="What the first token is scored after.")
+    prefix_token_id: int | None = None
+    warnings: list[ReplyWarning] | None = None
 
 
 class Windows(NamedTuple):
@@ -44,10 +47,8 @@ class Windows(NamedTuple):
             if not isinstance(value, int) or value < 1:
                 raise RequestError(f"The {name} must be a whole number, at least 1.", name)
         if max_context is not None and window > max_context:
-            raise RequestError(
-                f"The window is {window:,} tokens, and the context holds {max_context:,}.",
-                "window",
-                "context_length_exceeded",
+            raise too_long(
+                f"The window is {window:,} tokens, and the context holds {max_context:,}.", "window"
             )
         if stride > window:
             raise RequestError(
@@ -78,9 +79,9 @@ class Tally:
     bytes: int = 0
 
     @classmethod
-    def of(cls, text: str, scores: Sequence[PassageScores]) -> Self:
+    def of(cls, text: str, scored_bytes: int, scores: Sequence[PassageScores]) -> Self:
         logprobs = np.concatenate([np.empty(0), *(part.logprobs for part in scores)])
-        return cls(len(logprobs), math.fsum(logprobs), len(text.split()), len(text.encode()))
+        return cls(len(logprobs), math.fsum(logprobs), len(text.split()), scored_bytes)
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -110,13 +111,19 @@ class Tally:
 
 
 def perplexity(
-    service: Service, text: str, window: int | None = None, stride: int | None = None
+    service: Service,
+    text: str,
+    window: int | None = None,
+    stride: int | None = None,
+    prefix_token: str | int | None = None,
 ) -> Perplexity:
     if not isinstance(text, str):
         raise RequestError(f"The text must be a string, not {type(text).__name__}.", "text")
     windows = Windows.choose(service.max_context, window, stride)
-    call = service.score(windows.over(service.encode_document(text)), 0)
+    document = service.encode_document(text, prefix_token)
+    call = service.score(windows.over(document.ids), 0)
     try:
-        return Perplexity(**Tally.of(text, call.result()).figures())
+        tally = Tally.of(text, document.scored_bytes, call.result())
+        return Perplexity(**tally.figures(), **document.labels())
     finally:
         call.cancel()

@@ -17,6 +17,7 @@ from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import EntryBudget
 from logitd._protocol.parts import Message
 from logitd._protocol.requests import LoglikelihoodRequest
+from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json, Passage, PassageScores
 from logitd._service.model import Model
 from logitd._service.task import Emit, Event, Task, envelope, finite, usage
@@ -62,6 +63,7 @@ class LoglikelihoodTask(Task[Json]):
         self._model = model
         self._request = request
         self._budget = EntryBudget(model.limits.max_entries)
+        self._warnings = Warnings()
         self._ending = self._end_of_turn() if request.add_eos else None
         if request.continuations is None:
             self._candidates = self._assistant_turns(request.messages or [])
@@ -83,18 +85,22 @@ class LoglikelihoodTask(Task[Json]):
         if prompt is None:
             prompt, param = model.render(request).text, "messages"
         model.refuse_huge([prompt], param)
-        whole = model.prompt_ids(prompt, request.add_bos, param)
+        whole = model.prompt_ids(prompt, request, param, self._warnings)
         split = None
         if isinstance(request.prompt, str):
-            split = Context(model.tokenizer, request.prompt, request.add_bos)
+            split = Context(model.tokenizer, request.prompt, False)
+            if request.prompt.strip() or request.add_bos is not False:
+                stem = model.prompt_ids(request.prompt.rstrip(), request, param, self._warnings)
+            else:
+                split = None
 
         candidates = []
         for given in continuations:
             if not isinstance(given, str):
                 tokens = model.ids(given, "continuations")
                 candidate = _Candidate(whole, tokens, joined_text(model.tokenizer, tokens))
-            elif split is not None and len(split.ids):
-                candidate = _Candidate(split.ids, split.continuation(given), given)
+            elif split is not None:
+                candidate = _Candidate(stem, split.continuation(given), given)
             else:
                 candidate = _Candidate(whole, model.tokenizer.encode_fragment(given), given)
             candidates.append(self._checked(candidate, "continuations"))
@@ -112,7 +118,7 @@ class LoglikelihoodTask(Task[Json]):
             prompt = model.render(request, messages[:number]).text
             text = self._turn_text(prompt, messages[: number + 1])
             model.refuse_huge([prompt, text], "messages")
-            context = model.prompt_ids(prompt, request.add_bos, "messages")
+            context = model.prompt_ids(prompt, request, "messages", self._warnings)
             candidate = _Candidate(context, model.tokenizer.encode_fragment(text), text)
             candidates.append(self._checked(candidate, f"messages[{number}]"))
         return candidates[::-1]
@@ -179,7 +185,10 @@ class LoglikelihoodTask(Task[Json]):
         for choice, share in zip(choices, _shares([c["logprob"] for c in choices]), strict=True):
             choice["probability"] = share
         length = sum(len(context) + len(tokens) for context, tokens, _ in self._candidates)
-        reply = envelope(self._model, "ll", "loglikelihood")
+        reply = envelope(self._model, "ll", "loglikelihood") | self._warnings.field()
+        if (prompt := self._request.prompt) is not None:
+            prompts = [prompt.strip() if isinstance(prompt, str) else prompt]
+        reply |= self._model.prefix_field([] if prompt is None else prompts, self._request)
         return reply | {"choices": choices, "usage": usage(length, 0, reused)}
 
 

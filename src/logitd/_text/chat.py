@@ -195,6 +195,16 @@ class ChatTemplate:
             ends = (*(token for token in after if token in ends), *ends)
         return ends[0] if ends else None
 
+    @cached_property
+    def opens_turn_with_bos(self) -> bool:
+        """Whether BOS is a turn's marker, as `<|im_start|>` is, and so no start of a document."""
+        bos = self._tokenizer.bos_id
+        if "default" not in self._templates or bos in self._tokenizer.eos_ids:
+            return False
+        text = self._templates["default"].probe([_QUESTION], None, True) or ""
+        header = text.partition(_QUESTION["content"])[2]
+        return bos in self._tokenizer.encode_fragment(header).tolist()
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],

@@ -112,17 +112,20 @@ class Tokenizer:
 
         A text that starts with BOS never gets another.
         """
-        ids = _encode(self._pipeline, text)
-        if add_bos or (add_bos is None and (self.adds_bos or not ids)):
-            start = self.start_ids
-            if not start:
-                raise RequestError(
-                    "This model has no token that starts or ends a text, so it can take neither "
-                    "add_bos nor an empty prompt."
-                )
-            if ids[: len(start)] != start:
-                ids = start + ids
-        return np.array(ids, np.int32)
+        ids = np.array(_encode(self._pipeline, text), np.int32)
+        wanted = self.adds_bos or not len(ids) if add_bos is None else add_bos
+        return self.with_bos(ids) if wanted else ids
+
+    def with_bos(self, ids: Ids) -> Ids:
+        """The ids after `start_ids`, unless they start so already."""
+        start = self.start_ids
+        if not start:
+            raise RequestError(
+                "This model has no token that starts or ends a text. Name one in `prefix_token`."
+            )
+        if ids[: len(start)].tolist() == start:
+            return ids
+        return np.concatenate([np.array(start, np.int32), ids])
 
     def encode_fragment(self, text: str) -> Ids:
         """The ids of a text that continues another: no BOS, and no space put before it."""
@@ -146,6 +149,15 @@ class Tokenizer:
         """The id of the vocabulary entry with this exact name, such as `<think>`."""
         token: int | None = self._pipeline.token_to_id(text)
         return token
+
+    def single_token(self, text: str) -> int | None:
+        """The one token that has this text, or else this name in the vocabulary."""
+        if len(text) >= _LONG_TEXT:
+            return None
+        ids = _encode(self._fragment_pipeline, text)
+        if len(ids) == 1 and self.token_bytes[ids[0]] == text.encode():
+            return ids[0]
+        return self.token_id(text)
 
     def to_json(self) -> str:
         """The whole pipeline, in the format of tokenizer.json."""

@@ -10,7 +10,7 @@ from logitd._service.remote.outgoing import needs_logits
 
 def as_completion(request: LoglikelihoodRequest) -> Json:
     """Scores the context alone, which shows where it ends, and then with each continuation."""
-    for name in ("messages", "add_eos", "add_bos"):
+    for name in ("messages", "add_eos", "add_bos", "prefix_token"):
         if getattr(request, name) != LoglikelihoodRequest.model_fields[name].default:
             raise needs_logits(name)
     context, endings = request.prompt, request.continuations or []

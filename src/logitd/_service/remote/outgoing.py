@@ -11,6 +11,7 @@ _OUR_OWN = (
     "grammar",
     "json_schema",
     "logprobs_mode",
+    "prefix_token",
     "regex",
     "structured_outputs",
     "temperature_first",

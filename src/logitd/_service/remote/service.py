@@ -13,13 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from logitd._arrays import Ids
 from logitd._protocol import requests
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
 from logitd._protocol.streams import fold
 from logitd._protocol.wire import dumps
-from logitd._service.base import Call, Json, Passage, PassageScores, Result, Route, Service
+from logitd._service.base import (
+    Call,
+    Document,
+    Json,
+    Passage,
+    PassageScores,
+    Result,
+    Route,
+    Service,
+)
 from logitd._service.options import Options
 from logitd._service.remote import incoming, loglikelihood, outgoing
 from logitd._service.remote.call import Emit, RemoteCall
@@ -48,6 +56,7 @@ class RemoteService(Service):
         self._upstream = Upstream(options.model, options.max_active)
         self._lock = threading.Lock()
         self._calls: set[RemoteCall[Any]] = set()
+        self._prefixes: dict[str | int | None, Document] = {}
         self._closed = False
         self._computed = self._reused = 0
         self._loop = asyncio.new_event_loop()
@@ -102,19 +111,34 @@ class RemoteService(Service):
             raise outgoing.needs_logits(None)
         return self._start(lambda _: self._score(passages), bounded=False)
 
-    def encode_document(self, text: str) -> Ids:
+    def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
         if not self._is_logitd:
             raise _no_tokenizer()
         body = {"prompt": text, "add_special_tokens": False}
-        ids = self._start(lambda _: self._post(Route.TOKENIZE, body), bounded=False).result()
-        tokens = ids["tokens"]
-        return np.array(tokens if tokens[:1] == [self._bos] else [self._bos, *tokens], np.int32)
+        reply = self._start(lambda _: self._post(Route.TOKENIZE, body), bounded=False).result()
+        if prefix_token not in self._prefixes:
+            self._prefixes[prefix_token] = self._prefix(prefix_token)
+        (first,), name, _, warnings = self._prefixes[prefix_token]
+        tokens, size = reply["tokens"], len(text.encode()) - reply.get("dropped_bytes", 0)
+        if prefix_token is None and tokens[:1] == [first]:
+            tokens, size = tokens[1:], size - len(name.encode())
+        ids = np.array([first, *tokens], np.int32)
+        return Document(ids, name, size, warnings + reply.get("warnings", []))
 
-    @functools.cached_property
-    def _bos(self) -> int:
-        body = {"prompt": "", "max_tokens": 0, "return_token_ids": True}
+    def _prefix(self, prefix_token: str | int | None) -> Document:
+        body = {
+            "prompt": "",
+            "max_tokens": 0,
+            "echo": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        if prefix_token is not None:
+            body["prefix_token"] = prefix_token
         reply = self._start(lambda _: self._post(Route.COMPLETIONS, body), bounded=False).result()
-        return int(reply["choices"][0]["prompt_token_ids"][0])
+        choice = reply["choices"][0]
+        ids = np.array(choice["prompt_token_ids"][:1], np.int32)
+        return Document(ids, choice["logprobs"]["tokens"][0], 0, reply.get("warnings", []))
 
     def token_bytes(self, token: int) -> bytes:
         raise _no_tokenizer()
