@@ -1,14 +1,14 @@
 """The page that `logitd perplexity --html` writes: one file, with no script and nothing fetched."""
 
 import codecs
+import heapq
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from importlib import resources
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from logitd._arrays import Ids
 from logitd._protocol.errors import LoadError
@@ -50,32 +50,46 @@ class ScoredDocument(NamedTuple):
     """The bytes of every id in `ids` and `scores.top_ids`."""
 
 
-def write_report(path: Path, model: str, total: Tally, documents: Sequence[ScoredDocument]) -> None:
-    """`documents` leaves out those that failed or were empty."""
+def write_report(
+    path: Path,
+    model: str,
+    total: Tally,
+    documents: Sequence[ScoredDocument],
+    failed: Sequence[tuple[str, str]] = (),
+    warnings: Sequence[str] = (),
+) -> None:
     try:
-        with path.open("w", encoding="utf-8", errors="replace", newline="") as page:
-            page.writelines(_page(model, total, documents))
+        with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            file.writelines(page(model, total, documents, failed, warnings))
     except OSError as error:
         raise LoadError(f"Cannot write the report to {path}: {error.strerror}.") from None
 
 
-def _page(model: str, total: Tally, documents: Sequence[ScoredDocument]) -> Iterator[str]:
+def page(
+    model: str,
+    total: Tally,
+    documents: Sequence[ScoredDocument],
+    failed: Sequence[tuple[str, str]] = (),
+    warnings: Sequence[str] = (),
+) -> Iterator[str]:
+    """`documents` leaves out the empty ones, and those `failed`, each a name and its error."""
     package = resources.files("logitd")
     style = "\n".join(package.joinpath(name).read_text(encoding="utf-8") for name in _STYLES)
     yield f"{_HEAD}<title>Perplexity under {escape(model)}</title>\n<style>\n{style}</style>\n"
     yield f'<header>\n<h1>Perplexity</h1>\n<p class="faint">{escape(model)}</p>\n'
     yield _figures(total)
+    if failed:
+        yield '<div class="error card"><strong>Failed, and left out of these figures</strong><ul>'
+        yield from (f"<li><b>{escape(name)}</b>: {escape(error)}" for name, error in failed)
+        yield "</ul></div>\n"
+    yield from (f'<p class="warning card">{escape(message)}</p>\n' for message in warnings)
     yield f'<p class="legend">Probability{_LEGEND}'
     yield "<span>Point at a token to see its alternatives.</span></p>\n</header>\n<main>\n"
-    for document in documents:
+    for number, document in enumerate(documents):
         yield f"<section>\n<h2>{escape(document.name)}</h2>\n"
         if len(documents) > 1:
             yield _figures(document.tally)
-        names = {token: _name(token, data) for token, data in document.spellings.items()}
-        yield '<div class="passage card" dir="auto">'
-        yield from _spans(document, names)
-        yield "</div>\n"
-        yield from _surprises(document, names)
+        yield from _Passage(document, number).html()
         yield "</section>\n"
     yield "</main>\n"
 
@@ -116,40 +130,92 @@ def _name(token: int, data: bytes) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) or f"token_id:{token}"
 
 
-def _spans(document: ScoredDocument, names: Mapping[int, str]) -> Iterator[str]:
-    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    for token, logprob, top_ids, top_logprobs in zip(document.ids, *document.scores, strict=True):
-        top = dict(zip(top_ids.tolist(), top_logprobs.tolist(), strict=True)) | {token: logprob}
-        lines = (
-            f"{'▸' if other == token else ' '}{_percent(value):>8}  {names[other]}"
-            for other, value in top.items()
+def _clusters(pieces: Sequence[bytes]) -> list[range]:
+    """The shortest runs of tokens that split no character, as a reader counts characters."""
+    import regex  # type: ignore[import-untyped]  # Late, so that other commands start sooner.
+
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    text, length = [], 0
+    offsets = {}
+    for place, piece in enumerate(pieces):
+        unfinished, _ = decoder.getstate()
+        if not unfinished:
+            offsets[place] = length
+        text.append(decoder.decode(piece))
+        length += len(text[-1])
+    whole = "".join(text) + decoder.decode(b"", final=True)
+    breaks = {grapheme.start() for grapheme in regex.finditer(r"\X", whole)} | {len(whole)}
+    starts = [place for place, offset in offsets.items() if offset in breaks]
+    return [range(*ends) for ends in pairwise([*starts, len(pieces)])]
+
+
+class _Passage:
+    """A document's shaded text, under a table of its greatest surprises."""
+
+    def __init__(self, document: ScoredDocument, number: int) -> None:
+        self._ids: list[int] = document.ids.tolist()
+        self._scores = document.scores
+        self._logprobs: list[float] = document.scores.logprobs.tolist()
+        self._names = {token: _name(token, data) for token, data in document.spellings.items()}
+        self._pieces = [document.spellings[token] for token in self._ids]
+        self._clusters = _clusters(self._pieces)
+        surprises = heapq.nlargest(_SURPRISES, self._clusters, key=self._bits)
+        self._anchors = {cluster: f"d{number}-t{cluster.start}" for cluster in surprises}
+
+    def html(self) -> Iterator[str]:
+        # The table needs neither a pointer nor an eye for colour.
+        yield "<details><summary>The most surprising tokens</summary>\n<table><thead><tr>"
+        yield '<th>After<th>Token<th class="number">Bits<th>The model expected<tbody>\n'
+        yield from map(self._row, self._anchors)
+        yield '</table></details>\n<div class="passage card" dir="auto">'
+        yield from map(self._span, self._clusters)
+        yield "</div>\n"
+
+    def _bytes(self, places: range) -> bytes:
+        return b"".join(self._pieces[places.start : places.stop])
+
+    def _bits(self, places: range) -> float:
+        return _bits(sum(self._logprobs[places.start : places.stop]))
+
+    def _row(self, cluster: range) -> str:
+        first = cluster.start
+        context = self._bytes(range(max(first - _CONTEXT_TOKENS, 0), first)).decode(errors="ignore")
+        name = _name(self._ids[first], self._bytes(cluster))
+        expected = self._names[self._scores.top_ids[first, 0]]
+        return (
+            f'<tr><td class="faint">{escape(context)}'
+            f'<td><a href="#{self._anchors[cluster]}"><code>{escape(name)}</code></a>'
+            f'<td class="number">{self._bits(cluster):.1f}'
+            f"<td><code>{escape(expected)}</code> "
+            f"{escape(_percent(self._scores.top_logprobs[first, 0]))}\n"
         )
-        alternatives = escape("\n".join(lines))
-        text = decode(document.spellings[token])
-        kind = "token breaks" if text.startswith("\n") else "token"
+
+    def _span(self, cluster: range) -> str:
+        text = self._bytes(cluster).decode(errors="replace")
+        kind = "token breaks" if text.startswith(("\n", "\r\n")) else "token"
         # As in the playground, a word's leading space stays outside the shade.
         space = " " if text.startswith(" ") and text[1:2].strip() else ""
         # A browser would read a bare carriage return as a second line break.
         shown = escape(text.removeprefix(space)).replace("\r", "&#13;").replace("\0", "␀")
-        yield (
-            f'{space}<span class="{kind}" style="--bits:{_bits(logprob):.2f}" '
-            f'data-top="{alternatives}">{shown}</span>'
+        anchor = f' id="{self._anchors[cluster]}"' if cluster in self._anchors else ""
+        return (
+            f'{space}<span{anchor} class="{kind}" style="--bits:{self._bits(cluster):.2f}" '
+            f'data-top="{escape(self._popup(cluster))}">{shown}</span>'
         )
 
+    def _popup(self, cluster: range) -> str:
+        """The alternatives to a cluster's first token, and what each further token adds."""
+        first, *further = cluster
+        token = self._ids[first]
+        top_ids, top_logprobs = self._scores.top_ids[first], self._scores.top_logprobs[first]
+        top = dict(zip(top_ids.tolist(), top_logprobs.tolist(), strict=True))
+        top[token] = self._logprobs[first]
+        lines = [f"{self._bits(cluster):.1f} bits"]
+        lines += (self._line("▸" if other == token else " ", other, top[other]) for other in top)
+        if further:
+            lines[0] += f" in {len(cluster)} tokens"
+            lines += (self._line("+", self._ids[place], self._logprobs[place]) for place in further)
+        return "\n".join(lines)
 
-def _surprises(document: ScoredDocument, names: Mapping[int, str]) -> Iterator[str]:
-    """The least likely tokens as a table, which needs neither a pointer nor an eye for colour."""
-    ids, (logprobs, top_ids, top_logprobs) = document.ids, document.scores
-    yield "<details><summary>The most surprising tokens</summary>\n<table><thead><tr>"
-    yield '<th>After<th>Token<th class="number">Probability<th>The model expected<tbody>\n'
-    for place in np.argsort(logprobs, kind="stable")[:_SURPRISES].tolist():
-        before = ids[max(place - _CONTEXT_TOKENS, 0) : place]
-        context = b"".join(document.spellings[token] for token in before).decode(errors="ignore")
-        yield (
-            f'<tr><td class="faint">{escape(context)}'
-            f"<td><code>{escape(names[ids[place]])}</code>"
-            f'<td class="number">{escape(_percent(logprobs[place]))}'
-            f"<td><code>{escape(names[top_ids[place, 0]])}</code> "
-            f"{escape(_percent(top_logprobs[place, 0]))}\n"
-        )
-    yield "</table></details>\n"
+    def _line(self, sign: str, token: int, logprob: float) -> str:
+        return f"{sign}{_percent(logprob):>8}  {self._names[token]}"
