@@ -2,15 +2,8 @@
 
 import math
 import os
-from pathlib import Path
 
-
-def _cgroup_numbers(name: str) -> list[int]:
-    """Empty if there is no such control group file, or it sets no limit."""
-    try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):
-        return []
+from logitd._backends import cgroups
 
 
 def usable_cores() -> int:
@@ -20,8 +13,8 @@ def usable_cores() -> int:
     cores: int = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    if quota := _cgroup_numbers("cpu.max"):
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    if quota := cgroups.cpu_limit():
+        cores = min(cores, math.ceil(quota))
     return cores
 
 
@@ -29,7 +22,7 @@ def free_memory() -> int:
     import psutil
 
     free: int = psutil.virtual_memory().available
-    if limit := _cgroup_numbers("memory.max"):
+    if limit := cgroups.memory_limit():
         # The group's own count includes file pages, which the kernel would give back.
-        free = min(free, limit[0] - psutil.Process().memory_info().rss)
+        free = min(free, limit - psutil.Process().memory_info().rss)
     return max(free, 0)
