@@ -134,6 +134,32 @@ def test_digest_follows_the_content_and_not_the_place(tiny_model, tmp_path):
     assert Checkpoint.resolve(copy).digest != Checkpoint.resolve(tiny_model).digest
 
 
+@pytest.mark.parametrize(
+    ("absent", "loads"),
+    [
+        (["vocab.json", "merges.txt", "trainer_state.json", "modeling.py"], True),
+        (["generation_config.json"], False),
+        (["chat_template.jinja"], False),
+        (["special_tokens_map.json"], False),
+    ],
+)
+def test_offline_a_cache_needs_only_the_files_that_are_read(absent, loads, tmp_path, monkeypatch):
+    commit, repository = "a" * 40, tmp_path / "models--some--model"
+    present = [path.name for path in write_llama(repository / "snapshots" / commit).iterdir()]
+    files = {name: {"size": 1, "blob_id": "b" * 40} for name in present + absent}
+    listing = json.dumps({"format_version": 1, "files": files})
+    for name, text in ("refs/main", commit), (f"trees/{commit}.json", listing):
+        (repository / name).parent.mkdir()
+        (repository / name).write_text(text)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    if loads:
+        with logitd.load("some/model", backend="cpu", cache_memory="1MB") as lm:
+            assert lm.perplexity("the sea").tokens
+    else:
+        assert absent[0] in refusal("some/model")
+
+
 def test_an_overflow_fails_only_the_prompt_that_causes_it(tmp_path):
     edit_weights(write_llama(tmp_path), lambda t: t["model.embed_tokens.weight"][9].fill(np.nan))
     scoring = {"echo": True, "logprobs": 1, "max_tokens": 0}

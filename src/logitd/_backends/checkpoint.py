@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +12,18 @@ from typing import Any, Self
 import xxhash
 
 from logitd._protocol.errors import LoadError
+from logitd._text.files import read_settings
 
 # Fetching a repository's code does not run it: only --trust-remote-code does.
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
+_ALWAYS_READ = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 
 
@@ -47,7 +58,7 @@ class Checkpoint:
             raise LoadError(f"{name} is a file. Give the folder that holds config.json.")
         if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise LoadError(f"The model folder '{name}' does not exist.")
-        folder = _download(name, revision, _SMALL_FILES)
+        folder = _small_files(name, revision)
         return cls(name, folder, _read_config(name, folder), folder.name)
 
     @cached_property
@@ -109,7 +120,27 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
     raise LoadError(f"{name} has no config.json, so it is not a transformers checkpoint.")
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _small_files(name: str, revision: str | None) -> Path:
+    """Without the hub, a cache will do that has each file whose absence would go unnoticed."""
+    try:
+        return _download(name, revision, _SMALL_FILES)
+    except LoadError:
+        with suppress(LoadError):
+            folder = _download(name, revision, _ALWAYS_READ, offline=True)
+            return _download(name, revision, ["config.json", *_also_read(folder)], offline=True)
+        raise
+
+
+def _also_read(folder: Path) -> Iterator[str]:
+    """The files that hold what an older tokenizer_config.json does not."""
+    settings = read_settings(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:
+        yield from ("special_tokens_map.json", "added_tokens.json")
+    if not settings.get("chat_template") and not (folder / "chat_template.jinja").exists():
+        yield "chat_template.json"
+
+
+def _download(name: str, revision: str | None, patterns: list[str], offline: bool = False) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -127,6 +158,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
                 revision=revision,
                 allow_patterns=patterns,
                 ignore_patterns=["onnx/*", "original/*", "runs/*", "checkpoint-*"],
+                local_files_only=offline,
                 tqdm_class=TerminalBar,
             )
         )
