@@ -98,5 +98,17 @@ def test_weights_that_give_nan_are_refused(edited):
         open_backend(path.parent)
 
 
+def test_attention_that_overflows_float16_only_when_eager_loads(tmp_path):
+    """As Pythia's does: the product of a query and a key passes 65,504 before it is scaled."""
+    path = write_family(tmp_path, "gpt_neox") / "model.safetensors"
+    tensors = load_file(path)
+    for name, tensor in tensors.items():
+        if name.endswith("query_key_value.bias"):
+            heads = json.loads((tmp_path / "config.json").read_text())["num_attention_heads"]
+            tensor.reshape(heads, 3, -1)[:, :2, -1] = 260
+    save_file(tensors, path, metadata={"format": "pt"})
+    assert open_backend(tmp_path, dtype="float16").packed
+
+
 def test_a_cpu_computes_in_float32_whatever_the_checkpoint_holds(tmp_path):
     assert "in float32" in open_backend(write_family(tmp_path, "olmo2", dtype="bfloat16")).notice

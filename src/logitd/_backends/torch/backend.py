@@ -17,7 +17,7 @@ from logitd._backends.torch.loading import find_device, load_model, quiet_transf
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.runner import indices
 from logitd._backends.torch.summary import summarise, to_logprobs
-from logitd._backends.torch.trial import choose_runner
+from logitd._backends.torch.trial import choose_attention, choose_runner
 from logitd._protocol.errors import LoadError
 
 # The head runs on as many rows at a time as give this many logits, within a cap.
@@ -56,9 +56,10 @@ class TorchBackend:
 
     @_inference
     def __init__(self, model: transformers.PreTrainedModel) -> None:
+        own_attention = choose_attention(model)
         self._network = network = Network(model)
         self._device = network.device
-        self._runner, why_plain = choose_runner(network)
+        self._runner, why_plain = choose_runner(network, own_attention)
         self._states = torch.empty(0, network.state_width, dtype=network.state_dtype)
         self._head_rows = min(max(_HEAD_LOGITS // network.vocab_size, 1), _MAX_HEAD_ROWS)
         context = find_context(model.config)

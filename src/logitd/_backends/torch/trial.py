@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
+from logitd._arrays import Ids
 from logitd._backends.base import Segment
 from logitd._backends.torch.attention import CannotPackError
 from logitd._backends.torch.network import Network
@@ -40,7 +43,28 @@ class Choice(NamedTuple):
     """None if the model is packed."""
 
 
-def choose_runner(network: Network) -> Choice:
+def choose_attention(model: PreTrainedModel) -> str:
+    """Sets the model's own attention: eager, unless that overflows, as Pythia's does in float16.
+
+    SDPA keeps its scores in float32. It has no soft cap, so it cannot stand in where there is one.
+    """
+    config = model.config.get_text_config(decoder=True)
+    if model.dtype != torch.float16 or getattr(config, "attn_logit_softcapping", None):
+        return "eager"
+    paths = indices(_random_paths(config.vocab_size), model.device)
+    if model(input_ids=paths, use_cache=False).logits.isnan().any():
+        with suppress(ValueError):  # The family has no SDPA.
+            model.set_attn_implementation("sdpa")
+            return "sdpa"
+    return "eager"
+
+
+def _random_paths(vocab_size: int) -> Ids:
+    # Low ids are common words in most vocabularies, and every model has them.
+    return np.random.default_rng(0).integers(3, min(vocab_size, 2000), (3, _LENGTH), np.int32)
+
+
+def choose_runner(network: Network, own_attention: str) -> Choice:
     trial = _Trial(network)
     try:
         if runner := trial.passed_by(lambda: PackedRunner(network)):
@@ -48,7 +72,7 @@ def choose_runner(network: Network) -> Choice:
         reason = "packing did not reproduce its logits"
     except CannotPackError as error:
         reason = str(error)
-    network.model.set_attn_implementation("eager")
+    network.model.set_attn_implementation(own_attention)
     for resume in Resume if network.cache_name else [Resume.NEVER]:
         if runner := trial.passed_by(lambda: PlainRunner(network, resume)):  # noqa: B023
             return Choice(runner, reason)
@@ -61,9 +85,7 @@ def choose_runner(network: Network) -> Choice:
 class _Trial:
     def __init__(self, network: Network) -> None:
         self._network = network
-        # Low ids are common words in most vocabularies, and every model has them.
-        random = np.random.default_rng(0)
-        self._paths = random.integers(3, min(network.vocab_size, 2000), (3, _LENGTH), np.int32)
+        self._paths = _random_paths(network.vocab_size)
         self._slots = np.arange(self._paths.size, dtype=np.int32).reshape(self._paths.shape)
         for table in (self._paths, self._slots):
             table[2, :_FORK] = table[0, :_FORK]
