@@ -28,6 +28,7 @@ DIALECT = """\
     {% generation %}{{ message.content | trim }}{% endgeneration %}{{ eos_token }}
 {% endfor %}
 {{ seen.turns }} {{ tools | tojson(indent=1) }} {{ mood }} {{ documents }}
+{{ dict(a=1) }} {{ dict.fromkeys("ab") }}
 """
 PREFILL = {"role": "assistant", "content": "It is "}
 
@@ -188,6 +189,9 @@ def test_a_model_without_a_template_says_so(tmp_path):
         ("{% if %}", [QUESTION], {}, "chat template failed"),
         ("{{ messages.__class__.__mro__ }}", [QUESTION], {}, "unsafe"),
         ("{{ messages.append(1) }}", [QUESTION], {}, "unsafe"),
+        ("{{ dict.update(messages[0], role='x') }}", [QUESTION], {}, "no attribute 'update'"),
+        ("{{ dict['clear'](messages[0]) }}", [QUESTION], {}, "no attribute 'clear'"),
+        ("{{ (dict | attr('pop'))(messages[0], 'role') }}", [QUESTION], {}, "no attribute 'pop'"),
         ("{{ namespace(__html__=1) }}", [QUESTION], {}, "cannot hold"),
         ("fixed", [QUESTION, PREFILL], {}, "cannot be continued"),
         ("fixed", [QUESTION], {"continue_final_message": True}, "needs a final assistant"),

@@ -35,6 +35,15 @@ class _PublicNamespace(Namespace):
         super().__setitem__(name, value)
 
 
+class _DictMaker:
+    """`dict` less its methods. The sandbox stops `m.update()`, but not `dict.update(m)`."""
+
+    fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -57,5 +66,7 @@ def compile_template(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals.update(raise_exception=_raise_exception, namespace=_PublicNamespace)
+    environment.globals.update(
+        raise_exception=_raise_exception, namespace=_PublicNamespace, dict=_DictMaker()
+    )
     return environment.from_string(source)
