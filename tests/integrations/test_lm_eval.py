@@ -13,6 +13,7 @@ import pytest
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
+from tokenizers import Tokenizer
 
 from logitd import LoadError, RequestError
 from logitd._integrations.lm_eval import LogitdLM
@@ -20,6 +21,7 @@ from tests.integrations.harness_tasks import TASKS, evaluate, write_tasks
 from tests.support.reference import SMOLLM2
 from tests.support.server import running_server
 from tests.support.tiny import CORPUS, write_byte_level_tokenizer, write_llama
+from tests.text.variants import update
 
 SMALL = {"threads": 1, "cache_memory": "32MB"}
 WITHOUT_TORCH = """
@@ -147,6 +149,18 @@ def test_the_http_client_gives_the_samples_of_hf(tasks, tiny_model):
         arguments = {"base_url": f"{url}/v1/completions", "model": str(tiny_model)}
         found = evaluate(tasks, "local-completions", arguments | {"num_concurrent": 4}, ["choice"])
     assert_same_responses(found, evaluate(tasks, theirs(tiny_model), None, ["choice"]))
+
+
+@pytest.mark.parametrize("add_bos_token", [None, False, True])
+def test_tokens_are_those_of_the_file_where_hf_departs_from_it(tmp_path, add_bos_token):
+    write_llama(tmp_path)
+    update(
+        tmp_path / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", add_prefix_space=True
+    )
+    lm = ours(tmp_path, add_bos_token=add_bos_token)
+    ids = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("the sea").ids
+    assert lm.tok_encode("the sea") == [0] * bool(add_bos_token) + ids
+    assert lm.tokenizer.encode("the sea") != ids
 
 
 def test_a_shuffled_task_computes_each_shared_token_once(tiny_model):

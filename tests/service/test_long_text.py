@@ -6,24 +6,32 @@ from logitd._service import long_text
 from logitd._text.tokenizer import Tokenizer
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
 from tests.support.tiny import CORPUS, write_byte_level_tokenizer
+from tests.text.variants import write_prepending_tokenizer
 
 ODDITIES = ["\n", "\n\n", "   ", " ", " ", " ", "🙂", "東京", "</s>", "<|im_end|>", "1234567", "."]
 
 
 @pytest.mark.parametrize(
-    ("write", "settings"),
-    [
-        (write_byte_level_tokenizer, {}),
-        (write_sentencepiece_tokenizer, {}),
-        (write_sentencepiece_tokenizer, {"legacy": True}),
-    ],
+    "write", [write_byte_level_tokenizer, write_sentencepiece_tokenizer, write_prepending_tokenizer]
 )
-def test_pieces_give_the_ids_of_the_whole(tmp_path, monkeypatch, write, settings):
-    write(tmp_path, **settings)
+def test_pieces_give_the_ids_of_the_whole(tmp_path, monkeypatch, write):
+    write(tmp_path)
     tokenizer = Tokenizer.load(tmp_path)
-    monkeypatch.setattr(long_text, "_PIECE", 300)
-    mixed = "".join(random.Random(0).choices(CORPUS.split() + ODDITIES * 10, k=10_000))
-    assert len(list(long_text._seams(tokenizer, mixed))) > 50
-    for text in ("", "short", "x" * 2000, mixed):
+    monkeypatch.setattr(long_text, "_PIECE", 600)
+    mixed = "".join(random.Random(0).choices(CORPUS.split() + ODDITIES * 10, k=4000))
+    unbroken = ["".join(mixed.split()), "東京の夜" * 2000, "the" * 3000, "0" * 9000]
+    for text in ("", "short", " " * 3000 + "the", mixed, *unbroken):
         whole = tokenizer.encode(text, add_bos=False)
         assert long_text.encode_long(tokenizer, text).tolist() == whole.tolist()
+    for text in (mixed, *unbroken):
+        assert len(list(long_text._pieces(tokenizer, text))) > len(text) / 1200
+
+
+def test_a_token_that_swallows_more_than_a_tail_is_still_found(tmp_path, monkeypatch):
+    greedy = {"420": {"content": "<extra>", "lstrip": True}}
+    write_sentencepiece_tokenizer(tmp_path, added_tokens_decoder=greedy)
+    tokenizer = Tokenizer.load(tmp_path)
+    monkeypatch.setattr(long_text, "_PIECE", 600)
+    text = "a" + "\n" * 900 + "<extra>" + CORPUS * 3
+    whole = tokenizer.encode(text, add_bos=False)
+    assert long_text.encode_long(tokenizer, text).tolist() == whole.tolist()

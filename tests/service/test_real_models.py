@@ -39,6 +39,18 @@ def test_logprobs_and_greedy_output_are_those_of_transformers(model):
     assert greedy.token_ids == rows.argmax(axis=1).tolist()
 
 
+def test_text_has_the_tokens_of_the_checkpoints_own_file(smol):
+    text = "Here are the steps:\n\n1. Boil water.\n\n2. Add pasta."
+    logprobs = smol.complete(prompt=text, **SCORE).choices[0].logprobs.token_logprobs
+    assert (len(logprobs), sum(logprobs[1:])) == (18, pytest.approx(-45.06, abs=0.01))
+
+
+def test_the_default_model_warns_of_its_bos_and_of_the_bytes_that_it_lacks(smol):
+    result = smol.perplexity(" yes\x04")
+    assert {warning.code for warning in result.warnings} == {"bos_opens_turn", "dropped_characters"}
+    assert (result.prefix_token, result.bytes) == ("<|im_start|>", 4)
+
+
 def test_with_add_eos_the_longer_label_can_win(smol):
     messages = [{"role": "user", "content": "Repeat exactly these two words: billing dispute"}]
     body = {"messages": messages, "continuations": ["billing", "billing dispute"]}

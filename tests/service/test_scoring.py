@@ -7,10 +7,11 @@ import psutil
 import pytest
 
 from logitd._service.base import Passage, Route
+from logitd._text.tokenizer import Tokenizer
 from tests.service.helpers import HELLO, SCORE, ask, load, name_bytes, refusal, serve
 from tests.support.reference import reference_logprobs
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
-from tests.support.tiny import EOS, VOCAB_SIZE, write_byte_level_tokenizer, write_llama
+from tests.support.tiny import CORPUS, EOS, VOCAB_SIZE, write_byte_level_tokenizer, write_llama
 
 IDS = [40, 300, 7, 261, 90, 333]
 PROMPT = "<|im_start|>user\nIs the sea calm?<|im_end|>\n<|im_start|>assistant\n"
@@ -173,6 +174,29 @@ def test_without_continuations_each_assistant_turn_is_scored(lm):
     for turn, before in zip(turns, (messages[:1], messages[:3]), strict=True):
         alone = lm.loglikelihood(messages=before, continuations=[turn.text]).choices[0]
         assert turn.token_logprobs == alone.token_logprobs
+
+
+@pytest.mark.parametrize("context", [{"prompt": "Q:"}, {"messages": HELLO}])
+def test_too_many_tokens_to_score_are_refused_before_any_is_made(tiny_model, monkeypatch, context):
+    continuations = [f"{number} {CORPUS[:200]}" for number in range(600)]
+    with load(tiny_model, max_entries=10_000) as lm:
+        assert len(lm.loglikelihood(**context, continuations=continuations[:2]).choices) == 2
+        exactly = refusal(lm.loglikelihood, **context, continuations=continuations[:150])
+        monkeypatch.delattr(Tokenizer, "encode")
+        at_once = refusal(lm.loglikelihood, **context, continuations=continuations)
+    for error in exactly, at_once:
+        assert (error.code, error.param) == ("too_many_entries", "continuations")
+        assert "--max-entries" in error.message
+
+
+def test_each_overflow_says_that_the_prompt_is_too_long(lm):
+    for error in [
+        refusal(lm.complete, prompt=[5] * 600),
+        refusal(lm.loglikelihood, prompt=[5] * 500, continuations=[[5] * 20]),
+        refusal(lm.perplexity, "the sea", window=600),
+    ]:
+        assert error.code == "context_length_exceeded"
+        assert "prompt is too long" in error.message
 
 
 def test_passages_are_scored_from_their_start(service, tiny_model):

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -11,8 +10,8 @@ from logitd._backends.checkpoint import Checkpoint
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._text.tokenizer import Tokenizer
 from tests.support.reference import GPT2, PYTHIA, SMOLLM2
-from tests.support.sentencepiece import write_sentencepiece_tokenizer
 from tests.support.tiny import CORPUS, write_byte_level_tokenizer
+from tests.text.variants import update, write_prepending_tokenizer
 
 TEXTS = [
     "the keeper",
@@ -20,13 +19,21 @@ TEXTS = [
     "\n“né” 🙂 東京 cafe\u0301",
     "a<|endoftext|>b </s> c<s>d<|im_end|> <extra> e<pad>",
     "x" + " " * 30 + "\t\r\n",
+    "Here are the steps:\n\n1. Boil water.\n\n2. Add pasta.",
     CORPUS * 4,
 ]
 EXTRA = {"added_tokens_decoder": {"420": {"content": "<extra>", "lstrip": True, "special": False}}}
 
 
-def update(path, **changes):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+def assert_follows_the_file(folder):
+    ours = Tokenizer.load(folder)
+    stored = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for text in TEXTS:
+        ids = stored.encode(text).ids
+        assert ours.encode(text).tolist() == ids, text[:50]
+        assert ours.decode(ids) == stored.decode(ids, skip_special_tokens=False)
+    assert ours.size == stored.get_vocab_size()
+    return ours
 
 
 def assert_same_as_transformers(folder):
@@ -42,51 +49,73 @@ def assert_same_as_transformers(folder):
     assert ours.named_tokens == theirs.special_tokens_map
 
 
-@pytest.mark.parametrize("model", [SMOLLM2, GPT2, PYTHIA])
-def test_real_tokenizers_equal_transformers(model):
-    assert_same_as_transformers(Checkpoint.resolve(model).folder)
+@pytest.mark.parametrize(
+    ("model", "bos", "eos"), [(SMOLLM2, 1, 2), (GPT2, 50256, 50256), (PYTHIA, 0, 0)]
+)
+def test_real_tokenizers_follow_their_files(model, bos, eos):
+    tokenizer = assert_follows_the_file(Checkpoint.resolve(model).folder)
+    assert (tokenizer.bos_id, tokenizer.eos_ids) == (bos, (eos,))
 
 
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {}),
-        ("llama", EXTRA | {"add_bos_token": False, "pad_token": "<pad>"}),
         ("llama", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
-        ("llama", {"tokenizer_class": "LlamaTokenizerFast"}),
-        ("llama", {"additional_special_tokens": ["<extra>"], "split_special_tokens": True}),
-        ("smollm3", {}),
-        ("gpt2", {"tokenizer_class": None}),
+        ("llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
+        ("llama", {"add_prefix_space": False, "pad_token": "<pad>"}),
+        ("llama", {"added_tokens_decoder": {"2": {"content": "</s>", "lstrip": True}}}),
         ("gpt_neox", {"tokenizer_class": "GPTNeoXTokenizer"}),
-        ("qwen2", {}),
-        ("qwen3", {}),
-        ("qwen3", EXTRA | {"tokenizer_class": "Qwen2Tokenizer", "bos_token": None}),
-        ("bloom", {}),
+        ("qwen2", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("gemma2", {"tokenizer_class": "GemmaTokenizer"}),
+        ("bloom", {"tokenizer_class": None}),
     ],
 )
-def test_byte_level_variants_equal_transformers(tmp_path, family, settings):
-    write_byte_level_tokenizer(tmp_path, adds_bos=settings.get("bos_token", True))
+def test_no_class_or_setting_changes_the_file(tmp_path, family, settings):
+    write_prepending_tokenizer(tmp_path, **settings)
     update(tmp_path / "config.json", model_type=family)
-    update(tmp_path / "tokenizer_config.json", **settings)
-    assert_same_as_transformers(tmp_path)
+    assert_follows_the_file(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"),
+    "files",
     [
-        ("llama", {}),
-        ("llama", EXTRA | {"legacy": True}),
-        ("llama", {"add_prefix_space": False}),
-        ("mistral", {"legacy": True}),
-        ("phi3", EXTRA | {"legacy": True}),
-        ("gemma2", {"tokenizer_class": "GemmaTokenizer"}),
-        ("gemma3_text", {"tokenizer_class": "GemmaTokenizerFast", "boi_token": "<extra>"}),
+        {"tokenizer_config.json": EXTRA},
+        {"tokenizer_config.json": EXTRA | {"boi_token": "<extra>"}},
+        {"tokenizer_config.json": {"split_special_tokens": True}},
+        {"added_tokens.json": {"<extra>": 420}, "special_tokens_map.json": {"pad_token": "the"}},
     ],
 )
-def test_sentencepiece_variants_equal_transformers(tmp_path, family, settings):
-    write_sentencepiece_tokenizer(tmp_path, **settings)
-    update(tmp_path / "config.json", model_type=family)
+def test_tokens_that_other_files_add_are_those_of_transformers(tmp_path, files):
+    write_byte_level_tokenizer(tmp_path, adds_bos=True)
+    for name, changes in files.items():
+        update(tmp_path / name, **changes)
     assert_same_as_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_an_add_bos_token_that_the_file_contradicts_is_reported(tmp_path, caplog, adds_bos):
+    write_byte_level_tokenizer(tmp_path, adds_bos=adds_bos)
+    for stated in adds_bos, not adds_bos:
+        update(tmp_path / "tokenizer_config.json", add_bos_token=stated)
+        assert Tokenizer.load(tmp_path).adds_bos == adds_bos
+        assert ("add_bos_token" in caplog.text) == (stated != adds_bos)
+
+
+def test_the_digest_follows_only_what_is_read(tmp_path):
+    write_byte_level_tokenizer(tmp_path)
+    before = Tokenizer.load(tmp_path).digest
+    (tmp_path / "vocab.json").write_text("{}")
+    assert Tokenizer.load(tmp_path).digest == before
+    update(tmp_path / "tokenizer_config.json", **EXTRA)
+    assert Tokenizer.load(tmp_path).digest != before
+
+
+def test_characters_that_become_the_unknown_token_count_as_dropped(tmp_path, sentencepiece):
+    vocabulary = {"<unk>": 0, "a": 1, "é": 2}
+    model = tokenizers.models.BPE(vocabulary, [], unk_token="<unk>")
+    tokenizers.Tokenizer(model).save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer.load(tmp_path).dropped("aé東b東") == ("東b", 7)
+    assert sentencepiece.dropped("aé東b\4") == ("", 0)
 
 
 def test_a_folder_without_tokenizer_json_goes_through_transformers(tmp_path):
@@ -98,12 +127,14 @@ def test_a_folder_without_tokenizer_json_goes_through_transformers(tmp_path):
     assert_same_as_transformers(tmp_path)
 
 
-def test_loading_does_not_import_transformers(tiny_model):
+def test_loading_any_family_does_not_import_transformers(tmp_path):
+    write_byte_level_tokenizer(tmp_path)
+    update(tmp_path / "config.json", model_type="granite")
     code = (
         "import sys; from logitd._text.tokenizer import Tokenizer; Tokenizer.load(sys.argv[1]); "
         "sys.exit('transformers' in sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code, tiny_model], check=True)
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
 
 
 def test_stored_truncation_padding_and_appended_eos_are_ignored(tmp_path, byte_level):
@@ -148,32 +179,10 @@ def test_a_fragments_bytes_join_to_its_text(tokenizer, text):
 
 
 def test_a_prepending_normalizer_adds_nothing_to_a_fragment(tmp_path, sentencepiece):
-    write_sentencepiece_tokenizer(tmp_path, tokenizer_class="PreTrainedTokenizerFast")
-    steps = [
-        {"type": "Prepend", "prepend": "▁"},
-        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
-    ]
-    normalizer = {"type": "Sequence", "normalizers": steps}
-    update(tmp_path / "tokenizer.json", normalizer=normalizer, pre_tokenizer=None)
+    write_prepending_tokenizer(tmp_path)
     tokenizer = Tokenizer.load(tmp_path)
     assert tokenizer.token_bytes[tokenizer.encode("the")[1]] == b" the"
     assert [tokenizer.token_bytes[t] for t in tokenizer.encode_fragment("the")] == [b"the"]
-
-
-@given(
-    unit=st.sampled_from([" the", " keeper", "▁keeper", " ", "<|endoftext|>"]) | st.text(min_size=1)
-)
-def test_the_length_bound_is_sound(tokenizer, unit):
-    text = unit * (3000 // len(unit))
-    assert tokenizer.fewest_tokens(text) <= len(tokenizer.encode(text))
-
-
-def test_the_length_bound_is_useful_and_allows_for_swallowed_space(tokenizer, tmp_path):
-    assert tokenizer.fewest_tokens(CORPUS * 10) > len(tokenizer.encode(CORPUS * 10)) / 8
-    write_byte_level_tokenizer(tmp_path)
-    update(tmp_path / "tokenizer_config.json", **EXTRA)
-    stripping, text = Tokenizer.load(tmp_path), " " * 5000 + "<extra>"
-    assert stripping.fewest_tokens(text) <= len(stripping.encode(text)) == 1
 
 
 @pytest.mark.parametrize("text", ["a\ud83d", "a" * 5000 + "\ud83d"], ids=["short", "long"])

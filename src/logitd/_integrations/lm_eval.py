@@ -1,4 +1,4 @@
-"""`--model logitd` for lm-evaluation-harness. Text becomes tokens exactly as for `--model hf`."""
+"""`--model logitd` for lm-evaluation-harness. It keeps the conventions of `--model hf`."""
 
 import logging
 import os
@@ -26,6 +26,8 @@ from logitd._service.base import Call, Json, Passage, Route
 from logitd._service.opening import open_service
 from logitd._service.options import DEFAULT_MODEL, Options
 from logitd._text.files import read_settings
+from logitd._text.tokenizer import Tokenizer
+from logitd._text.vocabulary import describe_dropped
 
 _log = logging.getLogger("logitd")
 Result = TypeVar("Result")
@@ -68,9 +70,12 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
 
         folder = Checkpoint.resolve(options.model, options.revision).folder
         how = {"trust_remote_code": options.trust_remote_code}
-        bos = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
-        self.tokenizer = AutoTokenizer.from_pretrained(folder, **how, **bos)
-        self._add_bos_token = add_bos_token
+        # The harness wants transformers' tokenizer, but its ids may not be tokenizer.json's.
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, **how)
+        self._encoder = encoder = Tokenizer.load(folder, **how)
+        self._bos = encoder.start_ids if encoder.adds_bos else []
+        if add_bos_token is not None:
+            self._bos = [encoder.bos_id] if add_bos_token and encoder.bos_id is not None else []
         choices = prefix_token_id, self.tokenizer.bos_token_id, self.eot_token_id
         self._prefix_token_id: int = next((token for token in choices if token is not None), 0)
         self._prefix_text = self.tokenizer.decode(self._prefix_token_id)
@@ -128,12 +133,11 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         self, string: str, add_special_tokens: bool | None = None, **_: Any
     ) -> list[int]:
         if add_special_tokens is None:
-            has_prefix = string.startswith(self._prefix_text)
-            add_special_tokens = not has_prefix and self._add_bos_token is not False
-        ids: list[int] = self.tokenizer.encode(
-            string, add_special_tokens=add_special_tokens, verbose=False
-        )
-        return ids
+            add_special_tokens = not string.startswith(self._prefix_text)
+        ids: list[int] = self._encoder.encode(string, add_bos=False).tolist()
+        for character in self._encoder.dropped(string).characters:
+            utils.warning_once(_log, describe_dropped(character))
+        return self._bos + ids if add_special_tokens else ids
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True

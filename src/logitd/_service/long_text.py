@@ -1,38 +1,34 @@
 """Tokenises a document in pieces, since a tokenizer needs over 100 bytes for each character."""
 
-import re
 from collections.abc import Iterator
-from itertools import islice, pairwise
 
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._text.tail import find_tail
 from logitd._text.tokenizer import Tokenizer
 
-_PIECE = 1 << 18
-_OVERLAP = 256
-_TRIES = 16
-_WORD_END = re.compile(r"(?<=\S)(?=\s)")
+_PIECE = 1 << 16
 
 
 def encode_long(tokenizer: Tokenizer, text: str) -> Ids:
     """The ids of `tokenizer.encode(text, add_bos=False)`."""
-    seams = [*_seams(tokenizer, text), len(text)]
-    pieces = [tokenizer.encode(text[: seams[0]], add_bos=False)]
-    for start, end in pairwise(seams):
-        # The lead takes whatever a tokenizer does to the start of a text.
-        lead = tokenizer.encode(text[start - _OVERLAP : start], add_bos=False)
-        pieces.append(tokenizer.encode(text[start - _OVERLAP : end], add_bos=False)[len(lead) :])
-    return np.concatenate(pieces)
+    return np.concatenate(list(_pieces(tokenizer, text)))
 
 
-def _seams(tokenizer: Tokenizer, text: str) -> Iterator[int]:
-    """Ends of words, about a piece apart, at which what follows changes no token before."""
-    for near in range(_PIECE, len(text), _PIECE):
-        for word in islice(_WORD_END.finditer(text, near, near + _PIECE), _TRIES):
-            at = word.start()
-            lead = tokenizer.encode(text[at - _OVERLAP : at], add_bos=False)
-            across = tokenizer.encode(text[at - _OVERLAP : at + _OVERLAP], add_bos=False)
-            if np.array_equal(lead, across[: len(lead)]):
-                yield at
-                break
+def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[Ids]:
+    """Each piece starts with the tail of the one before, and takes over where the two agree."""
+    start, end, done = 0, _PIECE, 0
+    ids = tokenizer.encode(text[:end], add_bos=False)
+    while end < len(text):
+        if tail := find_tail(tokenizer, text[start:end], ids):
+            following = tokenizer.encode(tail.text + text[end : end + _PIECE], add_bos=False)
+            seam = len(tail.ids) - tail.shared
+            if tail.kept_by(following) > seam and done <= len(ids) - tail.shared:
+                yield ids[done : -tail.shared]
+                start, end, done, ids = end - len(tail.text), end + _PIECE, seam, following
+                continue
+        # Doubling keeps the work linear where no seam can be found.
+        end += end - start
+        ids = tokenizer.encode(text[start:end], add_bos=False)
+    yield ids[done:]

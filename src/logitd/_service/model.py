@@ -1,7 +1,7 @@
 """What requests need to know about the loaded model, and the checks of their input against it."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -22,10 +22,13 @@ from logitd._text.chat import ChatPrompt, ChatTemplate
 from logitd._text.display import token_names
 from logitd._text.stops import ContentFilter
 from logitd._text.tokenizer import Tokenizer
+from logitd._text.vocabulary import describe_dropped
 
 # Ordinary text has three to five. A text this much longer than the context is tried by its start.
 _MANY_CHARACTERS_A_TOKEN = 16
 _SHORT_TEXT = 65_536
+_TEXTS_AT_ONCE = 256
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,7 @@ class Model:
         """Never empty, and never longer than the context."""
         if isinstance(prompt, str):
             ids = self.embeddable(self.tokenizer.encode(prompt, add_bos=False), param)
+            self.note_dropped(prompt, warnings)
         else:
             ids = self.ids(prompt, param)
         if request.prefix_token is not None or request.add_bos:
@@ -81,6 +85,7 @@ class Model:
         warnings = Warnings()
         own = encode_long(self.tokenizer, text)
         ids, size = self._prefixed(own, prefix_token, warnings), len(text.encode())
+        size -= self.note_dropped(text, warnings)
         if len(ids) == len(own):  # The text brought its own BOS, which is not scored.
             size -= len(self.tokenizer.token_bytes[ids[0]])
         return Document(ids, self.names[ids[0]], size, warnings.field().get("warnings", []))
@@ -90,9 +95,20 @@ class Model:
         ids = encode_long(self.tokenizer, text)
         if add_special_tokens and self.tokenizer.adds_bos:
             ids = self.tokenizer.with_bos(ids)
-        return {"tokens": ids.tolist(), "count": len(ids), "max_model_len": self.max_context}
+        reply = {"tokens": ids.tolist(), "count": len(ids), "max_model_len": self.max_context}
+        warnings = Warnings()
+        if dropped := self.note_dropped(text, warnings):
+            reply["dropped_bytes"] = dropped
+        return reply | warnings.field()
 
-    def prefix_field(self, prompts: Sequence[TextOrIds], request: Prefixed) -> Json:
+    def note_dropped(self, text: str, warnings: Warnings) -> int:
+        """Warns of the characters that the vocabulary cannot spell, and counts the bytes lost."""
+        dropped = self.tokenizer.dropped(text)
+        for character in dropped.characters[:_MOST_NAMED]:
+            warnings.add("dropped_characters", describe_dropped(character))
+        return dropped.size
+
+    def prefix_field(self, prompts: Sequence[Sized], request: Prefixed) -> Json:
         """Names the prefix token for a reply, if it was chosen or is all of a prompt."""
         if request.prefix_token is not None:
             token = self._prefix_id(request.prefix_token)
@@ -159,11 +175,23 @@ class Model:
                 continue
             if not isinstance(given, str):
                 raise self.too_long(f"`{param}` has {len(given)} tokens", param)
-            if len(given) > _SHORT_TEXT and (fewest := self._fewest_tokens(given)) > room:
+            if len(given) > _SHORT_TEXT and (fewest := self._least_length(given)) > room:
                 raise self.too_long(f"`{param}` has at least {fewest} tokens", param)
 
-    def _fewest_tokens(self, text: str) -> int:
-        fewest = self.tokenizer.fewest_tokens(text)
+    def fewest_tokens(self, inputs: Sequence[TextOrIds], limit: int) -> int:
+        """A lower bound on the inputs' tokens in all. It tries no harder than to pass `limit`."""
+        texts = [given for given in inputs if isinstance(given, str)]
+        fewest = sum(len(given) for given in inputs if not isinstance(given, str))
+        # A character has at most four bytes, and the bound is at most a token for every three.
+        if fewest + 2 * sum(map(len, texts)) > limit:
+            for first in range(0, len(texts), _TEXTS_AT_ONCE):
+                fewest += self.tokenizer.fewest_tokens(texts[first : first + _TEXTS_AT_ONCE])
+                if fewest > limit:
+                    break
+        return fewest
+
+    def _least_length(self, text: str) -> int:
+        fewest = self.tokenizer.fewest_tokens([text])
         sample = _MANY_CHARACTERS_A_TOKEN * self.max_context
         if fewest <= self.max_context + 1 and len(text) > 2 * sample:
             # Halved, because the rest of the text can change how the start is split.

@@ -1,49 +1,51 @@
-"""Splits a context and its continuation into tokens, as lm-evaluation-harness does."""
+"""Splits a context and what follows it into tokens. Only the join is tokenised for each."""
 
-import re
+from bisect import bisect_left
 
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._text.tail import Tail, find_tail
 from logitd._text.tokenizer import Tokenizer
-
-_WORD_START = re.compile(r"(?<=[^\W_]) (?=[^\W\d_])")
-_TAIL_CHARACTERS = 512
 
 
 class Context:
-    """A text that continuations follow. Whitespace at its end counts as theirs."""
+    """A text that continuations follow, and its ids, which may start with a prefix token.
 
-    def __init__(self, tokenizer: Tokenizer, text: str, add_bos: bool | None = None) -> None:
+    Where one token would span the join, a continuation is tokenised on its own.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, text: str, ids: Ids) -> None:
         self._tokenizer = tokenizer
-        self._add_bos = add_bos
-        self._text = text.rstrip()
-        self._space = text[len(self._text) :]
-        self.ids = tokenizer.encode(self._text, add_bos)
-        self._tail = self._find_tail()
-
-    def _find_tail(self) -> tuple[str, Ids] | None:
-        """The last words of a long context, so that no continuation encodes all of it again."""
-        if len(self._text) < 2 * _TAIL_CHARACTERS:
-            return None
-        word = _WORD_START.search(self._text, len(self._text) - _TAIL_CHARACTERS)
-        if word is None or len(self._text) - word.start() < _TAIL_CHARACTERS // 2:
-            return None
-        text = self._text[word.start() :]
-        ids = self._tokenizer.encode_fragment(text)
-        return (text, ids) if np.array_equal(ids, self.ids[-len(ids) :]) else None
+        self.ids = ids
+        tail = find_tail(tokenizer, text, ids)
+        if tail is None:
+            own = tokenizer.encode(text, add_bos=False)
+            tail = Tail(text, own, len(own))
+        self._tail = tail
+        self._variants: dict[tuple[int, bytes], Ids] = {(0, b""): ids}
 
     def continuation(self, text: str) -> Ids:
-        """The tokens that follow `ids`. Where one would span the join, the text's own."""
-        text = self._space + text
-        if not self._text:
-            return self._tokenizer.encode(text, add_bos=False)
-        if self._tail:
-            tail, before = self._tail
-            whole = self._tokenizer.encode_fragment(tail + text)
-        else:
-            before = self.ids
-            whole = self._tokenizer.encode(self._text + text, self._add_bos)
-        if len(whole) > len(before) and np.array_equal(whole[: len(before)], before):
-            return whole[len(before) :].copy()
+        """The tokens that follow `ids`, as lm-evaluation-harness finds them."""
+        tail = self._tail
+        joined = self._tokenizer.encode(tail.text + text, add_bos=False)
+        if len(joined) > tail.kept_by(joined) == len(tail.ids):
+            return joined[len(tail.ids) :].copy()
         return self._tokenizer.encode_fragment(text)
+
+    def split(self, text: str) -> tuple[Ids, Ids]:
+        """The context's tokens and the text's, as they are when the two are one text.
+
+        Spaces that end the context go with the text: `▁Paris` must hold one, so `▁`, `1` does too.
+        """
+        tail = self._tail
+        joined, spans = self._tokenizer.encode_with_spans(tail.text + text)
+        cut = bisect_left(spans, len(tail.text.rstrip(" ")), key=lambda span: span[0])
+        kept = tail.kept_by(joined[:cut])
+        undone, redone = len(tail.ids) - kept, joined[kept:cut]
+        if undone > tail.shared or (cut and spans[cut - 1][1] > len(tail.text)):
+            return self.ids, self._tokenizer.encode_fragment(text)
+        key = undone, redone.tobytes()
+        if key not in self._variants:
+            self._variants[key] = np.concatenate([self.ids[: len(self.ids) - undone], redone])
+        return self._variants[key], joined[cut:].copy()

@@ -94,5 +94,5 @@ def text_offsets(
         if b"".join(pieces[added:]) == data:
             return [0] * added + _offsets(pieces[added:])
     # The tokenizer changed the text, by a dummy prefix space or Unicode normalisation.
-    starts = tokenizer.starts(text)
+    starts = [start for start, _ in tokenizer.encode_with_spans(text)[1]]
     return [0] * (len(pieces) - len(starts)) + starts

@@ -1,21 +1,23 @@
-"""Builds the `tokenizers` pipeline that transformers' AutoTokenizer would, without importing it.
+"""Reads a checkpoint's tokenizer.json as it stands.
 
-AutoTokenizer does not always use tokenizer.json as it stands: a class such as GPT2Tokenizer keeps
-the vocabulary and replaces the steps around it. The classes of the common families are mirrored
-here. For any other, transformers is asked, which takes seconds.
+transformers does not: its class for a family keeps the vocabulary and replaces the steps around
+it, which can give tokens that the model was not trained on. So it is asked only to convert a
+checkpoint that has no such file.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models
 
 from logitd._protocol.errors import LoadError
 from logitd._text.files import read_settings
 
 Settings = dict[str, Any]
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Loaded(NamedTuple):
@@ -24,129 +26,43 @@ class Loaded(NamedTuple):
     """Such as `bos_token`, for the chat template."""
 
 
-def steps(component: Any) -> list[Settings]:
-    """The settings of each step of a normalizer, pre-tokenizer or decoder."""
+class Steps(NamedTuple):
+    """The settings of each step around a pipeline's vocabulary, as tokenizer.json writes them."""
 
-    def flatten(step: Settings) -> Iterator[Settings]:
-        if step["type"] != "Sequence":
-            yield step
-            return
+    normalizer: list[Settings]
+    pre_tokenizer: list[Settings]
+    decoder: list[Settings]
+
+    @property
+    def byte_level(self) -> bool:
+        return any(step["type"] == "ByteLevel" for step in self.decoder + self.pre_tokenizer)
+
+    @property
+    def metaspace(self) -> bool:
+        return "▁" in str(self)
+
+
+def steps(pipeline: Tokenizer) -> Steps:
+    # Only a whole tokenizer can be serialised, and one without the vocabulary takes no time.
+    shell = Tokenizer(models.BPE())
+    for part in Steps._fields:
+        setattr(shell, part, getattr(pipeline, part))
+    saved = json.loads(shell.to_str())
+    return Steps(*(list(_flattened(saved[part])) for part in Steps._fields))
+
+
+def _flattened(step: Settings | None) -> Iterator[Settings]:
+    if step and step["type"] == "Sequence":
         for inner in next(value for value in step.values() if isinstance(value, list)):
-            yield from flatten(inner)
-
-    return [] if component is None else list(flatten(json.loads(component.__getstate__())))
-
-
-def is_byte_level(pipeline: Tokenizer) -> bool:
-    found = steps(pipeline.decoder) + steps(pipeline.pre_tokenizer)
-    return any(step["type"] == "ByteLevel" for step in found)
+            yield from _flattened(inner)
+    elif step:
+        yield step
 
 
-def _rebuild_gpt2(pipeline: Tokenizer, settings: Settings) -> None:
-    pipeline.normalizer = None
-    pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(
-        add_prefix_space=bool(settings.get("add_prefix_space"))
-    )
-    pipeline.decoder = decoders.ByteLevel()
-
-
-def _rebuild_gpt_neox(pipeline: Tokenizer, settings: Settings) -> None:
-    _rebuild_gpt2(pipeline, settings)
-    pipeline.normalizer = normalizers.NFC()
-    pipeline.post_processor = None
-
-
-def _rebuild_qwen2(pipeline: Tokenizer, settings: Settings) -> None:
-    words = (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
-        r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    pipeline.normalizer = normalizers.NFC()
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(words), behavior="isolated"),
-            pre_tokenizers.ByteLevel(
-                add_prefix_space=bool(settings.get("add_prefix_space")), use_regex=False
-            ),
-        ]
-    )
-    pipeline.decoder = decoders.ByteLevel()
-
-
-def _use_byte_fallback(pipeline: Tokenizer, *last_steps: Any) -> None:
-    pipeline.model.byte_fallback = True
-    pipeline.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *last_steps]
-    )
-
-
-def _rebuild_llama(pipeline: Tokenizer, settings: Settings) -> None:
-    if settings.get("add_prefix_space") is False:
-        scheme = "never"
-        _use_byte_fallback(pipeline)
-    else:
-        scheme = "always" if settings.get("legacy") else "first"
-        _use_byte_fallback(pipeline, decoders.Strip(content=" ", left=1))
-    pipeline.normalizer = None
-    pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-
-
-def _rebuild_gemma(pipeline: Tokenizer, settings: Settings) -> None:
-    pipeline.normalizer = normalizers.Replace(" ", "▁")
-    pipeline.pre_tokenizer = None
-    _use_byte_fallback(pipeline)
-
-
-class _Class(NamedTuple):
-    rebuild: Callable[[Tokenizer, Settings], None] | None
-    default_tokens: dict[str, str]
-    """In the order in which transformers gives ids to those that the vocabulary lacks."""
-
-
-_END = "<|endoftext|>"
-_PLAIN = _Class(None, {})
-_CLASSES = {
-    "TokenizersBackend": _PLAIN,
-    "PreTrainedTokenizer": _PLAIN,
-    "GPT2Tokenizer": _Class(_rebuild_gpt2, {"bos": _END, "eos": _END, "unk": _END}),
-    "GPTNeoXTokenizer": _Class(
-        _rebuild_gpt_neox, {"bos": _END, "eos": _END, "unk": _END, "pad": "<|padding|>"}
-    ),
-    "Qwen2Tokenizer": _Class(_rebuild_qwen2, {"eos": _END, "unk": _END, "pad": _END}),
-    "LlamaTokenizer": _Class(_rebuild_llama, {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}),
-    "GemmaTokenizer": _Class(
-        _rebuild_gemma, {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")}
-    ),
-}
-# By model type: the class for a folder that declares none, and the class that overrides it.
-_DEFAULT_CLASS = {
-    None: "TokenizersBackend",
-    "llama": "TokenizersBackend",
-    "smollm3": "TokenizersBackend",
-    "gpt2": "GPT2Tokenizer",
-    "gpt_neox": "GPTNeoXTokenizer",
-    "qwen3": "Qwen2Tokenizer",
-    "gemma2": "GemmaTokenizer",
-    "gemma3": "GemmaTokenizer",
-    "gemma3_text": "GemmaTokenizer",
-}
-_FIXED_CLASS = {
-    "mistral": "TokenizersBackend",
-    "phi3": "TokenizersBackend",
-    "qwen2": "Qwen2Tokenizer",
-}
-_STANDARD_TOKENS = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-def _class_name(settings: Settings, config: Settings) -> str | None:
-    family = config.get("model_type")
-    if family in _FIXED_CLASS:
-        return _FIXED_CLASS[family]
-    if family not in _DEFAULT_CLASS:
-        return None
-    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    return str(declared or _DEFAULT_CLASS[family]).removesuffix("Fast")
+def listed_ids(value: Any) -> list[int]:
+    """A config gives a token as an id, a list of ids or null."""
+    values = value if isinstance(value, list) else [value]
+    return [token for token in values if isinstance(token, int) and token >= 0]
 
 
 def _added_token(saved: str | Settings, **flags: bool) -> AddedToken:
@@ -155,40 +71,48 @@ def _added_token(saved: str | Settings, **flags: bool) -> AddedToken:
     return AddedToken(saved["content"], **{k: saved[k] for k in _TOKEN_FLAGS if k in saved} | flags)
 
 
-def _add_tokens(pipeline: Tokenizer, settings: Settings, defaults: dict[str, str]) -> Loaded:
-    listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    pipeline.add_tokens([_added_token(saved) for _, saved in listed])
+def _add_missing(pipeline: Tokenizer, tokens: list[AddedToken]) -> None:
+    present = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    pipeline.add_tokens([token for token in tokens if token.content not in present])
 
-    settings = {f"{name}_token": text for name, text in defaults.items()} | settings
+
+def _settings(folder: Path) -> Settings:
+    """tokenizer_config.json, with what older checkpoints keep in files beside it."""
+    settings = read_settings(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" in settings:
+        return settings
+    added = {token: text for text, token in read_settings(folder / "added_tokens.json").items()}
+    special = read_settings(folder / "special_tokens_map.json")
+    return settings | special | {"added_tokens_decoder": added}
+
+
+def _read(folder: Path, config: Settings) -> Loaded:
+    """The other files name tokens, and may list more. They change none that the file has."""
+    pipeline = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    settings = _settings(folder)
+    if not settings.keys() & {"bos_token", "eos_token"}:  # As with GPT-2.
+        for name in ("bos_token", "eos_token"):
+            for token in listed_ids(config.get(f"{name}_id"))[:1]:
+                settings[name] = pipeline.id_to_token(token)
     extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
     if isinstance(extra, dict):
         settings, extra = settings | extra, []
     named = {
-        name: _added_token(settings[name], special=True)
-        for name in [*_STANDARD_TOKENS, *settings]
-        if name.endswith("_token") and settings.get(name) and isinstance(settings[name], str | dict)
+        name: _added_token(saved, special=True)
+        for name, saved in settings.items()
+        if name.endswith("_token") and saved and isinstance(saved, str | dict)
     }
     specials = [*named.values(), *(_added_token(saved, special=True) for saved in extra)]
-    present = {token.content for token in pipeline.get_added_tokens_decoder().values()}
-    pipeline.add_tokens([token for token in specials if token.content not in present])
+    by_text = {token.content: token for token in specials}
+    listed = sorted(settings["added_tokens_decoder"].items(), key=lambda item: int(item[0]))
+    _add_missing(pipeline, [by_text.get(str(saved)) or _added_token(saved) for _, saved in listed])
+    # A name alone makes no new token: the model could have no embedding for it.
+    _add_missing(pipeline, [t for t in specials if pipeline.token_to_id(t.content) is not None])
     pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
     return Loaded(pipeline, {name: token.content for name, token in named.items()})
 
 
-def _load_directly(folder: Path, settings: Settings, name: str) -> Loaded:
-    pipeline = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if name == "LlamaTokenizer" and is_byte_level(pipeline):
-        name = "TokenizersBackend"
-    rebuild, defaults = _CLASSES[name]
-    if rebuild:
-        rebuild(pipeline, settings)
-        pipeline.model.ignore_merges = False
-    if "added_tokens_decoder" not in settings:
-        settings = settings | read_settings(folder / "special_tokens_map.json")
-    return _add_tokens(pipeline, settings, defaults)
-
-
-def _load_through_transformers(folder: Path, trust_remote_code: bool) -> Loaded:
+def _convert(folder: Path, trust_remote_code: bool) -> Loaded:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
@@ -206,15 +130,9 @@ def _load_through_transformers(folder: Path, trust_remote_code: bool) -> Loaded:
 
 
 def load(folder: Path, config: Settings, trust_remote_code: bool) -> Loaded:
-    settings = read_settings(folder / "tokenizer_config.json")
-    name = _class_name(settings, config)
     has_file = (folder / "tokenizer.json").is_file()
-    runs_own_code = trust_remote_code and "auto_map" in settings
     try:
-        if has_file and name in _CLASSES and not runs_own_code:
-            loaded = _load_directly(folder, settings, name)
-        else:
-            loaded = _load_through_transformers(folder, trust_remote_code)
+        loaded = _read(folder, config) if has_file else _convert(folder, trust_remote_code)
     except LoadError:
         raise
     except Exception as error:  # The tokenizers library raises nothing more specific.

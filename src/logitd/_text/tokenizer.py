@@ -1,6 +1,9 @@
-"""Text to ids and back. The ids are those of transformers' AutoTokenizer."""
+"""Text to ids and back. The ids are those of the checkpoint's tokenizer.json."""
 
 import json
+import logging
+from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -13,20 +16,17 @@ from logitd._arrays import Ids
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._text import loading, vocabulary
 from logitd._text.files import read_settings
+from logitd._text.length import LengthBound
+from logitd._text.loading import listed_ids
+from logitd._text.vocabulary import Dropped
 
 # Below this many characters, giving up the GIL and waiting to get it back costs more than the work.
 _LONG_TEXT = 2048
-_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt")
-
-
-def _listed_ids(value: Any) -> list[int]:
-    values = value if isinstance(value, list) else [value]
-    return [token for token in values if isinstance(token, int)]
 
 
 def _without_dummy_prefix(pipeline: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     """A pipeline that shares this one's vocabulary, and puts no space before a text."""
-    normalizer, splitter = loading.steps(pipeline.normalizer), loading.steps(pipeline.pre_tokenizer)
+    normalizer, splitter, _ = loading.steps(pipeline)
     off = {"add_prefix_space": False, "prepend_scheme": "never"}
     plain_normalizer = [step for step in normalizer if step["type"] != "Prepend"]
     plain_splitter = [{key: off.get(key, value) for key, value in s.items()} for s in splitter]
@@ -44,17 +44,21 @@ def _without_dummy_prefix(pipeline: tokenizers.Tokenizer) -> tokenizers.Tokenize
     return plain
 
 
-def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
+def _encoding(pipeline: tokenizers.Tokenizer, text: str, spans: bool) -> tokenizers.Encoding:
     try:
         if len(text) < _LONG_TEXT:
-            encoding = pipeline.encode(text, add_special_tokens=False)
-        else:  # Only the batch methods release the GIL.
-            encoding = pipeline.encode_batch_fast([text], add_special_tokens=False)[0]
+            return pipeline.encode(text, add_special_tokens=False)
+        # Only the batch methods release the GIL.
+        encode = pipeline.encode_batch if spans else pipeline.encode_batch_fast
+        return encode([text], add_special_tokens=False)[0]
     except (TypeError, UnicodeEncodeError):
         raise RequestError(
             "The text holds a lone surrogate (half of a UTF-16 pair), which is not a character."
         ) from None
-    ids: list[int] = encoding.ids
+
+
+def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
+    ids: list[int] = _encoding(pipeline, text, spans=False).ids
     return ids
 
 
@@ -67,6 +71,8 @@ class Tokenizer:
         self.token_bytes = vocabulary.token_bytes(self._pipeline)
         """Each id's bytes. A special token has its text, and an id with no text has none."""
         self.size = len(self.token_bytes)
+        self._steps = loading.steps(self._pipeline)
+        self._lacking = vocabulary.lacking_bytes(self.token_bytes)
 
         named = {name: self.token_id(text) for name, text in self.named_tokens.items()}
         ends = [
@@ -76,7 +82,7 @@ class Tokenizer:
             read_settings(folder / "generation_config.json").get("eos_token_id"),
         ]
         self.eos_ids = tuple(
-            dict.fromkeys(t for value in ends for t in _listed_ids(value) if 0 <= t < self.size)
+            dict.fromkeys(t for value in ends for t in listed_ids(value) if t < self.size)
         )
         """The tokenizer's own first, then those of the config and the generation config."""
         added = self._pipeline.get_added_tokens_decoder()
@@ -96,7 +102,15 @@ class Tokenizer:
         if not folder.is_dir():
             raise LoadError(f"Cannot load a tokenizer from {folder}: it is not a folder.")
         config = read_settings(folder / "config.json")
-        return cls(folder, loading.load(folder, config, trust_remote_code), config)
+        tokenizer = cls(folder, loading.load(folder, config, trust_remote_code), config)
+        stated = read_settings(folder / "tokenizer_config.json").get("add_bos_token")
+        if isinstance(stated, bool) and stated != tokenizer.adds_bos:
+            logging.getLogger("logitd").warning(
+                "tokenizer_config.json says add_bos_token: %s, and the tokenizer itself does "
+                "otherwise. Prompts follow the tokenizer, unless a request sets add_bos.",
+                json.dumps(stated),
+            )
+        return tokenizer
 
     @property
     def adds_bos(self) -> bool:
@@ -105,7 +119,7 @@ class Tokenizer:
     @property
     def start_ids(self) -> list[int]:
         """What `add_bos=True` puts first: BOS, or end-of-sequence where there is none."""
-        return self._opening or _listed_ids(self.bos_id) or list(self.eos_ids[:1])
+        return self._opening or listed_ids(self.bos_id) or list(self.eos_ids[:1])
 
     def encode(self, text: str, add_bos: bool | None = None) -> Ids:
         """The ids of a prompt. With None, it gets BOS if the tokenizer adds one or it is empty.
@@ -131,14 +145,37 @@ class Tokenizer:
         """The ids of a text that continues another: no BOS, and no space put before it."""
         return np.array(_encode(self._fragment_pipeline, text), np.int32)
 
-    def starts(self, text: str) -> list[int]:
-        """The character at which each token of `encode(text, add_bos=False)` starts."""
-        encoding = self._pipeline.encode_batch([text], add_special_tokens=False)[0]
-        return [start for start, _ in encoding.offsets]
+    def encode_with_spans(self, text: str) -> tuple[Ids, list[tuple[int, int]]]:
+        """`encode(text, add_bos=False)`, and the characters where each token starts and ends."""
+        encoding = _encoding(self._pipeline, text, spans=True)
+        return np.array(encoding.ids, np.int32), encoding.offsets
 
-    def fewest_tokens(self, text: str) -> int:
-        """A lower bound on `len(encode(text))` that costs far less than encoding."""
-        return self._length_bound(text) if len(text) >= _LONG_TEXT else 0
+    def fewest_tokens(self, texts: Sequence[str]) -> int:
+        """A lower bound on the texts' tokens in all, which costs far less than encoding."""
+        return self._length_bound(texts)
+
+    def dropped(self, text: str) -> Dropped:
+        """What the vocabulary cannot spell. Ordinary text costs one pass over its bytes."""
+
+        def lacking(part: str) -> int:
+            data = part.encode(errors="ignore")
+            return len(data) - len(data.translate(None, self._lacking))
+
+        if not self._lacking or not (size := lacking(text)):
+            return Dropped()
+        counts = Counter(text)
+        characters = "".join(filter(lacking, counts))
+        if not self._steps.byte_level:  # A character may have a token though its bytes have none.
+            characters = "".join(filter(self._is_unknown, characters))
+            size = sum(len(character.encode()) * counts[character] for character in characters)
+        return Dropped(characters, size)
+
+    def _is_unknown(self, character: str) -> bool:
+        ids = _encode(self._fragment_pipeline, character)
+        unknown = getattr(self._pipeline.model, "unk_token", self.named_tokens.get("unk_token"))
+        if not ids:
+            return character != " "  # Some tokenizers mark words instead.
+        return unknown is not None and self.token_id(unknown) in ids
 
     def decode(self, ids: Ids | list[int] | tuple[int, ...]) -> str:
         """The text that `encode` would have been given. Broken UTF-8 becomes U+FFFD."""
@@ -159,20 +196,18 @@ class Tokenizer:
             return ids[0]
         return self.token_id(text)
 
-    def to_json(self) -> str:
-        """The whole pipeline, in the format of tokenizer.json."""
-        serialised: str = self._pipeline.to_str()
-        return serialised
-
     @cached_property
     def digest(self) -> str:
-        """Changes whenever ids, bytes or the end of a sequence may."""
-        around = (self._pipeline.normalizer, self._pipeline.pre_tokenizer)
-        facts = [[loading.steps(part) for part in around], self.eos_ids, self.start_ids]
-        digest = xxhash.xxh3_128(json.dumps(facts).encode())
-        for path in sorted(path for pattern in _FILES for path in self.folder.glob(pattern)):
-            if path.is_file():
-                digest.update(path.read_bytes())
+        """Changes whenever ids, bytes or the end of a sequence may, and with no unused file."""
+        pipeline, path = self._pipeline, self.folder / "tokenizer.json"
+        added = sorted(
+            (token, t.content, t.special, t.lstrip, t.rstrip, t.single_word, t.normalized)
+            for token, t in pipeline.get_added_tokens_decoder().items()
+        )
+        facts = [added, pipeline.encode_special_tokens, self.named_tokens]
+        settings = json.dumps([*facts, self.eos_ids, self.start_ids], sort_keys=True)
+        digest = xxhash.xxh3_128(settings.encode())
+        digest.update(path.read_bytes() if path.is_file() else pipeline.to_str().encode())
         return digest.hexdigest()
 
     @cached_property
@@ -180,5 +215,5 @@ class Tokenizer:
         return _without_dummy_prefix(self._pipeline)
 
     @cached_property
-    def _length_bound(self) -> vocabulary.LengthBound:
-        return vocabulary.LengthBound(self._pipeline, self.token_bytes)
+    def _length_bound(self) -> LengthBound:
+        return LengthBound(self._pipeline, self.token_bytes, self._lacking)

@@ -1,18 +1,18 @@
-"""The bytes that each token stands for, and what they imply about a text's length in tokens."""
+"""The bytes that each token stands for, and those that no token does."""
 
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
 from tokenizers import Tokenizer
 
-from logitd._text.loading import is_byte_level, steps
+from logitd._text.loading import steps
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # A byte-level vocabulary writes the other bytes as the characters from U+0100 on.
 _UNESCAPE = {0x100 + i: byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
-_LONGEST_DECOMPOSITION = 4
+_UTF8_BYTES = {*range(0xC0), *range(0xC2, 0xF5)}
 
 
 def _byte_level(piece: str) -> bytes:
@@ -28,11 +28,6 @@ def _sentencepiece(piece: str) -> bytes:
     return piece.replace("▁", " ").encode()
 
 
-def _uses_metaspace(pipeline: Tokenizer) -> bool:
-    found = steps(pipeline.decoder) + steps(pipeline.pre_tokenizer) + steps(pipeline.normalizer)
-    return any("▁" in str(step) for step in found)
-
-
 def token_bytes(pipeline: Tokenizer) -> list[bytes]:
     """What each id adds in the middle of a text. An id that the vocabulary skips adds nothing."""
     pieces: dict[str, int] = pipeline.get_vocab(with_added_tokens=False)
@@ -44,9 +39,10 @@ def token_bytes(pipeline: Tokenizer) -> list[bytes]:
         return twice[len(once) :].encode()
 
     spell: Callable[[str], bytes] = decoded
-    if is_byte_level(pipeline):
+    around = steps(pipeline)
+    if around.byte_level:
         spell = _byte_level
-    elif _uses_metaspace(pipeline):
+    elif around.metaspace:
         spell = _sentencepiece
     table = [b""] * (max([*pieces.values(), *added], default=-1) + 1)
     for piece, token in pieces.items():
@@ -57,48 +53,22 @@ def token_bytes(pipeline: Tokenizer) -> list[bytes]:
     return table
 
 
-class LengthBound:
-    """A lower bound on a text's tokens that costs one pass over its bytes.
+def lacking_bytes(table: list[bytes]) -> bytes:
+    """The bytes that a text can hold and that have no token to themselves."""
+    return bytes(sorted(_UTF8_BYTES - {data[0] for data in table if len(data) == 1}))
 
-    If the longest token that holds byte b has n bytes, then each b in the text takes up at least
-    1/n of a token. That needs tokens that spell out the whole text, so the bound is 0 for a
-    tokenizer that may drop or merge characters.
-    """
 
-    def __init__(self, pipeline: Tokenizer, table: list[bytes]) -> None:
-        lengths = np.fromiter(map(len, table), np.int64, len(table))
-        longest = np.zeros(256, np.int64)
-        np.maximum.at(longest, np.frombuffer(b"".join(table), np.uint8), lengths.repeat(lengths))
-        self._longest = max(1, int(longest.max()))
-        self._share = np.divide(1, longest, out=np.zeros(256), where=longest > 0)
+class Dropped(NamedTuple):
+    """What a tokenizer leaves out of a text, or turns into its unknown token."""
 
-        normalizer = steps(pipeline.normalizer)
-        self._composes = any(step["type"] == "NFC" for step in normalizer)
-        self._metaspace = _uses_metaspace(pipeline)
-        self._strips = any(
-            t.lstrip or t.rstrip for t in pipeline.get_added_tokens_decoder().values()
-        )
-        self._spells_everything = all(
-            map(self._keeps_text, normalizer + steps(pipeline.pre_tokenizer))
-        ) and (is_byte_level(pipeline) or getattr(pipeline.model, "byte_fallback", False))
+    characters: str = ""
+    """Each once."""
+    size: int = 0
+    """In bytes, over the whole text."""
 
-    @staticmethod
-    def _keeps_text(step: dict[str, object]) -> bool:
-        if step["type"] == "Replace":
-            return step["pattern"] == {"String": " "} and step["content"] == "▁"
-        kinds = ("NFC", "Prepend", "ByteLevel", "Metaspace", "Digits", "Split", "Punctuation")
-        return step["type"] in kinds and step.get("behavior") != "Removed"
 
-    def __call__(self, text: str) -> int:
-        if not self._spells_everything:
-            return 0
-        if self._strips:  # Such a token swallows any amount of whitespace beside it.
-            text = "".join(text.split())
-        if self._composes and not text.isascii():
-            return len(text) // (_LONGEST_DECOMPOSITION * self._longest)
-        if self._metaspace:
-            text = text.replace("▁", "")
-        data = np.frombuffer(text.encode(errors="ignore"), np.uint8)
-        # In slices, as bincount first widens each byte to eight.
-        slices = np.array_split(data, 1 + len(data) // (1 << 18))
-        return int(sum(np.bincount(part, minlength=256) for part in slices) @ self._share)
+def describe_dropped(character: str) -> str:
+    return (
+        f"This model's vocabulary cannot spell U+{ord(character):04X} ({character!a}), so the "
+        "model does not see that character, and it is not scored."
+    )

@@ -1,0 +1,119 @@
+"""Finds an assistant's turn in what any chat template writes, by having it write a mark there.
+
+A generation prompt does not show where content goes: it may leave a reasoning block open, or stop
+short of a channel's header or of a space.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from logitd._protocol.errors import RequestError
+from logitd._protocol.parts import Message
+
+Render = Callable[[Sequence[Message], bool], str]
+"""The text of some messages, with or without a generation prompt."""
+
+_MARK = "LOGITD_CONTENT"
+# Templates trim content, escape it, or look in it for markup. Other text is written as it is.
+_MAY_BE_REWRITTEN = re.compile(r'^\s|\s$|[<\["\\\x00-\x1f]')
+_HALF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]{0,64}$")
+
+
+def _common_start(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071 - these are no paths
+
+
+class Written(NamedTuple):
+    context: str
+    text: str
+
+
+class Turn:
+    """The assistant's turn after `history`. `endings` are the texts of end-of-sequence tokens."""
+
+    def __init__(self, render: Render, history: Sequence[Message], endings: Sequence[str]) -> None:
+        self._render = render
+        self._history = history
+        self._endings = endings
+        self._prompt = render(history, True) if history else ""
+
+    def written(self, message: Message) -> Written | None:
+        """A whole message's content and calls. None if they cannot be told from the history."""
+        content = message.content or message.refusal or ""
+        bare = message.model_copy(update={"tool_calls": None})
+        if not content and not message.tool_calls:  # Its reasoning is all that there is to score.
+            bare = Message(role="assistant")
+        frame = (self._frame(message) if content else None) or self._frame(bare)
+        if frame is None and not message.tool_calls:
+            return Written(self._prompt, content)
+        return self._located(message, *(frame or (self._prompt, "")))
+
+    def continuing(self, begun: Message) -> tuple[str, Callable[[str], Written]]:
+        """The context of what follows the content of `begun`, and how each such text is written."""
+        prefill = begun.content or begun.refusal or ""
+        frame = self._frame(begun, prefill)
+        context = frame[0] if frame else self._prompt + prefill
+
+        def write(text: str) -> Written:
+            found = None
+            if frame and _MAY_BE_REWRITTEN.search(text):
+                with suppress(RequestError):
+                    message = begun.model_copy(update={"content": prefill + text})
+                    found = self._located(message, *frame)
+            if found and found.text and (found.context == context or not prefill):
+                return found
+            return Written(context, text)
+
+        return context, write
+
+    def _frame(self, message: Message, prefill: str = "") -> tuple[str, str] | None:
+        """What is written before and after the content. None if the template leaves it out."""
+        with suppress(RequestError):
+            text = self._ending_with(message.model_copy(update={"content": prefill + _MARK}))
+            before, mark, after = text.rpartition(_MARK)
+            return (before, after) if mark else None
+        return None
+
+    def _located(self, message: Message, before: str, after: str) -> Written | None:
+        whole = self._ending_with(message)
+        start = len(before)
+        if not whole.startswith(before):
+            # A call, or reasoning inside the content, starts where it departs from a plain answer.
+            shared = max((_common_start(whole, text) for text in (before, self._prompt)), key=len)
+            history = _common_start(self._prompt, self._render(self._history, False))
+            if len(shared) < len(history):
+                return None
+            start = len(_HALF_A_TAG.sub("", shared))
+        text = whole[start:]
+        if text.endswith(after) and not message.tool_calls:
+            return Written(whole[:start], text.removesuffix(after))
+        for ending in self._endings:
+            text = text.partition(ending)[0]
+        return Written(whole[:start], text)
+
+    def _ending_with(self, message: Message) -> str:
+        if self._without_system is None:
+            return self._render([*self._history, message], False)
+        history, prompt = self._without_system
+        return self._prompt + self._render([*history, message], False).removeprefix(prompt)
+
+    @cached_property
+    def _without_system(self) -> tuple[list[Message], str] | None:
+        """The other messages and their prompt, if a reply would push the system message out.
+
+        Some templates write it into the last message, and only if that is the user's.
+        """
+        if len(self._history) < 2 or self._history[0].role not in ("system", "developer"):
+            return None
+        first, *rest = self._history
+        marked = [first.model_copy(update={"content": _MARK}), *rest]
+        answer = Message(role="assistant", content="Yes")
+        if _MARK in self._render([*marked, answer], False):
+            return None
+        prompt = self._render(rest, True)
+        follows = self._render([*rest, answer], False).startswith(prompt)
+        return (rest, prompt) if follows else None
