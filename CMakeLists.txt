@@ -11,8 +11,9 @@ add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno)
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  csrc/attention.cpp csrc/distribution.cpp csrc/isa.cpp csrc/matrix.cpp csrc/network.cpp
-  csrc/pages.cpp csrc/pool.cpp csrc/tree.cpp)
+  csrc/attention.cpp csrc/distribution.cpp csrc/graph.cpp csrc/head.cpp csrc/isa.cpp
+  csrc/matrix.cpp csrc/network.cpp csrc/pages.cpp csrc/pool.cpp csrc/tree.cpp)
+target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
 
@@ -36,15 +37,15 @@ elseif(processor MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
 endif()
 
-if(LOGITD_PROBE)
+if(LOGITD_TESTS)
   # Needs no Python, so that it can be cross-compiled and run under an emulator.
-  add_executable(probe tests/native/probe.cpp)
-  target_include_directories(probe PRIVATE csrc)
-  target_link_libraries(probe PRIVATE core)
+  file(GLOB tests CONFIGURE_DEPENDS tests/native/*.cpp)
+  add_executable(native_tests ${tests})
+  target_link_libraries(native_tests PRIVATE core)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native csrc/module.cpp)
+  nanobind_add_module(_native csrc/python/model.cpp csrc/python/module.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION logitd)
 endif()

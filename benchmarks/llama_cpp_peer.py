@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.harness import Setup, seconds
 from benchmarks.inputs import tokenizer
 from logitd._backends.checkpoint import Checkpoint
-from logitd._backends.cpu.weights import read_header
+from logitd._backends.cpu.tensors import read_safetensors
 
 
 def convert(setup: Setup, precision: str) -> Path:
@@ -42,7 +42,7 @@ def convert(setup: Setup, precision: str) -> Path:
     writer.add_add_bos_token(False)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for tensor in (t for file in checkpoint.weight_files for t in read_header(file)):
+    for tensor in (t for file in checkpoint.weight_files for t in read_safetensors(file)):
         values = tensor.floats()
         for kind, count in heads.items():
             if tensor.name.endswith(f"{kind}_proj.weight"):  # llama.cpp rotates adjacent pairs

@@ -12,8 +12,7 @@ import numpy as np
 from benchmarks.harness import seconds
 from logitd import _native
 from logitd._backends.checkpoint import Checkpoint
-from logitd._backends.cpu.config import Config
-from logitd._backends.cpu.families import blueprint
+from logitd._backends.cpu.tensors import read_safetensors
 
 
 def processor() -> str:
@@ -50,6 +49,10 @@ class Cost(NamedTuple):
 def cost(model: str) -> Cost:
     """Of a model of the Llama family whose embedding is also its head."""
     checkpoint = Checkpoint.resolve(model)
-    shape = blueprint(Config(model, checkpoint.config)).shape
-    size = sum(file.stat().st_size for file in checkpoint.weight_files)
-    return Cost(size, 2 * shape.parameters, math.prod((4, shape.layers, shape.query_width)))
+    files, config = checkpoint.weight_files, checkpoint.config
+    shapes = [tensor.shape for file in files for tensor in read_safetensors(file)]
+    return Cost(
+        sum(file.stat().st_size for file in files),
+        2 * sum(math.prod(shape) for shape in shapes if len(shape) > 1),
+        4 * config["num_hidden_layers"] * config["hidden_size"],
+    )

@@ -1,7 +1,6 @@
 #include "attention.h"
 
 #include <algorithm>
-#include <stdexcept>
 
 namespace logitd {
 namespace {
@@ -12,28 +11,6 @@ constexpr int kTaskQueries = 48;
 constexpr int kPositionsWorthParts = 256;
 
 }  // namespace
-
-Attention::Attention(Pool& pool, Heads heads, int layers)
-    : pool_(pool), heads_(heads), layers_(layers) {
-  if (heads.key_values < 1 || heads.size < 1 || heads.queries % heads.key_values) {
-    throw std::invalid_argument("the query heads are not a multiple of the key-value heads");
-  }
-}
-
-// The padding keeps one head's blocks from all landing in the same cache sets.
-size_t Attention::block_floats() const {
-  return size_t(layers_) * heads_.key_values * 2 * plane_floats() + 1024;
-}
-
-int64_t Attention::offset(int slot) const {
-  return slot / kBlockSlots * block_floats() + slot % kBlockSlots * heads_.padded_size();
-}
-
-float* Attention::keys(int layer, int head) const {
-  return cache_.floats() + (size_t(layer) * heads_.key_values + head) * 2 * plane_floats();
-}
-
-void Attention::allocate(int slots) { cache_ = Pages(round_up(slots, kBlockSlots) * slot_bytes()); }
 
 void Attention::plan(const std::vector<Segment>& segments) {
   const int task_rows = std::max(1, kTaskQueries / heads_.group());
@@ -48,7 +25,7 @@ void Attention::plan(const std::vector<Segment>& segments) {
         most_rows = std::max(most_rows, rows);
       }
     }
-    for (int i = 0; i < segment.length; ++i) offsets_.push_back(offset(segment.slots[i]));
+    for (int i = 0; i < segment.length; ++i) offsets_.push_back(cache_.offset(segment.slots[i]));
     offsets_.resize(offsets_.size() + kOffsetsPadding, offsets_.back());
     row += segment.length - segment.start;
     longest = std::max(longest, segment.length);
@@ -62,18 +39,8 @@ void Attention::plan(const std::vector<Segment>& segments) {
   scratch_.reserve_floats(scratch_floats_ * std::max(threads, in_parts_ ? tasks_.size() : 0));
 }
 
-void Attention::store(int layer, int slot, const float* row) {
-  const float* key = row + heads_.queries * heads_.size;
-  const float* value = key + heads_.key_values * heads_.size;
-  for (int head = 0; head < heads_.key_values; ++head) {
-    float* to = keys(layer, head) + offset(slot);
-    std::copy_n(key + head * heads_.size, heads_.size, to);
-    std::copy_n(value + head * heads_.size, heads_.size, to + plane_floats());
-  }
-}
-
 // Scratch holds a panel of keys, then the queries, outputs, scores and totals.
-Attend Attention::prepare(const AttentionLayer& layer, const Task& task, Rows in,
+Attend Attention::prepare(const op::Attention& op, int layer, const Task& task, Rows in,
                           float* scratch) const {
   const int width = heads_.padded_size(), group = heads_.group(), count = task.positions * group;
   float* queries = scratch + kPanel * width;
@@ -83,9 +50,8 @@ Attend Attention::prepare(const AttentionLayer& layer, const Task& task, Rows in
     const float* from = in[task.row + q / group] + (task.head * group + q % group) * heads_.size;
     std::fill(std::copy_n(from, heads_.size, queries + q * width), queries + (q + 1) * width, 0.f);
   }
-  const float* head_keys = keys(layer.index, task.head);
-  return {head_keys, head_keys + plane_floats(), &offsets_[task.offsets], width,
-          task.position, task.positions, group, layer.window, layer.scale, layer.soft_cap,
+  return {cache_.keys(layer, task.head), cache_.values(layer, task.head), &offsets_[task.offsets],
+          width, task.position, task.positions, group, op.window, op.scale, op.soft_cap,
           queries, scores, scores_stride_, scores + count * scores_stride_, out};
 }
 
@@ -100,24 +66,24 @@ void Attention::finish(const Attend& job, const Task& task, int begin, int end, 
   }
 }
 
-void Attention::attend(const AttentionLayer& layer, Rows in, Rows out) {
-  if (in_parts_) return attend_in_parts(layer, in, out);
+void Attention::attend(const op::Attention& op, int layer, Rows in, Rows out) {
+  if (in_parts_) return attend_in_parts(op, layer, in, out);
   const Kernels& kernel = kernels();
   pool_.run(int(tasks_.size()), [&](int index, int thread) {
-    const Attend job = prepare(layer, tasks_[index], in, scratch(thread));
+    const Attend job = prepare(op, layer, tasks_[index], in, scratch(thread));
     const int queries = job.queries_count();
     kernel.score_keys(job, job.begin(0), job.end(queries - 1), scratch(thread));
-    for (int q = 0; q < queries; ++q) kernel.soften(job, q);
+    for (int q = 0; q < queries; ++q) kernel.softmax(job, q);
     finish(job, tasks_[index], 0, job.width, out);
   });
 }
 
 // One stream has too few heads to share out evenly, so each pass is cut up where its sums allow.
-void Attention::attend_in_parts(const AttentionLayer& layer, Rows in, Rows out) {
+void Attention::attend_in_parts(const op::Attention& op, int layer, Rows in, Rows out) {
   const Kernels& kernel = kernels();
   const int count = int(tasks_.size()), parts = pool_.threads();
   std::vector<Attend> jobs;
-  for (int i = 0; i < count; ++i) jobs.push_back(prepare(layer, tasks_[i], in, scratch(i)));
+  for (int i = 0; i < count; ++i) jobs.push_back(prepare(op, layer, tasks_[i], in, scratch(i)));
 
   pool_.run(count * parts, [&](int index, int thread) {
     const Attend& job = jobs[index / parts];
@@ -128,7 +94,7 @@ void Attention::attend_in_parts(const AttentionLayer& layer, Rows in, Rows out) 
   });
   pool_.run(count * parts, [&](int index, int) {
     const Attend& job = jobs[index / parts];
-    for (int q = index % parts; q < job.queries_count(); q += parts) kernel.soften(job, q);
+    for (int q = index % parts; q < job.queries_count(); q += parts) kernel.softmax(job, q);
   });
   const int width = heads_.padded_size();
   const int step = int(round_up((width + parts - 1) / parts, kPanel));

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
-#include <stdexcept>
+
+#include "require.h"
 
 namespace logitd {
 namespace {
@@ -25,9 +26,9 @@ void copy_column(const std::byte* from, ptrdiff_t stride, int depth, std::byte* 
 
 }  // namespace
 
-Matrix::Matrix(int outputs, int depth, WeightType type)
-    : outputs_(outputs), depth_(depth), type_(type) {
-  if (outputs < 1 || depth < 1) throw std::invalid_argument("a matrix cannot be empty");
+Matrix::Matrix(int outputs, int depth, WeightFormat format)
+    : outputs_(outputs), depth_(depth), format_(format) {
+  require(outputs > 0 && depth > 0, "a matrix cannot be empty");
   weights_ = Pages(panels() * panel_bytes());
 }
 
@@ -37,7 +38,7 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
   const ptrdiff_t size = element_bytes();
   for (int i = 0; i < count; ++i) {
     int lane = (first + i) % kPanel;
-    if (type_ == WeightType::BFloat16) lane = lane % 8 * 2 + lane / 8;  // see load_bfloat16_pairs
+    if (format_ == WeightFormat::BFloat16) lane = lane % 8 * 2 + lane / 8;  // see load_bfloat16_pairs
     const std::byte* from = static_cast<const std::byte*>(source) + i * output_stride * size;
     std::byte* to = panel((first + i) / kPanel) + lane * size;
     (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, depth_, to);
@@ -45,49 +46,82 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
 }
 
 void Matrix::set_bias(std::vector<float> bias) {
-  if (int(bias.size()) != outputs_) throw std::invalid_argument("a bias has the wrong length");
+  require(int(bias.size()) == outputs_, "a bias has the wrong length");
   bias.resize(panels() * kPanel);
   bias_ = std::move(bias);
-}
-
-void Matrix::multiply(Pool& pool, Rows in, int rows, Rows out, bool accumulate) const {
-  if (most_panels_abreast(rows) > 1) return multiply_few(pool, in, rows, out, accumulate);
-  const int block_rows = int(round_up(divide_up(rows, divide_up(rows, kBlockRows)), 6));
-  const int blocks = divide_up(rows, block_rows);
-  int width = int(round_up(std::max<size_t>(kTaskBytes / panel_bytes(), 1), 2));
-  if (rows > 24) width = std::max(width, kPanelsPerBlockTask);
-  const int columns = divide_up(panels(), width);
-  const Kernels& kernel = kernels();
-  pool.run(blocks * columns, [&](int task, int) {
-    const int row = task / columns * block_rows, first = task % columns * width;
-    kernel.multiply({in[row], in.stride, std::min(block_rows, rows - row), depth_, panel(first),
-                     type_, std::min(width, panels() - first), 1, bias(first), accumulate,
-                     out[row] + first * kPanel, out.stride});
-  });
-}
-
-// A core reads memory a quarter faster as four long streams than as one. So a task's panels lie
-// far apart, and the next task continues each of them.
-void Matrix::multiply_few(Pool& pool, Rows in, int rows, Rows out, bool accumulate) const {
-  const int fewest = divide_up(panels(), most_panels_abreast(rows));
-  const int tasks = std::min(panels(), int(round_up(fewest, pool.threads())));
-  const Kernels& kernel = kernels();
-  pool.run(tasks, [&](int first, int) {
-    kernel.multiply({in.data, in.stride, rows, depth_, panel(first), type_,
-                     divide_up(panels() - first, tasks), size_t(tasks), bias(first), accumulate,
-                     out.data + first * kPanel, out.stride});
-  });
 }
 
 float Matrix::multiply_one(const float* in, int output) const {
   const int index = output / kPanel;
   float out[kPanel];
-  kernels().multiply({in, 0, 1, depth_, panel(index), type_, 1, 1, bias(index), false, out, 0});
+  kernels().multiply({in, 0, 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
   return out[output % kPanel];
 }
 
 void Matrix::read_row(int output, float* out) const {
-  kernels().widen_row(panel(output / kPanel), type_, output % kPanel, depth_, out);
+  kernels().widen_row(panel(output / kPanel), format_, output % kPanel, depth_, out);
+}
+
+Projection::Projection(std::vector<Weights> matrices) : matrices_(std::move(matrices)) {
+  require(!matrices_.empty(), "a projection cannot be empty");
+  for (const Weights& matrix : matrices_) {
+    require(outputs_ % kPanel == 0 && matrix->depth() == depth(), "matrices cannot be fused");
+    outputs_ += matrix->outputs();
+  }
+}
+
+void Products::add(const Matrix& matrix, Rows in, int rows, Rows out, bool accumulate) {
+  if (rows > 0) products_.push_back({&matrix, in, out, rows, accumulate});
+}
+
+void Products::add(const Projection& projection, Rows in, int rows, Rows out, bool accumulate) {
+  for (const Weights& matrix : projection.matrices()) {
+    add(*matrix, in, rows, out, accumulate);
+    out.data += matrix->outputs();
+  }
+}
+
+void Products::run(Pool& pool) {
+  int tasks = 0;
+  for (Product& product : products_) {
+    product.first_task = tasks;
+    tasks += product.cut(pool.threads());
+  }
+  const Product *first = products_.data(), *last = first + products_.size();
+  pool.run(tasks, [first, last](int task, int) {
+    const auto started = [task](const Product& each) { return each.first_task <= task; };
+    const Product& product = std::partition_point(first + 1, last, started)[-1];
+    product.run(task - product.first_task);
+  });
+  products_.clear();
+}
+
+// Returns the number of tasks.
+int Products::Product::cut(int threads) {
+  const int panels = matrix->panels(), abreast = most_panels_abreast(rows);
+  if (abreast > 1) {
+    return columns = std::min(panels, int(round_up(divide_up(panels, abreast), threads)));
+  }
+  block_rows = int(round_up(divide_up(rows, divide_up(rows, kBlockRows)), 6));
+  width = int(round_up(std::max<size_t>(kTaskBytes / matrix->panel_bytes(), 1), 2));
+  if (rows > 24) width = std::max(width, kPanelsPerBlockTask);
+  columns = divide_up(panels, width);
+  return divide_up(rows, block_rows) * columns;
+}
+
+void Products::Product::run(int task) const {
+  const Matrix& m = *matrix;
+  if (most_panels_abreast(rows) > 1) {
+    // A core reads memory a quarter faster as four long streams than as one. So a task's panels
+    // lie far apart, and the next task continues each of them.
+    return kernels().multiply({in.data, in.stride, rows, m.depth_, m.panel(task), m.format_,
+                               divide_up(m.panels() - task, columns), size_t(columns), m.bias(task),
+                               accumulate, out.data + task * kPanel, out.stride});
+  }
+  const int row = task / columns * block_rows, first = task % columns * width;
+  kernels().multiply({in[row], in.stride, std::min(block_rows, rows - row), m.depth_,
+                      m.panel(first), m.format_, std::min(width, m.panels() - first), 1,
+                      m.bias(first), accumulate, out[row] + first * kPanel, out.stride});
 }
 
 }  // namespace logitd

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -16,38 +17,82 @@ struct Rows {
   float* operator[](size_t row) const { return data + row * stride; }
   // The extra panel keeps the rows of a tile out of each other's cache sets.
   static size_t stride_for(int width) { return round_up(width, 2 * kPanel) + kPanel; }
+  static Rows reserve(Pages& pages, size_t rows, int width) {
+    return {pages.reserve_floats(rows * stride_for(width)), stride_for(width)};
+  }
 };
 
-// The weights of a linear layer or an embedding, in the checkpoint's type, packed in panels.
+// The weights of a linear layer or an embedding, in the checkpoint's format, packed in panels.
 class Matrix {
  public:
-  Matrix(int outputs, int depth, WeightType type);
+  Matrix(int outputs, int depth, WeightFormat format);
 
   int outputs() const { return outputs_; }
   int depth() const { return depth_; }
-  size_t element_bytes() const { return type_ == WeightType::Float32 ? 4 : 2; }
+  size_t element_bytes() const { return format_ == WeightFormat::Float32 ? 4 : 2; }
 
   // Copies in `count` outputs' weights, from `first` on. The strides count elements.
   void fill(int first, int count, const void* source, ptrdiff_t output_stride,
             ptrdiff_t depth_stride);
   void set_bias(std::vector<float> bias);
 
-  void multiply(Pool& pool, Rows in, int rows, Rows out, bool accumulate) const;
-  // One output of one row, with the bits that `multiply` gives it.
+  // One output of one row, with the bits that `Products` gives it.
   float multiply_one(const float* in, int output) const;
   void read_row(int output, float* out) const;
 
  private:
-  void multiply_few(Pool& pool, Rows in, int rows, Rows out, bool accumulate) const;
+  friend class Products;
+
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
   size_t panel_bytes() const { return size_t(depth_) * kPanel * element_bytes(); }
   std::byte* panel(int index) const { return weights_.bytes() + index * panel_bytes(); }
   const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * kPanel]; }
 
   int outputs_, depth_;
-  WeightType type_;
+  WeightFormat format_;
   Pages weights_;
   std::vector<float> bias_;
+};
+
+using Weights = std::shared_ptr<Matrix>;
+
+// Linear layers with one input, fused. Each run of outputs that has one format is a matrix, and
+// all but the last are whole panels.
+class Projection {
+ public:
+  explicit Projection(std::vector<Weights> matrices);
+
+  int outputs() const { return outputs_; }
+  int depth() const { return matrices_.front()->depth(); }
+  const std::vector<Weights>& matrices() const { return matrices_; }
+
+ private:
+  std::vector<Weights> matrices_;
+  int outputs_ = 0;
+};
+
+// Matrix products that do not depend on each other, and so share one round of the pool.
+class Products {
+ public:
+  void add(const Matrix& matrix, Rows in, int rows, Rows out, bool accumulate);
+  void add(const Projection& projection, Rows in, int rows, Rows out, bool accumulate);
+  // Computes those that were added, and forgets them.
+  void run(Pool& pool);
+
+ private:
+  struct Product {
+    const Matrix* matrix;
+    Rows in, out;
+    int rows;
+    bool accumulate;
+    // How it is cut into tasks.
+    int first_task = 0, columns = 0, block_rows = 0, width = 0;
+
+    int cut(int threads);
+    void run(int task) const;
+  };
+
+  std::vector<Product> products_;
 };
 
 }  // namespace logitd

@@ -7,6 +7,12 @@
 
 namespace logitd {
 
+#ifdef __SANITIZE_ADDRESS__
+// AddressSanitizer watches the bounds of the heap's blocks, and not those of a mapping.
+Pages::Pages(size_t bytes) : data_(new std::byte[bytes]()), size_(bytes) {}
+Pages::~Pages() { delete[] data_; }
+constexpr size_t kSpareQuarters = 0;
+#else
 Pages::Pages(size_t bytes) : size_(bytes ? bytes : 1) {
   void* data = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
@@ -20,9 +26,12 @@ Pages::~Pages() {
   if (data_) munmap(data_, size_);
 }
 
+constexpr size_t kSpareQuarters = 1;
+#endif
+
 float* Pages::reserve_floats(size_t count) {
   const size_t bytes = count * sizeof(float);
-  if (bytes > size_) *this = Pages(bytes + bytes / 4);
+  if (bytes > size_) *this = Pages(bytes + bytes / 4 * kSpareQuarters);
   return floats();
 }
 

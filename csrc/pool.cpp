@@ -68,7 +68,10 @@ void Pool::Signal::notify() {
 }
 
 Pool::Step::Step(Pool& pool)
-    : pool_(pool), wall_(seconds(CLOCK_MONOTONIC)), processor_(seconds(CLOCK_THREAD_CPUTIME_ID)) {}
+    : pool_(pool),
+      turn_(pool.turn_),
+      wall_(seconds(CLOCK_MONOTONIC)),
+      processor_(seconds(CLOCK_THREAD_CPUTIME_ID)) {}
 
 Pool::Step::~Step() {
   const double now = seconds(CLOCK_MONOTONIC);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -24,6 +25,7 @@ class Pool {
   int threads() const { return int(runs_.size()); }
 
   // Spans a series of runs, after which the governor may change the number of threads in use.
+  // Callers that share a pool wait here for their turn.
   class Step {
    public:
     explicit Step(Pool& pool);
@@ -31,6 +33,7 @@ class Pool {
 
    private:
     Pool& pool_;
+    std::lock_guard<std::mutex> turn_;
     double wall_, processor_;
   };
 
@@ -42,7 +45,26 @@ class Pool {
     });
   }
 
+  // Calls body(row, thread) for each row, where one row is too little work for a task.
+  template <class Body>
+  void run_rows(int count, const Body& body) {
+    run((count + kRowsPerTask - 1) / kRowsPerTask, [&](int task, int thread) {
+      const int end = std::min((task + 1) * kRowsPerTask, count);
+      for (int row = task * kRowsPerTask; row < end; ++row) body(row, thread);
+    });
+  }
+
+  // For brief work outside a step. The caller does it alone if another has the pool.
+  template <class Body>
+  void run_rows_without_waiting(int count, const Body& body) {
+    const std::unique_lock<std::mutex> turn(turn_, std::try_to_lock);
+    if (turn) return run_rows(count, body);
+    for (int row = 0; row < count; ++row) body(row, 0);
+  }
+
  private:
+  static constexpr int kRowsPerTask = 4;
+
   using Function = void (*)(const void* context, int task, int thread);
 
   struct alignas(128) Run {
@@ -69,6 +91,7 @@ class Pool {
 
   std::vector<Run> runs_;
   std::vector<std::thread> workers_;
+  std::mutex turn_;
   Governor governor_;
   alignas(128) std::atomic<uint64_t> round_{0};
   std::atomic<int> in_use_;

@@ -38,12 +38,12 @@ void score_keys(const Attend& job, int begin, int end, float* panel) {
     for (int t = 0; t < tiles.count; ++t) {
       tile.in = job.queries + tiles.first(t) * job.width;
       tile.out = job.scores + tiles.first(t) * job.scores_stride + first;
-      multiply_rows<WeightType::Float32>(tiles.height(t), tile, true);
+      multiply_rows<WeightFormat::Float32>(tiles.height(t), tile, true);
     }
   }
 }
 
-void soften(const Attend& job, int query) {
+void softmax(const Attend& job, int query) {
   float* scores = job.scores + query * job.scores_stride + job.begin(query);
   const int n = job.end(query) - job.begin(query);
   float scale = job.scale;

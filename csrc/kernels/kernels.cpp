@@ -34,8 +34,8 @@ float stream(const float* x, size_t n) {
 }
 
 constexpr Kernels table(const char* name) {
-  return {name,     multiply, widen_row,    score_keys, soften,     mix_values, normalise, activate,
-          soft_cap, maximum,  exponentials, subtract,   find_above, burn,       stream};
+  return {name, multiply, widen_row, score_keys, softmax, mix_values, normalise, activate, scale,
+          soft_cap, maximum, exponentials, subtract, find_above, burn, stream};
 }
 
 }  // namespace

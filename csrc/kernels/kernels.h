@@ -10,7 +10,7 @@
 
 namespace logitd {
 
-enum class WeightType { Float32, Float16, BFloat16 };
+enum class WeightFormat { Float32, Float16, BFloat16 };
 enum class Activation { Silu, Gelu, GeluTanh, Relu };
 
 // Outputs of one panel of packed weights. Rows of activations are padded to a multiple of it.
@@ -30,7 +30,7 @@ struct Multiply {
   int rows;
   int depth;
   const std::byte* weights;
-  WeightType type;
+  WeightFormat format;
   int panels;
   size_t panel_step;  // 1 for consecutive panels
   const float* bias;  // or null
@@ -65,16 +65,17 @@ struct Attend {
 struct Kernels {
   const char* name;
   void (*multiply)(const Multiply&);
-  void (*widen_row)(const std::byte* panel, WeightType, int lane, int depth, float* out);
+  void (*widen_row)(const std::byte* panel, WeightFormat, int lane, int depth, float* out);
 
   // Attention's three passes. The first may be split by position, the last by dimension.
   void (*score_keys)(const Attend&, int begin, int end, float* scratch);
-  void (*soften)(const Attend&, int query);
+  void (*softmax)(const Attend&, int query);
   void (*mix_values)(const Attend&, int begin_dimension, int end_dimension);
 
   void (*normalise)(const float* in, int n, const float* weight, const float* bias, float epsilon,
                     bool centred, bool accumulate, float* out);
-  void (*activate)(Activation, const float* in, const float* gated, int n, float* out);
+  void (*activate)(Activation, const float* in, const float* times, int n, float* out);
+  void (*scale)(const float* in, int n, float factor, bool accumulate, float* out);
   void (*soft_cap)(float* x, int n, float cap);
 
   float (*maximum)(const float* x, int n);

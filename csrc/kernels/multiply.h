@@ -18,14 +18,14 @@ constexpr int kLongestChain = 768;
 // where several tiles use the same weights.
 constexpr int kShortTurn = 2, kLongTurn = 8;
 
-template <WeightType Type>
-constexpr size_t kStepBytes = kPanel * (Type == WeightType::Float32 ? 4 : 2);
+template <WeightFormat Format>
+constexpr size_t kStepBytes = kPanel * (Format == WeightFormat::Float32 ? 4 : 2);
 
-template <WeightType Type>
+template <WeightFormat Format>
 LOGITD_INLINE void load_weights(const std::byte* from, Vec& low, Vec& high) {
-  if constexpr (Type == WeightType::BFloat16) {
+  if constexpr (Format == WeightFormat::BFloat16) {
     load_bfloat16_pairs(from, low, high);
-  } else if constexpr (Type == WeightType::Float16) {
+  } else if constexpr (Format == WeightFormat::Float16) {
     low = load_float16(from);
     high = load_float16(from + 2 * kLanes);
   } else {
@@ -49,7 +49,7 @@ struct Tile {
   size_t out_stride;
 };
 
-template <WeightType Type, int Rows, int Panels, int Steps = kShortTurn>
+template <WeightFormat Format, int Rows, int Panels, int Steps = kShortTurn>
 __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   Vec sums[Rows][2 * Panels];
   const float* in[Rows];
@@ -68,7 +68,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
     LOGITD_UNROLL
     for (int p = 0; p < Panels; ++p) {
       Vec low, high;
-      load_weights<Type>(weights + p * panel_bytes, low, high);
+      load_weights<Format>(weights + p * panel_bytes, low, high);
       LOGITD_UNROLL
       for (int r = 0; r < Rows; ++r) {
         Vec x = splat(in[r][k]);
@@ -76,7 +76,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
         add_product(sums[r][2 * p + 1], x, high);
       }
     }
-    weights += kStepBytes<Type>;
+    weights += kStepBytes<Format>;
   };
   ptrdiff_t k = 0;
   for (; k + Steps <= depth; k += Steps, ahead += ahead_step) {
@@ -85,7 +85,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
     LOGITD_UNROLL
     for (int p = 0; p < (Panels <= 2 ? Panels : 0); ++p) {
       __builtin_prefetch(ahead + p * panel_bytes, 0, 2);
-      if (Type == WeightType::Float32) __builtin_prefetch(ahead + p * panel_bytes + 64, 0, 2);
+      if (Format == WeightFormat::Float32) __builtin_prefetch(ahead + p * panel_bytes + 64, 0, 2);
     }
     LOGITD_UNROLL
     for (int i = 0; i < Steps; ++i) step(k + i);
@@ -110,28 +110,28 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   }
 }
 
-template <WeightType Type>
+template <WeightFormat Format>
 LOGITD_INLINE void multiply_rows(int rows, const Tile& tile, bool long_turns = false) {
-  if (long_turns && rows == kTileRows) return multiply_tile<Type, kTileRows, 1, kLongTurn>(tile);
-  if (long_turns && rows == 5) return multiply_tile<Type, 5, 1, kLongTurn>(tile);
+  if (long_turns && rows == kTileRows) return multiply_tile<Format, kTileRows, 1, kLongTurn>(tile);
+  if (long_turns && rows == 5) return multiply_tile<Format, 5, 1, kLongTurn>(tile);
   switch (rows) {
-    case 1: return multiply_tile<Type, 1, 1>(tile);
-    case 2: return multiply_tile<Type, 2, 1>(tile);
-    case 3: return multiply_tile<Type, 3, 1>(tile);
-    case 4: return multiply_tile<Type, 4, 1>(tile);
-    case 5: return multiply_tile<Type, 5, 1>(tile);
-    default: return multiply_tile<Type, kTileRows, 1>(tile);
+    case 1: return multiply_tile<Format, 1, 1>(tile);
+    case 2: return multiply_tile<Format, 2, 1>(tile);
+    case 3: return multiply_tile<Format, 3, 1>(tile);
+    case 4: return multiply_tile<Format, 4, 1>(tile);
+    case 5: return multiply_tile<Format, 5, 1>(tile);
+    default: return multiply_tile<Format, kTileRows, 1>(tile);
   }
 }
 
-template <WeightType Type>
+template <WeightFormat Format>
 LOGITD_INLINE void multiply_abreast(int rows, int panels, const Tile& tile) {
-  if (panels == 1) return multiply_rows<Type>(rows, tile);
-  if (panels == 3) return multiply_tile<Type, 1, 3>(tile);
-  if (panels == 4) return multiply_tile<Type, 1, 4>(tile);
-  if (rows == 1) return multiply_tile<Type, 1, 2>(tile);
-  if (rows == 2) return multiply_tile<Type, 2, 2>(tile);
-  return multiply_tile<Type, 3, 2>(tile);
+  if (panels == 1) return multiply_rows<Format>(rows, tile);
+  if (panels == 3) return multiply_tile<Format, 1, 3>(tile);
+  if (panels == 4) return multiply_tile<Format, 1, 4>(tile);
+  if (rows == 1) return multiply_tile<Format, 1, 2>(tile);
+  if (rows == 2) return multiply_tile<Format, 2, 2>(tile);
+  return multiply_tile<Format, 3, 2>(tile);
 }
 
 // Cuts rows into tiles of nearly equal height, since a short tile leaves the multipliers idle.
@@ -143,9 +143,9 @@ struct RowTiles {
   int count, least, taller;
 };
 
-template <WeightType Type>
-void multiply_typed(const Multiply& job) {
-  constexpr size_t step = kStepBytes<Type>;
+template <WeightFormat Format>
+void multiply_as(const Multiply& job) {
+  constexpr size_t step = kStepBytes<Format>;
   constexpr size_t kStreamAhead = 4096;
   const int chains = (job.depth + kLongestChain - 1) / kLongestChain;
   const int chain = (job.depth + chains - 1) / chains;
@@ -175,7 +175,7 @@ void multiply_typed(const Multiply& job) {
       for (int k = 0; k < job.depth; k += chain) {
         aim(panel, k, 0);
         tile.ahead = tile.weights + kStreamAhead / (abreast * abreast);
-        multiply_abreast<Type>(job.rows, abreast, tile);
+        multiply_abreast<Format>(job.rows, abreast, tile);
       }
     }
     return;
@@ -191,36 +191,36 @@ void multiply_typed(const Multiply& job) {
       for (int t = 0; t < tiles.count; ++t) {
         aim(panel, k, tiles.first(t));
         tile.ahead = next + t * (chain / turn) * tile.ahead_step;
-        multiply_rows<Type>(tiles.height(t), tile, long_turns);
+        multiply_rows<Format>(tiles.height(t), tile, long_turns);
       }
     }
   }
 }
 
 void multiply(const Multiply& job) {
-  switch (job.type) {
-    case WeightType::Float32: return multiply_typed<WeightType::Float32>(job);
-    case WeightType::Float16: return multiply_typed<WeightType::Float16>(job);
-    case WeightType::BFloat16: return multiply_typed<WeightType::BFloat16>(job);
+  switch (job.format) {
+    case WeightFormat::Float32: return multiply_as<WeightFormat::Float32>(job);
+    case WeightFormat::Float16: return multiply_as<WeightFormat::Float16>(job);
+    case WeightFormat::BFloat16: return multiply_as<WeightFormat::BFloat16>(job);
   }
 }
 
-template <WeightType Type>
-void widen_typed(const std::byte* panel, int lane, int depth, float* out) {
+template <WeightFormat Format>
+void widen_as(const std::byte* panel, int lane, int depth, float* out) {
   for (int k = 0; k < depth; ++k) {
     Vec low, high;
     float lanes[kLanes];
-    load_weights<Type>(panel + k * kStepBytes<Type>, low, high);
+    load_weights<Format>(panel + k * kStepBytes<Format>, low, high);
     store(lanes, lane < kLanes ? low : high);
     out[k] = lanes[lane % kLanes];
   }
 }
 
-void widen_row(const std::byte* panel, WeightType type, int lane, int depth, float* out) {
-  switch (type) {
-    case WeightType::Float32: return widen_typed<WeightType::Float32>(panel, lane, depth, out);
-    case WeightType::Float16: return widen_typed<WeightType::Float16>(panel, lane, depth, out);
-    case WeightType::BFloat16: return widen_typed<WeightType::BFloat16>(panel, lane, depth, out);
+void widen_row(const std::byte* panel, WeightFormat format, int lane, int depth, float* out) {
+  switch (format) {
+    case WeightFormat::Float32: return widen_as<WeightFormat::Float32>(panel, lane, depth, out);
+    case WeightFormat::Float16: return widen_as<WeightFormat::Float16>(panel, lane, depth, out);
+    case WeightFormat::BFloat16: return widen_as<WeightFormat::BFloat16>(panel, lane, depth, out);
   }
 }
 

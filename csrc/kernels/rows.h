@@ -20,9 +20,9 @@ void normalise(const float* in, int n, const float* weight, const float* bias, f
     Vec x = load_some(in + i, count, mean) - splat(mean);
     squares = fma(x, x, squares);
   });
-  const Vec scale = splat(1 / __builtin_sqrtf(sum_lanes(squares) / float(n) + epsilon));
+  const Vec unit = splat(1 / __builtin_sqrtf(sum_lanes(squares) / float(n) + epsilon));
   for_vectors(n, [&](int i, int count) {
-    Vec x = (load_some(in + i, count, 0) - splat(mean)) * scale * load_some(weight + i, count, 0);
+    Vec x = (load_some(in + i, count, 0) - splat(mean)) * unit * load_some(weight + i, count, 0);
     if (bias) x = x + load_some(bias + i, count, 0);
     if (accumulate) x = x + load_some(out + i, count, 0);
     store_some(out + i, count, x);
@@ -30,27 +30,34 @@ void normalise(const float* in, int n, const float* weight, const float* bias, f
 }
 
 template <class Function>
-LOGITD_INLINE void map(const float* in, const float* gated, int n, float* out, Function function) {
+LOGITD_INLINE void map(const float* in, const float* times, int n, float* out, Function function) {
   for_vectors(n, [&](int i, int count) __attribute__((always_inline)) {
     Vec y = function(load_some(in + i, count, 0));
-    store_some(out + i, count, gated ? y * load_some(gated + i, count, 0) : y);
+    store_some(out + i, count, times ? y * load_some(times + i, count, 0) : y);
   });
 }
 
-void activate(Activation kind, const float* in, const float* gated, int n, float* out) {
+void activate(Activation kind, const float* in, const float* times, int n, float* out) {
   switch (kind) {
     case Activation::Silu:
-      return map(in, gated, n, out, [](Vec x) { return x * sigmoid(x); });
+      return map(in, times, n, out, [](Vec x) { return x * sigmoid(x); });
     case Activation::Gelu:
-      return map(in, gated, n, out, [](Vec x) { return x * normal_cdf(x); });
+      return map(in, times, n, out, [](Vec x) { return x * normal_cdf(x); });
     case Activation::GeluTanh:
       // (1 + tanh(u)) / 2 is sigmoid(2u), which loses nothing to cancellation.
-      return map(in, gated, n, out, [](Vec x) {
+      return map(in, times, n, out, [](Vec x) {
         return x * sigmoid(splat(1.59576912161f) * fma(splat(0.044715f) * x * x, x, x));
       });
     case Activation::Relu:
-      return map(in, gated, n, out, [](Vec x) { return larger(splat(0), x); });
+      return map(in, times, n, out, [](Vec x) { return larger(splat(0), x); });
   }
+}
+
+void scale(const float* in, int n, float factor, bool accumulate, float* out) {
+  for_vectors(n, [&](int i, int count) __attribute__((always_inline)) {
+    const Vec x = load_some(in + i, count, 0) * splat(factor);
+    store_some(out + i, count, accumulate ? x + load_some(out + i, count, 0) : x);
+  });
 }
 
 void soft_cap(float* x, int n, float cap) {

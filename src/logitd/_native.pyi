@@ -1,15 +1,37 @@
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar, Final, TypeAlias
 
 from numpy.typing import NDArray
 
 from logitd._arrays import Doubles, Floats, Ids
 
-class WeightType(Enum):
+class WeightFormat(Enum):
     F32 = 0
     F16 = 1
     BF16 = 2
+
+class Matrix:
+    def __init__(self, outputs: int, depth: int, format: WeightFormat, /) -> None: ...
+    def fill(self, first: int, rows: NDArray[Any], /) -> None: ...
+    def set_bias(self, bias: Floats, /) -> None: ...
+
+class Projection:
+    panel: ClassVar[int]
+    outputs: Final[int]
+    depth: Final[int]
+    def __init__(self, matrices: Sequence[Matrix], /) -> None: ...
+
+# csrc/graph.h says what the operations and their operands mean.
+
+class View:
+    buffer: Final[int]
+    offset: Final[int]
+    width: Final[int]
+    def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
+
+class Heads:
+    def __init__(self, queries: int, key_values: int, size: int, /) -> None: ...
 
 class Activation(Enum):
     SILU = 0
@@ -17,51 +39,70 @@ class Activation(Enum):
     GELU_TANH = 2
     RELU = 3
 
-class Matrix:
-    def __init__(self, outputs: int, depth: int, type: WeightType, /) -> None: ...
-    def fill(self, first: int, rows: NDArray[Any], /) -> None: ...
-    def set_bias(self, bias: Floats, /) -> None: ...
+class Embed:
+    def __init__(self, table: Matrix, by_position: bool, scale: float, out: View) -> None: ...
 
-class Norm:
-    def __init__(self, weight: Floats, bias: Floats, epsilon: float, centred: bool, /) -> None: ...
+class Normalise:
+    def __init__(
+        self,
+        weight: Sequence[float],
+        bias: Sequence[float],
+        epsilon: float,
+        centred: bool,
+        x: View,
+        out: View,
+        accumulate: bool,
+    ) -> None: ...
 
-class Heads:
-    def __init__(self, queries: int, key_values: int, size: int, /) -> None: ...
+class Linear:
+    def __init__(self, projection: Projection, x: View, out: View, accumulate: bool, /) -> None: ...
 
-class AttentionLayer:
-    def __init__(self, index: int, scale: float, window: int, soft_cap: float, /) -> None: ...
+class Activate:
+    def __init__(self, activation: Activation, x: View, times: View | None, out: View) -> None: ...
+
+class Scale:
+    def __init__(self, factor: float, x: View, out: View, accumulate: bool) -> None: ...
+
+class RopeTable:
+    def __init__(self, frequencies: Sequence[float], amplitude: float, out: View, /) -> None: ...
+
+class Attention:
+    def __init__(
+        self,
+        kv_layer: int,
+        queries: View,
+        keys: View,
+        values: View,
+        rope: View | None,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        out: View,
+    ) -> None: ...
+
+Operation: TypeAlias = Embed | Normalise | Linear | Activate | Scale | RopeTable | Attention
+
+class Graph:
+    def __init__(
+        self,
+        buffers: Sequence[int],
+        kv_layers: Sequence[Heads],
+        operations: Sequence[Operation],
+        hidden: View,
+        head: Matrix,
+        logit_cap: float,
+    ) -> None: ...
+
+class Pool:
+    def __init__(self, threads: int, /) -> None: ...
 
 class Network:
-    def __init__(self, threads: int, heads: Heads, layers: int, /) -> None: ...
-    def add_buffer(self, width: int, /) -> int: ...
-    def add_rotation(self, frequencies: Floats, amplitude: float, /) -> int: ...
-    def add_embedding(self, table: Matrix, target: int, scale: float, /) -> None: ...
-    def add_positions(self, table: Matrix, target: int, /) -> None: ...
-    def add_norm(
-        self,
-        norm: Norm,
-        source: int,
-        target: int,
-        accumulate: bool = False,
-        offset: int = 0,
-        groups: int = 1,
-    ) -> None: ...
-    def add_linear(
-        self, matrix: Matrix, source: int, target: int, accumulate: bool = False
-    ) -> None: ...
-    def add_activation(self, kind: Activation, source: int, target: int, /) -> None: ...
-    def add_attention(
-        self, layer: AttentionLayer, rotation: int, source: int, target: int, /
-    ) -> None: ...
-    def set_head(self, matrix: Matrix, hidden: int, soft_cap: float, /) -> None: ...
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def slot_bytes(self) -> int: ...
+    slot_bytes: Final[int]
+    def __init__(self, graph: Graph, pool: Pool, /) -> None: ...
     def allocate(self, slots: int, /) -> None: ...
     def forward(self, segments: Sequence[tuple[Ids, Ids, int]], /) -> None: ...
-    def summarise(
-        self, slots: Ids, k: int, dense: bool, /
+    def read_head(
+        self, slots: Ids, k: int, whole_rows: bool, /
     ) -> tuple[Doubles, Ids, Floats, Floats]: ...
     def token_logits(self, slots: Ids, tokens: Ids, /) -> Floats: ...
 

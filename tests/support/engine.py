@@ -7,6 +7,7 @@ import numpy as np
 
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.cpu.backend import CpuBackend
+from logitd._backends.cpu.source import SafetensorsSource
 from logitd._engine.cache import token_bytes
 from logitd._engine.loop import Engine
 from logitd._jobs.generation import Generation
@@ -27,7 +28,7 @@ def random_ids(length, seed=0):
 
 
 def cpu_backend(model, threads=1):
-    return CpuBackend(Checkpoint.resolve(model), threads)
+    return CpuBackend(SafetensorsSource(Checkpoint.resolve(model)), threads)
 
 
 @contextlib.contextmanager

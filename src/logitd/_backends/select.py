@@ -8,6 +8,7 @@ from pathlib import Path
 from logitd._backends.base import Backend
 from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._backends.cpu.backend import CpuBackend
+from logitd._backends.cpu.source import SafetensorsSource
 from logitd._protocol.errors import LoadError, missing_extra
 
 _BACKENDS = ("auto", "cpu", "torch")
@@ -64,7 +65,7 @@ def _open_cpu(
         raise UnsupportedModelError(f"The cpu backend does not run on --device {device}.")
     if dtype not in (None, "float32"):
         raise UnsupportedModelError(f"The cpu backend computes in float32, not --dtype {dtype}.")
-    return CpuBackend(checkpoint, threads)
+    return CpuBackend(SafetensorsSource(checkpoint), threads)
 
 
 def _torch_is_installed() -> bool:

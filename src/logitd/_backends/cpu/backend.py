@@ -1,15 +1,16 @@
-"""The `cpu` backend: a family's list of operations, run by the native module."""
+"""The `cpu` backend: a family's graph of operations, run by the native module."""
 
+import os
+import weakref
 from collections.abc import Sequence
 
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
 from logitd._backends.base import Segment, Summary
-from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
-from logitd._backends.cpu.config import Config
-from logitd._backends.cpu.families import blueprint
-from logitd._backends.cpu.parts import Parts
+from logitd._backends.cpu.families import describe
+from logitd._backends.cpu.graph import GraphBuilder
+from logitd._backends.cpu.source import ModelSource
 from logitd._backends.cpu.weights import Weights
 from logitd._protocol.errors import LoadError
 
@@ -19,6 +20,16 @@ _BATCH_WORK = 16e9
 _BLOCK_ROWS = 96
 _MAX_BLOCKS = 12
 
+_shared_pools = weakref.WeakValueDictionary[tuple[int, int], _native.Pool]()
+
+
+def _pool(threads: int) -> _native.Pool:
+    """Models that each want all the cores take turns on one pool, and so do not spin in rivalry."""
+    if threads == 1 or threads < machine.usable_cores():
+        return _native.Pool(threads)
+    key = os.getpid(), threads  # A forked child has none of its parent's threads.
+    return _shared_pools.get(key) or _shared_pools.setdefault(key, _native.Pool(threads))
+
 
 class CpuBackend:
     name = "cpu"
@@ -27,29 +38,22 @@ class CpuBackend:
     # A step is bound by memory up to one tile of six rows.
     draft_rows = 6
 
-    def __init__(self, checkpoint: Checkpoint, threads: int | None = None) -> None:
-        if checkpoint.config.get("quantization_config"):
-            raise UnsupportedModelError(
-                f"{checkpoint.name} is quantised (quantization_config), which the cpu backend "
-                "does not run. Give the model that it was made from."
-            )
+    def __init__(self, source: ModelSource, threads: int | None = None) -> None:
         threads = threads or machine.usable_cores()
-        shape, build = blueprint(Config(checkpoint.name, checkpoint.config))
+        name, decoder = source.config.model, describe(source.config)
         try:
             instruction_set = _native.instruction_set()
-            parts = Parts(shape, Weights(checkpoint), threads)
-            build(parts)
+            graph = GraphBuilder(Weights(source, decoder.transposed))
+            self._network = _native.Network(decoder.build(graph), _pool(threads))
         except MemoryError as error:
-            raise LoadError(f"There is not enough memory for {checkpoint.name}.") from error
+            raise LoadError(f"There is not enough memory for {name}.") from error
         except (ValueError, RuntimeError) as error:
-            raise LoadError(f"Cannot load {checkpoint.name}: {error}") from error
-        parts.weights.check_all_taken()
+            raise LoadError(f"Cannot load {name}: {error}") from error
 
-        self._network = parts.network
-        self.vocab_size = shape.vocab_size
-        self.max_context = shape.max_context
+        self.vocab_size = decoder.vocab_size
+        self.max_context = decoder.max_context
         self.slot_bytes = self._network.slot_bytes
-        blocks = int(_BATCH_WORK * threads / shape.parameters / _BLOCK_ROWS)
+        blocks = int(_BATCH_WORK * threads / graph.active_weights / _BLOCK_ROWS)
         self.batch_rows = _BLOCK_ROWS * min(max(blocks, 1), _MAX_BLOCKS)
         # Enough to keep the multipliers busy, as cores outgrow the memory that they share.
         self.decode_rows = min(9 * max(threads, 2), _BLOCK_ROWS)
@@ -68,10 +72,10 @@ class CpuBackend:
         self._network.forward(segments)
 
     def summarise(self, slots: Ids, k: int) -> Summary:
-        return Summary(*self._network.summarise(slots, k, False)[:3])
+        return Summary(*self._network.read_head(slots, k, False)[:3])
 
     def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
-        log_sum_exp, top_ids, top_logprobs, rows = self._network.summarise(slots, k, True)
+        log_sum_exp, top_ids, top_logprobs, rows = self._network.read_head(slots, k, True)
         return rows, Summary(log_sum_exp, top_ids, top_logprobs)
 
     def token_logits(self, slots: Ids, tokens: Ids) -> Floats:

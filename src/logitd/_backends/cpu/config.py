@@ -16,6 +16,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": _native.Activation.GELU_TANH,
     "relu": _native.Activation.RELU,
 }
+_MOST_LAYERS = 10_000
 
 
 class Config:
@@ -30,6 +31,9 @@ class Config:
     def get(self, key: str) -> Any:
         return self.values.get(key)
 
+    def flag(self, key: str) -> bool:
+        return bool(self.get(key))
+
     def count(self, key: str, fallback: int | None = None) -> int:
         value = fallback if self.get(key) is None else self.get(key)
         if type(value) is not int or not 0 < value < 2**31:
@@ -42,8 +46,13 @@ class Config:
             self.reject(key, "a number that is not negative")
         return float(value)
 
-    def per_layer(self, key: str, layers: int) -> list[Any] | None:
-        value = self.get(key)
+    def layer_numbers(self, key: str = "num_hidden_layers") -> range:
+        if self.count(key) > _MOST_LAYERS:
+            self.reject(key, f"at most {_MOST_LAYERS:,}")
+        return range(self.count(key))
+
+    def per_layer(self, key: str) -> list[Any] | None:
+        value, layers = self.get(key), len(self.layer_numbers())
         if value is not None and (not isinstance(value, list) or len(value) < layers):
             self.reject(key, "a list with an entry for each layer")
         return value and value[:layers]

@@ -1,136 +1,59 @@
-"""Reads safetensors files into packed matrices.
+"""Hands a model's tensors to its parts, and packs them into matrices."""
 
-The safetensors library has no bfloat16 for NumPy, and keeps a whole file mapped, which would
-double the peak memory. The format is a length, a JSON header and the tensors' bytes.
-"""
-
-import json
-import math
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Self
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from logitd import _native
 from logitd._arrays import Floats
-from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
+from logitd._backends.checkpoint import UnsupportedModelError
+from logitd._backends.cpu.source import ModelSource
+from logitd._backends.cpu.tensors import STORAGE, Tensor
 from logitd._protocol.errors import LoadError
-
-_STORAGE: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype("<u2"),
-}
-_CHUNK_ELEMENTS = 1 << 22
-# Wrappers that a checkpoint may or may not have been saved inside.
-_PREFIX = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
-# Buffers that old checkpoints stored, and the parts of a model that text never reaches.
-_UNUSED = re.compile(
-    r"(attn|attention)\.(masked_)?bias$|inv_freq$|^(vision_tower|multi_modal_projector)\."
-)
 
 
 @dataclass(frozen=True)
-class Tensor:
-    """A tensor that is still on disk."""
+class Linear:
+    """A linear layer, or with a slice, some of its outputs."""
 
-    name: str
-    path: Path
-    offset: int
-    dtype: str
-    stored_shape: tuple[int, ...]
-    transposed: bool = False
+    weight: Tensor
+    bias: Floats | None = None
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored_shape[::-1] if self.transposed else self.stored_shape
+    def outputs(self) -> int:
+        return self.weight.shape[0]
 
-    def transpose(self) -> Self:
-        return replace(self, transposed=True)
+    def __getitem__(self, outputs: slice) -> "Linear":
+        return Linear(self.weight[outputs], None if self.bias is None else self.bias[outputs])
 
-    def rows(self, start: int, stop: int) -> Self:
-        row_bytes = math.prod(self.stored_shape[1:]) * _STORAGE[self.dtype].itemsize
-        shape = (min(stop, self.stored_shape[0]) - start, *self.stored_shape[1:])
-        return replace(self, offset=self.offset + start * row_bytes, stored_shape=shape)
-
-    def raw(self) -> NDArray[Any]:
-        array = np.memmap(self.path, _STORAGE[self.dtype], "r", self.offset, self.stored_shape)
-        return array.T if self.transposed else array
-
-    def floats(self) -> Floats:
-        if self.dtype == "BF16":
-            return (self.raw().astype(np.uint32) << 16).view(np.float32)
-        return np.array(self.raw(), np.float32)
-
-    def chunks(self) -> Iterator[Self]:
-        """Runs of rows that are small enough to map without raising the peak memory."""
-        if self.transposed:
-            yield self
-            return
-        step = max(1, _CHUNK_ELEMENTS // self.shape[1])
-        for start in range(0, self.shape[0], step):
-            yield self.rows(start, start + step)
-
-    def equals(self, other: Self) -> bool:
-        return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
-            np.array_equal(a.raw(), b.raw())
-            for a, b in zip(self.chunks(), other.chunks(), strict=True)
-        )
-
-
-def read_header(path: Path) -> Iterator[Tensor]:
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = 8 + int.from_bytes(file.read(8), "little")
-            if start > size:
-                raise ValueError("it has no safetensors header; is it a Git LFS pointer?")
-            header = json.loads(file.read(start - 8))
-        for name, entry in header.items():
-            if name == "__metadata__":
-                continue
-            begin, end = entry["data_offsets"]
-            shape, storage = tuple(entry["shape"]), _STORAGE.get(entry["dtype"])
-            if not 0 <= begin <= end <= size - start:
-                raise ValueError(f"it ends before {name} does; was it cut short?")
-            if storage is not None and math.prod(shape) * storage.itemsize != end - begin:
-                raise ValueError(f"the shape of {name} does not match its size")
-            yield Tensor(name, path, start + begin, entry["dtype"], shape)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise LoadError(f"Cannot read the weights in {path}: {error}") from error
+    def split(self, size: int) -> list["Linear"]:
+        return [self[start : start + size] for start in range(0, self.outputs, size)]
 
 
 class Weights:
-    """A checkpoint's tensors by name. It notes which were taken, so that none is overlooked."""
+    """Tensors by name, below `prefix`. It notes which were taken, so that none is overlooked."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model = checkpoint.name
-        if checkpoint.weight_files[0].suffix != ".safetensors":
-            raise UnsupportedModelError(
-                f"The cpu backend reads safetensors, and {self._model} has only pickled weights."
-            )
-        self._tensors = {
-            _PREFIX.sub("", tensor.name): tensor
-            for path in checkpoint.weight_files
-            for tensor in read_header(path)
-        }
-        self._untaken = {name for name in self._tensors if not _UNUSED.search(name)}
+    def __init__(self, source: ModelSource, transposed: bool) -> None:
+        self.prefix = ""
+        self._model = source.config.model
+        self._transposed = transposed
+        self._tensors = source.tensors()
+        self._untaken = set(self._tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._tensors
+        return self.prefix + name in self._tensors
 
     def take(self, name: str, *shape: int) -> Tensor:
+        name = self.prefix + name
         if name not in self._tensors:
             raise LoadError(f"{self._model} lacks the tensor {name}, which its config calls for.")
         tensor = self._tensors[name]
-        if tensor.dtype not in _STORAGE:
+        if tensor.format not in STORAGE:
             raise UnsupportedModelError(
                 f"The cpu backend reads float32, float16 and bfloat16, and {tensor.name} of "
-                f"{self._model} is {tensor.dtype}."
+                f"{self._model} is {tensor.format}."
             )
         if tensor.shape != shape:
             raise LoadError(
@@ -140,9 +63,14 @@ class Weights:
         self._untaken.discard(name)
         return tensor
 
-    def bias(self, layer: str, size: int) -> Floats | None:
-        name = f"{layer}.bias"
-        return self.take(name, size).floats() if name in self else None
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self.take(name, *shape).floats()
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        bias = self.floats(f"{name}.bias", outputs) if f"{name}.bias" in self else None
+        if self._transposed:
+            return Linear(self.take(f"{name}.weight", inputs, outputs).transpose(), bias)
+        return Linear(self.take(f"{name}.weight", outputs, inputs), bias)
 
     def check_all_taken(self) -> None:
         if self._untaken:
@@ -152,19 +80,25 @@ class Weights:
             )
 
 
-def pack(parts: Sequence[Tensor], bias: Floats | None = None) -> _native.Matrix:
-    """One matrix whose outputs are the parts' rows, in order."""
-    mixed = len({part.dtype for part in parts}) > 1
-    matrix = _native.Matrix(
-        sum(part.shape[0] for part in parts),
-        parts[0].shape[1],
-        _native.WeightType["F32" if mixed else parts[0].dtype],
-    )
-    first = 0
-    for part in parts:
-        for chunk in part.chunks():
-            matrix.fill(first, chunk.floats() if mixed else chunk.raw())
-            first += chunk.shape[0]
-    if bias is not None:
-        matrix.set_bias(bias)
+def pack(*layers: Linear) -> _native.Matrix:
+    """One matrix with the layers' outputs in order. Layers of several formats are widened."""
+    mixed = len({layer.weight.format for layer in layers}) > 1
+    first = layers[0].weight
+    outputs = sum(layer.outputs for layer in layers)
+    stored_as = _native.WeightFormat["F32" if mixed else first.format]
+    matrix, filled = _native.Matrix(outputs, first.shape[1], stored_as), 0
+    for chunk in (chunk for layer in layers for chunk in layer.weight.chunks()):
+        matrix.fill(filled, chunk.floats() if mixed else chunk.raw())
+        filled += chunk.shape[0]
+    if any(layer.bias is not None for layer in layers):
+        biases = [np.zeros(each.outputs) if each.bias is None else each.bias for each in layers]
+        matrix.set_bias(np.concatenate(biases, dtype=np.float32))
     return matrix
+
+
+def fuse(layers: Sequence[Linear]) -> _native.Projection:
+    """Each layer keeps its format, unless the format changes in the middle of a panel."""
+    runs = [list(run) for _, run in itertools.groupby(layers, lambda layer: layer.weight.format)]
+    if any(sum(layer.outputs for layer in run) % _native.Projection.panel for run in runs[:-1]):
+        runs = [list(layers)]
+    return _native.Projection([pack(*run) for run in runs])

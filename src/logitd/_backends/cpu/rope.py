@@ -1,4 +1,4 @@
-"""The frequencies of rotary position embeddings.
+"""The frequencies of RoPE, the rotary position embedding.
 
 They are rounded to float32 at the steps where transformers rounds them, because a frequency's
 error is multiplied by the position.
@@ -9,6 +9,7 @@ from decimal import Context, Decimal
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from logitd._arrays import Floats
 from logitd._backends.cpu.config import Config
@@ -18,13 +19,13 @@ _EXACT = Context(prec=30)
 _INHERITED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
 
 
-class Rotation(NamedTuple):
-    frequencies: Floats
+class Rope(NamedTuple):
+    frequencies: tuple[float, ...]
     amplitude: float = 1.0
     """Multiplies the cosines and sines."""
 
 
-def rotary_settings(config: Config, parameters: object = None) -> Config:
+def rope_settings(config: Config, parameters: object = None) -> Config:
     """Gathers the settings from where transformers 4 and 5 each put them."""
     parameters = parameters or config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(parameters, dict) or any(isinstance(v, dict) for v in parameters.values()):
@@ -34,7 +35,7 @@ def rotary_settings(config: Config, parameters: object = None) -> Config:
     return Config(config.model, {**inherited, **parameters, "rope_type": kind})
 
 
-def rotation(settings: Config, head_size: int) -> Rotation:
+def rope(settings: Config, head_size: int) -> Rope:
     size = int(head_size * settings.number("partial_rotary_factor", 1))
     if size % 2 or not 0 < size <= head_size:
         settings.refuse("partial_rotary_factor")
@@ -46,15 +47,19 @@ def rotation(settings: Config, head_size: int) -> Rotation:
     periods = np.array(powers, np.float32)
     match settings.get("rope_type"):
         case "default":
-            return Rotation(np.reciprocal(periods))
+            return Rope(_rounded(1 / periods))
         case "linear":
-            return Rotation(np.divide(1 / periods, settings.number("factor"), dtype=np.float32))
+            return Rope(_rounded(1 / periods / settings.number("factor")))
         case "llama3":
             return _llama3(settings, np.reciprocal(periods))
         case "yarn":
             return _yarn(settings, periods, base)
     # `dynamic` and `longrope` follow the longest position in a batch, so nothing could be cached.
     settings.refuse("rope_type")
+
+
+def _rounded(frequencies: ArrayLike) -> tuple[float, ...]:
+    return tuple(np.asarray(frequencies, np.float32).tolist())
 
 
 def _log(x: float) -> float:
@@ -67,7 +72,7 @@ def _trained_context(settings: Config) -> int:
     )
 
 
-def _llama3(settings: Config, frequencies: Floats) -> Rotation:
+def _llama3(settings: Config, frequencies: Floats) -> Rope:
     factor, context = settings.number("factor"), _trained_context(settings)
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
     wavelengths = 2 * math.pi / frequencies
@@ -76,10 +81,10 @@ def _llama3(settings: Config, frequencies: Floats) -> Rotation:
         kept = (context / wavelengths - low) / (high - low)
         blended = (1 - kept) * frequencies / factor + kept * frequencies
         slowed = np.where((kept >= 0) & (kept <= 1), blended, slowed)
-    return Rotation(slowed.astype(np.float32))
+    return Rope(_rounded(slowed))
 
 
-def _yarn(settings: Config, periods: Floats, base: float) -> Rotation:
+def _yarn(settings: Config, periods: Floats, base: float) -> Rope:
     context, pairs = _trained_context(settings), len(periods)
     factor = settings.number("factor", settings.count("max_position_embeddings") / context)
 
@@ -102,4 +107,4 @@ def _yarn(settings: Config, periods: Floats, base: float) -> Rotation:
 
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     usual = amplitude(above) / amplitude(below) if above and below else amplitude(1)
-    return Rotation(frequencies.astype(np.float32), settings.number("attention_factor", usual))
+    return Rope(_rounded(frequencies), settings.number("attention_factor", usual))

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "matrix.h"
+
+namespace logitd {
+
+// What can be read from the distribution after a token. Each fills arrays with a row for each slot.
+namespace readout {
+
+struct TopTokens {
+  int k;
+  int32_t* ids;
+  float* logprobs;
+};
+
+struct WholeRow {
+  float* logprobs;
+};
+
+}  // namespace readout
+
+using Readout = std::variant<readout::TopTokens, readout::WholeRow>;
+
+// The output head, and the final hidden state of each slot, from which it can always run again.
+class Head {
+ public:
+  Head(Pool& pool, Weights matrix, float logit_cap)
+      : pool_(pool), matrix_(std::move(matrix)), logit_cap_(logit_cap) {}
+
+  int vocabulary() const { return matrix_->outputs(); }
+  size_t slot_bytes() const { return matrix_->depth() * sizeof(float); }
+  void allocate(int slots);
+  void check_slots(const int32_t* slots, int count) const;
+  float* hidden_state(int slot) const { return hidden_.floats() + size_t(slot) * matrix_->depth(); }
+
+  // Computes each slot's logits once, and takes every readout from them.
+  void read(const int32_t* slots, int count, double* log_sum_exps,
+            const std::vector<Readout>& readouts);
+  // The logit of tokens[i] after slots[i], from one row of the matrix.
+  void token_logits(const int32_t* slots, const int32_t* tokens, int count, float* out) const;
+
+ private:
+  Pool& pool_;
+  Weights matrix_;
+  float logit_cap_;
+  int slots_ = 0;
+  Pages hidden_, inputs_, logits_;
+  Products products_;
+};
+
+}  // namespace logitd

@@ -1,0 +1,127 @@
+// Bindings for building a graph and running it.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+
+#include "arrays.h"
+#include "network.h"
+#include "require.h"
+
+namespace logitd {
+namespace {
+
+using namespace nb::literals;
+using Numbers = std::vector<float>;
+using MaybeView = std::optional<View>;
+
+void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>> rows) {
+  require(int(rows.shape(1)) == matrix.depth() && rows.itemsize() == matrix.element_bytes(),
+          "the rows do not fit the matrix");
+  nb::gil_scoped_release unlocked;
+  matrix.fill(first, int(rows.shape(0)), rows.data(), rows.stride(0), rows.stride(1));
+}
+
+void bind_weights(nb::module_& m) {
+  nb::enum_<WeightFormat>(m, "WeightFormat")
+      .value("F32", WeightFormat::Float32)
+      .value("F16", WeightFormat::Float16)
+      .value("BF16", WeightFormat::BFloat16);
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<int, int, WeightFormat>())
+      .def("set_bias", [](Matrix& matrix,
+                          Floats bias) { matrix.set_bias({bias.data(), bias.data() + bias.size()}); })
+      .def("fill", &fill);
+  nb::class_<Projection>(m, "Projection")
+      .def(nb::init<std::vector<Weights>>())
+      .def_prop_ro("outputs", &Projection::outputs)
+      .def_prop_ro("depth", &Projection::depth)
+      .def_ro_static("panel", &kPanel);
+}
+
+void bind_operations(nb::module_& m) {
+  nb::enum_<Activation>(m, "Activation")
+      .value("SILU", Activation::Silu)
+      .value("GELU", Activation::Gelu)
+      .value("GELU_TANH", Activation::GeluTanh)
+      .value("RELU", Activation::Relu);
+  nb::class_<op::Embed>(m, "Embed")
+      .def(nb::init<Weights, bool, float, View>(), "table"_a, "by_position"_a, "scale"_a, "out"_a);
+  nb::class_<op::Normalise>(m, "Normalise")
+      .def(nb::init<Numbers, Numbers, float, bool, View, View, bool>(), "weight"_a, "bias"_a,
+           "epsilon"_a, "centred"_a, "x"_a, "out"_a, "accumulate"_a);
+  nb::class_<op::Linear>(m, "Linear").def(nb::init<Projection, View, View, bool>());
+  nb::class_<op::Activate>(m, "Activate")
+      .def(nb::init<Activation, View, MaybeView, View>(), "activation"_a, "x"_a, "times"_a.none(),
+           "out"_a);
+  nb::class_<op::Scale>(m, "Scale")
+      .def(nb::init<float, View, View, bool>(), "factor"_a, "x"_a, "out"_a, "accumulate"_a);
+  nb::class_<op::RopeTable>(m, "RopeTable").def(nb::init<Numbers, float, View>());
+  nb::class_<op::Attention>(m, "Attention")
+      .def(nb::init<int, View, View, View, MaybeView, float, int, float, View>(), "kv_layer"_a,
+           "queries"_a, "keys"_a, "values"_a, "rope"_a.none(), "scale"_a, "window"_a, "soft_cap"_a,
+           "out"_a);
+}
+
+void forward(Network& network, const std::vector<std::tuple<Ids, Ids, int>>& paths) {
+  std::vector<Segment> segments;
+  for (const auto& [tokens, slots, start] : paths) {
+    require(tokens.size() == slots.size(), "each token needs a slot");
+    segments.push_back({tokens.data(), slots.data(), int(slots.size()), start});
+  }
+  nb::gil_scoped_release unlocked;
+  network.forward(segments);
+}
+
+auto read_head(Network& network, Ids slots, size_t k, bool whole_rows) {
+  const size_t rows = slots.size();
+  auto totals = new_array<double>({rows});
+  auto ids = new_array<int32_t>({rows, k});
+  auto top = new_array<float>({rows, k});
+  auto logprobs = new_array<float>({whole_rows ? rows : 0, size_t(network.head().vocabulary())});
+  std::vector<Readout> readouts{readout::TopTokens{int(k), ids.data(), top.data()}};
+  if (whole_rows) readouts.push_back(readout::WholeRow{logprobs.data()});
+  {
+    nb::gil_scoped_release unlocked;
+    network.head().read(slots.data(), int(rows), totals.data(), readouts);
+  }
+  return std::tuple(totals, ids, top, logprobs);
+}
+
+auto token_logits(Network& network, Ids slots, Ids tokens) {
+  require(tokens.size() == slots.size(), "each token needs a slot");
+  auto logits = new_array<float>({slots.size()});
+  network.head().token_logits(slots.data(), tokens.data(), int(slots.size()), logits.data());
+  return logits;
+}
+
+}  // namespace
+
+void bind_graph(nb::module_& m) {
+  bind_weights(m);
+  nb::class_<View>(m, "View")
+      .def(nb::init<int, int, int>())
+      .def_ro("buffer", &View::buffer)
+      .def_ro("offset", &View::offset)
+      .def_ro("width", &View::width);
+  nb::class_<Heads>(m, "Heads")
+      .def(nb::init<int, int, int>());
+  bind_operations(m);
+  nb::class_<Graph>(m, "Graph")
+      .def(nb::init<std::vector<int>, std::vector<Heads>, std::vector<Operation>, View, Weights,
+                    float>(),
+           "buffers"_a, "kv_layers"_a, "operations"_a, "hidden"_a, "head"_a, "logit_cap"_a);
+}
+
+void bind_network(nb::module_& m) {
+  nb::class_<Pool>(m, "Pool", nb::is_weak_referenceable()).def(nb::init<int>());
+  nb::class_<Network>(m, "Network")
+      .def(nb::init<Graph, std::shared_ptr<Pool>>())
+      .def_prop_ro("slot_bytes", &Network::slot_bytes)
+      .def("allocate", &Network::allocate)
+      .def("forward", &forward)
+      .def("read_head", &read_head)
+      .def("token_logits", &token_logits);
+}
+
+}  // namespace logitd

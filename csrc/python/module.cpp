@@ -1,0 +1,118 @@
+// The Python bindings, whose types are in src/logitd/_native.pyi.
+//
+// Only the long calls release the GIL: taking it back can cost a whole switch interval.
+#include <nanobind/stl/pair.h>
+
+#include "arrays.h"
+#include "distribution.h"
+#include "kernels/kernels.h"
+#include "tree.h"
+
+namespace logitd {
+void bind_graph(nb::module_& m);
+void bind_network(nb::module_& m);
+}  // namespace logitd
+
+using namespace logitd;
+using namespace nb::literals;
+
+namespace {
+
+void bind_tree(nb::module_& m) {
+  nb::class_<Tree>(m, "Tree")
+      .def(nb::init<int>())
+      .def_prop_ro("capacity", &Tree::capacity)
+      .def_prop_ro("size", &Tree::size)
+      .def_prop_ro("held", &Tree::held)
+      .def("admit",
+           [](Tree& tree, Ids tokens, int room) {
+             const int length = int(tokens.size());
+             const Tree::Match found = tree.match(tokens.data(), length);
+             std::vector<int32_t> slots;
+             if (length - found.held <= room) tree.extend(tokens.data(), length, 0, slots);
+             return std::pair(length - found.held, length - found.cached);
+           })
+      .def("extend",
+           [](Tree& tree, Ids tokens, int limit) {
+             std::vector<int32_t> slots;
+             slots.reserve(tokens.size());
+             const int cached = tree.extend(tokens.data(), int(tokens.size()), limit, slots);
+             return std::pair(to_array(slots), cached);
+           })
+      .def("release", &Tree::release)
+      .def("continuation", &Tree::continuation)
+      .def("check", &Tree::check);
+}
+
+void bind_sampling(nb::module_& m) {
+  nb::class_<Distribution>(m, "Distribution")
+      .def("__init__",
+           [](Distribution* self, Floats row, double temperature, int top_k, double top_p,
+              double min_p, bool temperature_first) {
+             new (self) Distribution(row.data(), int(row.size()),
+                                     {temperature, top_k, top_p, min_p, temperature_first});
+           })
+      .def_prop_ro("empty", &Distribution::empty)
+      .def("draw", &Distribution::draw)
+      .def("logprobs",
+           [](const Distribution& self) {
+             auto row = new_array<float>({size_t(self.row_size())});
+             self.write_logprobs(row.data());
+             return row;
+           })
+      .def("split", [](const Distribution& self, uint64_t key, Ids streams, uint64_t step,
+                       Vector<int32_t> grouped) {
+        if (grouped.size() != streams.size()) throw std::invalid_argument("the sizes differ");
+        Split split = self.split(key, streams.data(), streams.size(), step, grouped.data());
+        return std::pair(std::move(split.tokens), std::move(split.ends));
+      });
+  m.def("uniform", &uniform);
+  m.def("top", [](Floats row, int k) {
+    std::vector<Ranked> top;
+    select_top(row.data(), int(row.size()), 0, k, top);
+    std::pair<std::vector<int32_t>, std::vector<float>> columns;
+    for (const Ranked& entry : top) {
+      columns.first.push_back(entry.id);
+      columns.second.push_back(entry.value);
+    }
+    return columns;
+  });
+  m.def("rank", [](Floats row, size_t token) {
+    if (token >= row.size()) throw std::out_of_range("no such token");
+    return rank_of(row.data(), int(row.size()), int(token));
+  });
+  m.def(
+      "apply_mask",
+      [](Vector<float> row, Ids words) {
+        apply_mask(row.data(), int(row.size()), reinterpret_cast<const uint32_t*>(words.data()),
+                   int(words.size()));
+      },
+      "row"_a.noconvert(), "words"_a);
+}
+
+void bind_machine(nb::module_& m) {
+  m.def("instruction_set", [] { return kernels().name; });
+  m.def(
+      "burn",
+      [](int64_t rounds) {
+        kernels().burn(rounds);
+        return rounds * kBurnFlopsPerRound;
+      },
+      nb::call_guard<nb::gil_scoped_release>());
+  m.def("stream", [](Floats x) {
+    nb::gil_scoped_release unlocked;
+    return kernels().stream(x.data(), x.size());
+  });
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  // The engine's thread may hold a model when the interpreter exits.
+  nb::set_leak_warnings(false);
+  bind_graph(m);
+  bind_network(m);
+  bind_tree(m);
+  bind_sampling(m);
+  bind_machine(m);
+}

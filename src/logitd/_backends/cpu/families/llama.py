@@ -1,0 +1,44 @@
+"""Llama, and the relatives that change only its attention's reach."""
+
+from dataclasses import replace
+
+from logitd._backends.cpu.config import Config
+from logitd._backends.cpu.decoder import Decoder
+from logitd._backends.cpu.families import common
+
+_MISTRAL = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
+_SMOLLM3 = {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 4,
+    "rope_theta": 2_000_000,
+    "no_rope_layer_interval": 4,
+    "tie_word_embeddings": True,
+}
+
+
+def llama(config: Config) -> Decoder:
+    config = config.with_defaults(common.DEFAULTS)
+    windows = common.windows(config)
+    return common.llama_like(config, common.attention(config), common.mlp(config), windows)
+
+
+def mistral(config: Config) -> Decoder:
+    config = config.with_defaults(common.DEFAULTS | _MISTRAL)
+    windows = common.windows(config, lambda _: True)
+    return common.llama_like(config, common.attention(config), common.mlp(config), windows)
+
+
+def smollm3(config: Config) -> Decoder:
+    config = config.with_defaults(common.DEFAULTS | _SMOLLM3)
+    interval = config.count("no_rope_layer_interval")
+    # Despite its name, the list has 1 for the layers that do have RoPE.
+    turns = config.per_layer("no_rope_layers") or [
+        (i + 1) % interval for i in config.layer_numbers()
+    ]
+    windows = common.windows(config, lambda i: config.flag("use_sliding_window") and not turns[i])
+    attention, mlp = common.attention(config), common.mlp(config)
+    mixers = [
+        replace(attention, window=window, rope=attention.rope if turning else None)
+        for window, turning in zip(windows, turns, strict=True)
+    ]
+    return common.decoder(config, [common.pre_norm_layer(config, each, mlp) for each in mixers])

@@ -1,0 +1,24 @@
+"""Phi-3."""
+
+from dataclasses import replace
+
+from logitd._backends.cpu.config import Config
+from logitd._backends.cpu.decoder import Decoder
+from logitd._backends.cpu.families import common
+from logitd._backends.cpu.parts.attention import Attention, fused_qkv
+from logitd._backends.cpu.rope import rope, rope_settings
+
+_DEFAULTS = common.DEFAULTS | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+
+
+def phi3(config: Config) -> Decoder:
+    config = config.with_defaults(_DEFAULTS)
+    # transformers reads Phi-3's "yarn" as longrope, and has no other scaling for it.
+    if (settings := rope_settings(config)).get("rope_type") != "default":
+        settings.refuse("rope_type")
+    heads = common.heads(config)
+    attention = Attention(
+        heads=heads, rope=rope(settings, heads.size), layout=fused_qkv("qkv_proj")
+    )
+    mlp = replace(common.mlp(config), gate_and_up=("gate_up_proj",))
+    return common.llama_like(config, attention, mlp, common.windows(config, lambda _: True))

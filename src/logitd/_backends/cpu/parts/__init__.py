@@ -1,0 +1,1 @@
+"""The parts that families are put together from. Each is a description until it is built."""

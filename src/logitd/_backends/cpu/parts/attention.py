@@ -1,0 +1,81 @@
+"""Attention over the KV cache."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from logitd import _native
+from logitd._backends.cpu.graph import GraphBuilder, split
+from logitd._backends.cpu.parts.base import Part
+from logitd._backends.cpu.rope import Rope
+from logitd._backends.cpu.weights import Linear, Weights
+from logitd._native import View
+
+
+class Heads(NamedTuple):
+    queries: int
+    key_values: int
+    size: int
+
+    @property
+    def query_width(self) -> int:
+        return self.queries * self.size
+
+    @property
+    def key_width(self) -> int:
+        return self.key_values * self.size
+
+
+QkvLayout = Callable[[Weights, Heads, int], list[Linear]]
+"""Finds the layers that give queries, keys and values, in that order, from an input's width."""
+
+
+def separate_qkv(weights: Weights, heads: Heads, width: int) -> list[Linear]:
+    outputs = {"q_proj": heads.query_width, "k_proj": heads.key_width, "v_proj": heads.key_width}
+    return [weights.linear(name, count, width) for name, count in outputs.items()]
+
+
+def fused_qkv(name: str) -> QkvLayout:
+    return lambda weights, heads, width: [
+        weights.linear(name, heads.query_width + 2 * heads.key_width, width)
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    heads: Heads
+    rope: Rope | None
+    window: int = 0
+    """0 for none, as is the next."""
+    soft_cap: float = 0
+    scale: float | None = None
+    """Of the scores, where it is not one over the root of the head's size."""
+    query_norm: Part | None = None
+    key_norm: Part | None = None
+    name: str = "self_attn"
+    layout: QkvLayout = separate_qkv
+    output: str = "o_proj"
+
+    def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
+        heads = self.heads
+        with graph.scope(self.name):
+            qkv = graph.linear(self.layout(graph.weights, heads, x.width), x)
+            queries, keys, values = split(qkv, heads.query_width, heads.key_width, heads.key_width)
+            for norm, view in (self.query_norm, queries), (self.key_norm, keys):
+                if norm:
+                    norm.build(graph, view, view, False)
+            attended = graph.buffer(heads.query_width)
+            operation = _native.Attention(
+                kv_layer=graph.kv_layer(_native.Heads(*heads)),
+                queries=queries,
+                keys=keys,
+                values=values,
+                rope=graph.rope_table(self.rope) if self.rope else None,
+                scale=1 / math.sqrt(heads.size) if self.scale is None else self.scale,
+                window=self.window,
+                soft_cap=self.soft_cap,
+                out=attended,
+            )
+            graph.add(operation)
+            graph.project(self.output, attended, out, accumulate)

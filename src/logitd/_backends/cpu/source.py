@@ -1,0 +1,44 @@
+"""Where a model comes from. A family sees transformers' config keys and tensor names alone."""
+
+import re
+from collections.abc import Mapping
+from typing import Protocol
+
+from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
+from logitd._backends.cpu.config import Config
+from logitd._backends.cpu.tensors import Tensor, read_safetensors
+
+# Wrappers that a checkpoint may or may not have been saved inside.
+_PREFIX = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
+# Buffers that old checkpoints stored, and the parts of a model that text never reaches.
+_UNUSED = re.compile(
+    r"\.(attn|attention)\.(masked_)?bias$|inv_freq$|^(vision_tower|multi_modal_projector)\."
+)
+
+
+class ModelSource(Protocol):
+    config: Config
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Those of the language model. Called only once the config is accepted."""
+
+
+class SafetensorsSource:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.config.get("quantization_config"):
+            raise UnsupportedModelError(
+                f"{checkpoint.name} is quantised (quantization_config), which the cpu backend "
+                "does not run. Give the model that it was made from."
+            )
+        self.config = Config(checkpoint.name, checkpoint.config)
+        self._checkpoint = checkpoint
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        files = self._checkpoint.weight_files
+        if files[0].suffix != ".safetensors":
+            raise UnsupportedModelError(
+                f"The cpu backend reads safetensors, and {self.config.model} has only pickled "
+                "weights."
+            )
+        named = ((_PREFIX.sub("", t.name), t) for path in files for t in read_safetensors(path))
+        return {name: tensor for name, tensor in named if not _UNUSED.search(name)}

@@ -1,0 +1,137 @@
+// Runs every operation in a made-up network, and prints the instruction set and a hash of the
+// results, which must be the same for every build.
+#include "network.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "check.h"
+#include "noise.h"
+
+namespace {
+
+using namespace logitd;
+
+constexpr int kVocabulary = 203, kWidth = 45, kLength = 280, kTop = 7;
+
+class MadeUp {
+ public:
+  MadeUp() {
+    graph.head = noise_.matrix(kVocabulary, kWidth, WeightFormat::BFloat16);
+    graph.logit_cap = 9;
+    const View x = graph.hidden = buffer(kWidth), positions = buffer(kWidth), rope = buffer(6);
+    add(op::Embed{graph.head, false, 2, x});
+    add(op::Embed{noise_.matrix(kLength, kWidth, WeightFormat::Float16), true, 1, positions});
+    add(op::Scale{0.5f, positions, x, true});
+    add(op::RopeTable{{1, 0.3f, 0.01f}, 1.1f, rope});
+    attention({3, 1, 40}, rope, 0, 0);
+    attention({2, 2, 7}, std::nullopt, 21, 4);
+    for (Activation activation :
+         {Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu}) {
+      const int inner = activation == Activation::Silu ? 777 : 21;
+      const View both = linear(normed(), 2 * inner), gate = part(both, 0, inner);
+      add(op::Activate{activation, gate, part(both, inner, inner), gate});
+      add_to_hidden(gate);
+    }
+    add(op::Normalise{noise_.numbers(kWidth), noise_.numbers(kWidth), 1e-5f, true, x, x, false});
+  }
+
+  Graph graph{};
+
+ private:
+  static View part(View view, int offset, int width) { return {view.buffer, offset, width}; }
+  void add(Operation operation) { graph.operations.push_back(std::move(operation)); }
+
+  View buffer(int width) {
+    graph.buffers.push_back(width);
+    return {int(graph.buffers.size()) - 1, 0, width};
+  }
+
+  Projection projection(int outputs, int depth) {
+    const Weights matrix = noise_.matrix(outputs, depth, WeightFormat(matrices_++ % 3));
+    if (matrices_ % 2) matrix->set_bias(noise_.numbers(outputs));
+    return Projection({matrix});
+  }
+
+  View normed() {
+    const View out = buffer(kWidth);
+    add(op::Normalise{noise_.numbers(kWidth / 3), {}, 1e-5f, false, graph.hidden, out, false});
+    return out;
+  }
+
+  View linear(View in, int outputs) {
+    const View out = buffer(outputs);
+    add(op::Linear{projection(outputs, in.width), in, out, false});
+    return out;
+  }
+
+  void add_to_hidden(View in) { add(op::Linear{projection(kWidth, in.width), in, graph.hidden, true}); }
+
+  void attention(Heads heads, std::optional<View> rope, int window, float cap) {
+    const int queries = heads.queries * heads.size, keys = heads.key_values * heads.size;
+    const View qkv = linear(normed(), queries + 2 * keys), out = buffer(queries);
+    graph.kv_layers.push_back(heads);
+    add(op::Attention{int(graph.kv_layers.size()) - 1, part(qkv, 0, queries),
+                      part(qkv, queries, keys), part(qkv, queries + keys, keys), rope, 0.2f, window,
+                      cap, out});
+    add_to_hidden(out);
+  }
+
+  Noise noise_;
+  int matrices_ = 0;
+};
+
+template <class T>
+void absorb(uint64_t& hash, const std::vector<T>& values) {
+  const auto* bytes = reinterpret_cast<const unsigned char*>(values.data());
+  for (size_t i = 0; i < values.size() * sizeof(T); ++i) hash = (hash ^ bytes[i]) * 1099511628211u;
+}
+
+// Each inner list is a step, and gives the ends of its segments.
+uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<int>>& steps) {
+  Network network(graph, std::make_shared<Pool>(threads));
+  network.allocate(kLength);
+  std::vector<int32_t> tokens(kLength), slots(kLength), top_ids(kLength * kTop);
+  for (int i = 0; i < kLength; ++i) tokens[i] = int(uniform(2, i, 0) * kVocabulary);
+  std::iota(slots.rbegin(), slots.rend(), 0);
+  int start = 0;
+  for (const std::vector<int>& ends : steps) {
+    std::vector<Segment> segments;
+    for (int end : ends) {
+      segments.push_back({tokens.data(), slots.data(), end, start});
+      start = end;
+    }
+    network.forward(segments);
+  }
+
+  std::vector<double> totals(kLength);
+  std::vector<float> top(kLength * kTop), rows(kLength * kVocabulary), logits(kLength);
+  network.head().read(slots.data(), kLength, totals.data(),
+                      {readout::TopTokens{kTop, top_ids.data(), top.data()},
+                       readout::WholeRow{rows.data()}});
+  network.head().token_logits(slots.data(), tokens.data(), kLength, logits.data());
+  for (int i = 0; i < kLength; ++i) {
+    CHECK(std::isfinite(totals[i]));
+    CHECK(float(logits[i] - totals[i]) == rows[i * kVocabulary + tokens[i]]);
+  }
+  std::vector<float> shaped(kVocabulary);
+  const Distribution distribution(rows.data(), kVocabulary, {0.8, 0, 0.9, 0.01, true});
+  distribution.write_logprobs(shaped.data());
+
+  uint64_t hash = 14695981039346656037u;
+  absorb(hash, totals), absorb(hash, top_ids), absorb(hash, top), absorb(hash, rows);
+  absorb(hash, distribution.split(3, slots.data(), kLength, 4, tokens.data()).ends);
+  absorb(hash, shaped), absorb(hash, tokens);
+  return hash;
+}
+
+TEST(a_network_gives_the_same_bits_however_it_is_run) {
+  const Graph graph = MadeUp().graph;
+  const uint64_t hash = hash_of(graph, 1, {{kLength}});
+  for (int threads = 3; threads < 3 + effort; ++threads) {
+    CHECK(hash == hash_of(graph, threads, {{1, 100, 259}, {260}, {262}, {265}, {269}, {274}, {kLength}}));
+  }
+  std::printf("%s %016llx\n", kernels().name, (unsigned long long)hash);
+}
+
+}  // namespace

@@ -1,0 +1,31 @@
+// Made-up numbers that are the same on every machine.
+#pragma once
+
+#include "distribution.h"
+#include "matrix.h"
+
+struct Noise {
+  uint64_t counter = 0;
+
+  std::vector<float> numbers(int count) {
+    std::vector<float> values(count);
+    for (float& value : values) value = float(2 * logitd::uniform(1, counter++, 0) - 1);
+    return values;
+  }
+
+  logitd::Weights matrix(int outputs, int depth, logitd::WeightFormat format) {
+    using logitd::WeightFormat;
+    auto weights = std::make_shared<logitd::Matrix>(outputs, depth, format);
+    const std::vector<float> full = numbers(outputs * depth);
+    std::vector<uint16_t> halves;
+    for (float value : full) {
+      // Every float16 below a half, subnormal ones too; or bfloat16 from 1/128 to a half.
+      const int size = format == WeightFormat::Float16 ? int(value * value * 0x3800)
+                                                       : 0x3c00 + int(value * value * 0x300);
+      halves.push_back(uint16_t(size | (value < 0) << 15));
+    }
+    if (format == WeightFormat::Float32) weights->fill(0, outputs, full.data(), depth, 1);
+    else weights->fill(0, outputs, halves.data(), depth, 1);
+    return weights;
+  }
+};

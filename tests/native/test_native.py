@@ -1,0 +1,67 @@
+"""Builds and runs the C++ tests beside this file. scripts/sanitize runs them too."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+ARM_TOOLS = ("aarch64-linux-gnu-g++", "qemu-aarch64")
+FOR_ARM = [
+    "-DCMAKE_SYSTEM_NAME=Linux",
+    "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+    f"-DCMAKE_CXX_COMPILER={ARM_TOOLS[0]}",
+    "-DCMAKE_EXE_LINKER_FLAGS=-static",
+]
+
+
+def require(*tools):
+    missing = [tool for tool in tools if not shutil.which(tool)]
+    if missing:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)}")
+
+
+def build(folder, *flags):
+    configure = ["-S", ROOT, "-B", folder, "-DLOGITD_TESTS=ON", "-DCMAKE_BUILD_TYPE=Release"]
+    subprocess.run(["cmake", *configure, *flags], check=True)
+    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    return folder / "native_tests"
+
+
+def network_hash(isa, *command):
+    output = subprocess.check_output(command, env=os.environ | {"LOGITD_ISA": isa}, text=True)
+    name, digest = output.split()[:2]
+    assert name == isa or not isa
+    return digest
+
+
+@pytest.fixture(scope="module")
+def native_tests(tmp_path_factory):
+    require("cmake")
+    return build(tmp_path_factory.mktemp("native"))
+
+
+def test_the_governor(tmp_path):
+    require("g++")
+    sources = [HERE / "main.cpp", HERE / "governor_test.cpp"]
+    subprocess.run(["g++", "-std=c++17", f"-I{ROOT}/csrc", *sources], cwd=tmp_path, check=True)
+    assert subprocess.check_output(tmp_path / "a.out") == b"6 passed\n"
+
+
+@pytest.mark.slow
+def test_this_machines_best_build_agrees_with_the_portable_one(native_tests):
+    assert network_hash("", native_tests) == network_hash("portable", native_tests)
+
+
+@pytest.mark.slow
+def test_neon_agrees(native_tests, tmp_path):
+    if platform.machine() in ("aarch64", "arm64"):
+        command = [native_tests]
+    else:
+        require(*ARM_TOOLS)
+        command = [ARM_TOOLS[1], build(tmp_path, *FOR_ARM)]
+    assert network_hash("neon", *command) == network_hash("portable", native_tests)
