@@ -69,6 +69,6 @@ class Dropped(NamedTuple):
 
 def describe_dropped(character: str) -> str:
     return (
-        f"This model's vocabulary cannot spell U+{ord(character):04X} ({character!a}), so the "
-        "model does not see that character, and it is not scored."
+        f"This model's vocabulary cannot spell U+{ord(character):04X} ({character!a}). The bytes "
+        "that it lacks are neither seen nor scored."
     )
