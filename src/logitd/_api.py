@@ -28,7 +28,7 @@ _LIMITS = {field.name: field.type for field in dataclasses.fields(Limits)}
 _OPTIONS: dict[str, Any] = _LIMITS | {
     field.name: field.type
     for field in dataclasses.fields(Options)
-    if field.name not in {"model", "limits", *_LLM_SERVER_ONLY}
+    if field.name not in {"model", "limits", "fair", *_LLM_SERVER_ONLY}
 }
 
 

@@ -55,6 +55,8 @@ def llm_server(
     variant: Annotated[str | None, Option(help=_IDLE, metavar="NAME")] = None,
     kv_cache_strategy: Annotated[str | None, Option(help=_IDLE, metavar="NAME")] = None,
     kv_cache_initial_capacity: Annotated[int | None, Option(help=_IDLE, metavar="N")] = None,
+    chunk_size: Annotated[int | None, Option(help=_IDLE, metavar="N")] = None,
+    chunk_threshold: Annotated[int | None, Option(help=_IDLE, metavar="N")] = None,
     clear_coreai_cache: Annotated[bool, Option("--clear-coreai-cache", help=_IDLE)] = False,
     host: Host = ServerSettings.host,
     api_key: ApiKey = None,
@@ -67,6 +69,8 @@ def llm_server(
         "--variant": variant,
         "--kv-cache-strategy": kv_cache_strategy,
         "--kv-cache-initial-capacity": kv_cache_initial_capacity,
+        "--chunk-size": chunk_size,
+        "--chunk-threshold": chunk_threshold,
         "--clear-coreai-cache": clear_coreai_cache or None,
     }
     for flag in _given(idle):

@@ -78,6 +78,12 @@ _FLAGS = [
         metavar="FILE",
     ),
     _flag("ignore_unknown_fields", bool, "Accept request fields that logitd does not know."),
+    _flag(
+        "request_memory",
+        int | None,
+        "Memory that all requests share, from upload to reply. By default 1GB.",
+        **_SIZE,
+    ),
     _flag("max_body_size", int, "Largest request body or input line.", **_SIZE),
     _flag("max_prompts", int, "Prompts or continuations in a request.", **_COUNT),
     _flag("max_entries", int, "Tokens x choices x (1 + logprobs) in a reply.", **_COUNT),

@@ -78,6 +78,15 @@ def serve(
             envvar="LOGITD_SHUTDOWN_TIMEOUT",
         ),
     ] = ServerSettings.shutdown_timeout,
+    client_timeout: Annotated[
+        float,
+        typer.Option(
+            help="Time for which a client may stall in the middle of a request.",
+            min=0.001,
+            metavar="SECONDS",
+            envvar="LOGITD_CLIENT_TIMEOUT",
+        ),
+    ] = ServerSettings.client_timeout,
     access_log: Annotated[
         bool, typer.Option(help="Log a line for each request.", envvar="LOGITD_ACCESS_LOG")
     ] = ServerSettings.access_log,
@@ -93,6 +102,7 @@ def serve(
         api_key=api_key,
         allowed_origins=tuple(allow_origin or ()),
         shutdown_timeout=shutdown_timeout,
+        client_timeout=client_timeout,
         access_log=access_log,
     )
     server.serve(options, settings)

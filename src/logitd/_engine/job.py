@@ -15,6 +15,11 @@ class Scores(NamedTuple):
     top_ids: Ids
     top_logprobs: Floats
 
+    @property
+    def size(self) -> int:
+        """Bytes of memory."""
+        return 512 + self.logprobs.nbytes + 2 * self.top_ids.nbytes
+
 
 class Distributions(NamedTuple):
     """One row for each of a path's last positions: the raw distribution of the next token."""
@@ -100,6 +105,11 @@ class Job(ABC):
     """Set by the engine. A job that had no wants calls it, from any thread, when it is ready."""
     reused: int = 0
     """Prompt tokens that the cache supplied."""
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds by the end of its next batch, less what it has emitted."""
+        return 0
 
     @property
     @abstractmethod

@@ -4,23 +4,30 @@ import atexit
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 
 from logitd._backends.base import Backend
-from logitd._engine.batch import Batch
+from logitd._engine.batch import Batch, Reading
 from logitd._engine.cache import Cache, plan_cache
 from logitd._engine.job import Job, NextWant
-from logitd._engine.scheduler import Scheduler, Ticket
+from logitd._engine.line import Line, Ticket
+from logitd._engine.scheduler import MOST_RUNNING, Scheduler
 from logitd._protocol.errors import RequestError
 
-_DEFAULT_MAX_ACTIVE = 256
+# The jobs' own work on a batch's answers may take this long, or as long as the model took.
+_THINKING_SECONDS = 0.1
 
 _log = logging.getLogger("logitd")
 
 
 class Engine:
-    """Owns the backend from here on. Its methods are safe to call from any thread."""
+    """Owns the backend from here on. Its methods are safe to call from any thread.
+
+    Past `max_active`, jobs wait for others to end. Without it they take turns, as they do for
+    the cache's room, unless the engine is not `fair`: one user's batch is quickest in order.
+    """
 
     def __init__(
         self,
@@ -30,16 +37,19 @@ class Engine:
         max_context: int | None = None,
         draft: bool = True,
         max_active: int | None = None,
+        fair: bool = True,
     ) -> None:
         capacity, self.max_context = plan_cache(backend, cache_memory, max_context)
         self.failure: str | None = None
         self._cache = Cache(backend, capacity)
-        self._scheduler = Scheduler(self._cache, draft)
-        self._max_active = max_active or _DEFAULT_MAX_ACTIVE
+        self._line = Line(self.max_context if fair else 0)
+        self._scheduler = Scheduler(self._cache, self._line, draft)
+        self._max_active = max_active or MOST_RUNNING
+        self._takes_all = fair and max_active is None
+        self._jobs = 0
         self._counts = dict.fromkeys(
             ("tokens_computed", "tokens_reused", "tokens_drafted", "drafts_accepted"), 0
         )
-        self._active: list[Ticket] = []
         self._waiting: deque[Ticket] = deque()
         self._lock = threading.Lock()
         self._stirred = threading.Event()
@@ -58,6 +68,7 @@ class Engine:
             accepted = not self._stopping
             if accepted:
                 self._waiting.append(ticket)
+                self._jobs += 1
         if accepted:
             self._stirred.set()
         else:
@@ -66,13 +77,11 @@ class Engine:
 
     @property
     def queued(self) -> int:
-        """Jobs that must wait for others to end."""
-        return max(0, len(self._waiting) + len(self._active) - self._max_active)
+        """Jobs beyond those that run at once."""
+        return max(0, self._jobs - self._max_active)
 
     def stats(self) -> dict[str, int]:
-        tree = self._cache.tree
-        with self._lock:
-            jobs = len(self._waiting) + len(self._active)
+        tree, jobs = self._cache.tree, self._jobs
         return self._counts | {
             "active": min(jobs, self._max_active),
             "queued": max(0, jobs - self._max_active),
@@ -108,58 +117,77 @@ class Engine:
         finally:
             with self._lock:
                 self._stopping = True
-                abandoned = [*self._active, *self._waiting]
-                self._active, self._waiting = [], deque()
+                abandoned = [*self._line.tickets, *self._waiting]
+                self._line.tickets, self._waiting, self._jobs = [], deque(), 0
             for ticket in abandoned:
                 _finish(ticket, self._unavailable())
             self._cache.backend.close()
 
     def _take_in(self) -> None:
+        tickets = self._line.tickets
         with self._lock:
-            while self._waiting and len(self._active) < self._max_active:
-                self._active.append(self._waiting.popleft())
+            while self._waiting and (self._takes_all or len(tickets) < self._max_active):
+                tickets.append(self._waiting.popleft())
                 # Behind those who have waited, and ahead of those who were just served.
-                self._active[-1].turn = self._scheduler.turn - 0.5
+                tickets[-1].turn = self._scheduler.turn - 0.5
 
     def _step(self) -> bool:
         batch = Batch(self._cache)
-        running = [ticket for ticket in self._active if not ticket.future.cancelled()]
-        readings = self._scheduler.fill(batch, running)
+        readings = self._scheduler.fill(batch, self._max_active)
         if readings is None:
             self._cache.tree.release()
             return False
+        began = time.perf_counter()
         try:
             batch.run()
         except Exception as error:
             # The batch's nodes are in the tree with nothing behind them.
             self._cache.clear()
-            for ticket in running:
+            for ticket in self._line.tickets:
                 if ticket.turn == self._scheduler.turn:
                     ticket.error = error
             return True
         self._cache.tree.release()
         self._counts["tokens_computed"] += batch.new_tokens
+        self._answer(batch, readings, max(_THINKING_SECONDS, time.perf_counter() - began))
+        return True
+
+    def _answer(self, batch: Batch, readings: list[tuple[Ticket, Reading]], seconds: float) -> None:
+        """Quick jobs first. What time leaves unanswered is asked again, and is cached by then."""
+        readings.sort(key=lambda item: item[0].thinking)
+        for ticket, _ in readings:
+            ticket.thinking = 0.0
+        now = time.perf_counter()
+        deadline = now + seconds
         for ticket, reading in readings:
+            if now > deadline and self._jobs > 1:
+                # It goes after the quick ones next time, and before those that ran over.
+                ticket.thinking = ticket.thinking or seconds / len(readings)
+                continue
             want = reading.want
             try:
                 if ticket.error is None and batch.answer(reading):
+                    ticket.answered = True
                     self._counts["tokens_reused"] += want.reused
                     if isinstance(want, NextWant):
                         self._counts["tokens_drafted"] += want.guesses
                         self._counts["drafts_accepted"] += want.accepted
             except Exception as error:
                 ticket.error = error
-        return True
+            before, now = now, time.perf_counter()
+            ticket.thinking += now - before
 
     def _retire(self) -> bool:
         """Ends the jobs that are over, and says whether there were any."""
-        ended = [ticket for ticket in self._active if _is_over(ticket)]
+        line = self._line
+        ended = [ticket for ticket in line.tickets if _is_over(ticket)]
         with self._lock:
             ended += [ticket for ticket in self._waiting if ticket.future.cancelled()]
             if ended:
                 gone = set(ended)
-                self._active = [ticket for ticket in self._active if ticket not in gone]
+                line.tickets = [ticket for ticket in line.tickets if ticket not in gone]
                 self._waiting = deque(ticket for ticket in self._waiting if ticket not in gone)
+                self._jobs -= len(ended)
         for ticket in ended:
             _finish(ticket, ticket.error)
         return bool(ended)

@@ -1,55 +1,50 @@
 """Decides whose wants go into the next batch."""
 
 from collections.abc import Iterable
-from concurrent.futures import Future
-from dataclasses import dataclass, field
 
 from logitd._engine.batch import Batch, Reading, head_rows
 from logitd._engine.cache import Cache
-from logitd._engine.job import Job, NextWant, Want
+from logitd._engine.job import NextWant, Want
+from logitd._engine.line import Line, Ticket
+
+MOST_RUNNING = 256
+"""Jobs that a batch is filled from, unless the operator sets a number. Each costs time a step."""
 
 # Cutting a prompt finer than this would spend more on attention than fairness is worth.
 _SMALLEST_SHARE = 32
 
 
-@dataclass(eq=False, slots=True)
-class Ticket:
-    """A job in the engine."""
-
-    job: Job
-    future: Future[None]
-    turn: float = 0
-    """Jobs are served in order of this when a batch cannot hold a share for each."""
-    served: bool = False
-    error: BaseException | None = None
-
-    # For the next batch only.
-    wants: list[Want] = field(default_factory=list)
-    rows: int = 0
-    decoding: bool = False
-
-
 class Scheduler:
-    """Memory goes to the oldest job first, and the rows of a batch to all alike."""
+    """The cache's room goes to jobs in the line's order, and the rows of a batch to all alike."""
 
-    def __init__(self, cache: Cache, draft: bool) -> None:
+    def __init__(self, cache: Cache, line: Line, draft: bool) -> None:
         self._cache = cache
+        self._line = line
         self._backend = cache.backend
         self._draft = draft
         self._room = 0
         self.turn = 0
 
-    def fill(self, batch: Batch, oldest_first: list[Ticket]) -> list[tuple[Ticket, Reading]] | None:
+    def fill(self, batch: Batch, most_running: int) -> list[tuple[Ticket, Reading]] | None:
         """Returns what can be answered once the batch has run, or None if no job is ready."""
         self._room = self._cache.tree.capacity
-        spare_rows = self._spare_rows(len(oldest_first))
-        for ticket in oldest_first:
+        tickets = [ticket for ticket in self._line.tickets if not ticket.future.cancelled()]
+        spare_rows = self._spare_rows(len(tickets))
+        ready: list[Ticket] = []
+        left_out: list[Ticket] = []
+        for ticket in tickets:
             ticket.wants, ticket.rows, ticket.decoding = [], 0, False
             try:
-                self._admit(ticket, ticket.job.wants(spare_rows))
+                if len(ready) >= most_running or not self._admit(
+                    ticket, ticket.job.wants(spare_rows)
+                ):
+                    left_out.append(ticket)
             except Exception as error:
                 ticket.error, ticket.wants = error, []
-        ready = [ticket for ticket in oldest_first if ticket.wants]
+            if ticket.wants:
+                ready.append(ticket)
+        if left_out:
+            self._line.let_one_overtake(left_out)
         if not ready:
             return None
 
@@ -59,8 +54,9 @@ class Scheduler:
         others = [ticket for ticket in ready if not ticket.decoding]
         kept_for_others = min(rows // 4, sum(ticket.rows for ticket in others))
         decoders = [ticket for ticket in ready if ticket.decoding]
-        rows -= self._share(batch, decoders, rows - kept_for_others, readings)
-        self._share(batch, others, max(rows, kept_for_others), readings)
+        taken = self._share(batch, decoders, rows - kept_for_others, readings)
+        taken += self._share(batch, others, max(rows - taken, kept_for_others), readings)
+        self._line.earn(taken)
         return readings
 
     def _spare_rows(self, jobs: int) -> int:
@@ -68,12 +64,12 @@ class Scheduler:
             return -1
         return self._backend.draft_rows // max(jobs, 1) if self._draft else 0
 
-    def _admit(self, ticket: Ticket, wants: Iterable[Want]) -> None:
+    def _admit(self, ticket: Ticket, wants: Iterable[Want]) -> bool:
         """Holds the cached part of each want, and sets room aside for the rest of it.
 
-        Nothing stays held between batches. So when an older job needs more, a younger one is not
-        admitted, and its nodes may be evicted while it waits. The cache holds one context, so
-        the oldest job always advances.
+        Returns False if not even the first fits. Nothing stays held between batches, so such a
+        job's nodes may be evicted while it waits. The cache holds one context, so the first job
+        in the line always advances.
         """
         tree = self._cache.tree
         for want in wants:
@@ -82,13 +78,16 @@ class Scheduler:
             if size > self._room:
                 if len(path) > tree.capacity:
                     raise ValueError("a job asked for a path that is longer than the cache")
-                return
+                return bool(ticket.wants)
             self._room -= size
+            if ticket.overtook:
+                self._line.charge(ticket, missing)
             ticket.wants.append(want)
             ticket.rows += max(1, missing + head_rows(self._cache, want, len(path) - missing))
             ticket.decoding |= isinstance(want, NextWant) and want.seen >= want.given
             if ticket.rows >= self._backend.batch_rows:
-                return
+                break
+        return True
 
     def _batch_rows(self, ready: list[Ticket]) -> int:
         """Those who wait for a first answer or a next token get half of the batch."""
@@ -108,7 +107,7 @@ class Scheduler:
             tickets.sort(key=lambda ticket: ticket.turn)
         left = rows
         for index, ticket in enumerate(tickets):
-            if left <= 0:
+            if left <= 0 or batch.is_full:
                 break
             quota = min(left, max(left // (len(tickets) - index), _SMALLEST_SHARE))
             ticket.turn, ticket.served = self.turn, True
@@ -117,6 +116,6 @@ class Scheduler:
                 if reading is not None:
                     readings.append((ticket, reading))
                 quota, left = quota - taken, left - taken
-                if quota <= 0:
+                if quota <= 0 or batch.is_full:
                     break
         return rows - left

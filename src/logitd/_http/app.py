@@ -1,5 +1,6 @@
 """The routes, and the layers around them."""
 
+import asyncio
 import functools
 import time
 
@@ -10,22 +11,23 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from logitd._http.errors import error_response, routing_error
-from logitd._http.exchange import Desk, Exchange
+from logitd._http.exchange import Exchange
 from logitd._http.guard import KeyGuard, OriginGuard
 from logitd._http.openapi import describe
 from logitd._http.pages import Pages
 from logitd._http.recorder import Recorder
-from logitd._http.settings import ServerSettings
+from logitd._http.state import ServerState
 from logitd._protocol.errors import RequestError
 from logitd._protocol.wire import dumps
-from logitd._service.base import Json, Route
+from logitd._service.base import Json, Route, route_name
 
 
-def create_app(desk: Desk, settings: ServerSettings, loopback: bool) -> ASGIApp:
-    routes = _routes(desk, keyed=settings.api_key is not None)
+def create_app(state: ServerState, loopback: bool) -> ASGIApp:
+    settings = state.settings
+    routes = _routes(state, keyed=settings.api_key is not None)
     core = Starlette(routes=routes, exception_handlers={HTTPException: routing_error})
     core.router.redirect_slashes = False
 
@@ -43,16 +45,30 @@ def create_app(desk: Desk, settings: ServerSettings, loopback: bool) -> ASGIApp:
             expose_headers=["Retry-After"],
         )
     app = OriginGuard(app, settings, loopback)
-    return Recorder(app, {route.path for route in routes}, desk.metrics, settings.access_log)
+    paths = {route.path for route in routes}
+    return _respelling(Recorder(app, paths, state.metrics, settings.access_log), paths)
 
 
-def _routes(desk: Desk, keyed: bool) -> list[routing.Route | routing.Mount]:
-    service, pages, started = desk.service, Pages(), int(time.time())
+def _respelling(app: ASGIApp, paths: set[str]) -> ASGIApp:
+    """Serves a route under its other usual spellings, such as `/chat/completions`."""
+
+    async def respelled(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in paths and (name := route_name(scope["path"])):
+            scope["path"] = next(
+                (p for p in (f"/v1/{name}", f"/{name}") if p in paths), scope["path"]
+            )
+        await app(scope, receive, send)
+
+    return respelled
+
+
+def _routes(state: ServerState, keyed: bool) -> list[routing.Route | routing.Mount]:
+    service, pages, started = state.service, Pages(), int(time.time())
     description = functools.cache(functools.partial(describe, keyed))
 
     def post(path: str, route: Route | None) -> routing.Route:
         async def endpoint(request: Request) -> Response:
-            return Exchange(desk, route)
+            return Exchange(state, route)
 
         return routing.Route(path, endpoint, methods=["POST"])
 
@@ -64,6 +80,7 @@ def _routes(desk: Desk, keyed: bool) -> list[routing.Route | routing.Mount]:
             "owned_by": "logitd",
             "max_model_len": service.max_context,
             "system_fingerprint": service.fingerprint,
+            "identity": service.identity,
         }
 
     async def models(request: Request) -> Response:
@@ -73,7 +90,7 @@ def _routes(desk: Desk, keyed: bool) -> list[routing.Route | routing.Mount]:
         return _json(card())
 
     async def stats(request: Request) -> Response:
-        return _json(service.stats())
+        return _json(state.stats())
 
     async def health(request: Request) -> Response:
         return _death_notice(request) if service.failure else _json({"status": "ok"})
@@ -81,14 +98,14 @@ def _routes(desk: Desk, keyed: bool) -> list[routing.Route | routing.Mount]:
     async def ready(request: Request) -> Response:
         if service.failure:
             return _death_notice(request)
-        load = service.stats()
+        load = state.stats()
         return _json({"status": "ready", "active": load["active"], "queued": load["queued"]})
 
     async def metrics(request: Request) -> Response:
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def openapi(request: Request) -> Response:
-        return _json(await desk.in_thread(description))
+        return _json(await asyncio.to_thread(description))
 
     async def playground(request: Request) -> Response:
         return await pages.get_response("index.html", request.scope)

@@ -14,7 +14,11 @@ from logitd._protocol.wire import dumps
 
 logger = logging.getLogger("logitd")
 
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 _ERROR_CODE = "logitd.error_code"
 
 
@@ -41,7 +45,7 @@ def noted_code(scope: Scope) -> str | None:
 
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
-        return error
+        return error.bare()
     logger.error("A request failed unexpectedly.", exc_info=error)
     return RequestError(
         "logitd failed on this request. This is a bug, and the server's log says where.",

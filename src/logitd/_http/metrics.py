@@ -1,16 +1,16 @@
 """What `/metrics` reports, in Prometheus's text format."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from logitd._service.base import Service
+from logitd._service.base import Json, Service
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 
-# The keys of `Service.stats`.
+# The keys of `/v1/stats`.
 _COUNTERS = {
     "tokens_computed": "Tokens that went through the model.",
     "tokens_reused": "Tokens that the cache supplied.",
@@ -18,22 +18,26 @@ _COUNTERS = {
     "drafts_accepted": "Guessed tokens that were right.",
 }
 _GAUGES = {
-    "active": ("requests_active", "Requests that the engine is working on."),
+    "active": ("requests_active", "Requests that are being prepared or run."),
+    "preparing": ("requests_preparing", "Requests that are being parsed, tokenised or compiled."),
+    "request_memory": ("request_memory_limit_bytes", "Memory that all requests share."),
+    "request_memory_used": ("request_memory_used_bytes", "How much of it they hold."),
     "queued": ("requests_queued", "Requests that wait for the engine."),
     "cache_capacity": ("cache_capacity_tokens", "Tokens that the cache can hold."),
     "cache_used": ("cache_used_tokens", "Tokens in the cache."),
-    "cache_pinned": ("cache_pinned_tokens", "Cached tokens that running requests hold."),
+    "cache_pinned": ("cache_pinned_tokens", "Cached tokens that the running batch holds."),
 }
 
 
 class _EngineCollector(Collector):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, stats: Callable[[], Json]) -> None:
         self._service = service
+        self._stats = stats
 
     def collect(self) -> Iterator[Metric]:
         alive = self._service.failure is None
         yield GaugeMetricFamily("logitd_engine_up", "1 while the engine works.", int(alive))
-        for key, value in self._service.stats().items():
+        for key, value in self._stats().items():
             if key in _COUNTERS:
                 yield CounterMetricFamily(f"logitd_{key}", _COUNTERS[key], value)
             elif key in _GAUGES:
@@ -42,9 +46,9 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, stats: Callable[[], Json]) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_EngineCollector(service))
+        registry.register(_EngineCollector(service, stats))
         ProcessCollector(registry=registry)
         self.requests = Counter(
             "logitd_http_requests",

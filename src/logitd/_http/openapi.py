@@ -19,6 +19,7 @@ class ModelCard(replies.Reply):
     owned_by: str
     max_model_len: int | None = Field(description="The context, in tokens.")
     system_fingerprint: str
+    identity: str = Field(description="As the fingerprint, but the same across upgrades.")
 
 
 class ModelList(replies.Reply):
@@ -29,6 +30,9 @@ class ModelList(replies.Reply):
 class Stats(replies.Reply):
     tokens_computed: int
     tokens_reused: int
+    request_memory: int
+    request_memory_used: int
+    preparing: int
     active: int
     queued: int
 
@@ -89,8 +93,9 @@ _ERRORS = {
     400: "The request is wrong. `param` names the field.",
     401: "The API key is missing or wrong.",
     403: "The page's origin, or the name in Host, is not allowed.",
-    413: "The body is too large.",
-    429: "The queue is full. Wait as long as Retry-After says.",
+    408: "The upload stalled.",
+    413: "The body is too large, or the request needs more memory than one may have.",
+    429: "The queue or the memory for requests is full. Wait as long as Retry-After says.",
     501: "The engine cannot do this.",
     502: "The remote engine failed.",
     503: "The engine has died, or the server is stopping.",

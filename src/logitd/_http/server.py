@@ -14,8 +14,8 @@ import uvicorn
 
 from logitd._http.app import create_app
 from logitd._http.errors import hide_exception_text
-from logitd._http.exchange import Desk
 from logitd._http.settings import ServerSettings
+from logitd._http.state import ServerState
 from logitd._protocol.errors import LoadError
 from logitd._service.opening import open_service
 from logitd._service.options import Options
@@ -40,9 +40,9 @@ def serve(options: Options, settings: ServerSettings) -> None:
         sys.setswitchinterval(_SWITCH_SECONDS)
         _allow_many_connections()
         _gather_logs()
-        desk = Desk(service)
+        state = ServerState(service, settings)
         config = uvicorn.Config(
-            create_app(desk, settings, loopback),
+            create_app(state, loopback),
             loop="asyncio",
             http="h11",  # Unlike httptools, it bounds the size of the headers.
             ws="none",
@@ -56,7 +56,7 @@ def serve(options: Options, settings: ServerSettings) -> None:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        _Server(config, desk, url, settings.shutdown_timeout).run([listener])
+        _Server(config, state, url, settings.shutdown_timeout).run([listener])
     logger.info("Stopped.")
 
 
@@ -70,15 +70,17 @@ def warn_if_exposed(address: str, settings: ServerSettings) -> None:
 class _Server(uvicorn.Server):
     """A stop lets requests finish for a while, and then tells the rest why they failed."""
 
-    def __init__(self, config: uvicorn.Config, desk: Desk, url: str, patience: float) -> None:
+    def __init__(
+        self, config: uvicorn.Config, state: ServerState, url: str, patience: float
+    ) -> None:
         super().__init__(config)
-        self._desk = desk
+        self._state = state
         self._url = url
         self._patience = patience
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        logger.info("Serving %s at %s", self._desk.service.model_name, self._url)
+        logger.info("Serving %s at %s", self._state.service.model_name, self._url)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
@@ -101,7 +103,7 @@ class _Server(uvicorn.Server):
         began = clock()
         while clock() - began < self._patience:  # A second signal shortens it meanwhile.
             await asyncio.sleep(0.05)
-        self._desk.turn_away()
+        self._state.turn_away()
         await asyncio.sleep(_FAREWELL_SECONDS)
         # Those still here have stopped sending their body or reading their reply.
         for connection in list(self.server_state.connections):

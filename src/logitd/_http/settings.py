@@ -12,4 +12,6 @@ class ServerSettings:
     """As browsers spell them, or `*`."""
     shutdown_timeout: float = 10.0
     """Seconds that requests in progress get after a signal to stop."""
+    client_timeout: float = 30.0
+    """Seconds that a client may stall while it sends, or while it reads and others wait."""
     access_log: bool = True

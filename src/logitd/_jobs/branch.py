@@ -1,5 +1,6 @@
 """A branch's history, and the rules by which it grows. Sampling and search share both."""
 
+from array import array
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class History:
         self.stops = stops
         self.ending = ending
 
-    def output(self, choices: Ids, since: int = 0) -> Output:
+    def output(self, choices: Ids | range, since: int = 0) -> Output:
         """The tokens after the first `since`."""
         tokens, entries = [], []
         node = self
@@ -55,8 +56,8 @@ class Report(NamedTuple):
     """A distribution as a reply shows it."""
 
     row: Floats
-    top_ids: list[int]
-    top_logprobs: list[float]
+    top_ids: Sequence[int]
+    top_logprobs: Sequence[float]
 
     def entries(self, tokens: list[int]) -> list[Entry]:
         return [
@@ -65,6 +66,10 @@ class Report(NamedTuple):
                 self.row[tokens].tolist(), ranks(self.row, tokens), strict=True
             )
         ]
+
+
+def packed(ids: list[int], logprobs: list[float]) -> tuple[Sequence[int], Sequence[float]]:
+    return array("i", ids), array("f", logprobs)
 
 
 def appended(path: Ids, tokens: Sequence[int]) -> Ids:
@@ -86,7 +91,7 @@ class Rules:
         self._eos_ids = generation.tokenizer.eos_ids
         self.endings = dict.fromkeys(() if generation.ignore_eos else self._eos_ids, Ending.EOS)
         """The tokens that end a choice by themselves."""
-        self.key = prompt_key(generation.seed, generation.prompt)
+        self.key = prompt_key(generation.seed, generation.prompt, generation.repeat)
         self.steers = self._adjuster.active or bool(generation.constraints)
         """Whether `steer` does more than hide the ids that the tokenizer lacks."""
 
@@ -120,7 +125,7 @@ class Rules:
         return distribution
 
     def report(self, row: Floats) -> Report:
-        return Report(row, *_native.top(row, self._generation.logprobs or 0))
+        return Report(row, *packed(*_native.top(row, self._generation.logprobs or 0)))
 
     def extend(
         self, history: History, token: int, entry: Entry | None, constraints: Sequence[Constraint]

@@ -1,6 +1,6 @@
 """What the service hands to a job that generates, and what it gets back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -35,8 +35,14 @@ class Entry(NamedTuple):
 
     logprob: float
     rank: int
-    top_ids: list[int]
-    top_logprobs: list[float]
+    top_ids: Sequence[int]
+    top_logprobs: Sequence[float]
+    """Both are packed, as in a list an alternative takes nine times the memory."""
+
+
+def token_size(alternatives: int | None) -> int:
+    """About how many bytes a generated token takes, with its entry if it has one."""
+    return 16 if alternatives is None else 300 + 8 * alternatives
 
 
 class Output(NamedTuple):
@@ -46,13 +52,20 @@ class Output(NamedTuple):
     gained since their last one, and only their last has an `ending`.
     """
 
-    choices: Ids
-    """Ascending choice numbers, counted within the prompt."""
+    choices: Ids | range
+    """Ascending choice numbers, counted within the prompt. Aggregated, only how many counts."""
     tokens: tuple[int, ...]
     entries: tuple[Entry, ...]
     """One for each token, or none if no logprobs were requested."""
     ending: Ending | None
     score: float | None = None
+
+    @property
+    def size(self) -> int:
+        """About how many bytes of memory, if it shared none."""
+        choices, tokens, entries = self[:3]
+        size = 320 if type(choices) is range else 400 + 4 * len(choices)
+        return size + len(tokens) * (token_size(len(entries[0].top_ids)) if entries else 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +78,8 @@ class Generation:
     n: int = 1
     seed: int = 0
     """Any integer."""
+    repeat: int = 0
+    """How often the request had this prompt before."""
     max_tokens: int
     adjustments: Adjustments = Adjustments()  # noqa: RUF009 - frozen
     shaping: Shaping = Shaping()  # noqa: RUF009 - frozen

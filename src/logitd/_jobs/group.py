@@ -1,13 +1,22 @@
 """Many jobs as one, so that a request gets one share of the engine however large it is."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from logitd._arrays import Ids
 from logitd._engine.job import Job, Want
 
-# Bounds the memory of a request. A job that waits for a program may hold a thread and a sandbox.
+# A job that waits for a program may hold a thread and a sandbox.
 _MOST_RUNNING = 128
 _MOST_WAITING = 4
+# Jobs that hold this much fill a batch by themselves.
+_MOST_BYTES = 32 << 20
+
+Gate = Callable[[int, Callable[[], None]], bool]
+"""Whether jobs that hold so many bytes may go on. If not, it calls the function once they may."""
+
+
+def _always_open(size: int, wake: Callable[[], None]) -> bool:
+    return True
 
 
 def prefix_order(paths: Sequence[Ids]) -> list[int]:
@@ -16,9 +25,11 @@ def prefix_order(paths: Sequence[Ids]) -> list[int]:
 
 
 class Group(Job):
-    """Starts each job only when the engine has room for more wants."""
+    """Starts each job only when the engine has room for more wants, and the gate agrees."""
 
-    def __init__(self, jobs: Iterable[Job]) -> None:
+    def __init__(self, jobs: Iterable[Job], gate: Gate = _always_open) -> None:
+        self._gate = gate
+        self._size = 0
         self._unstarted: Iterator[Job] | None = iter(jobs)
         self._running: list[Job] = []
         self._waiting: set[Job] = set()
@@ -39,6 +50,9 @@ class Group(Job):
         return not running and self._unstarted is None
 
     def wants(self, spare_rows: int) -> Iterator[Want]:
+        self._size = sum([job.size for job in self._running])
+        if self._running and not self._gate(self._size, self.wake):
+            return
         if spare_rows > 0:
             spare_rows //= max(1, len(self._running))
         index = 0
@@ -56,13 +70,16 @@ class Group(Job):
     def _start_next(self) -> bool:
         if len(self._running) >= _MOST_RUNNING or len(self._waiting) >= _MOST_WAITING:
             return False
+        if self._size > _MOST_BYTES:
+            return False
         job = next(self._unstarted, None) if self._unstarted else None
         if job is None:
             self._unstarted = None
             return False
         job.wake = self.wake
         self._running.append(job)
-        return True
+        self._size += job.size
+        return self._gate(self._size, self.wake)
 
     def close(self) -> None:
         running, self._running, self._unstarted = self._running, [], None

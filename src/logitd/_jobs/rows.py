@@ -6,7 +6,7 @@ from functools import partial
 
 from logitd import _native
 from logitd._arrays import Floats, Ids
-from logitd._jobs.branch import History, Report, Rules, appended
+from logitd._jobs.branch import History, Report, Rules, appended, packed
 from logitd._jobs.generation import Ending, Entry, Generation
 from logitd._protocol.errors import RequestError
 from logitd._steering.constraint import Constraint
@@ -194,5 +194,5 @@ class Grower:
     def _forced_entry(self, token: int, report: Report | None) -> Entry | None:
         if self._reports_processed:
             k = self._generation.logprobs
-            return Entry(0.0, 1, [token][:k], [0.0][:k])
+            return Entry(0.0, 1, *packed([token][:k], [0.0][:k]))
         return report.entries([token])[0] if report else None

@@ -9,9 +9,9 @@ import numpy as np
 
 from logitd._arrays import Ids
 from logitd._engine.job import Distributions, Job, NextWant, Want
-from logitd._jobs.branch import History, Report, Rules, appended
+from logitd._jobs.branch import History, Report, Rules, appended, packed
 from logitd._jobs.drafts import look_up
-from logitd._jobs.generation import Ending, Entry, Generation, Output
+from logitd._jobs.generation import Ending, Entry, Generation, Output, token_size
 from logitd._protocol.wire import without_collecting
 from logitd._steering.constraint import Constraint
 
@@ -20,6 +20,10 @@ _MOST_BRANCHES = 96
 _MOST_FORCED = 47
 # Finishing a wide fork takes time, and other requests wait for the engine's thread meanwhile.
 _CHILDREN_PER_TURN = 16_384
+# A choice's number, and what a split needs beside it.
+_CHOICE_BYTES = 16
+_CHILD_BYTES = 200
+_HISTORY_BYTES = 100
 
 
 @dataclass(eq=False, slots=True)
@@ -50,15 +54,28 @@ class SampleJob(Job):
         self._rules = rules = Rules(generation)
         # A plain greedy choice can be read from a node's summary, without the head.
         self._dense = rules.steers or generation.processed_logprobs or not generation.shaping.greedy
-        constraints = [constraint.copy() for constraint in generation.constraints]
-        choices = np.arange(generation.n, dtype=np.int32)
-        self._branches = [_Branch(rules.start(), generation.prompt, choices, constraints)]
-        self._forks: list[Iterator[_Branch | None]] = []
+        self._branches: list[_Branch] = []
+        self._forks: list[Iterator[_Branch | None]] = [self._root()]
+        self._unopened = 1
         self._on_first_token = generation.on_first_token
 
     @property
     def done(self) -> bool:
         return not self._branches and not self._forks
+
+    @property
+    def size(self) -> int:
+        generation, branches = self._generation, self._branches
+        fixed = 2 * generation.prompt.nbytes + sum(rule.size for rule in generation.constraints)
+        # Forks open within `wants`, so their branches are counted ahead.
+        count = min(len(branches) + self._unopened, _MOST_BRANCHES)
+        tokens = sum([branch.history.length for branch in branches])
+        return (
+            _CHOICE_BYTES * generation.n
+            + _CHILD_BYTES * self._unopened
+            + fixed * (count + len(self._forks))
+            + tokens * (_HISTORY_BYTES + token_size(generation.logprobs))
+        )
 
     def wants(self, spare_rows: int) -> Iterator[Want]:
         if self._forks:
@@ -71,6 +88,12 @@ class SampleJob(Job):
     def close(self) -> None:
         self._branches, self._forks = [], []
 
+    def _root(self) -> Iterator[_Branch]:
+        generation = self._generation
+        constraints = [constraint.copy() for constraint in generation.constraints]
+        choices = np.arange(generation.n, dtype=np.int32)
+        yield _Branch(self._rules.start(), generation.prompt, choices, constraints)
+
     def _open_forks(self) -> None:
         """The newest fork goes first, so the walk is depth first."""
         for _ in range(_CHILDREN_PER_TURN):
@@ -79,6 +102,7 @@ class SampleJob(Job):
             try:
                 if child := next(self._forks[-1]):
                     self._branches.append(child)
+                self._unopened -= 1
             except StopIteration:
                 self._forks.pop()
         self.wake()
@@ -128,6 +152,7 @@ class SampleJob(Job):
                 self._branches.remove(branch)
                 fork = self._leaves if self._only_length_is_left(branch) else self._children
                 self._forks.append(fork(branch, draws))
+                self._unopened += len(draws.tokens)
                 return
             token = draws.tokens[0]
             branch.history = self._rules.extend(
@@ -162,8 +187,8 @@ class SampleJob(Job):
         if len(choices) == 1 or generation.shaping.greedy:
             tokens, ends = [distribution.draw(rules.key, int(choices[0]), step)], [len(choices)]
         else:
-            choices = np.empty_like(choices)
-            tokens, ends = distribution.split(rules.key, branch.choices, step, choices)
+            # In place, so that all branches are parts of the one array however deep they fork.
+            tokens, ends = distribution.split(rules.key, choices.copy(), step, choices)
         entries = report.entries(tokens) if report else [None] * len(tokens)
         return _Draws(tokens, ends, choices, entries)
 
@@ -174,7 +199,7 @@ class SampleJob(Job):
             self._dense = True
             return None
         k = self._generation.logprobs
-        entry = None if k is None else Entry(logprobs[0], 1, ids[:k], logprobs[:k])
+        entry = None if k is None else Entry(logprobs[0], 1, *packed(ids[:k], logprobs[:k]))
         return _Draws(ids[:1], [len(branch.choices)], branch.choices, [entry])
 
     def _charge(self, branch: _Branch, distinct: int) -> None:
@@ -204,7 +229,8 @@ class SampleJob(Job):
     def _leaves(self, parent: _Branch, draws: _Draws) -> Iterator[None]:
         """What `_children` comes to when all must end, at a third of the cost for a wide fork."""
         _, tokens, entries, *_ = parent.history.output(parent.choices, parent.sent)
-        emit, endings, choices, begin = self._generation.emit, self._rules.endings, draws.choices, 0
+        emit, endings, begin = self._generation.emit, self._rules.endings, 0
+        choices = self._shown(draws.choices)
         for token, end, entry in zip(draws.tokens, draws.ends, draws.entries, strict=True):
             ending = endings.get(token, Ending.LENGTH)
             emit(
@@ -215,9 +241,15 @@ class SampleJob(Job):
             begin = end
             yield None
 
+    def _shown(self, choices: Ids) -> Ids | range:
+        """What an output may keep. A later fork reorders the numbers of a live branch."""
+        if self._generation.aggregate:
+            return range(len(choices))
+        return choices.copy() if self._generation.stream else choices
+
     def _emit(self, history: History, choices: Ids, sent: int) -> int:
         """Returns how many of the history's tokens have now been sent."""
         if history.ending or (self._generation.stream and history.length > sent):
-            self._generation.emit(history.output(choices, sent))
+            self._generation.emit(history.output(self._shown(choices), sent))
             return history.length
         return sent

@@ -12,6 +12,12 @@ class ScoreJob(Job):
     def __init__(self, tokens: Ids, start: int, k: int, emit: Callable[[Scores], None]) -> None:
         self._want: ScoreWant | None = ScoreWant(tokens=tokens, start=start, k=k, answer=self._take)
         self._emit = emit
+        # Its parts, and the whole that they are joined into.
+        self._size = tokens.nbytes + 2 * (len(tokens) - start) * (4 + 8 * k)
+
+    @property
+    def size(self) -> int:
+        return self._size
 
     @property
     def done(self) -> bool:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from logitd._jobs.branch import Rules
-from logitd._jobs.generation import Generation
+from logitd._jobs.generation import Generation, token_size
 from logitd._jobs.rows import Branch, Grower, ancestor
 from logitd._jobs.threaded import Question, ThreadedJob, Walk
 from logitd._protocol.errors import RequestError
@@ -16,13 +17,21 @@ from logitd._steering.program import MakeProgram, Op, Plan, ProgramError, Setup,
 
 # Forced tokens are scored in waves of about this many, so memory never holds tokens x vocabulary.
 _ROWS_PER_WAVE = 96
+# Raw, steered and shaped logprobs, and the next step's.
+_ROW_BYTES_PER_ID = 16
 _LOWEST_SCORE = float(np.finfo(np.float32).min)
 
 
 class SearchJob(ThreadedJob):
-    """`logs` and `result` are set when it ends."""
+    """When it ends well, `keep` is given the program's logs and result."""
 
-    def __init__(self, generation: Generation, make_program: MakeProgram, limits: Limits) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        make_program: MakeProgram,
+        limits: Limits,
+        keep: Callable[[tuple[str, str | None]], None] | None = None,
+    ) -> None:
         super().__init__()
         if generation.n > limits.max_sampler_rows:
             raise RequestError(
@@ -30,11 +39,21 @@ class SearchJob(ThreadedJob):
                 "(--max-sampler-rows).",
                 "n",
             )
-        self.logs = ""
-        self.result: str | None = None
+        self._keep = keep
         self._generation = generation
         self._make_program = make_program
         self._limits = limits
+        self._size = self._size_of(1, 0)
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def _size_of(self, rows: int, tokens: int) -> int:
+        generation = self._generation
+        row = _ROW_BYTES_PER_ID * generation.tokenizer.size + generation.prompt.nbytes
+        row += sum(constraint.size for constraint in generation.constraints)
+        return rows * row + tokens * (160 + token_size(generation.logprobs))
 
     def walk(self) -> Walk:
         generation = self._generation
@@ -52,11 +71,14 @@ class SearchJob(ThreadedJob):
                     generation.on_first_token()
                 if not search.rows:
                     break
+                # It never falls, or a search would have to queue for its memory again.
+                self._size = max(self._size, self._size_of(*search.extent()))
                 yield from search.consult_model()
             else:
                 raise ProgramError(f"used all its {most_steps:,} steps (16 x max_tokens + 64)")
             search.finish()
-            self.logs, self.result = program.logs, program.result
+            if self._keep:
+                self._keep((program.logs, program.result))
         except ProgramError as error:
             parts = [f"The sampler program failed at step {step}: it {error}."]
             if error.backtrace:
@@ -130,6 +152,12 @@ class _Search:
                         row.outlook = outlook
             if not (waiting := [row for row in waiting if _unknown(row)]):
                 return
+
+    def extent(self) -> tuple[int, int]:
+        """The distributions that the next step holds at once, and the tokens of all rows."""
+        unknown = min(sum(map(_unknown, self.rows)), _ROWS_PER_WAVE)
+        tokens = sum(branch.history.length for branch in self.rows + self._emitted)
+        return max(len(self.rows), unknown), tokens
 
     def follow(self, plan: Plan) -> None:
         """Make the next rows."""

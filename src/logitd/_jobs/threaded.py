@@ -103,7 +103,9 @@ class ThreadedJob(Job):
 
     def _answer(self, index: int, answer: Distributions) -> None:
         self.reused += self._open.pop(index).reused
-        self._answers[index] = answer
+        assert answer.logprobs is not None
+        # The rows are kept for a whole step, and as a view they would keep the batch's.
+        self._answers[index] = answer._replace(logprobs=answer.logprobs.copy())
         if self._open:
             return
         self._turns.put([self._answers.pop(i) for i in range(len(self._answers))])

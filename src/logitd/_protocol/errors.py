@@ -29,6 +29,10 @@ class RequestError(LogitdError):
         self.code = code
         self.status = status
 
+    def bare(self) -> "RequestError":
+        """A copy without the traceback, whose frames would keep a request's data alive."""
+        return RequestError(self.message, self.param, self.code, self.status)
+
     @property
     def type(self) -> str:
         if self.status >= 500:
@@ -39,6 +43,18 @@ class RequestError(LogitdError):
 def too_long(detail: str, param: str | None) -> RequestError:
     """LiteLLM and LangChain raise their own overflow errors on the message's first words."""
     return RequestError(f"The prompt is too long. {detail}", param, "context_length_exceeded")
+
+
+def cancelled() -> RequestError:
+    return RequestError("The request was cancelled.", code="cancelled", status=499)
+
+
+def queue_full(depth: int) -> RequestError:
+    return RequestError(
+        f"The queue is full: {depth:,} requests may wait (--max-queue-depth). Try again shortly.",
+        code="queue_full",
+        status=429,
+    )
 
 
 def missing_extra(need: str, extra: str) -> LoadError:

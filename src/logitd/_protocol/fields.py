@@ -121,6 +121,8 @@ class ToolChoice(NamedTuple):
     """`none`, `auto` or `required`."""
     name: str | None = None
     """The one function that must be called."""
+    allowed: tuple[str, ...] | None = None
+    """The only functions that may be called. The prompt still lists all."""
 
 
 def _tool_choice(value: object) -> ToolChoice:
@@ -129,9 +131,24 @@ def _tool_choice(value: object) -> ToolChoice:
             return ToolChoice(str(value))
         case {"type": "function", "function": {"name": str(name)}}:
             return ToolChoice("required", name)
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)},
+        }:
+            if not tools and mode == "required":
+                raise invalid("requires a call, and allows no tool")
+            return ToolChoice(str(mode) if tools else "none", None, tuple(map(_allowed, tools)))
     raise invalid(
-        'should be "none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
+        'should be "none", "auto", "required", {"type": "function", "function": {"name": ...}} or '
+        '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
     )
+
+
+def _allowed(tool: object) -> str:
+    match tool:
+        case {"type": "function", "function": {"name": str(name)}}:
+            return name
+    raise invalid('should allow tools as {"type": "function", "function": {"name": ...}}')
 
 
 def _states(value: object) -> dict[str, list[int]]:

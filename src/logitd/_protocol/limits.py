@@ -1,4 +1,4 @@
-"""What one request may ask for."""
+"""What one request may ask for, and what all may hold."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ from logitd._protocol.errors import RequestError
 MIB = 1 << 20
 MAX_NESTING = 128
 MAX_CHOICES = 1_000_000
+_REQUEST_MEMORY = 10**9
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,17 @@ class Limits:
     max_sampler_memory: int = 256 * MIB
     max_sampler_rows: int = 64
     max_sampler_fuel: int = 500_000_000
+    request_memory: int | None = None
+    """Bytes for all requests together."""
+
+    @property
+    def memory_budget(self) -> int:
+        """By default it grows with the limits that an operator has raised, to keep them usable."""
+        if self.request_memory is not None:
+            return self.request_memory
+        sizes = ("max_body_size", "max_entries", "max_sampler_memory")
+        raised: float = max(getattr(self, name) / getattr(Limits, name) for name in sizes)
+        return int(_REQUEST_MEMORY * max(1, raised))
 
 
 class EntryBudget:

@@ -1,8 +1,8 @@
 """The objects inside a request: messages, tools, formats and transitions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from logitd._protocol.fields import Content, Schema, States, Weights
 from logitd._protocol.validation import Body, Items, invalid
@@ -22,6 +22,8 @@ class ToolCall(Body):
     id: str | None = None
     type: Literal["function"] = "function"
     index: int | None = None
+    provider_specific_fields: Any = None
+    extra_content: Any = None
 
 
 class Message(Body):
@@ -34,12 +36,26 @@ class Message(Body):
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = Field(None, description="Another name for `reasoning_content`.")
     tool_calls: Items[ToolCall] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None
-    # The openai client adds these to the messages that it returns.
+    # Clients and gateways add these to the messages that they return. No template reads them.
     annotations: Any = None
     parsed: Any = None
+    provider_specific_fields: Any = None
+    reasoning_details: Any = None
+    thinking_blocks: Any = None
+    cache_control: Any = None
+    images: Annotated[list[Any], Field(max_length=0)] | None = None
+
+    @model_validator(mode="after")
+    def _take_reasoning(self) -> Self:
+        if self.reasoning and self.reasoning_content and self.reasoning != self.reasoning_content:
+            raise invalid("has a `reasoning` and a `reasoning_content` that differ")
+        if self.reasoning:
+            self.reasoning_content = self.reasoning
+        return self
 
 
 class Function(Body):

@@ -45,6 +45,8 @@ class Envelope(Reply):
     model: str
     system_fingerprint: str | None = None
     usage: Usage | None = None
+    prefix_token: str | None = Field(None, description="If it was chosen, or a prompt is empty.")
+    prefix_token_id: int | None = None
     warnings: list[ReplyWarning] | None = Field(
         None, description="Where the work went on with less than was asked."
     )
@@ -152,6 +154,8 @@ class Tokenized(Reply):
     tokens: list[int]
     count: int | None = None
     max_model_len: int | None = None
+    dropped_bytes: int | None = Field(None, description="Those that the vocabulary cannot spell.")
+    warnings: list[ReplyWarning] | None = None
 
 
 class Detokenized(Reply):

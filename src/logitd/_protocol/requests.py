@@ -25,6 +25,15 @@ __all__ = [
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
 _LENGTH_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
+# What other servers and libraries call our fields.
+_SYNONYMS = {
+    "max_tokens": ("max_output_tokens", "max_tokens_to_sample", "n_predict", "num_predict"),
+    "n": ("num_return_sequences", "candidate_count"),
+    "repetition_penalty": ("repeat_penalty",),
+    "seed": ("random_seed",),
+    "stop": ("stop_sequences", "stop_strings"),
+    "temperature": ("temp",),
+}
 
 
 class Language(NamedTuple):
@@ -74,6 +83,7 @@ class GenerationRequest(Prefixed):
         "guided_choice": 'Use `structured_outputs`: {"choice": [...]}.',
         "do_sample": "Set `temperature` to 0 for greedy output.",
         "prompt_logprobs": "Use `echo` and `logprobs` on /v1/completions.",
+        **{other: f"Use `{ours}`." for ours, others in _SYNONYMS.items() for other in others},
     }
 
     max_tokens: Count | None = None
@@ -231,6 +241,10 @@ class CompletionRequest(GenerationRequest):
     best_of: Positive | None = Field(None, description="Only the value of `n`.")
     suffix: str | None = Field(None, description="Only the empty string.")
 
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
     @model_validator(mode="after")
     def _check_completion(self) -> Self:
         if self.best_of not in (None, self.n):
@@ -292,6 +306,9 @@ class ChatRequest(GenerationRequest, Conversation):
     tool_choice: fields.ToolChoiceField | None = None
     parallel_tool_calls: bool = True
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
+    verbosity: Literal["low", "medium", "high"] | None = Field(
+        None, description="No model here is trained on it, so any but `medium` draws a warning."
+    )
     prediction: Any = Field(None, description="A hint that cannot change the reply.")
 
     @property
@@ -313,22 +330,16 @@ class ChatRequest(GenerationRequest, Conversation):
             raise RequestError("`top_logprobs` contradicts `logprobs: false`.", "top_logprobs")
         if (name := self.length_field) and getattr(self, name) == 0:
             raise RequestError(f"`{name}` should be at least 1 in chat.", name)
-        choice = self.tool_choice
-        if choice and choice.mode == "required":
-            names = [tool.function.name for tool in self.tools or ()]
-            if not names:
+        if choice := self.tool_choice:
+            names = {tool.function.name for tool in self.tools or ()}
+            if choice.mode == "required" and not names:
                 raise RequestError("This `tool_choice` needs `tools`.", "tool_choice")
-            if choice.name is not None and choice.name not in names:
-                raise RequestError(
-                    f"`tool_choice` names {shown(choice.name)}, which is not among the `tools`.",
-                    "tool_choice",
-                )
-        if self.tool_mode != "none" and (language := self.language):
-            raise RequestError(
-                f"`{language.param}` and `tools` are two grammars. Send one of them, or set "
-                '`tool_choice` to "none".',
-                "tools",
-            )
+            for name in (choice.name, *(choice.allowed or ())):
+                if name is not None and name not in names:
+                    raise RequestError(
+                        f"`tool_choice` names {shown(name)}, which is not among the `tools`.",
+                        "tool_choice",
+                    )
         return self
 
 

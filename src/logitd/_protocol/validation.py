@@ -102,7 +102,9 @@ def near_spelling(name: str, known: Iterable[str]) -> str | None:
         return by_letters[typed]
     # Swapped letters count twice against a short name, so those are looked for apart.
     swapped = [letters for letters in by_letters if sorted(letters) == sorted(typed)]
-    nearest = difflib.get_close_matches(typed, by_letters, 1, cutoff=0.82) or swapped
+    # Two letters tell a minimum from a maximum.
+    alike = [letters for letters in by_letters if {letters[:3], typed[:3]} != {"min", "max"}]
+    nearest = difflib.get_close_matches(typed, alike, 1, cutoff=0.82) or swapped
     return by_letters[nearest[0]] if nearest else None
 
 

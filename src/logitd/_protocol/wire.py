@@ -2,32 +2,28 @@
 
 import codecs
 import gc
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
 import orjson
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import MAX_NESTING
+from logitd._protocol.outline import Outline
 
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
 
 _LINE_ENDS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
-_PLAIN_BYTES = bytes(byte for byte in range(256) if byte not in b'"[]{}')
-_DEPTH_STEPS = np.zeros(256, np.int8)
-_DEPTH_STEPS[list(b"[{")] = 1
-_DEPTH_STEPS[list(b"]}")] = -1
+_PIECE_BYTES = 1 << 20
 
 
-def loads(data: bytes) -> object:
+def loads(data: bytes | bytearray, *, depth_checked: bool = False) -> object:
     """Refuses what is not JSON (NaN, half a surrogate pair, bad UTF-8) or is nested too deeply."""
-    data = data.removeprefix(codecs.BOM_UTF8)
-    if _is_too_deep(data):
-        raise RequestError(
-            f"The JSON is nested more than {MAX_NESTING} levels deep.", code="invalid_json"
-        )
+    if not depth_checked and data.count(b"[") + data.count(b"{") > MAX_NESTING:
+        Outline.of(data).check_depth()
+    if data.startswith(codecs.BOM_UTF8):
+        data = data[len(codecs.BOM_UTF8) :]
     try:
         return without_collecting(orjson.loads, data)
     except orjson.JSONDecodeError as error:
@@ -46,6 +42,35 @@ def dumps(value: object) -> bytes:
     return data
 
 
+def in_pieces(reply: dict[str, Any]) -> Iterator[tuple[bytes, bool]]:
+    """A reply's JSON, and whether each piece is the last. `choices` may be an iterator of lists.
+
+    A million choices that share their parts are small as objects and huge as text. Encoding
+    them at once would take that much memory, and keep the GIL from the engine meanwhile.
+    """
+    choices = reply.get("choices")
+    if not choices:
+        yield dumps(reply), True
+        return
+    slices = _slices(choices) if isinstance(choices, list) else choices
+    fields = list(reply.items())
+    at = list(reply).index("choices")
+    before, after = dumps(dict(fields[:at]))[:-1], dumps(dict(fields[at + 1 :]))[1:]
+    piece, separator = before + b',"choices":['[not at :], b""
+    while (some := without_collecting(next, slices, None)) is not None:
+        if some:
+            if separator:
+                yield piece, False
+                piece = b""
+            piece, separator = piece + separator + dumps(some)[1:-1], b","
+    yield piece + b"]" + b"," * (len(after) > 1) + after, True
+
+
+def _slices(choices: list[Any]) -> Iterator[list[Any]]:
+    step = max(1, _PIECE_BYTES // len(dumps(choices[0]))) if len(choices) > 1 else 1
+    return (choices[start : start + step] for start in range(0, len(choices), step))
+
+
 def without_collecting(
     build: Callable[_Arguments, _Value], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Value:
@@ -57,15 +82,3 @@ def without_collecting(
         return build(*args, **kwargs)
     finally:
         gc.enable()
-
-
-def _is_too_deep(data: bytes) -> bool:
-    """Counts brackets outside strings, which is far quicker than walking the parsed value."""
-    if data.count(b"[") + data.count(b"{") <= MAX_NESTING:
-        return False
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _PLAIN_BYTES), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    # The depth moves by one, so it passes the limit long before int16 could wrap.
-    depths = np.cumsum(_DEPTH_STEPS[marks[~in_string]], dtype=np.int16)
-    return bool(depths.max(initial=0) > MAX_NESTING)

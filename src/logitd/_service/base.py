@@ -2,12 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 from logitd._arrays import Floats, Ids
+from logitd._budget.account import Account, Budget
+from logitd._protocol.wire import in_pieces
 from logitd._service.options import Options
 
 Json = dict[str, Any]
@@ -15,8 +17,15 @@ Result = TypeVar("Result")
 
 # With or without a host, Azure's prefixes, /v1, the outer slashes and a query.
 _SPELLING = re.compile(
-    r"(?:https?://[^/]+)?/*(?:openai/(?:deployments/[^/]+/)?)?(?:v1/+)*(?P<route>[a-z/]*?)/*(?:\?.*)?"
+    r"(?:https?://[^/]+)?/*+(?:openai/(?:deployments/[^/]+/)?)?(?:v1/++)*+"
+    r"(?P<name>[a-z]++(?:/[a-z]++)?+)/*+(?:\?.*)?"
 )
+
+
+def route_name(url: str) -> str | None:
+    """What is left of a usual spelling of a route, such as `chat/completions`."""
+    spelling = _SPELLING.fullmatch(url)
+    return spelling["name"] if spelling else None
 
 
 class Route(Enum):
@@ -29,9 +38,14 @@ class Route(Enum):
     @classmethod
     def at(cls, url: str) -> Self | None:
         """The route in any of its usual spellings, or None."""
-        spelling = _SPELLING.fullmatch(url)
-        routes = {route.value.removeprefix("/v1").lstrip("/"): route for route in cls}
-        return routes.get(spelling["route"]) if spelling else None
+        name = route_name(url)
+        return next((route for route in cls if route.value in (f"/v1/{name}", f"/{name}")), None)
+
+    @classmethod
+    def for_body(cls, body: object) -> "Route":
+        """What `/v1` stands for."""
+        has_prompt = isinstance(body, dict) and body.get("prompt") is not None
+        return Route.COMPLETIONS if has_prompt else Route.CHAT
 
 
 @dataclass
@@ -63,8 +77,9 @@ class Call(ABC, Generic[Result]):
 
     @abstractmethod
     def chunks(self) -> list[Json]:
-        """The stream's chunks since the last call, without waiting.
+        """The stream's next chunks, without waiting. Watchers are woken if it leaves some.
 
+        Once this has been called, the work pauses while much is unread.
         A failure is raised as `RequestError`, but only by a call that has no chunks to return.
         So a reader goes on until it gets an empty list from a call that began when `finished`.
         """
@@ -75,6 +90,10 @@ class Call(ABC, Generic[Result]):
 
         Choices may share their parts, so treat the reply as read-only.
         """
+
+    def encoded(self) -> Iterator[tuple[bytes, bool]]:
+        """In place of `result`: an unstreamed reply's JSON in pieces, with whether each is last."""
+        yield from in_pieces(cast(Json, self.result()))
 
     @abstractmethod
     def cancel(self) -> None:
@@ -116,15 +135,19 @@ class Service(ABC):
 
     options: Options
     model_name: str
+    budget: Budget
     fingerprint: str
+    identity: str
+    """As the fingerprint, but it stays the same across versions of logitd and its libraries."""
     max_context: int | None
     """None if a remote engine does not say."""
 
     @abstractmethod
-    def submit(self, route: Route, body: object) -> Call[Json]:
+    def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
         """Check and start a request, given its parsed JSON, or raise `RequestError`.
 
-        It tokenises and compiles grammars, so keep it off an event loop.
+        It tokenises and compiles grammars, so keep it off an event loop. Given an account from
+        `budget`, it may wait there for memory, and cancelling the account stops it.
         """
 
     @abstractmethod

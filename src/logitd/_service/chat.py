@@ -2,18 +2,19 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import xxhash
 
+from logitd._budget.account import Account
 from logitd._jobs.generation import Ending, Entry, Output
 from logitd._protocol.requests import ChatRequest
 from logitd._protocol.streams import fold
 from logitd._service.base import Json
-from logitd._service.generating import FINISH_REASONS, GeneratingTask, Writer
+from logitd._service.choices import FINISH_REASONS, Style, Writer
 from logitd._service.model import Model
-from logitd._service.task import envelope
+from logitd._service.plan import Plan
 from logitd._service.tools import reply_grammar
-from logitd._steering.constraint import Constraint
 from logitd._text.forms import THINK_OPEN, Thinking
 from logitd._text.reply import Piece, ReplySplitter
 
@@ -21,14 +22,15 @@ _THINK_OPEN = THINK_OPEN.encode()
 _FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
-class ChatTask(GeneratingTask):
-    default_max_tokens = 4096
-    prompt_param = "messages"
+class ChatStyle(Style):
+    id_prefix = "chatcmpl"
+    kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
-    request: ChatRequest
+    entry_bytes = 500
 
-    def __init__(self, model: Model, request: ChatRequest) -> None:
-        text, form = model.render(request)
+    def __init__(self, model: Model, request: ChatRequest, account: Account) -> None:
+        with account.borrowing(account.held):  # The template copies the messages' text.
+            text, form = model.render(request)
         if request.tool_mode == "none":
             form = form._replace(calls=None)
         if request.language and form.thinking is Thinking.UNEXPECTED:
@@ -36,16 +38,20 @@ class ChatTask(GeneratingTask):
             form = form._replace(thinking=Thinking.OVER)
         self.form = form
         self._may_be_plain = form.calls is None and form.thinking is not Thinking.OPEN
-        super().__init__(model, request, [text], request.alternatives)
-        self.envelope = envelope(model, "chatcmpl", "chat.completion")
-        self._prompt_ids = self.prompts[0].tolist() if self.returns_ids else None
-        self._last_top: tuple[list[int], list[float], list[Json]] = ([], [], [])
+        grammar = partial(reply_grammar, model, request, form)
+        super().__init__(Plan(model, request, [text], grammar, account))
+        if request.verbosity not in (None, "medium"):
+            self.plan.warnings.add(
+                "ignored_field", "`verbosity` has no effect here. Ask for that length in a message."
+            )
+        self.model = model
+        self.alternatives = request.alternatives
+        self.returns_ids = request.return_token_ids
+        self._prompt_ids = self.plan.prompts[0].tolist() if self.returns_ids else None
+        self._last_top: tuple[Sequence[int], Sequence[float], list[Json]] = ((), (), [])
 
-    def _grammar(self) -> Constraint | None:
-        return reply_grammar(self.model, self.request, self.form, self.warnings)
-
-    def _choices(self, outputs: list[tuple[int, Output]]) -> list[Json]:
-        texts = self._bare_texts(outputs) if self._may_be_plain else None
+    def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
+        texts = self.bare_texts(outputs) if self._may_be_plain else None
         if texts is None or any(THINK_OPEN in text for text in texts):
             return [self._choice(output) for _, output in outputs]
         return [
@@ -59,7 +65,7 @@ class ChatTask(GeneratingTask):
         ]
 
     def _choice(self, output: Output) -> Json:
-        tokens, entries, data = self._released(output)
+        tokens, entries, data = self.released(output)
         if not self._may_be_plain or _THINK_OPEN in data:
             choice: Json = fold([{"choices": [_ChatWriter(self)(output)]}])["choices"][0]
             return choice
@@ -75,8 +81,26 @@ class ChatTask(GeneratingTask):
         }
         return self.with_extras(choice, output, tokens, first=True)
 
-    def _writer(self, prompt: int) -> Writer:
+    def writer(self, prompt: int) -> Writer:
         return _ChatWriter(self)
+
+    def opening(self) -> Json:
+        return {"index": 0, "delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+
+    def told_apart(self, choices: list[Json]) -> list[Json]:
+        if self.form.calls is None:
+            return choices
+        for choice in choices:
+            key = "delta" if "delta" in choice else "message"
+            if choice["index"] and (calls := choice[key].get("tool_calls")):
+                calls = [
+                    call | {"id": self.call_id(call.get("index", place), choice["index"])}
+                    if "id" in call
+                    else call
+                    for place, call in enumerate(calls)
+                ]
+                choice[key] = choice[key] | {"tool_calls": calls}
+        return choices
 
     def with_extras(self, piece: Json, output: Output, tokens: Sequence[int], first: bool) -> Json:
         if self.returns_ids:
@@ -106,18 +130,19 @@ class ChatTask(GeneratingTask):
             "top_logprobs": top,
         }
 
-    def call_id(self, number: int) -> str:
+    def call_id(self, number: int, choice: int = 0) -> str:
         """Repeatable, and different in each turn. Mistral's templates insist on nine characters."""
-        return xxhash.xxh3_64_hexdigest(self.prompts[0].tobytes(), seed=number)[:9]
+        prompt = self.plan.prompts[0].tobytes()
+        return xxhash.xxh3_64_hexdigest(prompt, seed=choice << 32 | number)[:9]
 
 
 class _ChatWriter:
     """One choice's deltas. A token's entry waits until it is known which field its text is in."""
 
-    def __init__(self, task: ChatTask) -> None:
-        self._task = task
-        self._cutter = task.cutter()
-        self._splitter = ReplySplitter(task.form)
+    def __init__(self, style: ChatStyle) -> None:
+        self._style = style
+        self._cutter = style.cutter()
+        self._splitter = ReplySplitter(style.form)
         self._started = False
         self._waiting: deque[tuple[int, int, Json]] = deque()
         # Byte offsets. A reply is reasoning, then content, then calls, with markers between.
@@ -127,28 +152,28 @@ class _ChatWriter:
         self._content: tuple[int, int] | None = None
 
     def __call__(self, output: Output) -> Json | None:
-        task, ending, first = self._task, output.ending, not self._started
+        style, ending, first = self._style, output.ending, not self._started
         tokens, entries, data = self._cutter.release(output)
         pieces = self._splitter.feed(data)
         if ending is not None:
             pieces = pieces + self._splitter.finish()
-        delta: Json = {"role": "assistant", "content": ""} if first else {}
+        delta: Json = {"content": ""} if first else {}
         for piece in pieces:
             self._add(delta, piece)
 
         logprobs = None
-        if task.alternatives is not None:
+        if style.alternatives is not None:
             shown = entries[:-1] if ending is Ending.EOS else entries
             logprobs = self._logprobs(tokens, shown, ending is not None)
         has_entries = logprobs is not None and any(logprobs.values())
-        if not (delta or ending or has_entries or (tokens and task.returns_ids)):
+        if not (delta or ending or has_entries or (tokens and style.returns_ids)):
             return None
         self._started = True
         reason = FINISH_REASONS[ending]
         if self._splitter.calls and ending in (Ending.EOS, Ending.COMPLETE):
             reason = "tool_calls"
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-        return task.with_extras(choice, output, tokens, first)
+        return style.with_extras(choice, output, tokens, first)
 
     def _add(self, delta: Json, piece: Piece) -> None:
         self._settled = piece.end
@@ -163,7 +188,7 @@ class _ChatWriter:
         calls = delta.setdefault("tool_calls", [])
         if piece.kind == "name":
             function = {"name": piece.text, "arguments": ""}
-            identity = {"id": self._task.call_id(piece.call), "type": "function"}
+            identity = {"id": self._style.call_id(piece.call), "type": "function"}
             calls.append({"index": piece.call, **identity, "function": function})
         elif calls:
             calls[-1]["function"]["arguments"] += piece.text
@@ -173,8 +198,8 @@ class _ChatWriter:
     def _logprobs(self, tokens: Sequence[int], entries: Sequence[Entry], final: bool) -> Json:
         for token, entry in zip(tokens, entries, strict=False):
             start = self._length
-            self._length += len(self._task.model.spellings[token])
-            self._waiting.append((start, self._length, self._task.entry(token, entry)))
+            self._length += len(self._style.model.spellings[token])
+            self._waiting.append((start, self._length, self._style.entry(token, entry)))
         logprobs: Json = {"content": []}
         while self._waiting and (final or self._waiting[0][1] <= self._settled):
             start, end, shown = self._waiting.popleft()
@@ -185,7 +210,7 @@ class _ChatWriter:
         if end == 0:
             return "content"
         if self._content is None:
-            in_call = end > self._reasoning_end and self._task.form.calls is not None
+            in_call = end > self._reasoning_end and self._style.form.calls is not None
             return "tool_calls" if in_call else "reasoning_content"
         first, last = self._content
         if end <= first:

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from logitd._budget.account import Account
 from logitd._jobs.generation import Entry, Output
 from logitd._protocol.requests import CompletionRequest
+from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json
-from logitd._service.generating import FINISH_REASONS, GeneratingTask, Writer
+from logitd._service.choices import FINISH_REASONS, Style, Writer
 from logitd._service.model import Model
-from logitd._service.task import envelope, finite
+from logitd._service.plan import Plan
+from logitd._service.task import finite
 from logitd._steering.constraint import Constraint
 from logitd._text.display import OffsetCounter, joined_text, text_offsets
 
@@ -26,32 +29,32 @@ class _Opening(NamedTuple):
     token_ids: list[int] | None
 
 
-class CompletionTask(GeneratingTask):
-    default_max_tokens = 16
-    prompt_param = "prompt"
-    chunk_kind = "text_completion"
-    request: CompletionRequest
+class CompletionStyle(Style):
+    id_prefix = "cmpl"
+    kind = chunk_kind = "text_completion"
+    entry_bytes = 160
 
-    def __init__(self, model: Model, request: CompletionRequest) -> None:
-        super().__init__(model, request, request.prompt, request.logprobs, echo=request.echo)
-        self.envelope = envelope(model, "cmpl", "text_completion")
-        self._openings: dict[int, _Opening] = {}
+    def __init__(self, model: Model, request: CompletionRequest, account: Account) -> None:
+        def grammar(warnings: Warnings) -> Constraint | None:
+            return model.steering.grammar(request.language)
 
-    def _grammar(self) -> Constraint | None:
-        return self.model.steering.grammar(self.request.language)
+        super().__init__(Plan(model, request, request.prompt, grammar, account))
+        self._model = model
+        self._request = request
+        self._last_opening: tuple[int, _Opening] | None = None
 
-    def _choices(self, outputs: list[tuple[int, Output]]) -> list[Json]:
-        texts = self._bare_texts(outputs)
+    def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
+        texts = self.bare_texts(outputs)
         if texts is None:
-            return [self._choice(prompt, output) for prompt, output in outputs]
+            openings = {prompt: self._opening(prompt) for prompt in dict(outputs)}
+            return [self._choice(openings[prompt], output) for prompt, output in outputs]
         return [
             {"index": 0, "text": text, "logprobs": None, "finish_reason": FINISH_REASONS[o.ending]}
             for text, (_, o) in zip(texts, outputs, strict=True)
         ]
 
-    def _choice(self, prompt: int, output: Output) -> Json:
-        opening = self._openings.get(prompt) or self._opening(prompt)
-        tokens, entries, data = self._released(output)
+    def _choice(self, opening: _Opening, output: Output) -> Json:
+        tokens, entries, data = self.released(output)
         offsets = [opening.characters] * len(tokens)
         if len(entries) > 1:
             offsets = self._offsets(OffsetCounter(opening.characters), tokens)
@@ -60,9 +63,8 @@ class CompletionTask(GeneratingTask):
             _put_first(opening, choice)
         return choice
 
-    def _writer(self, prompt: int) -> Writer:
-        opening = self._openings.get(prompt) or self._opening(prompt)
-        cutter, counter = self.cutter(), OffsetCounter(opening.characters)
+    def writer(self, prompt: int) -> Writer:
+        cutter, counter = self.cutter(), OffsetCounter(self._opening(prompt).characters)
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         started = False
 
@@ -76,13 +78,13 @@ class CompletionTask(GeneratingTask):
             piece = self._piece(output, tokens, entries, text, offsets)
             if not started:
                 started = True
-                _put_first(opening, piece)
+                _put_first(self._opening(prompt), piece)
             return piece
 
         return write
 
     def _offsets(self, counter: OffsetCounter, tokens: Sequence[int]) -> list[int]:
-        spellings = self.model.spellings
+        spellings = self._model.spellings
         return [counter.add(spellings[token]) for token in tokens]
 
     def _piece(
@@ -94,8 +96,8 @@ class CompletionTask(GeneratingTask):
         offsets: list[int],
     ) -> Json:
         logprobs = None
-        if self.alternatives is not None:
-            name = self.model.names.__getitem__
+        if self.plan.alternatives is not None:
+            name = self._model.names.__getitem__
             names, values, tops = [], [], []
             for token, (logprob, _, top_ids, top_logprobs) in zip(tokens, entries, strict=True):
                 top = dict(zip(map(name, top_ids), top_logprobs))  # noqa: B905 - strict is slow
@@ -115,15 +117,18 @@ class CompletionTask(GeneratingTask):
             "logprobs": logprobs,
             "finish_reason": FINISH_REASONS[output.ending],
         }
-        if self.returns_ids:
+        if self._request.return_token_ids:
             piece["token_ids"] = list(tokens)
         if output.score is not None:
             piece["score"] = output.score
         return piece
 
     def _opening(self, prompt: int) -> _Opening:
-        request, tokenizer = self.request, self.model.tokenizer
-        given, ids = request.prompt[prompt], self.prompts[prompt]
+        """Only the last is kept, since those of a thousand echoed prompts are large."""
+        if self._last_opening and self._last_opening[0] == prompt:
+            return self._last_opening[1]
+        request, tokenizer = self._request, self._model.tokenizer
+        given, ids = request.prompt[prompt], self.plan.prompts[prompt]
         text = given if isinstance(given, str) else joined_text(tokenizer, given)
         logprobs = None
         if request.echo and request.logprobs is not None:
@@ -134,12 +139,12 @@ class CompletionTask(GeneratingTask):
             logprobs = self._echoed_logprobs(prompt, offsets)
         token_ids = ids.tolist() if request.return_token_ids else None
         opening = _Opening(text if request.echo else "", logprobs, len(text), token_ids)
-        self._openings[prompt] = opening
+        self._last_opening = (prompt, opening)
         return opening
 
     def _echoed_logprobs(self, prompt: int, offsets: list[int]) -> Json:
-        name = self.model.names.__getitem__
-        names = list(map(name, self.prompts[prompt].tolist()))
+        name = self._model.names.__getitem__
+        names = list(map(name, self.plan.prompts[prompt].tolist()))
         values: list[float | None] = [None]
         tops: list[dict[str, float] | None] = [None]
         if (scores := self.scores.get(prompt)) is not None:

@@ -1,18 +1,19 @@
 """The service that runs a model in this process."""
 
 import json
+import sys
 import threading
 import time
 from collections.abc import Sequence
 
 import xxhash
 
-from logitd._backends.base import Backend
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.select import open_backend
+from logitd._budget.account import Account, Budget
 from logitd._engine.loop import Engine
 from logitd._protocol import requests, validation
-from logitd._protocol.errors import RequestError
+from logitd._protocol.errors import RequestError, queue_full
 from logitd._protocol.limits import EntryBudget
 from logitd._service.base import (
     Call,
@@ -25,9 +26,11 @@ from logitd._service.base import (
     Timing,
 )
 from logitd._service.call import EngineCall, ReadyCall, request_error
-from logitd._service.chat import ChatTask
-from logitd._service.completions import CompletionTask
+from logitd._service.chat import ChatStyle
+from logitd._service.choices import Style
+from logitd._service.completions import CompletionStyle
 from logitd._service.generating import GeneratingTask
+from logitd._service.llm_server import ScoredStyle, as_scoring, with_spaced_parts
 from logitd._service.model import Model
 from logitd._service.options import Options
 from logitd._service.repeats import RepeatWarning
@@ -39,6 +42,9 @@ from logitd._text.chat import ChatTemplate
 from logitd._text.stops import ContentFilter
 from logitd._text.tokenizer import Tokenizer
 from logitd._version import __version__
+
+# For each id: the tokenizer's strings, the text and its JSON.
+_DECODING_BYTES = 100
 
 
 class LocalService(Service):
@@ -59,14 +65,24 @@ class LocalService(Service):
             trust_remote_code=trusted,
         )
         try:
-            digests = [checkpoint.digest, tokenizer.digest, template.digest]
-            self.fingerprint = _fingerprint(digests, backend, content_filter, options)
+            self.identity = _digest(
+                checkpoint.digest,
+                tokenizer.digest,
+                template.digest,
+                options.dtype,
+                content_filter and content_filter.digest,
+                dict(options.chat_defaults),
+                options.score_completions,
+            )
+            versions = (__version__, library_version(), backend.name, backend.numerics)
+            self.fingerprint = "fp_" + _digest(self.identity, *versions)
             self._engine = Engine(
                 backend,
                 cache_memory=options.cache_memory,
                 max_context=options.max_context,
                 draft=options.draft,
                 max_active=options.max_active,
+                fair=options.fair,
             )
         except BaseException:
             backend.close()
@@ -84,28 +100,32 @@ class LocalService(Service):
             content_filter=content_filter,
             steering=Steering(tokenizer, backend.vocab_size, options.limits),
         )
+        self.budget = Budget.of(options.limits.memory_budget, options.threads)
         self._repeats = RepeatWarning()
         self._admitting = threading.Lock()
         self._closed = False
 
-    def submit(self, route: Route, body: object) -> Call[Json]:
+    def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
         timing = Timing(time.perf_counter())
+        # Until its job starts, this one has drawn nothing from the budget, and needs no closing.
+        account = account or self.budget.open(waits=False)
         try:
             if route is Route.TOKENIZE:
-                return ReadyCall(self._tokenize(body), timing)
+                return ReadyCall(self._tokenize(body, account), timing)
             if route is Route.DETOKENIZE:
-                return ReadyCall(self._detokenize(body), timing)
+                return ReadyCall(self._detokenize(body, account), timing)
             self._check_running()
-            if self._engine.queued >= max(1, self.options.limits.max_queue_depth):
-                raise self._queue_full()
-            return self._enqueue(self._task(route, body), timing)
+            depth = self.options.limits.max_queue_depth
+            if self._engine.queued >= max(1, depth):
+                raise queue_full(depth)
+            return self._enqueue(self._task(route, body, account), timing, account)
         except Exception as error:
             raise request_error(error) from None
 
     def score(self, passages: Sequence[Passage], k: int) -> Call[list[PassageScores]]:
         self._check_running()
-        timing = Timing(time.perf_counter())
-        return EngineCall(PassageTask(self._model, passages, k), self._engine, timing)
+        timing, unlimited = Timing(time.perf_counter()), Budget(sys.maxsize).open(waits=False)
+        return EngineCall(PassageTask(self._model, passages, k), self._engine, timing, unlimited)
 
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
         return self._model.document(text, prefix_token)
@@ -131,43 +151,42 @@ class LocalService(Service):
         if (failure := self.failure) is not None:
             raise RequestError(failure, code="unavailable", status=503)
 
-    def _enqueue(self, task: Task[Json], timing: Timing) -> Call[Json]:
+    def _enqueue(self, task: Task[Json], timing: Timing, account: Account) -> Call[Json]:
         """Looks at the queue again, since it may have filled while the request was checked."""
+        if task.streamed:
+            account.take(task.rendering_size(()))
+        depth = self.options.limits.max_queue_depth
         with self._admitting:
-            call = EngineCall(task, self._engine, timing)
-            if self._engine.queued <= self.options.limits.max_queue_depth:
+            call = EngineCall(task, self._engine, timing, account)
+            if self._engine.queued <= depth:
                 return call
         call.cancel()
-        raise self._queue_full()
-
-    def _queue_full(self) -> RequestError:
-        return RequestError(
-            f"The queue is full: {self.options.limits.max_queue_depth:,} requests may wait "
-            "(--max-queue-depth). Try again shortly.",
-            code="queue_full",
-            status=429,
-        )
+        raise queue_full(depth)
 
     def _parse(self, kind: type[validation.Model], body: object) -> validation.Model:
         return requests.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
 
-    def _task(self, route: Route, body: object) -> Task[Json]:
+    def _task(self, route: Route, body: object, account: Account) -> Task[Json]:
         model, options = self._model, self.options
         if route is Route.LOGLIKELIHOOD:
             return LoglikelihoodTask(model, self._parse(requests.LoglikelihoodRequest, body))
-        task: GeneratingTask
+        style: Style
         if route is Route.CHAT:
+            body = with_spaced_parts(body) if options.score_completions else body
             chat = self._parse(requests.ChatRequest, body)
             chat.fall_back_on(options.chat_defaults)
-            task = ChatTask(model, chat)
+            style = ChatStyle(model, chat, account)
+        elif options.score_completions:
+            body = as_scoring(body)
+            style = ScoredStyle(model, self._parse(requests.CompletionRequest, body), account)
         else:
-            body = _as_scoring(body) if options.score_completions else body
-            task = CompletionTask(model, self._parse(requests.CompletionRequest, body))
-        if task.request.seed is not None and task.draws and isinstance(body, dict):
-            self._repeats.note(body, task.prompts)
-        return task
+            style = CompletionStyle(model, self._parse(requests.CompletionRequest, body), account)
+        plan = style.plan
+        if plan.request.seed is not None and plan.draws and isinstance(body, dict):
+            self._repeats.note(body, plan.prompts)
+        return GeneratingTask(style)
 
-    def _tokenize(self, body: object) -> Json:
+    def _tokenize(self, body: object, account: Account) -> Json:
         request = self._parse(requests.TokenizeRequest, body)
         text = self._model.render(request).text if request.prompt is None else request.prompt
         limit = self.options.limits.max_entries
@@ -180,32 +199,13 @@ class LocalService(Service):
             )
         return self._model.tokenized(text, request.add_special_tokens)
 
-    def _detokenize(self, body: object) -> Json:
+    def _detokenize(self, body: object, account: Account) -> Json:
         tokens = self._parse(requests.DetokenizeRequest, body).tokens
         EntryBudget(self.options.limits.max_entries).spend(len(tokens))
         self._model.check_ids(tokens, "tokens")
+        account.take(_DECODING_BYTES * len(tokens))
         return {"prompt": self._model.tokenizer.decode(tokens)}
 
 
-def _as_scoring(body: object) -> object:
-    if not isinstance(body, dict):
-        return body
-    lengths = dict.fromkeys(("max_completion_tokens", "max_new_tokens"))
-    logprobs = 1 if body.get("logprobs") is None else body["logprobs"]
-    return body | lengths | {"echo": True, "max_tokens": 1, "temperature": 0, "logprobs": logprobs}
-
-
-def _fingerprint(
-    digests: list[str], backend: Backend, content_filter: ContentFilter | None, options: Options
-) -> str:
-    facts = [
-        __version__,
-        *digests,
-        backend.name,
-        backend.numerics,
-        library_version(),
-        content_filter and content_filter.digest,
-        dict(options.chat_defaults),
-        options.score_completions,
-    ]
-    return "fp_" + xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+def _digest(*facts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())

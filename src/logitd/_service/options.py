@@ -28,10 +28,13 @@ class Options:
     ignore_unknown_fields: bool = False
     limits: Limits = field(default_factory=Limits)
 
+    fair: bool = True
+    """Requests take turns in a full cache. A batch runner turns it off, as that recomputes."""
+
     # Only `llm-server` sets these.
     served_name: str | None = None
     max_active: int | None = None
     chat_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Values for the fields that a chat body leaves out."""
     score_completions: bool = False
-    """Run every completions body as `echo: true, max_tokens: 1, temperature: 0`."""
+    """Score every completions body, and join text parts, as Apple's server does."""

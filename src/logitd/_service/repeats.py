@@ -22,8 +22,8 @@ class RepeatWarning:
         if self._warned:
             return
         settings = repr([item for item in body.items() if item[0] not in ("prompt", "messages")])
-        for prompt in prompts:
-            key = hash((settings, prompt.tobytes()))
+        # Within one request, a repeated prompt gets samples of its own.
+        for key in {hash((settings, prompt.tobytes())) for prompt in prompts}:
             if self._hashes[key % _REMEMBERED] == key:
                 self._warned = True
                 logging.getLogger("logitd").warning(

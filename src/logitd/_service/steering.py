@@ -4,6 +4,7 @@ import base64
 import threading
 from typing import TYPE_CHECKING
 
+from logitd._budget.account import Account
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._protocol.requests import GenerationRequest, Language
@@ -63,7 +64,7 @@ class Steering:
             return None
         return Transitions(table.states, table.weights, self._vocab_size)
 
-    def program(self, request: GenerationRequest) -> MakeProgram | None:
+    def program(self, request: GenerationRequest, account: Account) -> MakeProgram | None:
         if (width := request.beams) is not None:
             stated = next(
                 (name for name in ("beam_width", "num_beams") if request.gives(name)), "n"
@@ -73,7 +74,8 @@ class Steering:
         if request.sampler_wasm is None:
             return None
         self._check_rows(request.n, "n")
-        return self.sandbox.load(_module(request.sampler_wasm), request.sampler_args or "")
+        module = _module(request.sampler_wasm)
+        return self.sandbox.load(module, request.sampler_args or "", account)
 
     def close(self) -> None:
         if self._sandbox is not None:

@@ -16,6 +16,10 @@ Event = tuple[int, Output | Scores]
 """What a job emitted, after the number of its prompt."""
 Emit = Callable[[int, Output | Scores], None]
 
+CHOICE_ENTRIES = 4
+"""What a choice or a chunk costs to render apart from its tokens, in entries."""
+
+_RENDERED_TIMES = 6
 _IMPOSSIBLE = -9999.0  # As in the OpenAI API.
 
 
@@ -37,8 +41,17 @@ class Task(ABC, Generic[Result]):
     def reply(self, events: Sequence[Event], reused: int) -> Result:
         """Given the events that `chunks` has not seen, once the work has ended."""
 
-    def chunks(self, events: Sequence[Event]) -> list[Json]:
-        return []
+    def sliced_reply(self, events: Sequence[Event], reused: int) -> Result:
+        """As `reply`, but `choices` may be an iterator of lists that are rendered as it is read."""
+        return self.reply(events, reused)
+
+    def rendering_size(self, events: Sequence[Event]) -> int:
+        """About how many bytes `sliced_reply` takes at once, or with no events, one chunk."""
+        return sum([_RENDERED_TIMES * value.size for _, value in events])
+
+    def chunks(self, event: Event) -> Iterator[tuple[Json, int]]:
+        """Each with its number of entries."""
+        return iter(())
 
     def last_chunks(self, reused: int) -> list[Json]:
         return []

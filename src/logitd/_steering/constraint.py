@@ -9,6 +9,10 @@ class Constraint(Protocol):
     """Follows one branch's generated tokens. Failures are raised as `RequestError`."""
 
     @property
+    def size(self) -> int:
+        """About how many bytes one copy takes."""
+
+    @property
     def complete(self) -> bool:
         """The text so far is acceptable as it stands."""
 

@@ -80,6 +80,7 @@ class _Table:
 class Transitions:
     """A `Constraint` that adds the weight from the last token's state to each candidate's."""
 
+    size = 0
     complete = True
     exhausted = False
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from logitd._budget.account import Account, Budget
 from logitd._protocol import requests
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
@@ -54,6 +55,7 @@ class RemoteService(Service):
                 raise LoadError(f"--{flag} cannot be applied to a remote engine. Set it there.")
         self.options = options
         self._upstream = Upstream(options.model, options.max_active)
+        self.budget = Budget.of(options.limits.memory_budget, options.threads)
         self._lock = threading.Lock()
         self._calls: set[RemoteCall[Any]] = set()
         self._prefixes: dict[str | int | None, Document] = {}
@@ -86,7 +88,7 @@ class RemoteService(Service):
             self.fingerprint = f"fp_{hashlib.sha256(identity).hexdigest()[:16]}"
         logger.info("Forwarding to %s. Results are as that engine gives them.", self.options.model)
 
-    def submit(self, route: Route, body: object) -> Call[Json]:
+    def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
         body = outgoing.with_defaults(route, body, self.options)
         ignore_unknown = self.options.ignore_unknown_fields
         request = requests.parse(_REQUESTS[route], body, ignore_unknown=ignore_unknown)

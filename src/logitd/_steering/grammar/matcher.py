@@ -37,6 +37,8 @@ class GrammarConstraint:
     not take back.
     """
 
+    size = 256 << 10
+
     def __init__(self, matcher: "LLMatcher", vocabulary: Vocabulary, param: str) -> None:
         self.param = param
         self._matcher = matcher

@@ -1,5 +1,6 @@
 """One running module: its calls, its fuel, and checked access to its memory."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -7,7 +8,8 @@ from typing import NamedTuple, TypeVar, cast
 
 import wasmtime
 
-from logitd._protocol.limits import Limits
+from logitd._budget.account import Account
+from logitd._protocol.limits import MIB, Limits
 from logitd._steering.program import ProgramError
 from logitd._steering.wasm.call import bind
 from logitd._steering.wasm.layout import ALLOC_EXPORT, STEP_EXPORT
@@ -15,6 +17,10 @@ from logitd._steering.wasm.layout import ALLOC_EXPORT, STEP_EXPORT
 STEPS_OF_FUEL = 200
 MAX_INSTANCES = 16
 MAX_TABLE_ELEMENTS = 65_536
+# An instance's stack, table and thread.
+_OVERHEAD = MIB
+# Some milliseconds' worth.
+_SLOW_FUEL = 10_000_000
 _MAX_FRAMES = 16
 _MAX_MESSAGE = 300
 
@@ -31,10 +37,13 @@ class Compiled(NamedTuple):
 class Allowance:
     """What the instances of one request may use between them."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, account: Account, slow_calls: threading.Semaphore) -> None:
         self.limits = limits
+        self.account = account
+        self.slow_calls = slow_calls
+        """Shared by all requests."""
         self.places = threading.Semaphore(MAX_INSTANCES)
-        """Bounds the request's memory. Its other prompts wait for a place."""
+        """Bounds the request's threads. Its other prompts wait for a place."""
         self._lock = threading.Lock()
         self._fuel = 0
         self._output = 0
@@ -63,6 +72,9 @@ class Guest:
 
     def __init__(self, module: Compiled, allowance: Allowance) -> None:
         allowance.places.acquire()
+        self._part = allowance.account.part()
+        self._memory: wasmtime.Memory | None = None
+        self._is_slow = False
         self._module = module.code
         self._allowance = allowance
         self._limits = allowance.limits
@@ -104,6 +116,7 @@ class Guest:
     def view(self, address: int, size: int, what: str) -> memoryview:
         """Valid until `close`, as a memory neither moves nor shrinks."""
         if size and address + size > len(self.memory):
+            assert self._memory
             whole = self._memory.get_buffer_ptr(self._store)
             self.memory = memoryview(whole).cast("B") if len(whole) else self.memory
             if address + size > len(self.memory):
@@ -116,9 +129,19 @@ class Guest:
     def close(self) -> None:
         self.memory = memoryview(b"")
         self._store.close()
+        self._part.close()
         self._allowance.places.release()
 
     def _run(self, call: Callable[[], Result]) -> Result:
+        """Nothing tells us when a memory grows, so a call holds room for the most that it may."""
+        with self._allowance.slow_calls if self._is_slow else contextlib.nullcontext():
+            self._part.resize(min(self._limits.max_sampler_memory + _OVERHEAD, self._part.most))
+            returned = self._call(call)
+            if self._memory:
+                self._part.resize(self._memory.data_len(self._store) + _OVERHEAD)
+        return returned
+
+    def _call(self, call: Callable[[], Result]) -> Result:
         fuel = self._limits.max_sampler_fuel
         self._store.set_fuel(fuel)
         try:
@@ -130,7 +153,9 @@ class Guest:
                 f"could not run: {describe(error)}. It may have {self._limits.max_sampler_memory:,}"
                 f" bytes of memory (--max-sampler-memory) and one table of {MAX_TABLE_ELEMENTS:,}"
             ) from None
-        self._allowance.burn(fuel - self._store.get_fuel())
+        spent = fuel - self._store.get_fuel()
+        self._is_slow = spent > _SLOW_FUEL
+        self._allowance.burn(spent)
         return returned
 
     def _cause(self, trap: wasmtime.Trap) -> str:

@@ -6,10 +6,12 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextvars import ContextVar
 
 import wasmtime
 
+from logitd._budget.account import Account
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._steering.program import MakeProgram, sampler_error
@@ -20,6 +22,8 @@ from logitd._text.tokenizer import Tokenizer
 
 CACHED_MODULES = 32
 MAX_EXPORTS = 1_000
+# Bytes that compiling a module takes for each of its own.
+_COMPILING_TIMES = 100
 
 _SETTINGS = {
     "consume_fuel": True,
@@ -60,17 +64,20 @@ class Sandbox:
         self._vocabulary = Vocabulary.pack(tokenizer.token_bytes, vocab_size)
         self._limits = limits
         self._engine = wasmtime.Engine(_config())
-        self._modules: OrderedDict[bytes, wasmtime.Module] = OrderedDict()
+        self._modules: OrderedDict[bytes, Future[wasmtime.Module]] = OrderedDict()
+        # A call needs room for all that it may grow to. Slow calls leave room for one quick one.
+        calls = limits.memory_budget * 3 // 4 // limits.max_sampler_memory
+        self._slow_calls = threading.Semaphore(max(1, calls - 1))
         self._lock = threading.Lock()
 
-    def load(self, module: bytes, args: str) -> MakeProgram:
+    def load(self, module: bytes, args: str, account: Account) -> MakeProgram:
         """Prepare one request's programs, which share its fuel."""
         try:
             encoded = args.encode()
         except UnicodeEncodeError:
             raise RequestError("sampler_args is not valid Unicode.", "sampler_args") from None
-        allowance = Allowance(self._limits)
-        compiled = Compiled(self._engine, self._module(module))
+        allowance = Allowance(self._limits, account, self._slow_calls)
+        compiled = Compiled(self._engine, self._module(module, account))
         return functools.partial(
             WasmProgram, compiled, self._vocabulary, encoded, allowance, _watcher.get()
         )
@@ -79,25 +86,31 @@ class Sandbox:
         with self._lock:
             self._modules.clear()
 
-    def _module(self, binary: bytes) -> wasmtime.Module:
-        key = hashlib.sha256(binary).digest()
-        with self._lock:
-            module = self._modules.get(key)
-        # Outside the lock, so that a slow compilation holds up no other request.
-        module = module or self._compile(binary)
-        with self._lock:
-            self._modules[key] = module
-            self._modules.move_to_end(key)
-            if len(self._modules) > CACHED_MODULES:
-                self._modules.popitem(last=False)
-        return module
-
-    def _compile(self, binary: bytes) -> wasmtime.Module:
+    def _module(self, binary: bytes, account: Account) -> wasmtime.Module:
         if len(binary) > self._limits.max_sampler_size:
             raise _refusal(
                 f"is {len(binary):,} bytes, and the limit is {self._limits.max_sampler_size:,} "
                 "(--max-sampler-size)"
             )
+        key = hashlib.sha256(binary).digest()
+        with account.borrowing(0 if key in self._modules else _COMPILING_TIMES * len(binary)):
+            mine = Future[wasmtime.Module]()
+            with self._lock:
+                module = self._modules.setdefault(key, mine)
+                self._modules.move_to_end(key)
+                if len(self._modules) > CACHED_MODULES:
+                    self._modules.popitem(last=False)
+            # Outside the lock, so that a slow compilation holds up only those who want its module.
+            if module is mine:
+                try:
+                    mine.set_result(self._compile(binary))
+                except BaseException as error:
+                    with self._lock:
+                        self._modules.pop(key, None)
+                    mine.set_exception(error)
+            return module.result()
+
+    def _compile(self, binary: bytes) -> wasmtime.Module:
         # wasmtime would parse anything else as the text format.
         if not binary.startswith(b"\0asm"):
             raise _refusal("is not binary WebAssembly. Make one with `logitd sampler build FILE.c`")

@@ -1,0 +1,65 @@
+"""The order in which jobs get the cache's room, and a place among those that run."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from logitd._engine.job import Job, Want
+
+# A job that is overtaken may have to compute its tokens again. This bounds that share of the work.
+_ROWS_PER_OVERTAKING_TOKEN = 4
+_CHEAPEST_OVERTAKING = 16
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A job in the engine."""
+
+    job: Job
+    future: Future[None]
+    turn: float = 0
+    """Jobs are served in order of this when a batch cannot hold a share for each."""
+    served: bool = False
+    answered: bool = False
+    """Since it took its place in the line. Until then, nothing overtakes it at the front."""
+    overtook: bool = False
+    """It has moved up, and is yet to pay for the tokens that this may evict."""
+    thinking: float = 0.0
+    """Seconds that its last answers took."""
+    error: BaseException | None = None
+
+    # For the next batch only.
+    wants: list[Want] = field(default_factory=list)
+    rows: int = 0
+    decoding: bool = False
+
+
+class Line:
+    """First come, first served, except that a job which is left out may overtake.
+
+    It goes ahead of the jobs that have had an answer, so whoever is first always gets one.
+    """
+
+    def __init__(self, most_credit: int) -> None:
+        self.tickets: list[Ticket] = []
+        self._most_credit = self._credit = most_credit * _ROWS_PER_OVERTAKING_TOKEN
+
+    def earn(self, rows: int) -> None:
+        self._credit = min(self._credit + rows, self._most_credit)
+
+    def charge(self, ticket: Ticket, missing: int) -> None:
+        ticket.overtook = False
+        self._credit -= _ROWS_PER_OVERTAKING_TOKEN * max(0, missing - _CHEAPEST_OVERTAKING)
+
+    def let_one_overtake(self, left_out: list[Ticket]) -> None:
+        """A job that has never run goes first, and then the one that has waited longest."""
+        tickets = self.tickets
+        front = next((place for place, ticket in enumerate(tickets) if ticket.answered), None)
+        if self._credit <= 0 or front is None:
+            return
+        ahead = set(tickets[:front])
+        if behind := [ticket for ticket in left_out if ticket not in ahead]:
+            ticket = min(behind, key=lambda ticket: (ticket.served, ticket.turn))
+            tickets.remove(ticket)
+            tickets.insert(front, ticket)
+            ticket.answered, ticket.overtook = False, True
+            self._credit -= _ROWS_PER_OVERTAKING_TOKEN * _CHEAPEST_OVERTAKING

@@ -1,0 +1,237 @@
+"""What completions and chat share: a request checked against the model, and its jobs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from logitd._arrays import Ids
+from logitd._budget.account import Account
+from logitd._engine.job import Job
+from logitd._jobs.generation import Ending, Generation, Output
+from logitd._jobs.group import prefix_order
+from logitd._jobs.sample import SampleJob
+from logitd._jobs.score import ScoreJob
+from logitd._jobs.search import SearchJob
+from logitd._protocol.errors import RequestError
+from logitd._protocol.fields import TextOrIds
+from logitd._protocol.limits import EntryBudget, Limits
+from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from logitd._protocol.warnings import Warnings
+from logitd._protocol.wire import dumps
+from logitd._sampling.settings import Adjustments, Shaping
+from logitd._service.base import Json
+from logitd._service.model import Model
+from logitd._service.task import Emit
+from logitd._steering.constraint import Constraint
+from logitd._text.stops import Stops
+
+_COMPLETION_TOKENS = 16
+_CHAT_TOKENS = 4096
+_MANY_PROMPTS = 64
+# Bytes that compiling a grammar takes for each of its own.
+_COMPILING_TIMES = 200
+_SEED_BITS = 53  # JavaScript clients can send back no more than this unchanged.
+
+
+class Plan:
+    """The constructor raises `RequestError`. It compiles the `grammar` after the cheap checks."""
+
+    def __init__(
+        self,
+        model: Model,
+        request: CompletionRequest | ChatRequest,
+        prompts: Sequence[TextOrIds],
+        grammar: Callable[[Warnings], Constraint | None],
+        account: Account,
+    ) -> None:
+        self.model = model
+        self.request = request
+        self.warnings = Warnings()
+        self.alternatives = request.alternatives
+        self.echo = isinstance(request, CompletionRequest) and request.echo
+        is_chat = isinstance(request, ChatRequest)
+        self._param = "messages" if is_chat else "prompt"
+        stated = self._length_field = request.length_field
+        length = getattr(request, stated) if stated else request.max_tokens
+        default = _CHAT_TOKENS if is_chat else _COMPLETION_TOKENS
+        self._max_tokens: int = default if length is None else length
+
+        self._entries = EntryBudget(model.limits.max_entries)
+        self._counts_up_front = stated is not None and not request.aggregate
+        self.prompts = self._checked_prompts(prompts, account)
+        self.prefix_field = model.prefix_field(prompts, request)
+        if request.logit_bias:
+            model.check_ids(list(request.logit_bias), "logit_bias")
+        with account.borrowing(_compiling_size(request, model.limits)):
+            constraints = (grammar(self.warnings), model.steering.transitions(request))
+        self._constraints = tuple(c for c in constraints if c is not None)
+        self._make_program = model.steering.program(request, account)
+        self.stops = None
+        if request.stop or model.content_filter:
+            self.stops = Stops(request.stop, model.content_filter)
+        self.seed = request.seed if self._max_tokens else None
+        if self.seed is None and self.draws:
+            self.seed = model.chance.getrandbits(_SEED_BITS)
+        self._notes: dict[int, tuple[str, str | None]] = {}
+
+    @property
+    def draws(self) -> bool:
+        """Whether the seed can matter."""
+        request = self.request
+        if not self._max_tokens or request.beams is not None:
+            return False
+        return request.sampler_wasm is not None or not _shaping(request).greedy
+
+    @property
+    def searches(self) -> bool:
+        return self._make_program is not None
+
+    @property
+    def width(self) -> int:
+        """Entries for each token."""
+        return 1 + (self.alternatives or 0)
+
+    def prompt_entries(self, tokens: int) -> int:
+        """What each choice repeats of a prompt that has so many tokens."""
+        if self.echo:
+            return tokens * self.width
+        return tokens if self.request.return_token_ids else 0
+
+    def is_scored(self, prompt: int) -> bool:
+        return self.echo and self.alternatives is not None and len(self.prompts[prompt]) > 1
+
+    def sampler_fields(self) -> Json:
+        """What the request's program wrote, once the jobs have ended."""
+        if not self._notes:
+            return {}
+        logs, results = zip(*map(self._notes.__getitem__, range(len(self.prompts))), strict=True)
+        if len(logs) == 1:
+            return {"sampler_logs": logs[0], "sampler_result": results[0]}
+        return {"sampler_logs": list(logs), "sampler_result": list(results)}
+
+    def jobs(self, emit: Emit, on_first_token: Callable[[], None]) -> Iterator[Job]:
+        request, prompts = self.request, self.prompts
+        previous, repeat = b"", 0
+        for index in prefix_order(prompts) if len(prompts) > 1 else (0,):
+            prompt, emit_one = prompts[index], partial(emit, index)
+            # Equal prompts are neighbours in this order, and keep their order in the request.
+            previous, repeat = prompt.tobytes(), repeat + 1 if prompt.tobytes() == previous else 0
+            if self.is_scored(index):
+                yield ScoreJob(prompt, 1, self.alternatives or 0, emit_one)
+            emit_output: Callable[[Output], None] = emit_one
+            if request.aggregate and (entries := self.prompt_entries(len(prompt))):
+                emit_output = partial(self._charge_and_emit, entries, emit_one)
+            if not self._max_tokens:
+                every = range(request.n) if request.aggregate else np.arange(request.n, dtype="i4")
+                emit_output(Output(every, (), (), Ending.LENGTH))
+                continue
+            generation = self._generation(index, repeat, emit_output, on_first_token)
+            if self._make_program is None:
+                yield SampleJob(generation)
+            else:
+                keep = partial(self._notes.__setitem__, index) if request.sampler_wasm else None
+                yield SearchJob(generation, self._make_program, self.model.limits, keep)
+
+    def _checked_prompts(self, given: Sequence[TextOrIds], account: Account) -> list[Ids]:
+        """Makes the cheap checks on all prompts first, so that a refusal comes quickly."""
+        model, request, param = self.model, self.request, self._param
+        model.check_prompt_count(len(given), param)
+        if (self.alternatives or 0) > model.vocab_size:
+            name = "logprobs" if param == "prompt" else "top_logprobs"
+            raise RequestError(
+                f"`{name}` is {self.alternatives}, and the model has {model.vocab_size} tokens.",
+                name,
+            )
+        model.refuse_huge(given, param)
+        copies = 0 if request.aggregate else request.n
+        generated = self._max_tokens * self.width if self._length_field else 0
+        least = copies * len(given) * (generated or (self.width if self._max_tokens else 1))
+        EntryBudget(model.limits.max_entries).spend(least)
+        if len(given) > _MANY_PROMPTS:
+            longest = model.prompt_ids(max(given, key=len), request, param, self.warnings)
+            self._check_room(len(longest))
+
+        prompts = []
+        for prompt in given:
+            ids = model.prompt_ids(prompt, request, param, self.warnings)
+            self._check_room(len(ids))
+            self._entries.spend(copies * (generated + self.prompt_entries(len(ids))))
+            # With its key in the order of the jobs.
+            account.take(256 + 2 * ids.nbytes)
+            prompts.append(ids)
+        return prompts
+
+    def _check_room(self, prompt_tokens: int) -> None:
+        name = self._length_field
+        # The last token is never fed back, so it needs no place in the context.
+        if name and prompt_tokens + self._max_tokens > self.model.max_context + 1:
+            raise self.model.too_long(
+                f"The prompt has {prompt_tokens} tokens and `{name}` is {self._max_tokens}, which "
+                f"makes {prompt_tokens + self._max_tokens}",
+                name,
+            )
+
+    def _charge_and_emit(
+        self, entries: int, emit: Callable[[Output], None], output: Output
+    ) -> None:
+        self._entries.spend(entries)
+        emit(output)
+
+    def _generation(
+        self,
+        index: int,
+        repeat: int,
+        emit: Callable[[Output], None],
+        on_first_token: Callable[[], None],
+    ) -> Generation:
+        request, prompt = self.request, self.prompts[index]
+        return Generation(
+            prompt=prompt,
+            prompt_scored=self.is_scored(index),
+            n=request.n,
+            seed=self.seed or 0,
+            repeat=repeat,
+            max_tokens=min(self._max_tokens, self.model.max_context + 1 - len(prompt)),
+            adjustments=_adjustments(request),
+            shaping=_shaping(request),
+            constraints=self._constraints,
+            tokenizer=self.model.tokenizer,
+            stops=self.stops,
+            ignore_eos=request.ignore_eos,
+            logprobs=self.alternatives,
+            processed_logprobs=request.logprobs_mode == "processed",
+            stream=request.stream,
+            aggregate=request.aggregate,
+            budget=None if self._counts_up_front else self._entries,
+            on_first_token=on_first_token,
+            emit=emit,
+        )
+
+
+def _compiling_size(request: GenerationRequest, limits: Limits) -> int:
+    sources = [language.source] if (language := request.language) else []
+    if isinstance(request, ChatRequest):
+        sources += [tool.function.parameters for tool in request.tools or ()]
+    return _COMPILING_TIMES * min(len(dumps(sources)), limits.max_grammar_size) if sources else 0
+
+
+def _adjustments(request: GenerationRequest) -> Adjustments:
+    return Adjustments(
+        logit_bias=request.logit_bias or {},
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty,
+    )
+
+
+def _shaping(request: GenerationRequest) -> Shaping:
+    if request.beams is not None:
+        return Shaping()
+    return Shaping(
+        temperature=request.temperature,
+        top_k=max(request.top_k, 0),
+        top_p=request.top_p,
+        min_p=request.min_p,
+        temperature_first=request.temperature_first,
+    )
