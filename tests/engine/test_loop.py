@@ -75,9 +75,13 @@ def test_each_distinct_token_is_computed_once_even_in_a_small_cache(tiny_model, 
     with running_engine(tiny_model, backend=backend, slots=slots) as engine:
         score(engine, [paths[index] for index in prefix_order(paths)])
         stats = engine.stats()
-    assert stats["tokens_computed"] == sum(head_rows) == len(distinct)
+        # No node is still held, so a path as long as the cache can take its place.
+        length = min(slots, engine.max_context)
+        score(engine, [random_ids(length + 1, 99)])
+        assert engine.stats()["tokens_computed"] == stats["tokens_computed"] + length
+    assert stats["tokens_computed"] == sum(head_rows) - length == len(distinct)
     assert stats["tokens_reused"] == sum(len(path) - 1 for path in paths) - len(distinct)
-    assert (stats["cache_pinned"], stats["active"]) == (0, 0)
+    assert stats["active"] == 0
 
 
 def test_the_head_runs_only_where_a_logprob_is_wanted(tiny_model):

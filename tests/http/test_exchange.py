@@ -3,7 +3,10 @@
 import asyncio
 from types import SimpleNamespace
 
-from logitd._http.exchange import Desk, Exchange
+from logitd._budget.account import Budget
+from logitd._http.exchange import Exchange
+from logitd._http.settings import ServerSettings
+from logitd._http.state import ServerState
 from logitd._service.base import Route, Timing
 from logitd._service.options import Options
 
@@ -37,7 +40,7 @@ class StallingCall:
 
 def test_a_gathered_token_is_sent_even_if_no_other_follows():
     call, written = StallingCall(), []
-    service = SimpleNamespace(options=Options(), submit=lambda route, body: call)
+    service = SimpleNamespace(options=Options(), budget=Budget(10**9), submit=lambda *_: call)
 
     async def send(message):
         if "body" in message:
@@ -47,7 +50,7 @@ def test_a_gathered_token_is_sent_even_if_no_other_follows():
     async def run():
         messages = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": b"{}"})
-        exchange = Exchange(Desk(service), Route.COMPLETIONS)
+        exchange = Exchange(ServerState(service, ServerSettings()), Route.COMPLETIONS)
         await asyncio.wait_for(exchange({"type": "http", "headers": []}, messages.get, send), 30)
 
     asyncio.run(run())

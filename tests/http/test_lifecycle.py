@@ -40,8 +40,9 @@ def test_a_client_that_leaves_stops_costing_work(roomy, stream):
     start = stats(roomy)["tokens_computed"]
     with open_request(roomy.url, ENDLESS | {"stream": stream}):
         wait_for(lambda: stats(roomy)["tokens_computed"] > start + 10)
+        assert stats(roomy)["request_memory_used"] > 0
     wait_for_load(roomy, 0)
-    wait_for(lambda: stats(roomy)["cache_pinned"] == 0)
+    wait_for(lambda: stats(roomy)["request_memory_used"] == 0)
     assert stats(roomy)["tokens_computed"] - start < ENDLESS["max_tokens"]
     assert "Traceback" not in roomy.log
 
@@ -63,9 +64,10 @@ def test_waiting_requests_hold_no_threads_and_block_nobody(roomy):
     process = psutil.Process(roomy.process.pid)
     threads = process.num_threads()
     with ExitStack() as stack:
-        for _ in range(48):
-            stack.enter_context(open_request(roomy.url, ENDLESS))
-        wait_for_load(roomy, 48)
+        for count in range(8, 49, 8):
+            for _ in range(8):
+                stack.enter_context(open_request(roomy.url, ENDLESS))
+            wait_for(lambda n=count: (now := stats(roomy))["active"] - now["preparing"] == n)
         assert process.num_threads() <= threads + 16
         assert post(roomy, SHORT).json()["choices"] == alone
     wait_for_load(roomy, 0)

@@ -15,6 +15,7 @@ FLAGS = [word for name in SAMPLING for word in (f"--{name}".replace("_", "-"), S
 def apple(long_model):
     flags = ["--server-model-name", "named", "--concurrent-requests", 1, "--max-queue-depth", 1]
     flags += ["--variant", "coreai-sequential", "--clear-coreai-cache", "--no-thinking", *FLAGS]
+    flags += ["--chunk-size", 128, "--chunk-threshold", 1024]
     with server_process(long_model, *flags, command=LLM_SERVER) as server:
         yield server
 
@@ -31,13 +32,19 @@ def test_every_completion_is_scored(apple, client):
     body = {"prompt": [5, 6, 7], "max_tokens": 50, "echo": False}
     choices = httpx.post(f"{apple.url}/v1/completions", json=body).json()["choices"]
     body |= {"max_tokens": 1, "echo": True, "temperature": 0, "logprobs": 1}
-    assert choices == client.post("/v1/completions", json=body).json()["choices"]
+    (ours,) = client.post("/v1/completions", json=body).json()["choices"]
+    assert choices == [ours | {"finish_reason": "stop"}]
     assert len(choices[0]["logprobs"]["token_logprobs"]) == 4
 
 
 def test_idle_flags_get_a_note(apple):
     notes = [line for line in apple.log.splitlines() if "does nothing" in line]
-    assert [note.split()[1] for note in notes] == ["--variant", "--clear-coreai-cache"]
+    assert [note.split()[1] for note in notes] == [
+        "--variant",
+        "--chunk-size",
+        "--chunk-threshold",
+        "--clear-coreai-cache",
+    ]
 
 
 def test_a_full_queue_is_a_429_until_there_is_room(apple):
@@ -78,6 +85,7 @@ def test_a_replay_overwrites_and_exits_0_despite_failed_lines(tiny_model, client
     assert first["choices"][0]["message"] == expected["message"]
     assert bad["status"] == 400
     assert len(scored["choices"][0]["logprobs"]["tokens"]) == 4
+    assert (scored["completion_tokens"], scored["choices"][0]["finish_reason"]) == (0, "stop")
 
 
 @pytest.mark.parametrize(

@@ -109,3 +109,17 @@ def test_errors_arrive_as_the_clients_exceptions(sync):
     with pytest.raises(openai.BadRequestError) as caught:
         sync.completions.create(**COMPLETION | {"max_tokens": 10_000})
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_the_stream_helper_adds_up_several_choices_with_logprobs(sync):
+    body = CHAT | {"n": 3}
+    with sync.chat.completions.stream(**body) as stream:
+        chunks = [event.chunk for event in stream if event.type == "chunk"]
+        choices = stream.current_completion_snapshot.choices
+    for choice, whole in zip(choices, sync.chat.completions.create(**body).choices, strict=True):
+        assert choice.message.content == whole.message.content
+        assert choice.logprobs.content == whole.logprobs.content
+    firsts = {}
+    for chunk in chunks:
+        firsts.setdefault(chunk.choices[0].index, chunk.choices[0].delta.to_dict())
+    assert list(firsts.items()) == [(index, {"role": "assistant"}) for index in range(3)]

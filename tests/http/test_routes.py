@@ -56,6 +56,29 @@ def test_a_huge_reply_comes_in_pieces_and_is_whole(client, lm):
     assert reply.keys() == expected.keys()
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/chat/completions",
+        "/v1/chat/completions/",
+        "/v1/v1/chat/completions",
+        "/v1//chat/completions",
+        "/openai/v1/chat/completions",
+        "/openai/deployments/mine/chat/completions?api-version=2024-10-21",
+    ],
+)
+def test_a_route_is_served_in_its_usual_spellings(client, path):
+    body = {"messages": HELLO, "seed": 1, "max_tokens": 2}
+    expected = client.post("/v1/chat/completions", json=body).json()["choices"]
+    assert client.post(path, json=body).json()["choices"] == expected
+
+
+def test_the_other_routes_have_those_spellings_too(client):
+    assert client.get("/models").json() == client.get("/v1/models").json()
+    assert client.post("/v1/tokenize", json={"prompt": "a"}).json()["count"] == 1
+    assert client.post("/v1/", json={"prompt": "a"}).json()["object"] == "text_completion"
+
+
 def test_tokenize_and_detokenize_are_inverses(client):
     tokens = client.post("/tokenize", json={"prompt": "The sea, né 🙂"}).json()["tokens"]
     assert client.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == "The sea, né 🙂"
@@ -104,7 +127,7 @@ def test_stats_and_metrics_count_the_work(client):
 
 @pytest.mark.parametrize(
     "path",
-    ["/tokenizer_info", "/docs", "/v1/completions/", "/static/none", "/static/%2e%2e/app.py"],
+    ["/tokenizer_info", "/docs", "/v2/completions", "/static/none", "/static/%2e%2e/app.py"],
 )
 def test_an_unknown_route_is_a_404(client, path):
     assert error_of(client.get(path), 404)["code"] == "not_found"

@@ -8,7 +8,7 @@ from logitd._jobs.drafts import look_up
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import EntryBudget
 from logitd._sampling.settings import Adjustments, Shaping
-from tests.support.engine import ids, random_ids, running_engine, sample, score
+from tests.support.engine import ids, random_ids, running_engine, sample, score, start_sampling
 
 PROMPT = [5, 6, 7, 5, 6, 7, 5, 6]
 # Few likely tokens make text that repeats itself, and so drafts that hold and drafts that fail.
@@ -79,12 +79,12 @@ def test_entries_are_counted_exactly_as_they_are_produced(tiny_model, aggregate)
     with running_engine(tiny_model) as engine:
 
         def run(limit):
-            budget = EntryBudget(limit)
-            return sample(
-                engine, tiny_model, PROMPT, shaping=Shaping(0.3), budget=budget, **settings
-            )
+            given = {"shaping": Shaping(0.3), "budget": EntryBudget(limit)}
+            future, outputs = start_sampling(engine, tiny_model, PROMPT, **given, **settings)
+            future.result()
+            return outputs
 
-        sequences = [tokens for tokens, _ in run(10**9)]
+        sequences = [output.tokens for output in run(10**9) for _ in output.choices]
         entries = 3 * sum(map(len, set(sequences) if aggregate else sequences))
         run(entries)
         with pytest.raises(RequestError, match="max-entries"):

@@ -69,6 +69,27 @@ def test_a_bad_completion_field_is_named(fields, param):
 
 
 @pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        *((name, "") for name in ("min_tokens", "min_new_tokens", "entropy", "best_of", "top_a")),
+        ("temprature", " Did you mean `temperature`?"),
+        ("maxTokens", " Did you mean `max_tokens`?"),
+        ("stpo", " Did you mean `stop`?"),
+        ("repeat_penalty", " Use `repetition_penalty`."),
+        ("max_output_tokens", " Use `max_tokens`."),
+    ],
+)
+def test_a_hint_is_only_for_a_near_spelling_or_a_synonym(name, hint):
+    error = refusal(ChatRequest, {"messages": [USER], name: 1})
+    assert error.message == f"Unknown field `{name}`.{hint}"
+
+
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+@pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"messages": []}, "messages"),
@@ -84,7 +105,10 @@ def test_a_bad_completion_field_is_named(fields, param):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": TOOLS[0] | {"function": {"name": "g"}}}, "tool_choice"),
         ({"tools": TOOLS * 2}, "tools"),
-        ({"tools": TOOLS, "regex": "a"}, "tools"),
+        ({"tools": TOOLS, "tool_choice": allowing("auto", "g")}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": allowing("required")}, "tool_choice"),
+        ({"messages": [USER | {"reasoning": "a", "reasoning_content": "b"}]}, "messages[0]"),
+        ({"messages": [USER | {"images": [{}]}]}, "messages[0].images"),
     ],
 )
 def test_a_bad_chat_field_is_named(fields, param):

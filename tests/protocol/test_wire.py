@@ -1,10 +1,11 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitd._protocol import wire
+from logitd._protocol import outline, wire
 from logitd._protocol.errors import RequestError
 from logitd._protocol.streams import fold
 
@@ -67,3 +68,37 @@ def test_fold_joins_interleaved_choices_and_calls_without_changing_the_chunks():
         ],
     }
     assert json.dumps(chunks) == before
+
+
+def test_no_line_end_of_unicode_is_written_raw():
+    value = {"text": "".join(map(chr, range(0x3000)))}
+    (line,) = wire.dumps(value).decode().splitlines()
+    assert json.loads(line) == value
+
+
+@pytest.mark.parametrize(
+    "item",
+    [[], {}, {"a": 1.5}, 70_000, "ab", "x" * 500 + "😀", '\\", [{', [[["é"]]]],
+    ids=lambda item: repr(item)[:9],
+)
+@pytest.mark.parametrize("ascii_only", [False, True])
+def test_an_outline_bounds_the_parsed_size(item, ascii_only, monkeypatch):
+    monkeypatch.setattr(outline, "_STEP", 1009)
+    data = json.dumps([item] * 3000, ensure_ascii=ascii_only).encode()
+    estimate = outline.Outline.of(data).parsed_size
+    tracemalloc.start()
+    value = wire.loads(data, depth_checked=True)
+    taken = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(value) == 3000
+    assert taken <= estimate < 6 * taken
+
+
+@given(st.lists(st.lists(st.integers(0, 9), max_size=3), max_size=4), st.booleans(), st.booleans())
+def test_pieces_join_to_the_reply(slices, before, after):
+    def reply(choices):
+        return ({"id": 1} if before else {}) | {"choices": choices} | ({"n": 2} if after else {})
+
+    pieces, last = zip(*wire.in_pieces(reply(iter(slices))), strict=True)
+    assert b"".join(pieces) == wire.dumps(reply([item for some in slices for item in some]))
+    assert last == (False,) * (len(last) - 1) + (True,)

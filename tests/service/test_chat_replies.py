@@ -4,13 +4,14 @@ import itertools
 import json
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from logitd._jobs.generation import Ending, Entry, Output
 from logitd._protocol.requests import ChatRequest, parse
-from logitd._protocol.streams import fold
-from logitd._service.chat import ChatTask
+from logitd._service.chat import ChatStyle
+from logitd._service.generating import GeneratingTask
 from tests.service.helpers import HELLO
 from tests.support.tiny import EOS
 
@@ -27,7 +28,8 @@ def output(tokens, ending):
 
 def task(service, **fields):
     body = {"messages": HELLO, "tools": TOOLS, "top_logprobs": 1, **fields}
-    return ChatTask(service._model, parse(ChatRequest, body))
+    account = service.budget.open(waits=False)
+    return GeneratingTask(ChatStyle(service._model, parse(ChatRequest, body), account))
 
 
 def test_a_reply_is_split_into_reasoning_content_and_calls(service, encode):
@@ -61,7 +63,7 @@ def test_the_split_does_not_depend_on_how_tokens_arrive(service, encode, parts, 
     events = [output(tokens[start:end], None) for start, end in itertools.pairwise(cuts)]
     events.append(output(tokens[cuts[-1] :], Ending.LENGTH))
     whole = task(service, tools=tools).reply([output(tokens, Ending.LENGTH)], 0)["choices"]
-    assert fold(task(service, tools=tools, stream=True).chunks(events))["choices"] == whole
+    assert task(service, tools=tools, stream=True).reply(events, 0)["choices"] == whole
     assert sum(map(len, whole[0]["logprobs"].values())) == len(tokens)
 
 
@@ -73,3 +75,31 @@ def test_a_required_call_can_go_back_into_the_history(lm):
     assert json.loads(call.function.arguments)["at"] in (6, 18)
     history = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "high"}]
     assert lm.chat(messages=history, max_tokens=1).choices[0].message.tool_calls is None
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_choice_has_call_ids_of_its_own(lm, stream):
+    body = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required", "temperature": 0}
+    body |= {"parallel_tool_calls": False}
+    ids = [c.message.tool_calls[0].id for c in lm.chat(**body, n=3, stream=stream).choices]
+    assert len(set(ids)) == 3
+    assert ids[:2] == [choice.message.tool_calls[0].id for choice in lm.chat(**body, n=2).choices]
+
+
+def test_a_history_is_taken_as_other_clients_write_it():
+    def written(**turn):
+        messages = [*HELLO, {"role": "assistant", "content": "Yes", **turn}]
+        return parse(ChatRequest, {"messages": messages}).messages[1]
+
+    turn = written(reasoning="calm", provider_specific_fields={"refusal": None}, images=[])
+    assert turn.reasoning_content == "calm"
+
+
+def test_verbosity_is_accepted_and_said_to_do_nothing(lm):
+    body = {"messages": HELLO, "max_tokens": 3, "seed": 1}
+    plain = lm.chat(**body, verbosity="medium")
+    assert "warnings" not in plain.model_dump()
+    for stream in (False, True):
+        reply = lm.chat(**body, verbosity="low", stream=stream)
+        assert reply.choices == plain.choices
+        assert [warning.code for warning in reply.warnings] == ["ignored_field"]

@@ -3,9 +3,11 @@ import dataclasses
 import pytest
 
 from logitd._api import make_options
-from logitd._service import completions
 from logitd._service.base import Route
+from logitd._service.completions import CompletionStyle
 from logitd._service.opening import open_service
+from logitd._service.plan import Plan
+from logitd._service.steering import Steering
 from logitd._text.tokenizer import Tokenizer
 from tests.service.helpers import HELLO, SCORE, SMALL, ask, load, read_stream, refusal, serve
 from tests.support.server import wait_for
@@ -25,6 +27,7 @@ def test_a_prompt_may_fill_the_context_and_take_one_token(lm):
     assert lm.complete(prompt=full[2:], ignore_eos=True).usage.completion_tokens == 3
     error = refusal(lm.complete, prompt=full[12:], max_tokens=30)
     assert error.code == "context_length_exceeded"
+    assert "prompt is too long" in error.message
     assert all(number in error.message for number in ("500", "30", "512"))
     assert refusal(lm.complete, prompt=[*full, 7], **SCORE).code == error.code
     assert refusal(lm.loglikelihood, prompt=full, continuations=[[7, 7]]).code == error.code
@@ -115,7 +118,9 @@ def test_closing_fails_the_requests_in_progress_and_later_ones(tiny_model):
     assert refusal(service.submit, Route.COMPLETIONS, LONG).status == 503
 
 
-@pytest.mark.parametrize("broken", ["_grammar", "_generation", "_piece"])
+@pytest.mark.parametrize(
+    "broken", [(Steering, "grammar"), (Plan, "_generation"), (CompletionStyle, "_piece")]
+)
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_fault_fails_one_request_only(service, monkeypatch, caplog, broken, streamed):
     body = {"prompt": "a", "logprobs": 0, "stream": streamed}
@@ -125,7 +130,7 @@ def test_a_fault_fails_one_request_only(service, monkeypatch, caplog, broken, st
         return read_stream(call) if streamed else call.result()
 
     with monkeypatch.context() as patch:
-        patch.setattr(completions.CompletionTask, broken, lambda *_: 1 / 0)
+        patch.setattr(*broken, lambda *_: 1 / 0)
         assert refusal(run).status == 500
     assert "ZeroDivisionError" in caplog.text
     assert run()
@@ -149,6 +154,21 @@ def test_llm_server_scores_every_completion(tiny_model):
     with serve_as_llm_server(tiny_model, score_completions=True) as service:
         reply = ask(service, Route.COMPLETIONS, prompt=[5, 6, 7], echo=False, max_new_tokens=9)
     assert len(reply["choices"][0]["logprobs"]["token_logprobs"]) == 4
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == (
+        "stop",
+        0,
+    )
+
+
+def test_llm_server_joins_text_parts_with_a_space(tiny_model, service):
+    def prompt_of(service, content):
+        body = {"messages": [{"role": "user", "content": content}], "return_token_ids": True}
+        return ask(service, Route.CHAT, **body, max_tokens=1)["choices"][0]["prompt_token_ids"]
+
+    parts = [{"type": "text", "text": text} for text in ("the", "calm", "sea")]
+    with serve_as_llm_server(tiny_model, score_completions=True) as apple:
+        assert prompt_of(apple, parts) == prompt_of(service, "the calm sea")
+    assert prompt_of(service, parts) == prompt_of(service, "thecalmsea")
 
 
 def test_the_fingerprint_follows_the_model_and_not_the_machine(service, tiny_model, tmp_path):

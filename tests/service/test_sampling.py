@@ -165,3 +165,15 @@ def test_a_repeated_seeded_request_is_warned_about_once(tiny_model, caplog):
         lm.complete(**BODY, seed=1)
         lm.complete(**BODY, seed=2)
     assert caplog.text.count("same seed") == 1
+
+
+def test_a_repeated_prompt_gets_samples_of_its_own(lm, caplog):
+    def texts(prompt, **body):
+        reply = lm.complete(prompt=prompt, max_tokens=8, seed=77, ignore_eos=True, **body)
+        return [choice.text for choice in reply.choices]
+
+    repeated = texts(["Once upon a time"] * 16)
+    assert len(set(repeated)) == 16
+    assert "repeated" not in caplog.text
+    assert repeated[0] == texts("Once upon a time")[0]
+    assert texts(["Once upon a time", "A", "Once upon a time"])[::2] == repeated[:2]

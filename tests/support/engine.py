@@ -70,9 +70,13 @@ def by_choice(outputs):
     """The tokens and entries of each choice, in order."""
     choices = {}
     for output in outputs:
+        listed = tuple(
+            entry._replace(top_ids=list(entry.top_ids), top_logprobs=list(entry.top_logprobs))
+            for entry in output.entries
+        )
         for number in output.choices.tolist():
             tokens, entries = choices.get(number, ((), ()))
-            choices[number] = tokens + output.tokens, entries + output.entries
+            choices[number] = tokens + output.tokens, entries + listed
     return [choices[number] for number in range(len(choices))]
 
 

@@ -12,8 +12,10 @@ from logitd._protocol.errors import RequestError
 # A request leaves several times its own size free, so a smaller one always finds room.
 _KEPT_FREE_TIMES = 4
 _MOST_KEPT_FREE = 1 / 8
-# A request's parts leave room for its own lease, which stops all of them when it waits.
-_KEPT_FROM_PARTS = 1 / 16
+# A request's parts leave room for its own lease, which stops all of them when it waits. A new
+# part leaves more, so that those under way can go on while replies grow.
+_KEPT_FROM_PARTS = 1 / 64
+_KEPT_FROM_NEW_PARTS = 1 / 16
 _SMALL_SHARE = 1 / 256
 
 
@@ -113,8 +115,10 @@ class MemoryBudget:
         return lease
 
     def _need(self, lease: Lease, size: int) -> int:
-        is_part = lease is not lease.holder.leases[0]
-        return size - lease.size + is_part * int(self.limit * _KEPT_FROM_PARTS)
+        if lease is lease.holder.leases[0]:
+            return size - lease.size
+        kept = _KEPT_FROM_PARTS if lease.size else _KEPT_FROM_NEW_PARTS
+        return size - lease.size + int(self.limit * kept)
 
     def _fits(self, lease: Lease, size: int, used: int) -> bool:
         need = self._need(lease, size)

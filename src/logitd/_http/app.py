@@ -53,7 +53,9 @@ def _respelling(app: ASGIApp, paths: set[str]) -> ASGIApp:
     """Serves a route under its other usual spellings, such as `/chat/completions`."""
 
     async def respelled(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in paths and (name := route_name(scope["path"])):
+        if scope["path"] == "/v1/":
+            scope["path"] = "/v1"
+        elif scope["path"] not in paths and (name := route_name(scope["path"])):
             scope["path"] = next(
                 (p for p in (f"/v1/{name}", f"/{name}") if p in paths), scope["path"]
             )

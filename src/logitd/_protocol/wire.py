@@ -57,13 +57,18 @@ def in_pieces(reply: dict[str, Any]) -> Iterator[tuple[bytes, bool]]:
     at = list(reply).index("choices")
     before, after = dumps(dict(fields[:at]))[:-1], dumps(dict(fields[at + 1 :]))[1:]
     piece, separator = before + b',"choices":['[not at :], b""
-    while (some := without_collecting(next, slices, None)) is not None:
-        if some:
+    while (listed := without_collecting(_next_encoded, slices)) is not None:
+        if listed != b"[]":
             if separator:
                 yield piece, False
                 piece = b""
-            piece, separator = piece + separator + dumps(some)[1:-1], b","
+            piece, separator = b"".join((piece, separator, memoryview(listed)[1:-1])), b","
     yield piece + b"]" + b"," * (len(after) > 1) + after, True
+
+
+def _next_encoded(slices: Iterator[list[Any]]) -> bytes | None:
+    some = next(slices, None)
+    return None if some is None else dumps(some)
 
 
 def _slices(choices: list[Any]) -> Iterator[list[Any]]:

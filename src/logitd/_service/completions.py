@@ -32,7 +32,7 @@ class _Opening(NamedTuple):
 class CompletionStyle(Style):
     id_prefix = "cmpl"
     kind = chunk_kind = "text_completion"
-    entry_bytes = 160
+    entry_bytes = 220
 
     def __init__(self, model: Model, request: CompletionRequest, account: Account) -> None:
         def grammar(warnings: Warnings) -> Constraint | None:

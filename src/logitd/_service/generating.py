@@ -16,7 +16,7 @@ from logitd._service.task import CHOICE_ENTRIES, Emit, Event, Task, envelope, us
 _Outputs = list[tuple[int, Output]]
 
 # A reply that is sent is rendered about this many entries at a time.
-_SLICE_ENTRIES = 100_000
+_SLICE_ENTRIES = 25_000
 
 
 class GeneratingTask(Task[Json]):

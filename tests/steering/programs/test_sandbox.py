@@ -10,6 +10,7 @@ import pytest
 import wasmtime
 
 import logitd
+from logitd._budget.account import Budget
 from logitd._protocol.limits import Limits
 from logitd._service.base import Route
 from logitd._steering.wasm import Sandbox, guest, sandbox, watch_steps
@@ -231,8 +232,30 @@ def test_recent_modules_are_compiled_once(tokenizer, monkeypatch):
     a, b, c = (assemble("nop " * count) for count in range(3))
     box = Sandbox(tokenizer, VOCAB_SIZE, Limits())
     for binary in (a, b, a, c, a, b):
-        box.load(binary, "")
+        box.load(binary, "", Budget(10**9).open())
     assert compiled == [a, b, c, b]
+
+
+def test_requests_that_bring_one_new_module_at_once_compile_it_once(tokenizer, monkeypatch):
+    compiled, compile_module, budget = [], wasmtime.Module, Budget(10**9)
+    accounts = [budget.open() for _ in range(16)]
+    arrived = threading.Semaphore(0)
+
+    def compile_when_all_are_here(engine, binary):
+        compiled.append(binary)
+        for _ in accounts:
+            arrived.acquire(timeout=5)
+        return compile_module(engine, binary)
+
+    def load_module(account):
+        arrived.release()
+        return box.load(assemble(), "", account)
+
+    monkeypatch.setattr(wasmtime, "Module", compile_when_all_are_here)
+    box = Sandbox(tokenizer, VOCAB_SIZE, Limits())
+    with ThreadPoolExecutor(16) as pool:
+        assert all(pool.map(load_module, accounts))
+    assert len(compiled) == 1
 
 
 def test_a_request_has_only_so_many_instances_at_a_time(lm, monkeypatch):
@@ -287,11 +310,12 @@ def test_slow_programs_hold_up_no_other_and_stop_when_cancelled(tiny_model):
         while sys.platform == "linux" and not any(map(is_demoted, program_threads())):
             served.submit(Route.COMPLETIONS, plain).result()
 
+        assert served.budget.memory.used > 20 * 2**20
         for call in calls:
             call.cancel()
         while program_threads() or served.stats()["active"]:
             time.sleep(0.01)
-        assert served.stats()["cache_pinned"] == 0
+        assert served.budget.memory.used == 0
 
 
 def is_demoted(thread):

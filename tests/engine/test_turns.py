@@ -1,0 +1,106 @@
+"""No job waits for ever behind long ones: for the cache, for a place, or for the loop's thread."""
+
+import itertools
+
+import pytest
+
+from logitd._engine import loop
+from logitd._engine.job import Job, NextWant
+from logitd._jobs.score import ScoreJob
+from tests.engine.test_loop import hold
+from tests.support.engine import (
+    bits,
+    by_choice,
+    ids,
+    random_ids,
+    running_engine,
+    sample,
+    score,
+    start_sampling,
+)
+from tests.support.server import wait_for
+
+WIDE = {"n": 300, "max_tokens": 400, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("fair", [True, False])
+def test_a_long_prompt_gets_its_turn_in_a_cache_that_a_wide_job_fills(tiny_model, fair):
+    prompt, found = random_ids(500), []
+    with running_engine(tiny_model, slots=512, fair=fair) as engine:
+        wide, _ = start_sampling(engine, tiny_model, [5, 6], **WIDE | {"n": 300 if fair else 20})
+        wait_for(lambda: engine.stats()["tokens_computed"] > 600)
+        ended_first = []
+        long = engine.submit(ScoreJob(prompt, 1, 3, found.append))
+        long.add_done_callback(lambda _: ended_first.append(not wide.done()))
+        assert wait_for(lambda: ended_first) == [fair]
+        wide.cancel()
+        assert bits(found[0]) == bits(score(engine, [prompt])[0])
+
+
+def test_a_request_gets_its_turn_behind_more_streams_than_run_at_once(tiny_model, monkeypatch):
+    monkeypatch.setattr(loop, "MOST_RUNNING", 8)
+    with running_engine(tiny_model, draft=False) as engine:
+        release = hold(engine)
+        settings = {"max_tokens": 300, "ignore_eos": True, "stream": True}
+        streams = [
+            start_sampling(engine, tiny_model, [5, 6], seed=s, **settings) for s in range(12)
+        ]
+        short, _ = start_sampling(engine, tiny_model, [7, 8], max_tokens=4)
+        sent = []
+        short.add_done_callback(lambda _: sent.extend(len(outputs) for _, outputs in streams))
+        release()
+        assert max(wait_for(lambda: sent)) < 20
+        for future, _ in streams:
+            future.result()
+        assert by_choice(streams[3][1]) == sample(engine, tiny_model, [5, 6], seed=3, **settings)
+
+
+def test_taking_turns_recomputes_a_bounded_share(tiny_model):
+    def tokens_computed(fair):
+        with running_engine(tiny_model, slots=300, fair=fair, draft=False) as engine:
+            release = hold(engine)
+            settings = {"max_tokens": 100, "ignore_eos": True}
+            jobs = [
+                start_sampling(engine, tiny_model, random_ids(100, s), **settings)[0]
+                for s in range(30)
+            ]
+            release()
+            for future in jobs:
+                future.result()
+            return engine.stats()["tokens_computed"]
+
+    assert tokens_computed(True) < 1.4 * tokens_computed(False)
+
+
+class Ponderer(Job):
+    """Asks many things at once, and moves the clock on by a second for each answer."""
+
+    def __init__(self, clock):
+        self.answers = 0
+        self._clock = clock
+
+    @property
+    def done(self):
+        return self.answers >= 30
+
+    def wants(self, spare_rows):
+        return [NextWant(tokens=ids([9, t]), k=1, answer=self._ponder) for t in range(10, 40)]
+
+    def _ponder(self, _):
+        self.answers += 1
+        self._clock.append(1)
+
+
+def test_a_job_that_is_slow_to_take_its_answers_holds_up_no_other(tiny_model, monkeypatch):
+    seconds, ticks = [], itertools.count()
+    clock = type("Clock", (), {"perf_counter": lambda: sum(seconds) + next(ticks) * 1e-6})
+    monkeypatch.setattr(loop, "time", clock)
+    with running_engine(tiny_model, draft=False) as engine:
+        release = hold(engine)
+        slow, waited = Ponderer(seconds), []
+        pondering = engine.submit(slow)
+        short, _ = start_sampling(engine, tiny_model, [7, 8], max_tokens=4, ignore_eos=True)
+        short.add_done_callback(lambda _: waited.append(slow.answers))
+        release()
+        pondering.result()
+    assert waited[0] <= 5
