@@ -127,6 +127,7 @@ class CompletionStyle(Style):
         """Only the last is kept, since those of a thousand echoed prompts are large."""
         if self._last_opening and self._last_opening[0] == prompt:
             return self._last_opening[1]
+        self._last_opening = None
         request, tokenizer = self._request, self._model.tokenizer
         given, ids = request.prompt[prompt], self.plan.prompts[prompt]
         text = given if isinstance(given, str) else joined_text(tokenizer, given)

@@ -91,37 +91,38 @@ class GeneratingTask(Task[Json]):
         return {**self._head, "choices": choices, **self._totals(reused), **self._untold}
 
     def _listed(self, outputs: _Outputs, step: int) -> Iterator[list[Json]]:
-        style, n = self._style, self.plan.request.n
         # A program may hand in fewer than n.
         output_of = np.full(self._listed_count, -1, np.int32)
         for place, (prompt, output) in enumerate(outputs):
-            output_of[prompt * n :][output.choices] = place
+            output_of[prompt * self.plan.request.n :][output.choices] = place
         for start in range(0, len(output_of), step):
-            places = output_of[start : start + step].tolist()
-            distinct = [place for place in dict.fromkeys(places) if place >= 0]
-            choices = style.choices([outputs[place] for place in distinct])
-            made = dict(zip(distinct, choices, strict=True))
-            yield style.told_apart(
-                [made[place] | {"index": i} for i, place in enumerate(places, start) if place >= 0]
-            )
+            yield self._some_listed(outputs, output_of[start : start + step].tolist(), start)
+
+    def _some_listed(self, outputs: _Outputs, places: list[int], start: int) -> list[Json]:
+        distinct = [place for place in dict.fromkeys(places) if place >= 0]
+        choices = self._style.choices([outputs[place] for place in distinct])
+        made = dict(zip(distinct, choices, strict=True))
+        return self._style.told_apart(
+            [made[place] | {"index": i} for i, place in enumerate(places, start) if place >= 0]
+        )
 
     def _counted(self, outputs: _Outputs, step: int) -> Iterator[list[Json]]:
-        style = self._style
         if self.plan.searches:
             outputs = _merged(outputs)
         # They arrive nearly in this order, so two sorts cost less than one with a long key.
         outputs.sort(key=lambda item: (item[0], item[1].tokens))
         outputs.sort(key=lambda item: len(item[1].choices), reverse=True)
         for start in range(0, len(outputs), step):
-            some = outputs[start : start + step]
-            choices = style.choices(some)
-            for index, (choice, (prompt, output)) in enumerate(
-                zip(choices, some, strict=True), start
-            ):
-                choice["index"] = index
-                choice["prompt_index"] = prompt
-                choice["count"] = len(output.choices)
-            yield style.told_apart(choices)
+            yield self._some_counted(outputs[start : start + step], start)
+
+    def _some_counted(self, outputs: _Outputs, start: int) -> list[Json]:
+        choices = self._style.choices(outputs)
+        for index, (prompt, output) in enumerate(outputs):
+            choice = choices[index]
+            choice["index"] = start + index
+            choice["prompt_index"] = prompt
+            choice["count"] = len(output.choices)
+        return self._style.told_apart(choices)
 
     def _chunk(self, choices: list[Json]) -> Json:
         chunk = {**self._head, "object": self._style.chunk_kind, "choices": choices, **self._untold}
