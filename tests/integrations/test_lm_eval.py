@@ -7,6 +7,7 @@ import os
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from lm_eval.models.openai_completions import LocalCompletionsAPI
 from tokenizers import Tokenizer
 
 from logitd import LoadError, RequestError
+from logitd._cli.lm_eval import lm_eval
 from logitd._integrations.lm_eval import LogitdLM
 from tests.integrations.harness_tasks import TASKS, evaluate, write_tasks
 from tests.support.reference import SMOLLM2
@@ -32,6 +34,13 @@ PathFinder.find_spec = lambda name, *rest: None if name == "torch" else find(nam
 from logitd._cli.main import main
 main()
 """
+
+
+@pytest.fixture(autouse=True)
+def _no_errands(monkeypatch):
+    """Each run would list the installed packages, and report its data set to a counter online."""
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +82,7 @@ def assert_same_responses(found, expected):
             )
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_samples_of_hf_without_torch(tasks, tiny_model, tmp_path):
     arguments = f"pretrained={tiny_model},max_length=100,threads=1,cache_memory=32MB"
     flags = ["--model", "logitd", "--model_args", arguments, "--tasks"]
@@ -99,6 +109,14 @@ def test_the_command_gives_the_samples_of_hf_without_torch(tasks, tiny_model, tm
     assert_same_responses(found, expected)
 
 
+def test_the_command_runs_the_harness_and_words_its_failures(tmp_path, monkeypatch):
+    (tmp_path / "run.yaml").write_text("tasks: [")
+    monkeypatch.setattr(sys, "argv", [])
+    with pytest.raises(LoadError, match=r"(?s)The harness stopped.*run\.yaml"):
+        lm_eval(SimpleNamespace(args=["--config", str(tmp_path / "run.yaml")]))
+
+
+@pytest.mark.slow
 def test_a_failure_inside_the_harness_is_a_message(tmp_path):
     (tmp_path / "run.yaml").write_text("tasks: [")
     command = [sys.executable, "-m", "logitd", "lm-eval", "--config", str(tmp_path / "run.yaml")]
@@ -123,6 +141,7 @@ def test_samples_are_those_of_hf(tasks, bos_model, arguments, settings):
     assert_same_responses(found, evaluate(tasks, theirs(bos_model, **arguments), None, **settings))
 
 
+@pytest.mark.slow
 def test_the_http_client_and_the_model_class_agree_with_hf_on_a_real_model():
     asked = requests(
         ("The capital of France is", " Paris"),

@@ -20,19 +20,26 @@ def smol():
         yield lm
 
 
-@pytest.mark.parametrize("model", TOLERANCES)
-def test_logprobs_and_greedy_output_are_those_of_transformers(model):
+@pytest.mark.parametrize(
+    ("model", "length"),
+    [
+        (SMOLLM2, 96),
+        (PYTHIA, 96),
+        *(pytest.param(model, 1024, marks=pytest.mark.slow) for model in TOLERANCES),
+    ],
+)
+def test_logprobs_and_greedy_output_are_those_of_transformers(model, length):
     from transformers import AutoTokenizer
 
     text = CORPUS + " ".join(LICENCE.read_text().split())
-    ids = AutoTokenizer.from_pretrained(model)(text)["input_ids"][:1024]
-    assert len(ids) == 1024
+    ids = AutoTokenizer.from_pretrained(model)(text)["input_ids"][:length]
+    assert len(ids) == length
     with logitd.load(model, backend="cpu", cache_memory="128MB") as lm:
         ours = lm.complete(prompt=ids, **SCORE).choices[0].logprobs.token_logprobs[1:]
         body = {"max_tokens": 24, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
         greedy = lm.complete(prompt="The lighthouse keeper counted the", **body).choices[0]
 
-    theirs = reference_logprobs(model, ids)[np.arange(1023), ids[1:]]
+    theirs = reference_logprobs(model, ids)[np.arange(length - 1), ids[1:]]
     assert np.abs(ours - theirs).max() < TOLERANCES[model]
     # Each token being transformers' best after the ones before it makes this its greedy output.
     rows = reference_logprobs(model, greedy.prompt_token_ids + greedy.token_ids)[-25:-1]

@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 from logitd._protocol.errors import LoadError
 from tests.backends.torch.models import open_backend
 from tests.support.families import write_family
+from tests.support.reference import PYTHIA
 
 OWN_CODE = """
 import pathlib
@@ -108,6 +109,11 @@ def test_attention_that_overflows_float16_only_when_eager_loads(tmp_path):
             tensor.reshape(heads, 3, -1)[:, :2, -1] = 260
     save_file(tensors, path, metadata={"format": "pt"})
     assert open_backend(tmp_path, dtype="float16").packed
+
+
+@pytest.mark.slow
+def test_pythia_loads_in_its_own_float16():
+    assert open_backend(PYTHIA, dtype="float16").packed
 
 
 def test_a_cpu_computes_in_float32_whatever_the_checkpoint_holds(tmp_path):
