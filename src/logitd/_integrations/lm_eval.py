@@ -1,5 +1,6 @@
 """`--model logitd` for lm-evaluation-harness. It keeps the conventions of `--model hf`."""
 
+import dataclasses
 import logging
 import os
 import weakref
@@ -292,7 +293,7 @@ def _options(pretrained: str | None, given: Json) -> Options:
     # "auto" is `hf`'s default, and the harness reads a revision such as 1000 as a number.
     values["dtype"] = None if values["dtype"] == "auto" else values["dtype"]
     values["revision"] = values["revision"] and str(values["revision"])
-    return make_options(model, **values)
+    return dataclasses.replace(make_options(model, **values), fair=False)
 
 
 def _results(calls: Iterable[Call[Result]], at_once: int) -> Iterator[Result]:
