@@ -13,7 +13,7 @@ from logitd._protocol.warnings import Warnings
 from logitd._service.model import Model
 from logitd._text.continuation import Context
 from logitd._text.display import joined_text
-from logitd._text.turns import Turn
+from logitd._text.turns import BLANK_TURN, Turn
 
 _Split = Callable[[str], tuple[Ids, Ids]]
 """Gives the tokens of a text's context, and its own."""
@@ -76,7 +76,7 @@ class Candidates:
         return whole, lambda text: (context.ids, context.continuation(space + text))
 
     def _after_messages(self) -> tuple[Ids, _Split]:
-        request, begun = self._request, Message(role="assistant")
+        request, begun = self._request, BLANK_TURN
         history = list(request.messages or ())
         prompt = self._model.render(request).text
         self._model.refuse_huge([prompt], "messages")

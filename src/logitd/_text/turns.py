@@ -17,6 +17,8 @@ from logitd._protocol.parts import Message
 Render = Callable[[Sequence[Message], bool], str]
 """The text of some messages, with or without a generation prompt."""
 
+BLANK_TURN = Message.model_construct(role="assistant")
+
 _MARK = "LOGITD_CONTENT"
 # Templates trim content, escape it, or look in it for markup. Other text is written as it is.
 _MAY_BE_REWRITTEN = re.compile(r'^\s|\s$|[<\["\\\x00-\x1f]')
@@ -46,7 +48,7 @@ class Turn:
         content = message.content or message.refusal or ""
         bare = message.model_copy(update={"tool_calls": None})
         if not content and not message.tool_calls:  # Its reasoning is all that there is to score.
-            bare = Message(role="assistant")
+            bare = BLANK_TURN
         frame = (self._frame(message) if content else None) or self._frame(bare)
         if frame is None and not message.tool_calls:
             return Written(self._prompt, content)
@@ -111,7 +113,7 @@ class Turn:
             return None
         first, *rest = self._history
         marked = [first.model_copy(update={"content": _MARK}), *rest]
-        answer = Message(role="assistant", content="Yes")
+        answer = BLANK_TURN.model_copy(update={"content": "Yes"})
         if _MARK in self._render([*marked, answer], False):
             return None
         prompt = self._render(rest, True)
