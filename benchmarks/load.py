@@ -1,6 +1,6 @@
 """Puts a server of its own under load, and prints a verdict on each thing that must hold.
 
-python -m benchmarks.load [--model M] [--clients 200] [--seconds 120]
+python -m benchmarks.load [--model M] [--clients 200] [--seconds 120] [PART ...]
 """
 
 import argparse
@@ -10,32 +10,30 @@ import json
 import random
 import statistics
 import sys
+import tempfile
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import httpx
 import psutil
 
+from benchmarks import pressure
+from benchmarks.hard_inputs import words
 from logitd._protocol.streams import fold
 from logitd._service.options import DEFAULT_MODEL
 from tests.support.samplers import sampler
 from tests.support.server import server_process
-from tests.support.tiny import CORPUS
 
 PATIENCE = 180
 """Seconds that any one request may take."""
 LEAVING_SHARE = 0.2
-WORDS = [word for word in CORPUS.split() if word.isalpha()]
 SCHEMA = {
     "type": "object",
     "properties": {"calm": {"type": "boolean"}, "ships": {"type": "integer", "maximum": 99}},
     "required": ["calm", "ships"],
 }
 WASM = sampler()
-
-
-def words(rng, count):
-    return " ".join(rng.choices(WORDS, k=count))
 
 
 def scoring(prompt):
@@ -90,7 +88,7 @@ async def settle(client):
     """The stats once the engine has had a while to notice the last departures."""
     for _ in range(100):
         now = await stats(client)
-        if not (now["active"] or now["queued"] or now["cache_pinned"]):
+        if not (now["active"] or now["queued"] or now["request_memory_used"]):
             break
         await asyncio.sleep(0.1)
     return now
@@ -151,7 +149,7 @@ async def crowd(server, known, clients, seconds):
 
     # The first quarter fills the cache and the allocator's pools.
     quarters = [max(megabytes[start : start + 10]) for start in range(0, 40, 10)]
-    left_over = {name: end[name] for name in ("active", "queued", "cache_pinned")}
+    left_over = {name: end[name] for name in ("active", "queued", "request_memory_used")}
     return [
         (
             f"{clients} clients for {seconds:g} s get no error",
@@ -229,13 +227,27 @@ async def refusals(server):
 
 
 def report(verdicts):
+    passed = True
     for claim, holds, figures in verdicts:
         print("pass" if holds else "FAIL", claim, f"({figures})" if figures else "", flush=True)
-    return all(holds for _, holds, _ in verdicts)
+        passed &= holds
+    return passed
+
+
+def run_crowd(given):
+    env = {"LOGITD_THREADS": given.threads, "LOGITD_CACHE_MEMORY": given.cache_memory}
+    # The crowd gets a fresh process, so no reply that it is compared with is still cached.
+    with server_process(given.model, env=env) as server:
+        known = asyncio.run(replies_alone(server, given.known))
+        passed = report(asyncio.run(fairness(server)))
+        passed &= report(asyncio.run(refusals(server)))
+    with server_process(given.model, env=env) as server:
+        return report(asyncio.run(crowd(server, known, given.clients, given.seconds))) and passed
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help="`crowd`, `pressure`, or one of its inputs")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=120)
@@ -243,15 +255,15 @@ def main():
     parser.add_argument("--cache-memory", default="256MB", help="small, so that it evicts")
     parser.add_argument("--threads", default="", help="by default, one a core")
     given = parser.parse_args()
-    env = {"LOGITD_THREADS": given.threads, "LOGITD_CACHE_MEMORY": given.cache_memory}
-
-    # The crowd gets a fresh process, so no reply that it is compared with is still cached.
-    with server_process(given.model, env=env) as server:
-        known = asyncio.run(replies_alone(server, given.known))
-        passed = report(asyncio.run(fairness(server)))
-        passed &= report(asyncio.run(refusals(server)))
-    with server_process(given.model, env=env) as server:
-        passed &= report(asyncio.run(crowd(server, known, given.clients, given.seconds)))
+    parts = set(given.parts or ("crowd", "pressure"))
+    known = {"crowd", "pressure", "all_at_once", "commands"}
+    if unknown := parts - known - {case.__name__ for case in pressure.CASES}:
+        parser.error(f"no part {min(unknown)}")
+    passed = run_crowd(given) if "crowd" in parts else True
+    if parts := parts - {"crowd"}:
+        with tempfile.TemporaryDirectory() as folder:
+            only = () if "pressure" in parts else parts
+            passed &= report(pressure.verdicts(Path(folder), given.threads, only))
     sys.exit(0 if passed else 1)
 
 

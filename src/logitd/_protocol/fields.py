@@ -52,6 +52,12 @@ def _hold_only_ids(items: list[Any]) -> bool:
     return {int}.issuperset(map(type, chain.from_iterable(filter(list.__instancecheck__, items))))
 
 
+def _token(value: object) -> str | int:
+    if isinstance(value, str | int) and not isinstance(value, bool):
+        return value
+    raise invalid(f"should be a token's text or its id, not {shown(value)}")
+
+
 def _prompts(value: object) -> list[TextOrIds]:
     if isinstance(value, str):
         return [value]
@@ -174,6 +180,7 @@ def _checked(check: Callable[[object], object], accepts: Any) -> PlainValidator:
 
 
 TokenIds = Annotated[list[int], _checked(_ids, list[int])]
+Token = Annotated[str | int, _checked(_token, str | int)]
 Prompt = Annotated[TextOrIds, _checked(_text_or_ids, TextOrIds)]
 Prompts = Annotated[list[TextOrIds], _checked(_prompts, TextOrIds | list[str] | list[list[int]])]
 Continuations = Annotated[list[TextOrIds], _checked(_texts_or_ids, list[TextOrIds])]

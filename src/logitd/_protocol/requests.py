@@ -62,7 +62,7 @@ class Prefixed(Request):
     """Which token, if any, goes before a prompt."""
 
     add_bos: bool | None = None
-    prefix_token: str | int | None = Field(
+    prefix_token: fields.Token | None = Field(
         None, description="As text or id: the token that each prompt starts from, in BOS's place."
     )
 

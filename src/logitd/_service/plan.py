@@ -148,6 +148,9 @@ class Plan:
         generated = self._max_tokens * self.width if self._length_field else 0
         least = copies * len(given) * (generated or (self.width if self._max_tokens else 1))
         EntryBudget(model.limits.max_entries).spend(least)
+        if per_token := copies * self.prompt_entries(1):
+            fewest = model.fewest_tokens(given, model.limits.max_entries // per_token)
+            EntryBudget(model.limits.max_entries).spend(per_token * fewest)
         if len(given) > _MANY_PROMPTS:
             longest = model.prompt_ids(max(given, key=len), request, param, self.warnings)
             self._check_room(len(longest))
