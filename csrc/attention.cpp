@@ -50,8 +50,9 @@ Attend Attention::prepare(const op::Attention& op, int layer, const Task& task, 
     const float* from = in[task.row + q / group] + (task.head * group + q % group) * heads_.size;
     std::fill(std::copy_n(from, heads_.size, queries + q * width), queries + (q + 1) * width, 0.f);
   }
+  const float* sinks = op.sinks.empty() ? nullptr : &op.sinks[task.head * group];
   return {cache_.keys(layer, task.head), cache_.values(layer, task.head), &offsets_[task.offsets],
-          width, task.position, task.positions, group, op.window, op.scale, op.soft_cap,
+          width, task.position, task.positions, group, op.window, op.scale, op.soft_cap, sinks,
           queries, scores, scores_stride_, scores + count * scores_stride_, out};
 }
 

@@ -28,12 +28,18 @@ struct Checker {
   }
 
   void operator()(const op::Activate& op) const {
-    fits(op.in, op.out.width), fits(op.out, op.in.width);
-    if (op.times) fits(*op.times, op.out.width);
+    const View wide = op.times.value_or(op.in);
+    fits(wide, op.out.width), fits(op.out, wide.width);
+    fits(op.in, op.in.width == 1 ? 1 : op.out.width);
   }
 
   void operator()(const op::Scale& op) const {
     fits(op.in, op.out.width), fits(op.out, op.in.width);
+  }
+
+  void operator()(const op::ScaleByPosition& op) const {
+    fits(op.x, op.x.width);
+    require(op.period > 0, "a period must be positive");
   }
 
   void operator()(const op::RopeTable& op) const { fits(op.out, 2 * int(op.frequencies.size())); }
@@ -41,9 +47,43 @@ struct Checker {
   void operator()(const op::Attention& op) const {
     const Heads& heads = graph.kv_layers.at(op.kv_layer);
     fits(op.queries, heads.queries * heads.size), fits(op.out, op.queries.width);
-    fits(op.keys, heads.key_values * heads.size), fits(op.values, op.keys.width);
+    if (op.keys) fits(*op.keys, heads.key_values * heads.size), fits(op.values.value(), op.keys->width);
+    require(op.sinks.empty() || int(op.sinks.size()) == heads.queries, "each head needs a sink");
     if (op.rope) fits(*op.rope, std::min(op.rope->width, heads.size));
     require(op.scale > 0 && op.window >= 0, "attention needs a positive scale and window");
+  }
+
+  void operator()(const op::Experts& op) const {
+    const size_t count = op.down.size();
+    require(0 < op.per_token && size_t(op.per_token) <= count, "there are too few experts");
+    require(op.gate_and_up.size() == count && op.scales.size() == count, "an expert is incomplete");
+    fits(op.scores, int(count)), fits(op.out, op.in.width);
+    const int inner = op.down[0].depth();
+    for (size_t i = 0; i < count; ++i) {
+      fits(op.in, op.gate_and_up[i].depth()), fits(op.out, op.down[i].outputs());
+      require(op.down[i].depth() == inner && op.gate_and_up[i].outputs() == 2 * inner,
+              "the experts differ in width");
+    }
+  }
+
+  void operator()(const op::Convolve& op) const {
+    fits(op.in, op.out.width), fits(op.out, op.in.width);
+    require(op.in.buffer != op.out.buffer, "a convolution cannot work in place");
+    require(op.taps() > 0 && (op.bias.empty() || int(op.bias.size()) == op.in.width),
+            "a convolution's weights do not fit");
+    require(op.state + op.state_floats() <= (op.by_token ? graph.token_floats : graph.recurrent_floats),
+            "a layer's state was not declared");
+  }
+
+  void operator()(const op::DeltaRule& op) const {
+    fits(op.steps, int(op.log_rates.size())), fits(op.betas, op.steps.width);
+    fits(op.queries, op.keys.width), fits(op.keys, op.queries.width);
+    fits(op.values, op.heads() * op.value_size()), fits(op.out, op.values.width);
+    require(op.key_size > 0 && op.keys.width % op.key_size == 0 &&
+                op.heads() % (op.keys.width / op.key_size) == 0,
+            "the value heads are not a multiple of the key heads");
+    require(op.step_biases.size() == op.log_rates.size(), "each head needs a bias");
+    require(op.state + op.state_floats() <= graph.recurrent_floats, "a layer's state was not declared");
   }
 };
 

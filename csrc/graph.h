@@ -26,6 +26,10 @@ struct Heads {
   }
 };
 
+struct ClampedSwiglu {
+  float slope, limit;
+};
+
 // With `accumulate`, an operation adds its result to `out`.
 namespace op {
 
@@ -54,7 +58,7 @@ struct Linear {
   bool accumulate;
 };
 
-// activation(in) * times.
+// activation(in) * times. If `in` has one column, it applies to all those of `times`.
 struct Activate {
   Activation activation;
   View in;
@@ -68,6 +72,13 @@ struct Scale {
   bool accumulate;
 };
 
+// Multiplies by 1 + strength * log(1 + floor(position / period)), in place.
+struct ScaleByPosition {
+  float strength;
+  int period;
+  View x;
+};
+
 // The cosines, then the sines, by which RoPE turns each position.
 struct RopeTable {
   std::vector<float> frequencies;
@@ -76,24 +87,70 @@ struct RopeTable {
 };
 
 // Applies RoPE in place, stores the keys and values in a layer of the KV cache, and attends to it.
+// Without keys and values of its own, it attends to those that an earlier operation stored there.
 struct Attention {
   int kv_layer;
-  View queries, keys, values;
+  View queries;
+  std::optional<View> keys, values;
   std::optional<View> rope;  // pairs dimension i with i + half of its width
   float scale;
   int window;      // 0 for none
   float soft_cap;  // 0 for none
+  std::vector<float> sinks;  // empty, or a score for each query head, which takes weight from all
   View out;
+};
+
+// Sends each row through the `per_token` gated MLPs with the highest scores, and adds up their
+// results, weighted by the softmax of those scores.
+struct Experts {
+  std::vector<Projection> gate_and_up, down;
+  std::vector<float> scales;  // of each one's weight
+  std::variant<Activation, ClampedSwiglu> activation;
+  int per_token;
+  bool renormalise;  // the softmax is over the chosen alone
+  View scores, in, out;
+  bool accumulate;
+};
+
+// Each column is convolved with its own last few inputs. If `by_token`, each token stores its input
+// at `state` among its own; otherwise the last taps - 1 are at `state` in the recurrent state.
+struct Convolve {
+  std::vector<float> weights;  // [tap][column], the oldest first
+  std::vector<float> bias;     // may be empty
+  bool by_token;
+  size_t state;
+  View in, out;
+
+  int taps() const { return int(weights.size()) / in.width; }
+  size_t state_floats() const { return size_t(by_token ? 1 : taps() - 1) * in.width; }
+};
+
+// The gated delta rule. Each value head keeps a matrix at `state` in the recurrent state, which
+// decays by exp(-exp(log_rates) * softplus(steps + step_biases)) and learns at sigmoid(betas).
+struct DeltaRule {
+  int key_size;
+  std::vector<float> log_rates, step_biases;
+  size_t state;
+  View queries, keys, values;
+  View steps, betas;  // overwritten
+  View out;
+
+  int heads() const { return betas.width; }
+  int value_size() const { return values.width / heads(); }
+  size_t state_floats() const { return heads() * round_up(value_size(), kDeltaColumns) * key_size; }
 };
 
 }  // namespace op
 
 using Operation = std::variant<op::Embed, op::Normalise, op::Linear, op::Activate, op::Scale,
-                               op::RopeTable, op::Attention>;
+                               op::ScaleByPosition, op::RopeTable, op::Attention, op::Experts,
+                               op::Convolve, op::DeltaRule>;
 
 struct Graph {
   std::vector<int> buffers;  // their widths
   std::vector<Heads> kv_layers;
+  size_t token_floats;      // of other state that each token keeps
+  size_t recurrent_floats;  // of the state that is kept only after some tokens
   std::vector<Operation> operations;
   View hidden;  // kept for each token, and multiplied by the head on demand
   Weights head;

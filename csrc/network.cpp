@@ -25,6 +25,8 @@ Network::Network(Graph graph, std::shared_ptr<Pool> pool)
     : graph_(std::move(graph)),
       pool_(std::move(pool)),
       head_(*pool_, graph_.head, graph_.logit_cap),
+      experts_(*pool_),
+      recurrence_(*pool_, graph_.token_floats, graph_.recurrent_floats),
       buffers_(graph_.buffers.size()) {
   check(graph_);
   for (const Heads& heads : graph_.kv_layers) {
@@ -42,14 +44,15 @@ Network::Network(Graph graph, std::shared_ptr<Pool> pool)
 }
 
 size_t Network::slot_bytes() const {
-  size_t bytes = head_.slot_bytes();
+  size_t bytes = head_.slot_bytes() + graph_.token_floats * sizeof(float);
   for (const Attention& attention : attentions_) bytes += attention.cache().slot_bytes();
   return bytes;
 }
 
-void Network::allocate(int slots) {
+void Network::allocate(int slots, int states) {
   for (Attention& attention : attentions_) attention.cache().allocate(slots);
   head_.allocate(slots);
+  recurrence_.allocate(slots, states);
 }
 
 Rows Network::at(View view) const {
@@ -70,7 +73,8 @@ void Network::take_tokens(const std::vector<Segment>& segments) {
     head_.check_slots(segment.slots, segment.length);
     for (int i = segment.start; i < segment.length; ++i) {
       require(0 <= segment.tokens[i] && segment.tokens[i] < token_limit_, "no such token");
-      tokens_.push_back({segment.tokens[i], i, segment.slots[i]});
+      const bool cached = i - segment.start < segment.repeated;
+      tokens_.push_back({segment.tokens[i], i, cached ? -1 : segment.slots[i]});
     }
   }
 }
@@ -82,12 +86,14 @@ void Network::forward(const std::vector<Segment>& segments) {
   Pool::Step step(*pool_);
   for (size_t i = 0; i < buffers_.size(); ++i) Rows::reserve(buffers_[i], rows(), graph_.buffers[i]);
   for (Attention& attention : attentions_) attention.plan(segments);
+  recurrence_.plan(segments);
   for (const Operation& operation : graph_.operations) {
     std::visit([this](const auto& op) { run(op); }, operation);
   }
   const Rows hidden = at(graph_.hidden);
   each_row([&](int row) {
-    std::copy_n(hidden[row], graph_.hidden.width, head_.hidden_state(tokens_[row].slot));
+    const int slot = tokens_[row].slot;
+    if (slot >= 0) std::copy_n(hidden[row], graph_.hidden.width, head_.hidden_state(slot));
   });
 }
 
@@ -120,7 +126,12 @@ void Network::run(const op::Activate& op) {
   const Rows in = at(op.in), out = at(op.out);
   const Rows times = op.times ? at(*op.times) : Rows{nullptr, 0};
   each_row([&](int row) {
-    kernels().activate(op.activation, in[row], times[row], op.out.width, out[row]);
+    if (op.in.width == op.out.width) {
+      return kernels().activate(op.activation, in[row], times[row], op.out.width, out[row]);
+    }
+    float factor;
+    kernels().activate(op.activation, in[row], nullptr, 1, &factor);
+    kernels().scale(times[row], op.out.width, factor, false, out[row]);
   });
 }
 
@@ -128,6 +139,14 @@ void Network::run(const op::Scale& op) {
   const Rows in = at(op.in), out = at(op.out);
   each_row([&](int row) {
     kernels().scale(in[row], op.out.width, op.factor, op.accumulate, out[row]);
+  });
+}
+
+void Network::run(const op::ScaleByPosition& op) {
+  const Rows x = at(op.x);
+  each_row([&](int row) {
+    const double factor = 1 + op.strength * logarithm(1 + tokens_[row].position / op.period);
+    kernels().scale(x[row], op.x.width, float(factor), false, x[row]);
   });
 }
 
@@ -148,16 +167,28 @@ void Network::run(const op::Attention& op) {
   const KvLayer home = kv_layers_[op.kv_layer];
   Attention& attention = attentions_[home.attention];
   const Heads& heads = attention.cache().heads();
-  const Rows queries = at(op.queries), keys = at(op.keys), values = at(op.values);
+  const Rows queries = at(op.queries);
   each_row([&](int row) {
-    if (op.rope) {
-      const float* table = at(*op.rope)[row];
-      rotate(table, op.rope->width / 2, queries[row], heads.queries, heads.size);
-      rotate(table, op.rope->width / 2, keys[row], heads.key_values, heads.size);
-    }
-    attention.cache().store(home.layer, tokens_[row].slot, keys[row], values[row]);
+    const auto turn = [&](float* first, int count) {
+      if (op.rope) rotate(at(*op.rope)[row], op.rope->width / 2, first, count, heads.size);
+    };
+    turn(queries[row], heads.queries);
+    if (!op.keys || tokens_[row].slot < 0) return;
+    turn(at(*op.keys)[row], heads.key_values);
+    attention.cache().store(home.layer, tokens_[row].slot, at(*op.keys)[row], at(*op.values)[row]);
   });
   attention.attend(op, home.layer, queries, at(op.out));
+}
+
+void Network::run(const op::Experts& op) {
+  experts_.run(op, rows(), at(op.scores), at(op.in), at(op.out));
+}
+
+void Network::run(const op::Convolve& op) { recurrence_.convolve(op, at(op.in), at(op.out)); }
+
+void Network::run(const op::DeltaRule& op) {
+  recurrence_.delta_rule(op, rows(), {at(op.queries), at(op.keys), at(op.values), at(op.steps),
+                                      at(op.betas), at(op.out)});
 }
 
 }  // namespace logitd

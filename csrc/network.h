@@ -4,8 +4,10 @@
 #include <vector>
 
 #include "attention.h"
+#include "experts.h"
 #include "graph.h"
 #include "head.h"
+#include "recurrence.h"
 
 namespace logitd {
 
@@ -17,12 +19,14 @@ class Network {
 
   Head& head() { return head_; }
   size_t slot_bytes() const;
-  void allocate(int slots);
+  size_t state_bytes() const { return graph_.recurrent_floats * sizeof(float); }
+  void allocate(int slots, int states);
   void forward(const std::vector<Segment>& segments);
 
  private:
   struct Token {
-    int id, position, slot;
+    int id, position;
+    int slot;  // negative if it is cached already
   };
   // Where a layer of the graph's KV cache lives.
   struct KvLayer {
@@ -41,12 +45,18 @@ class Network {
   void run(const op::Linear& op);
   void run(const op::Activate& op);
   void run(const op::Scale& op);
+  void run(const op::ScaleByPosition& op);
   void run(const op::RopeTable& op);
   void run(const op::Attention& op);
+  void run(const op::Experts& op);
+  void run(const op::Convolve& op);
+  void run(const op::DeltaRule& op);
 
   Graph graph_;
   std::shared_ptr<Pool> pool_;
   Head head_;
+  Experts experts_;
+  Recurrence recurrence_;
   std::vector<Attention> attentions_;  // one for each shape of heads
   std::vector<KvLayer> kv_layers_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;

@@ -33,6 +33,14 @@ inline double logarithm(double x) {
   return exponent * 0.6931471805599453 + 2 * s * series;
 }
 
+inline double exponential(double x) {
+  if (!(std::fabs(x) < 700)) return x < 0 ? 0 : x * HUGE_VAL;
+  const double twos = std::floor(x * 1.4426950408889634 + 0.5), rest = x - twos * 0.6931471805599453;
+  double series = 1;
+  for (int n = 11; n >= 1; --n) series = 1 + series * rest * (1.0 / n);
+  return std::ldexp(series, int(twos));
+}
+
 // For 0 <= angle < 2^26, with an error far below that of a float.
 inline std::pair<double, double> cosine_and_sine(double angle) {
   const long long quarters = (long long)(angle * 0.6366197723675814 + 0.5);

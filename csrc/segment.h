@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 namespace logitd {
 
@@ -10,6 +12,12 @@ struct Segment {
   const int32_t* slots;
   int length;
   int start;
+
+  // The rest is for recurrent layers, which go through a step's segments in order. So one may
+  // resume from a state that an earlier one saved, or overwrite one that an earlier one read.
+  int repeated = 0;  // leading rows that are cached, and run only to bring the state forward
+  int state = -1;    // the one that holds the first `start` tokens, unless that is none
+  std::vector<std::pair<int, int>> saves = {};  // after so many tokens, rising, into that state
 };
 
 }  // namespace logitd

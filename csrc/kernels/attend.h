@@ -52,9 +52,14 @@ void softmax(const Attend& job, int query) {
     soft_cap(scores, n, job.soft_cap);
     scale = 1;
   }
-  const Vec most = splat(maximum(scores, n)), factor = splat(scale);
-  job.totals[query] =
-      float(sum_exponentials(scores, n, scores, [&](Vec v) { return (v - most) * factor; }));
+  float highest = maximum(scores, n);
+  const float sink = job.sinks ? job.sinks[query % job.group] / scale : -kInfinity;
+  if (sink > highest) highest = sink;
+  const Vec most = splat(highest), factor = splat(scale);
+  const auto exponent = [&](Vec v) { return (v - most) * factor; };
+  double total = sum_exponentials(scores, n, scores, exponent);
+  if (job.sinks) total += sum_exponentials(&sink, 1, nullptr, exponent);
+  job.totals[query] = float(total);
 }
 
 struct Strip {

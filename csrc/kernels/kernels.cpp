@@ -1,5 +1,6 @@
 // Compiled once for each instruction set; see CMakeLists.txt.
 #include "attend.h"
+#include "recur.h"
 
 namespace logitd {
 namespace {
@@ -34,8 +35,9 @@ float stream(const float* x, size_t n) {
 }
 
 constexpr Kernels table(const char* name) {
-  return {name, multiply, widen_row, score_keys, softmax, mix_values, normalise, activate, scale,
-          soft_cap, maximum, exponentials, subtract, find_above, burn, stream};
+  return {name, multiply, widen_row, score_keys, softmax, mix_values, normalise, activate,
+          clamped_swiglu, scale, soft_cap, add_products, delta_step, maximum, exponentials,
+          subtract, find_above, burn, stream};
 }
 
 }  // namespace

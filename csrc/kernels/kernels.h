@@ -11,7 +11,7 @@
 namespace logitd {
 
 enum class WeightFormat { Float32, Float16, BFloat16 };
-enum class Activation { Silu, Gelu, GeluTanh, Relu };
+enum class Activation { Silu, Gelu, GeluTanh, Relu, Sigmoid, Identity };
 
 // Outputs of one panel of packed weights. Rows of activations are padded to a multiple of it.
 constexpr int kPanel = 16;
@@ -51,6 +51,7 @@ struct Attend {
   int window;  // 0 for none
   float scale;
   float soft_cap;  // 0 for none
+  const float* sinks;  // or null: for each of the group, a score that takes weight and has no value
   const float* queries;
   float* scores;  // a row for each query, indexed by position
   size_t scores_stride;
@@ -60,6 +61,18 @@ struct Attend {
   int queries_count() const { return positions * group; }
   int end(int query) const { return first_position + query / group + 1; }
   int begin(int query) const { return window && end(query) > window ? end(query) - window : 0; }
+};
+
+// One token's step of the gated delta rule, on `kDeltaColumns` columns of one head's state:
+// state = decay * state + key x (beta * (value - decay * key . state)), and out = query . state.
+constexpr int kDeltaColumns = 32;
+struct DeltaStep {
+  float* state;  // [key_size][kDeltaColumns]
+  int key_size;
+  int columns;  // those in use
+  const float *query, *key, *value;
+  float decay, beta;
+  float* out;
 };
 
 struct Kernels {
@@ -75,8 +88,15 @@ struct Kernels {
   void (*normalise)(const float* in, int n, const float* weight, const float* bias, float epsilon,
                     bool centred, bool accumulate, float* out);
   void (*activate)(Activation, const float* in, const float* times, int n, float* out);
+  // gpt-oss's SwiGLU: g * sigmoid(slope * g) * (u + 1), where g and u are clamped to the limit.
+  void (*clamped_swiglu)(const float* gate, const float* up, int n, float slope, float limit,
+                         float* out);
   void (*scale)(const float* in, int n, float factor, bool accumulate, float* out);
   void (*soft_cap)(float* x, int n, float cap);
+
+  // out += a * b, rounded once.
+  void (*add_products)(const float* a, const float* b, int n, float* out);
+  void (*delta_step)(const DeltaStep&);
 
   float (*maximum)(const float* x, int n);
   // Sums exp((x - shift) / divisor), and stores the terms if `out` is not null.

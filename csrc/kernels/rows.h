@@ -50,7 +50,22 @@ void activate(Activation kind, const float* in, const float* times, int n, float
       });
     case Activation::Relu:
       return map(in, times, n, out, [](Vec x) { return larger(splat(0), x); });
+    case Activation::Sigmoid:
+      return map(in, times, n, out, [](Vec x) { return sigmoid(x); });
+    case Activation::Identity:
+      return map(in, times, n, out, [](Vec x) { return x; });
   }
+}
+
+void clamped_swiglu(const float* gate, const float* up, int n, float slope, float limit,
+                    float* out) {
+  const Vec high = splat(limit), low = splat(-limit);
+  for_vectors(n, [&](int i, int count) __attribute__((always_inline)) {
+    Vec g = load_some(gate + i, count, 0), u = load_some(up + i, count, 0);
+    g = if_less(high, g, high, g);
+    u = if_less(high, u, high, if_less(u, low, low, u));
+    store_some(out + i, count, g * sigmoid(g * splat(slope)) * (u + splat(1)));
+  });
 }
 
 void scale(const float* in, int n, float factor, bool accumulate, float* out) {

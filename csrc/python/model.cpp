@@ -1,5 +1,6 @@
 // Bindings for building a graph and running it.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
@@ -14,6 +15,8 @@ namespace {
 using namespace nb::literals;
 using Numbers = std::vector<float>;
 using MaybeView = std::optional<View>;
+using Projections = std::vector<Projection>;
+using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves)>;
 
 void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>> rows) {
   require(int(rows.shape(1)) == matrix.depth() && rows.itemsize() == matrix.element_bytes(),
@@ -44,7 +47,10 @@ void bind_operations(nb::module_& m) {
       .value("SILU", Activation::Silu)
       .value("GELU", Activation::Gelu)
       .value("GELU_TANH", Activation::GeluTanh)
-      .value("RELU", Activation::Relu);
+      .value("RELU", Activation::Relu)
+      .value("SIGMOID", Activation::Sigmoid)
+      .value("IDENTITY", Activation::Identity);
+  nb::class_<ClampedSwiglu>(m, "ClampedSwiglu").def(nb::init<float, float>());
   nb::class_<op::Embed>(m, "Embed")
       .def(nb::init<Weights, bool, float, View>(), "table"_a, "by_position"_a, "scale"_a, "out"_a);
   nb::class_<op::Normalise>(m, "Normalise")
@@ -57,17 +63,32 @@ void bind_operations(nb::module_& m) {
   nb::class_<op::Scale>(m, "Scale")
       .def(nb::init<float, View, View, bool>(), "factor"_a, "x"_a, "out"_a, "accumulate"_a);
   nb::class_<op::RopeTable>(m, "RopeTable").def(nb::init<Numbers, float, View>());
+  nb::class_<op::ScaleByPosition>(m, "ScaleByPosition").def(nb::init<float, int, View>());
   nb::class_<op::Attention>(m, "Attention")
-      .def(nb::init<int, View, View, View, MaybeView, float, int, float, View>(), "kv_layer"_a,
-           "queries"_a, "keys"_a, "values"_a, "rope"_a.none(), "scale"_a, "window"_a, "soft_cap"_a,
-           "out"_a);
+      .def(nb::init<int, View, MaybeView, MaybeView, MaybeView, float, int, float, Numbers, View>(),
+           "kv_layer"_a, "queries"_a, "keys"_a.none(), "values"_a.none(), "rope"_a.none(),
+           "scale"_a, "window"_a, "soft_cap"_a, "sinks"_a, "out"_a);
+  nb::class_<op::Experts>(m, "Experts")
+      .def(nb::init<Projections, Projections, Numbers, decltype(op::Experts::activation), int, bool,
+                    View, View, View, bool>(),
+           "gate_and_up"_a, "down"_a, "scales"_a, "activation"_a, "per_token"_a, "renormalise"_a,
+           "scores"_a, "x"_a, "out"_a, "accumulate"_a);
+  nb::class_<op::Convolve>(m, "Convolve")
+      .def(nb::init<Numbers, Numbers, bool, size_t, View, View>(), "weights"_a, "bias"_a,
+           "by_token"_a, "state"_a, "x"_a, "out"_a)
+      .def_prop_ro("state_floats", &op::Convolve::state_floats);
+  nb::class_<op::DeltaRule>(m, "DeltaRule")
+      .def(nb::init<int, Numbers, Numbers, size_t, View, View, View, View, View, View>(),
+           "key_size"_a, "log_rates"_a, "step_biases"_a, "state"_a, "queries"_a, "keys"_a,
+           "values"_a, "steps"_a, "betas"_a, "out"_a)
+      .def_prop_ro("state_floats", &op::DeltaRule::state_floats);
 }
 
-void forward(Network& network, const std::vector<std::tuple<Ids, Ids, int>>& paths) {
+void forward(Network& network, const std::vector<Path>& paths) {
   std::vector<Segment> segments;
-  for (const auto& [tokens, slots, start] : paths) {
+  for (const auto& [tokens, slots, start, repeated, state, saves] : paths) {
     require(tokens.size() == slots.size(), "each token needs a slot");
-    segments.push_back({tokens.data(), slots.data(), int(slots.size()), start});
+    segments.push_back({tokens.data(), slots.data(), int(slots.size()), start, repeated, state, saves});
   }
   nb::gil_scoped_release unlocked;
   network.forward(segments);
@@ -108,9 +129,10 @@ void bind_graph(nb::module_& m) {
       .def(nb::init<int, int, int>());
   bind_operations(m);
   nb::class_<Graph>(m, "Graph")
-      .def(nb::init<std::vector<int>, std::vector<Heads>, std::vector<Operation>, View, Weights,
-                    float>(),
-           "buffers"_a, "kv_layers"_a, "operations"_a, "hidden"_a, "head"_a, "logit_cap"_a);
+      .def(nb::init<std::vector<int>, std::vector<Heads>, size_t, size_t, std::vector<Operation>,
+                    View, Weights, float>(),
+           "buffers"_a, "kv_layers"_a, "token_floats"_a, "recurrent_floats"_a, "operations"_a,
+           "hidden"_a, "head"_a, "logit_cap"_a);
 }
 
 void bind_network(nb::module_& m) {
@@ -118,6 +140,7 @@ void bind_network(nb::module_& m) {
   nb::class_<Network>(m, "Network")
       .def(nb::init<Graph, std::shared_ptr<Pool>>())
       .def_prop_ro("slot_bytes", &Network::slot_bytes)
+      .def_prop_ro("state_bytes", &Network::state_bytes)
       .def("allocate", &Network::allocate)
       .def("forward", &forward)
       .def("read_head", &read_head)

@@ -38,6 +38,11 @@ class Activation(Enum):
     GELU = 1
     GELU_TANH = 2
     RELU = 3
+    SIGMOID = 4
+    IDENTITY = 5
+
+class ClampedSwiglu:
+    def __init__(self, slope: float, limit: float, /) -> None: ...
 
 class Embed:
     def __init__(self, table: Matrix, by_position: bool, scale: float, out: View) -> None: ...
@@ -63,6 +68,9 @@ class Activate:
 class Scale:
     def __init__(self, factor: float, x: View, out: View, accumulate: bool) -> None: ...
 
+class ScaleByPosition:
+    def __init__(self, strength: float, period: int, x: View, /) -> None: ...
+
 class RopeTable:
     def __init__(self, frequencies: Sequence[float], amplitude: float, out: View, /) -> None: ...
 
@@ -71,22 +79,80 @@ class Attention:
         self,
         kv_layer: int,
         queries: View,
-        keys: View,
-        values: View,
+        keys: View | None,
+        values: View | None,
         rope: View | None,
         scale: float,
         window: int,
         soft_cap: float,
+        sinks: Sequence[float],
         out: View,
     ) -> None: ...
 
-Operation: TypeAlias = Embed | Normalise | Linear | Activate | Scale | RopeTable | Attention
+class Experts:
+    def __init__(
+        self,
+        gate_and_up: Sequence[Projection],
+        down: Sequence[Projection],
+        scales: Sequence[float],
+        activation: Activation | ClampedSwiglu,
+        per_token: int,
+        renormalise: bool,
+        scores: View,
+        x: View,
+        out: View,
+        accumulate: bool,
+    ) -> None: ...
+
+class Convolve:
+    state_floats: Final[int]
+    def __init__(
+        self,
+        weights: Sequence[float],
+        bias: Sequence[float],
+        by_token: bool,
+        state: int,
+        x: View,
+        out: View,
+    ) -> None: ...
+
+class DeltaRule:
+    state_floats: Final[int]
+    def __init__(
+        self,
+        key_size: int,
+        log_rates: Sequence[float],
+        step_biases: Sequence[float],
+        state: int,
+        queries: View,
+        keys: View,
+        values: View,
+        steps: View,
+        betas: View,
+        out: View,
+    ) -> None: ...
+
+Operation: TypeAlias = (
+    Embed
+    | Normalise
+    | Linear
+    | Activate
+    | Scale
+    | ScaleByPosition
+    | RopeTable
+    | Attention
+    | Experts
+    | Convolve
+    | DeltaRule
+)
 
 class Graph:
     def __init__(
         self,
         buffers: Sequence[int],
         kv_layers: Sequence[Heads],
+        token_floats: int,
+        recurrent_floats: int,
         operations: Sequence[Operation],
         hidden: View,
         head: Matrix,
@@ -98,9 +164,12 @@ class Pool:
 
 class Network:
     slot_bytes: Final[int]
+    state_bytes: Final[int]
     def __init__(self, graph: Graph, pool: Pool, /) -> None: ...
-    def allocate(self, slots: int, /) -> None: ...
-    def forward(self, segments: Sequence[tuple[Ids, Ids, int]], /) -> None: ...
+    def allocate(self, slots: int, states: int, /) -> None: ...
+    def forward(
+        self, segments: Sequence[tuple[Ids, Ids, int, int, int, Sequence[tuple[int, int]]]], /
+    ) -> None: ...
     def read_head(
         self, slots: Ids, k: int, whole_rows: bool, /
     ) -> tuple[Doubles, Ids, Floats, Floats]: ...

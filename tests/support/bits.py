@@ -46,3 +46,8 @@ def hashes(model, length=300, new_tokens=8, **options):
             lm.complete(**drawn, n=3, seed=2, **SHAPED),
         )
     return scored, sampled
+
+
+def short_hash(model):
+    """Of both scoring and sampling, on a prompt just longer than a block of attention."""
+    return "".join(half[:6] for half in hashes(model, length=70, new_tokens=4, threads=1))

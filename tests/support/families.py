@@ -1,8 +1,11 @@
 """Tiny random checkpoints of any transformers family. Making one imports torch."""
 
+import copy
+import json
+import math
 from pathlib import Path
 
-from tests.support.tiny import EOS, VOCAB_SIZE, write_byte_level_tokenizer
+from tests.support.tiny import EOS, VOCAB_SIZE, _noise, write_byte_level_tokenizer
 
 SIZES = {
     "vocab_size": VOCAB_SIZE,
@@ -17,6 +20,18 @@ SIZES = {
 TOKENS = {"bos_token_id": 0, "eos_token_id": EOS, "pad_token_id": 0}
 
 
+def tiny_config(model_type, **config):
+    """`config`, over those of `SIZES` that the family has."""
+    from transformers import CONFIG_MAPPING
+
+    config_class = CONFIG_MAPPING[model_type]
+    names = {name: config_class.attribute_map.get(name, name) for name in SIZES}
+    fields = config_class.__dataclass_fields__
+    sizes = {names[name]: size for name, size in SIZES.items() if names[name] in fields}
+    # transformers edits nested settings in place.
+    return config_class(**sizes | TOKENS | copy.deepcopy(config))
+
+
 def write_family(
     folder,
     model_type,
@@ -26,16 +41,12 @@ def write_family(
     write_tokenizer=write_byte_level_tokenizer,
     **config,
 ):
-    """Save a model whose config is `config`, over those of `SIZES` that the family has."""
     import torch
-    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    config_class = CONFIG_MAPPING[model_type]
-    names = {name: config_class.attribute_map.get(name, name) for name in SIZES}
-    fields = config_class.__dataclass_fields__
-    sizes = {names[name]: size for name, size in SIZES.items() if names[name] in fields}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config_class(**sizes | TOKENS | config))
+    auto = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    model = auto.from_config(tiny_config(model_type, **config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter += _spread(name, parameter) * torch.randn(parameter.shape)
@@ -48,4 +59,24 @@ def _spread(name, parameter):
     """Fresh weights give near-uniform attention, unit norms and zero biases, which hide bugs."""
     if parameter.ndim < 2 or "bias" in name or min(parameter.shape[-2:]) == 1:
         return 0.25
-    return 1.2 / min(parameter.shape[-2:]) ** 0.5
+    return 1.2 / math.sqrt(min(parameter.shape[-2:]))
+
+
+def fix_weights(folder):
+    """Replaces the weights by ones that depend on their names alone, and on no library."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        values = _noise(name, tensor.shape, 0) * (1.5 * _spread(name, tensor))
+        is_factor = tensor.ndim == 1 and not name.endswith(("bias", "A_log"))
+        tensors[name] = torch.tensor(values + is_factor).to(tensor.dtype)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def edit_config(folder, drop=(), **values):
+    config = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in drop}
+    (folder / "config.json").write_text(json.dumps(kept | values))

@@ -12,10 +12,12 @@ PYTHIA = "EleutherAI/pythia-70m"
 @functools.lru_cache(maxsize=2)
 def reference_model(model):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForCausalLM.from_pretrained(
-        str(model), dtype=torch.float32, attn_implementation="eager"
+    multimodal = hasattr(AutoConfig.from_pretrained(str(model)), "text_config")
+    auto = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    return auto.from_pretrained(
+        str(model), dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).eval()
 
 

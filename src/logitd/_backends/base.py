@@ -17,6 +17,14 @@ class Segment(NamedTuple):
     slots: Ids
     start: int
 
+    # The rest is for a backend with recurrent state, which runs a batch's segments in order.
+    repeated: int = 0
+    """Positions from `start` on that are cached, and run only to bring the state forward."""
+    state: int = -1
+    """The state that holds the first `start` tokens, if there are any."""
+    saves: Sequence[tuple[int, int]] = ()
+    """Pairs of a number of tokens, rising, and the state that is to hold that many."""
+
 
 class Summary(NamedTuple):
     """The distribution that follows each of some nodes, in short.

@@ -19,6 +19,7 @@ from logitd._protocol.errors import LoadError
 _BATCH_WORK = 16e9
 _BLOCK_ROWS = 96
 _MAX_BLOCKS = 12
+_MAX_SPARSE_BLOCKS = 4
 
 _shared_pools = weakref.WeakValueDictionary[tuple[int, int], _native.Pool]()
 
@@ -35,8 +36,6 @@ class CpuBackend:
     name = "cpu"
     # Raise this with any change that moves a bit of any result; the pinned hash will tell.
     numerics = "cpu-1"
-    # A step is bound by memory up to one tile of six rows.
-    draft_rows = 6
 
     def __init__(self, source: ModelSource, threads: int | None = None) -> None:
         threads = threads or machine.usable_cores()
@@ -54,9 +53,14 @@ class CpuBackend:
         self.max_context = decoder.max_context
         self.slot_bytes = self._network.slot_bytes
         blocks = int(_BATCH_WORK * threads / graph.active_weights / _BLOCK_ROWS)
+        # Each expert gets only a share of a batch's rows, and needs enough to pay for reading it.
+        sparsity = 1 + graph.idle_weights // graph.active_weights
+        blocks = max(blocks, min(sparsity, _MAX_SPARSE_BLOCKS))
         self.batch_rows = _BLOCK_ROWS * min(max(blocks, 1), _MAX_BLOCKS)
         # Enough to keep the multipliers busy, as cores outgrow the memory that they share.
         self.decode_rows = min(9 * max(threads, 2), _BLOCK_ROWS)
+        # A step is bound by memory up to one tile of six rows, unless each row reads more experts.
+        self.draft_rows = 3 if graph.idle_weights else 6
         self.notice = (
             f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, float32): "
             "the same request and seed give the same bits."
@@ -66,7 +70,7 @@ class CpuBackend:
         return machine.free_memory()
 
     def allocate(self, slots: int) -> None:
-        self._network.allocate(slots)
+        self._network.allocate(slots, 0)
 
     def forward(self, segments: Sequence[Segment]) -> None:
         self._network.forward(segments)

@@ -28,6 +28,9 @@ class Config:
         """A saved config may leave out whatever equals its class's default in transformers."""
         return Config(self.model, {**defaults, **self.values})
 
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return Config(self.model, {**self.values, **values})
+
     def get(self, key: str) -> Any:
         return self.values.get(key)
 
@@ -56,6 +59,16 @@ class Config:
         if value is not None and (not isinstance(value, list) or len(value) < layers):
             self.reject(key, "a list with an entry for each layer")
         return value and value[:layers]
+
+    def indices(self, key: str) -> list[Any] | None:
+        if not isinstance(value := self.get(key), list | None):
+            self.reject(key, "a list of layer numbers")
+        return value
+
+    def section(self, key: str) -> "Config":
+        if not isinstance(value := self.get(key) or {}, dict):
+            self.reject(key, "an object")
+        return Config(self.model, value)
 
     def activation(self, key: str) -> _native.Activation:
         if str(self.get(key)) not in _ACTIVATIONS:

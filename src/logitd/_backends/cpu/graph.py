@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from logitd import _native
 from logitd._backends.cpu.rope import Rope
@@ -19,12 +19,19 @@ class GraphBuilder:
         self.weights = weights
         self.active_weights = 0
         """Those that each token is multiplied by."""
+        self.idle_weights = 0
+        """Those of the experts that a token is not routed to."""
+        self.token_floats = 0
+        """The state that layers keep for each token, beside the KV cache."""
+        self.recurrent_floats = 0
+        self.shared: dict[Hashable, View] = {}
+        """Results that are computed once, for several layers."""
         self._operations: list[_native.Operation] = []
         self._kv_layers: list[_native.Heads] = []
         self._widths: list[int] = []
         self._in_scope: list[View] = []
         self._free: defaultdict[int, list[View]] = defaultdict(list)
-        self._rope_tables: dict[Rope, View] = {}
+        self._latest_kv_layers: dict[int, int] = {}
 
     @contextlib.contextmanager
     def scope(self, name: str = "") -> Iterator[None]:
@@ -45,9 +52,12 @@ class GraphBuilder:
         self._widths.append(width)
         return View(len(self._widths) - 1, 0, width)
 
-    def kv_layer(self, heads: _native.Heads) -> int:
-        self._kv_layers.append(heads)
-        return len(self._kv_layers) - 1
+    def kv_layer(self, heads: _native.Heads, window: int, reuse: bool) -> int:
+        """A new layer of the KV cache, or the latest that was made for this window."""
+        if not reuse:
+            self._latest_kv_layers[window] = len(self._kv_layers)
+            self._kv_layers.append(heads)
+        return self._latest_kv_layers[window]
 
     def add(self, operation: "_native.Operation") -> None:
         self._operations.append(operation)
@@ -67,16 +77,18 @@ class GraphBuilder:
 
     def rope_table(self, rope: Rope) -> View:
         """Computed once, for all the layers that turn alike."""
-        if rope not in self._rope_tables:
-            table = self._rope_tables[rope] = self.lasting_buffer(2 * len(rope.frequencies))
+        if rope not in self.shared:
+            table = self.shared[rope] = self.lasting_buffer(2 * len(rope.frequencies))
             self.add(_native.RopeTable(rope.frequencies, rope.amplitude, table))
-        return self._rope_tables[rope]
+        return self.shared[rope]
 
     def finish(self, hidden: View, head: _native.Matrix, logit_cap: float) -> _native.Graph:
         self.weights.check_all_taken()
         return _native.Graph(
             buffers=self._widths,
             kv_layers=self._kv_layers,
+            token_floats=self.token_floats,
+            recurrent_floats=self.recurrent_floats,
             operations=self._operations,
             hidden=hidden,
             head=head,

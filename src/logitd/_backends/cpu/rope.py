@@ -4,6 +4,7 @@ They are rounded to float32 at the steps where transformers rounds them, because
 error is multiplied by the position.
 """
 
+import functools
 import math
 from decimal import Context, Decimal
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from logitd._backends.cpu.config import Config
 
 # Decimal arithmetic is the same on every machine, unlike the C library's pow and log.
 _EXACT = Context(prec=30)
+_FURTHEST = 1 << 24  # float32 holds each position up to here
 _INHERITED = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
 
 
@@ -23,6 +25,8 @@ class Rope(NamedTuple):
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
     """Multiplies the cosines and sines."""
+    context: int | None = None
+    """Where the scaling, and not `max_position_embeddings`, says how far the model reaches."""
 
 
 def rope_settings(config: Config, parameters: object = None) -> Config:
@@ -36,15 +40,14 @@ def rope_settings(config: Config, parameters: object = None) -> Config:
 
 
 def rope(settings: Config, head_size: int) -> Rope:
-    size = int(head_size * settings.number("partial_rotary_factor", 1))
+    share = settings.number("partial_rotary_factor", 1)
+    size = head_size if settings.get("rope_type") == "proportional" else int(head_size * share)
     if size % 2 or not 0 < size <= head_size:
         settings.refuse("partial_rotary_factor")
     base = settings.number("rope_theta")
     if base <= 1:
         settings.reject("rope_theta", "above 1")
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    powers = [float(_EXACT.power(Decimal(base), Decimal(e))) for e in exponents.tolist()]
-    periods = np.array(powers, np.float32)
+    periods = np.array(_periods(base, size), np.float32)
     match settings.get("rope_type"):
         case "default":
             return Rope(_rounded(1 / periods))
@@ -54,8 +57,19 @@ def rope(settings: Config, head_size: int) -> Rope:
             return _llama3(settings, np.reciprocal(periods))
         case "yarn":
             return _yarn(settings, periods, base)
-    # `dynamic` and `longrope` follow the longest position in a batch, so nothing could be cached.
+        case "longrope" if settings.get("short_factor"):
+            return _longrope(settings, periods)
+        case "proportional":
+            periods[int(share * size // 2) :] = np.inf
+            return Rope(_rounded(1 / periods / settings.number("factor", 1)))
+    # `dynamic` follows the longest position in a batch, so nothing could be cached.
     settings.refuse("rope_type")
+
+
+@functools.lru_cache(maxsize=8)
+def _periods(base: float, size: int) -> list[float]:
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    return [float(_EXACT.power(Decimal(base), Decimal(e))) for e in exponents.tolist()]
 
 
 def _rounded(frequencies: ArrayLike) -> tuple[float, ...]:
@@ -107,4 +121,19 @@ def _yarn(settings: Config, periods: Floats, base: float) -> Rope:
 
     above, below = settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     usual = amplitude(above) / amplitude(below) if above and below else amplitude(1)
-    return Rope(_rounded(frequencies), settings.number("attention_factor", usual))
+    # Publishers leave max_position_embeddings as it was when they tell users to turn YaRN on.
+    reach = max(settings.count("max_position_embeddings"), min(int(context * factor), _FURTHEST))
+    return Rope(_rounded(frequencies), settings.number("attention_factor", usual), reach)
+
+
+def _longrope(settings: Config, periods: Floats) -> Rope:
+    """Past the trained context, earlier tokens would turn anew too, so the context ends there."""
+    factors = settings.get("short_factor")
+    numbers = isinstance(factors, list) and all(isinstance(f, int | float) for f in factors)
+    if not numbers or len(factors) != len(periods) or min(factors) <= 0:
+        settings.reject("short_factor", f"a list of {len(periods)} positive numbers")
+    context, stated = _trained_context(settings), settings.count("max_position_embeddings")
+    factor = settings.number("factor", stated / context)
+    usual = math.sqrt(1 + _log(factor) / _log(context)) if min(factor, context) > 1 else 1
+    frequencies = _rounded(1 / (np.array(factors, np.float32) * periods))
+    return Rope(frequencies, settings.number("attention_factor", usual), min(context, stated))

@@ -12,7 +12,9 @@ from logitd._backends.cpu.tensors import Tensor, read_safetensors
 _PREFIX = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
 # Buffers that old checkpoints stored, and the parts of a model that text never reaches.
 _UNUSED = re.compile(
-    r"\.(attn|attention)\.(masked_)?bias$|inv_freq$|^(vision_tower|multi_modal_projector)\."
+    r"\.(attn|attention)\.(masked_)?bias$|inv_freq$"
+    r"|^(vision_tower|vision_embedder|visual|embed_vision|multi_modal_projector)\."
+    r"|^(audio_tower|embed_audio|mtp)\."
 )
 
 

@@ -49,6 +49,11 @@ class Tensor:
             strides=(kept.step * stride, *self.strides[1:]),
         )
 
+    def unstack(self) -> Iterator[Self]:
+        for index in range(self.shape[0]):
+            offset = self.offset + index * self.strides[0]
+            yield replace(self, offset=offset, shape=self.shape[1:], strides=self.strides[1:])
+
     def raw(self) -> NDArray[Any]:
         storage = STORAGE[self.format]
         last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))

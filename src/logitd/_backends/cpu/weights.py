@@ -72,6 +72,16 @@ class Weights:
             return Linear(self.take(f"{name}.weight", inputs, outputs).transpose(), bias)
         return Linear(self.take(f"{name}.weight", outputs, inputs), bias)
 
+    def ignore(self, *names: str) -> None:
+        self._untaken -= {self.prefix + name for name in names}
+
+    def expect_layout(self, name: str) -> None:
+        """Where transformers reads several layouts, lacking ours does not mean damage."""
+        if name not in self:
+            raise UnsupportedModelError(
+                f"The cpu backend needs the tensor {self.prefix}{name}, which {self._model} lacks."
+            )
+
     def check_all_taken(self) -> None:
         if self._untaken:
             raise UnsupportedModelError(

@@ -1,12 +1,13 @@
 """Reads the parts that most families configure with the same keys as Llama."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from logitd._backends.cpu.config import Config
 from logitd._backends.cpu.decoder import Decoder
 from logitd._backends.cpu.parts.attention import Attention, Heads
 from logitd._backends.cpu.parts.base import Block, Part, Residual
+from logitd._backends.cpu.parts.experts import Experts
 from logitd._backends.cpu.parts.mlp import GatedMlp
 from logitd._backends.cpu.parts.norms import RmsNorm
 from logitd._backends.cpu.rope import Rope, rope, rope_settings
@@ -55,19 +56,35 @@ def attention(config: Config) -> Attention:
     return Attention(heads=shape, rope=whole_rope(rope_settings(config), shape.size))
 
 
-def windows(config: Config, slides: Callable[[int], bool] | None = None) -> list[int]:
-    """For each layer. `slides` says which have one, where the config has no `layer_types`."""
-    kinds = config.per_layer("layer_types")
-    if kinds is None:
-        windowed = slides if config.get("sliding_window") is not None else None
-        kinds = [SLIDING if windowed and windowed(i) else FULL for i in config.layer_numbers()]
-    if any(kind != FULL and (kind != SLIDING or slides is None) for kind in kinds):
+def layer_kinds(config: Config, known: Collection[str], usual: Callable[[int], str]) -> list[str]:
+    """`usual` gives a layer's kind where the config has no `layer_types`."""
+    kinds = config.per_layer("layer_types") or [usual(i) for i in config.layer_numbers()]
+    if any(str(kind) not in known for kind in kinds):
         config.refuse("layer_types")
+    return kinds
+
+
+def windows(config: Config, slides: Callable[[int], bool] | None = None) -> list[int]:
+    """For each layer. `slides` says which usually have one, in a family that has windows."""
+    windowed = slides if config.get("sliding_window") is not None else None
+    known = (FULL, SLIDING) if slides else (FULL,)
+    kinds = layer_kinds(config, known, lambda i: SLIDING if windowed and windowed(i) else FULL)
     return [config.count("sliding_window") if kind == SLIDING else 0 for kind in kinds]
 
 
 def mlp(config: Config, activation: str = "hidden_act") -> GatedMlp:
     return GatedMlp(config.count("intermediate_size"), config.activation(activation))
+
+
+def experts(config: Config, inner_width: str) -> Experts:
+    return Experts(
+        count=config.count(
+            "num_local_experts" if config.get("num_experts") is None else "num_experts"
+        ),
+        per_token=config.count("num_experts_per_tok"),
+        inner_width=config.count(inner_width),
+        activation=config.activation("hidden_act"),
+    )
 
 
 def norm(config: Config, name: str, size: int | None = None) -> RmsNorm:
@@ -85,11 +102,12 @@ def pre_norm_layer(config: Config, mixer: Part, feed_forward: Part) -> list[Bloc
     ]
 
 
-def decoder(config: Config, layers: Iterable[Sequence[Block]]) -> Decoder:
+def decoder(config: Config, layers: Iterable[Sequence[Block]], far: Rope | None) -> Decoder:
+    """`far` is the RoPE of the layers that see furthest, whose scaling may set the context."""
     config.refuse_if_set("use_bidirectional_attention")
     return Decoder(
         vocab_size=config.count("vocab_size"),
-        max_context=config.count("max_position_embeddings"),
+        max_context=(far and far.context) or config.count("max_position_embeddings"),
         width=config.count("hidden_size"),
         layers=list(layers),
         final=norm(config, "norm"),
@@ -102,4 +120,6 @@ def llama_like(
 ) -> Decoder:
     """Pre-norm layers that differ only in their windows."""
     mixers = [replace(mixer, window=window) for window in window_sizes]
-    return decoder(config, [pre_norm_layer(config, each, feed_forward) for each in mixers])
+    return decoder(
+        config, [pre_norm_layer(config, each, feed_forward) for each in mixers], mixer.rope
+    )

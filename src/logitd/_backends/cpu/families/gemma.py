@@ -10,6 +10,7 @@ from logitd._backends.cpu.families import common
 from logitd._backends.cpu.parts.attention import Attention
 from logitd._backends.cpu.parts.base import Residual
 from logitd._backends.cpu.parts.norms import RmsNorm
+from logitd._backends.cpu.rope import Rope
 
 _GEMMA = common.DEFAULTS | {
     "hidden_size": 2304,
@@ -38,7 +39,7 @@ _GEMMA3 = _GEMMA | {
 }
 
 
-def _decoder(config: Config, attentions: Sequence[Attention]) -> Decoder:
+def _decoder(config: Config, attentions: Sequence[Attention], far: Rope | None) -> Decoder:
     """Each block has a norm after it as well as before."""
 
     def norm(name: str) -> RmsNorm:
@@ -60,7 +61,7 @@ def _decoder(config: Config, attentions: Sequence[Attention]) -> Decoder:
         for attention in attentions
     ]
     return replace(
-        common.decoder(config, layers),
+        common.decoder(config, layers, far),
         embedding_scale=math.sqrt(config.count("hidden_size")),
         final=norm("norm"),
         logit_cap=config.number("final_logit_softcapping", 0),
@@ -70,7 +71,9 @@ def _decoder(config: Config, attentions: Sequence[Attention]) -> Decoder:
 def gemma2(config: Config) -> Decoder:
     config = config.with_defaults(_GEMMA2)
     attention, windows = common.attention(config), common.windows(config, lambda i: i % 2 == 0)
-    return _decoder(config, [replace(attention, window=window) for window in windows])
+    return _decoder(
+        config, [replace(attention, window=window) for window in windows], attention.rope
+    )
 
 
 def gemma3(config: Config) -> Decoder:
@@ -83,12 +86,7 @@ def gemma3(config: Config) -> Decoder:
     attention = Attention(heads=heads, rope=far, query_norm=queries, key_norm=keys)
     windows = common.windows(config, lambda i: (i + 1) % period != 0)
     return _decoder(
-        config, [replace(attention, window=size, rope=near if size else far) for size in windows]
+        config,
+        [replace(attention, window=size, rope=near if size else far) for size in windows],
+        far,
     )
-
-
-def gemma3_with_vision(config: Config) -> Decoder:
-    text = Config(config.model, config.get("text_config") or {})
-    # Only the text-only class of transformers applies this cap.
-    text.refuse_if_set("final_logit_softcapping")
-    return gemma3(text)

@@ -1,4 +1,4 @@
-"""Llama, and the relatives that change only its attention's reach."""
+"""Llama and SmolLM3."""
 
 from dataclasses import replace
 
@@ -6,7 +6,6 @@ from logitd._backends.cpu.config import Config
 from logitd._backends.cpu.decoder import Decoder
 from logitd._backends.cpu.families import common
 
-_MISTRAL = {"max_position_embeddings": 131_072, "num_key_value_heads": 8, "sliding_window": 4096}
 _SMOLLM3 = {
     "max_position_embeddings": 32_768,
     "num_key_value_heads": 4,
@@ -19,12 +18,6 @@ _SMOLLM3 = {
 def llama(config: Config) -> Decoder:
     config = config.with_defaults(common.DEFAULTS)
     windows = common.windows(config)
-    return common.llama_like(config, common.attention(config), common.mlp(config), windows)
-
-
-def mistral(config: Config) -> Decoder:
-    config = config.with_defaults(common.DEFAULTS | _MISTRAL)
-    windows = common.windows(config, lambda _: True)
     return common.llama_like(config, common.attention(config), common.mlp(config), windows)
 
 
@@ -41,4 +34,6 @@ def smollm3(config: Config) -> Decoder:
         replace(attention, window=window, rope=attention.rope if turning else None)
         for window, turning in zip(windows, turns, strict=True)
     ]
-    return common.decoder(config, [common.pre_norm_layer(config, each, mlp) for each in mixers])
+    return common.decoder(
+        config, [common.pre_norm_layer(config, each, mlp) for each in mixers], attention.rope
+    )

@@ -30,9 +30,10 @@ def neox(config: Config) -> Decoder:
     config = config.with_defaults(_DEFAULTS | legacy)
     width, count = config.count("hidden_size"), config.count("num_attention_heads")
     heads, epsilon = Heads(count, count, width // count), config.number("layer_norm_eps")
+    turning = rope(rope_settings(config), heads.size)
     attention = Attention(
         heads=heads,
-        rope=rope(rope_settings(config), heads.size),
+        rope=turning,
         name="attention",
         layout=_interleaved_by_head,
         output="dense",
@@ -47,7 +48,7 @@ def neox(config: Config) -> Decoder:
     layer = [Residual(Sum(branches))] if parallel else [Residual(each) for each in branches]
     return Decoder(
         vocab_size=config.count("vocab_size"),
-        max_context=config.count("max_position_embeddings"),
+        max_context=turning.context or config.count("max_position_embeddings"),
         width=width,
         layers=[layer for _ in config.layer_numbers()],
         final=LayerNorm("final_layer_norm", epsilon),

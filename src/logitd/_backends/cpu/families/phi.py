@@ -1,4 +1,4 @@
-"""Phi-3."""
+"""Phi-3, and Phi-4 and Phi-4-mini, which share its `model_type`."""
 
 from dataclasses import replace
 
@@ -9,12 +9,17 @@ from logitd._backends.cpu.parts.attention import Attention, fused_qkv
 from logitd._backends.cpu.rope import rope, rope_settings
 
 _DEFAULTS = common.DEFAULTS | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+_TRAINED = "original_max_position_embeddings"
 
 
 def phi3(config: Config) -> Decoder:
     config = config.with_defaults(_DEFAULTS)
-    # transformers reads Phi-3's "yarn" as longrope, and has no other scaling for it.
-    if (settings := rope_settings(config)).get("rope_type") != "default":
+    settings = rope_settings(config)
+    # Older checkpoints have two other names for longrope, which is Phi's only scaling.
+    if settings.get("rope_type") in ("longrope", "su", "yarn"):
+        trained = config.count(_TRAINED, 4096)
+        settings = settings.with_values({"rope_type": "longrope", _TRAINED: trained})
+    elif settings.get("rope_type") != "default":
         settings.refuse("rope_type")
     heads = common.heads(config)
     attention = Attention(

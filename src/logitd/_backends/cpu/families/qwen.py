@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3."""
+"""Qwen2, Qwen3 and Qwen3-MoE."""
 
 from dataclasses import replace
 
@@ -12,6 +12,13 @@ _QWEN2 = common.DEFAULTS | {
     "num_key_value_heads": 32,
     "sliding_window": 4096,
     "max_window_layers": 28,
+}
+_MOE = _QWEN2 | {
+    "num_key_value_heads": 4,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "decoder_sparse_step": 1,
 }
 
 
@@ -38,3 +45,22 @@ def qwen3(config: Config) -> Decoder:
     config = config.with_defaults(_QWEN2 | {"head_dim": 128})
     attention = _normed_attention(config)
     return common.llama_like(config, attention, common.mlp(config), _windows(config))
+
+
+def qwen3_moe(config: Config) -> Decoder:
+    config = config.with_defaults(_MOE)
+    attention = _normed_attention(config)
+    if config.flag("use_sliding_window") and config.get("sliding_window") is not None:
+        attention = replace(attention, window=config.count("sliding_window"))
+    if 0 in (config.get("num_experts"), config.get("num_local_experts")):
+        config.refuse("num_experts")
+    experts = common.experts(config, "moe_intermediate_size")
+    experts = replace(experts, renormalise=config.flag("norm_topk_prob"))
+    dense, step = config.indices("mlp_only_layers") or [], config.count("decoder_sparse_step")
+    layers = [
+        common.pre_norm_layer(
+            config, attention, common.mlp(config) if i in dense or (i + 1) % step else experts
+        )
+        for i in config.layer_numbers()
+    ]
+    return common.decoder(config, layers, attention.rope)

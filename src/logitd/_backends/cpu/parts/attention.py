@@ -10,7 +10,7 @@ from logitd._backends.cpu.graph import GraphBuilder, split
 from logitd._backends.cpu.parts.base import Part
 from logitd._backends.cpu.rope import Rope
 from logitd._backends.cpu.weights import Linear, Weights
-from logitd._native import View
+from logitd._native import Activation, View
 
 
 class Heads(NamedTuple):
@@ -53,29 +53,44 @@ class Attention:
     """Of the scores, where it is not one over the root of the head's size."""
     query_norm: Part | None = None
     key_norm: Part | None = None
+    value_norm: Part | None = None
+    growth: tuple[float, int] | None = None
+    """The strength and the period with which queries grow by position."""
+    sinks: bool = False
+    gated: bool = False
+    """The layout ends with a gate for the result."""
+    reuses_kv: bool = False
+    """The layout has only queries, for the keys of the latest layer with the same window."""
     name: str = "self_attn"
     layout: QkvLayout = separate_qkv
     output: str = "o_proj"
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
-        heads = self.heads
+        heads, weights = self.heads, graph.weights
         with graph.scope(self.name):
-            qkv = graph.linear(self.layout(graph.weights, heads, x.width), x)
-            queries, keys, values = split(qkv, heads.query_width, heads.key_width, heads.key_width)
-            for norm, view in (self.query_norm, queries), (self.key_norm, keys):
+            projected = graph.linear(self.layout(weights, heads, x.width), x)
+            widths = heads.query_width, heads.key_width, heads.key_width, heads.query_width
+            queries, keys, values, gate = split(projected, *widths)
+            norms = (self.query_norm, queries), (self.key_norm, keys), (self.value_norm, values)
+            for norm, view in norms[:1] if self.reuses_kv else norms:
                 if norm:
                     norm.build(graph, view, view, False)
+            if self.growth:
+                graph.add(_native.ScaleByPosition(*self.growth, queries))
             attended = graph.buffer(heads.query_width)
             operation = _native.Attention(
-                kv_layer=graph.kv_layer(_native.Heads(*heads)),
+                kv_layer=graph.kv_layer(_native.Heads(*heads), self.window, self.reuses_kv),
                 queries=queries,
-                keys=keys,
-                values=values,
+                keys=None if self.reuses_kv else keys,
+                values=None if self.reuses_kv else values,
                 rope=graph.rope_table(self.rope) if self.rope else None,
                 scale=1 / math.sqrt(heads.size) if self.scale is None else self.scale,
                 window=self.window,
                 soft_cap=self.soft_cap,
+                sinks=weights.floats("sinks", heads.queries).tolist() if self.sinks else [],
                 out=attended,
             )
             graph.add(operation)
+            if self.gated:
+                graph.add(_native.Activate(Activation.SIGMOID, gate, attended, attended))
             graph.project(self.output, attended, out, accumulate)

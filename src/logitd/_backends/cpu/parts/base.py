@@ -45,6 +45,14 @@ class Sum:
                 part.build(graph, kept, out, accumulate or index > 0)
 
 
+@dataclass(frozen=True)
+class Times:
+    factor: float
+
+    def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
+        graph.add(_native.Scale(self.factor, x, out, accumulate))
+
+
 class Residual:
     """Adds the result of a chain of parts to its input, in place."""
 

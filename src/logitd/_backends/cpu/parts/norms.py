@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from logitd import _native
 from logitd._backends.cpu.graph import GraphBuilder
 from logitd._native import View
@@ -9,7 +11,8 @@ from logitd._native import View
 
 @dataclass(frozen=True)
 class RmsNorm:
-    name: str
+    name: str | None
+    """None for a norm without weights."""
     epsilon: float
     size: int | None = None
     """Normalises each head of this size on its own."""
@@ -17,7 +20,8 @@ class RmsNorm:
     """The checkpoint stores the weights less one."""
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
-        weight = graph.weights.floats(f"{self.name}.weight", self.size or x.width)
+        size = self.size or x.width
+        weight = graph.weights.floats(f"{self.name}.weight", size) if self.name else np.ones(size)
         weight = weight + 1 if self.zero_centred else weight
         graph.add(_native.Normalise(weight.tolist(), [], self.epsilon, False, x, out, accumulate))
 

@@ -1,0 +1,110 @@
+#include "recurrence.h"
+
+#include "require.h"
+#include "scalar.h"
+
+namespace logitd {
+namespace {
+
+constexpr int kConvolvedColumns = 256;
+// A smaller decay is taken as 0, which keeps slow subnormal numbers out of the state.
+constexpr double kLeastDecay = 1e-20;
+
+double softplus(double x) { return x > 30 ? x : logarithm(1 + exponential(x)); }
+
+}  // namespace
+
+void Recurrence::allocate(int slots, int states) {
+  tokens_ = Pages(slots * token_floats_ * sizeof(float));
+  states_ = Pages(states * state_floats_ * sizeof(float));
+  state_count_ = states;
+}
+
+void Recurrence::plan(const std::vector<Segment>& segments) {
+  segments_ = &segments;
+  const auto exists = [&](int state) { return 0 <= state && state < state_count_; };
+  for (const Segment& segment : segments) {
+    require(!state_floats_ || segment.start == 0 || exists(segment.state), "no state to resume from");
+    int previous = segment.start;
+    for (const auto& [length, state] : segment.saves) {
+      require(previous < length && length <= segment.length && exists(state), "no such save");
+      previous = length;
+    }
+  }
+}
+
+// Calls step(row) for each row, with some floats of the recurrent state before it in `state`.
+template <class Step>
+void Recurrence::carry(size_t offset, size_t floats, float* state, const Step& step) const {
+  int row = 0;
+  for (const Segment& segment : *segments_) {
+    if (segment.start == 0) std::fill_n(state, floats, 0.f);
+    else std::copy_n(of_state(segment.state) + offset, floats, state);
+    auto save = segment.saves.begin();
+    for (int length = segment.start + 1; length <= segment.length; ++length) {
+      step(row++);
+      if (save != segment.saves.end() && save->first == length) {
+        std::copy_n(state, floats, of_state((save++)->second) + offset);
+      }
+    }
+  }
+}
+
+void Recurrence::convolve(const op::Convolve& op, Rows in, Rows out) {
+  const int width = op.in.width, past = op.taps() - 1;
+  const Rows scratch = Rows::reserve(scratch_, pool_.threads(), past * kConvolvedColumns);
+  pool_.run((width + kConvolvedColumns - 1) / kConvolvedColumns, [&](int task, int thread) {
+    const int first = task * kConvolvedColumns, n = std::min(kConvolvedColumns, width - first);
+    float* history = scratch[thread];  // [past][n], the oldest first
+    const auto step = [&](int row) {
+      float* sum = out[row] + first;
+      for (int i = 0; i < n; ++i) sum[i] = op.bias.empty() ? 0 : op.bias[first + i];
+      for (int tap = 0; tap <= past; ++tap) {
+        const float* input = tap < past ? history + tap * n : in[row] + first;
+        kernels().add_products(&op.weights[size_t(tap) * width + first], input, n, sum);
+        if (tap > 0) std::copy_n(input, n, history + (tap - 1) * n);
+      }
+    };
+    if (!op.by_token) return carry(op.state + size_t(past) * first, past * n, history, step);
+
+    int row = 0;
+    for (const Segment& segment : *segments_) {
+      const auto stored = [&](int position) { return of_token(segment.slots[position]) + op.state + first; };
+      for (int tap = 0, position = segment.start - past; tap < past; ++tap, ++position) {
+        if (position < 0) std::fill_n(history + tap * n, n, 0.f);
+        else std::copy_n(stored(position), n, history + tap * n);
+      }
+      for (int position = segment.start; position < segment.length; ++position, ++row) {
+        std::copy_n(in[row] + first, n, stored(position));
+        step(row);
+      }
+    }
+  });
+}
+
+void Recurrence::delta_rule(const op::DeltaRule& op, int rows, const DeltaRows& at) {
+  const int heads = op.heads(), size = op.value_size();
+  pool_.run_rows(rows, [&](int row, int) {
+    for (int head = 0; head < heads; ++head) {
+      const double step = softplus(at.steps[row][head] + op.step_biases[head]);
+      const double decay = exponential(-exponential(op.log_rates[head]) * step);
+      at.steps[row][head] = decay < kLeastDecay ? 0 : float(decay);
+    }
+    kernels().activate(Activation::Sigmoid, at.betas[row], nullptr, heads, at.betas[row]);
+  });
+
+  const int strips = (size + kDeltaColumns - 1) / kDeltaColumns;
+  const int group = heads / (op.keys.width / op.key_size), floats = op.key_size * kDeltaColumns;
+  const Rows scratch = Rows::reserve(scratch_, pool_.threads(), floats);
+  pool_.run(heads * strips, [&](int task, int thread) {
+    const int head = task / strips, first = task % strips * kDeltaColumns;
+    const int key = head / group * op.key_size, value = head * size + first;
+    carry(op.state + size_t(task) * floats, floats, scratch[thread], [&](int row) {
+      kernels().delta_step({scratch[thread], op.key_size, std::min(kDeltaColumns, size - first),
+                            at.queries[row] + key, at.keys[row] + key, at.values[row] + value,
+                            at.steps[row][head], at.betas[row][head], at.out[row] + value});
+    });
+  });
+}
+
+}  // namespace logitd

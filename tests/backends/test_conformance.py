@@ -1,0 +1,133 @@
+"""What every family of the cpu backend must do: be right, and give the same bits."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from logitd._backends.cpu.families import FAMILIES
+from logitd._jobs.score import ScoreJob
+from logitd._sampling.settings import Shaping
+from tests.backends.agreement import assert_agrees_with_transformers
+from tests.backends.family_cases import CASES
+from tests.support.bits import short_hash
+from tests.support.engine import (
+    bits,
+    by_choice,
+    cpu_backend,
+    random_ids,
+    running_engine,
+    sample,
+    score,
+    start_sampling,
+)
+
+TRUNK = random_ids(90).tolist()
+FORKS = [TRUNK[:kept] + [4, 5, 3][:added] for kept in (88, 1, 65, 17, 64) for added in (3, 1)]
+# Its ending has occurred before, so tokens are drafted. A second run drafts from the tree.
+PROMPT = TRUNK[:12] * 2
+SAMPLINGS = [
+    {"n": 6, "seed": 1, "shaping": Shaping(top_k=3)},
+    {"seed": 2, "shaping": Shaping(temperature=2)},
+    {"shaping": Shaping(temperature=0)},
+]
+DRAWN = {"max_tokens": 10, "logprobs": 2, "ignore_eos": True}
+
+each_family = pytest.mark.parametrize("name", CASES)
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda name: CASES[name].write(tmp_path_factory.mktemp(name)))
+
+
+@functools.cache
+def alone(model):
+    """Each path and each sampling in an engine of its own, on one thread and with no drafts."""
+    backend = cpu_backend(model)
+    backend.close = lambda: None
+
+    def fresh(work):
+        with running_engine(model, backend=backend, draft=False) as engine:
+            return work(engine)
+
+    return (
+        [fresh(lambda engine, path=path: bits(score(engine, [path])[0])) for path in FORKS],
+        [fresh(lambda e, how=how: sample(e, model, PROMPT, **DRAWN, **how)) for how in SAMPLINGS],
+    )
+
+
+def assert_same_bits_in_a_crowd(model, order, group, **options):
+    scored, sampled = alone(model)
+    with running_engine(model, **options) as engine:
+        rival = engine.submit(ScoreJob(random_ids(80, 1), 1, 3, lambda _: None))
+        running = [start_sampling(engine, model, PROMPT, **DRAWN, **how) for how in SAMPLINGS]
+        for first in range(0, len(order), group):
+            chosen = order[first : first + group]
+            found = score(engine, [FORKS[index] for index in chosen])
+            assert [bits(scores) for scores in found] == [scored[index] for index in chosen]
+        rival.result()
+        for (future, outputs), expected in zip(running, sampled, strict=True):
+            future.result()
+            assert by_choice(outputs) == expected
+        for how, expected in zip(SAMPLINGS, sampled, strict=True):
+            for _ in range(2):
+                assert sample(engine, model, PROMPT, **DRAWN, **how) == expected
+        return engine.stats()
+
+
+def test_every_family_is_in_the_suite():
+    assert {case.model_type for case in CASES.values()} == set(FAMILIES)
+
+
+@each_family
+def test_agrees_with_transformers(name, folder_of):
+    assert_agrees_with_transformers(folder_of(name))
+
+
+@each_family
+def test_pinned_hash(name, folder_of):
+    assert short_hash(folder_of(name)) == CASES[name].pinned
+
+
+def test_the_portable_build_gives_the_pinned_hashes(folder_of):
+    code = "import sys, logitd._native as n; from tests.support.bits import short_hash\n"
+    code += "print(n.instruction_set(), *map(short_hash, sys.argv[1:]))"
+    output = subprocess.check_output(
+        [sys.executable, "-c", code, *map(folder_of, CASES)],
+        env=os.environ | {"LOGITD_ISA": "portable"},
+        cwd=Path(__file__).parents[2],
+        text=True,
+    )
+    assert output.split() == ["portable", *(case.pinned for case in CASES.values())]
+
+
+@each_family
+def test_same_bits_across_order_threads_eviction_and_drafts(name, folder_of):
+    order = list(reversed(range(len(FORKS))))
+    stats = assert_same_bits_in_a_crowd(
+        folder_of(name), order, group=4, threads=3, batch_rows=13, slots=100
+    )
+    assert stats["cache_used"] == stats["cache_capacity"]
+    assert 0 < stats["drafts_accepted"] < stats["tokens_drafted"]
+
+
+@pytest.mark.slow
+@each_family
+@settings(max_examples=15)
+@given(
+    order=st.permutations(range(len(FORKS))),
+    group=st.integers(1, len(FORKS)),
+    threads=st.integers(1, 5),
+    batch_rows=st.sampled_from([1, 2, 5, 16, 96, 500]),
+    slots=st.sampled_from([90, 130, 4096]),
+    draft=st.booleans(),
+)
+def test_same_bits_in_any_crowd(name, folder_of, order, group, threads, batch_rows, slots, draft):
+    options = {"threads": threads, "batch_rows": batch_rows, "slots": slots, "draft": draft}
+    assert_same_bits_in_a_crowd(folder_of(name), order, group, **options)
