@@ -4,13 +4,14 @@ import itertools
 
 import pytest
 
-from logitd._engine import loop
+from logitd._engine import loop, scheduler
 from logitd._engine.job import Job, NextWant
 from logitd._jobs.score import ScoreJob
-from tests.engine.test_loop import hold
+from tests.engine.test_loop import hold, record
 from tests.support.engine import (
     bits,
     by_choice,
+    cpu_backend,
     ids,
     random_ids,
     running_engine,
@@ -104,3 +105,20 @@ def test_a_job_that_is_slow_to_take_its_answers_holds_up_no_other(tiny_model, mo
         release()
         pondering.result()
     assert waited[0] <= 5
+
+
+def test_whole_rows_are_bounded_in_a_batch_and_leave_room_for_a_new_prompt(tiny_model, monkeypatch):
+    monkeypatch.setattr(scheduler, "_MOST_DENSE_BYTES", 0)
+    backend = cpu_backend(tiny_model)
+    dense = record(backend, "logprobs", len)
+    with running_engine(tiny_model, backend=backend, slots=100_000) as engine:
+        wide = [start_sampling(engine, tiny_model, [5, s], **WIDE)[0] for s in range(8)]
+        wait_for(lambda: len(dense) > 5)
+        release = hold(engine)
+        batches, before = [], len(dense)
+        short, _ = start_sampling(engine, tiny_model, [7, 8], max_tokens=4, ignore_eos=True)
+        short.add_done_callback(lambda _: batches.append(len(dense) - before))
+        release()
+        assert wait_for(lambda: batches)[0] <= 5
+        assert all(future.cancel() for future in wide)
+    assert 96 <= max(dense) <= 2 * 96

@@ -3,6 +3,7 @@
 import gc
 import json
 import tracemalloc
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -134,3 +135,26 @@ def test_a_reply_that_outgrows_the_budget_is_refused_and_freed(tiny_model):
         finally:
             gc.enable()
         assert small.budget.memory.used == 0
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"stream": True}, {"num_beams": 2}, {"sampler_wasm": sampler()}, {"regex": "a+"}],
+    ids=lambda fields: next(iter(fields), "plain"),
+)
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_request_is_freed_without_the_garbage_collector(service, fields, cancelled):
+    body = {"prompt": "a", "max_tokens": 400 if cancelled else 3, "n": 2, "ignore_eos": True}
+    gc.disable()
+    try:
+        call = service.submit(Route.COMPLETIONS, body | fields)
+        request = weakref.ref(call._task.plan.request)
+        if cancelled:
+            wait_for(lambda task=call._task: task.first_token)
+            call.cancel()
+        else:
+            call.result()
+        del call
+        wait_for(lambda: request() is None, timeout=10)
+    finally:
+        gc.enable()

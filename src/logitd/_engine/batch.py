@@ -11,9 +11,6 @@ from logitd._engine.job import Distributions, NextWant, Scores, ScoreWant, Want
 from logitd._protocol.errors import RequestError
 
 _LONGEST_CONTINUATION = 16
-# Whole rows of logprobs in one batch. The head reads its weights once for 96 in any case.
-_MOST_DENSE_BYTES = 32 << 20
-_FEWEST_DENSE_ROWS = 96
 
 
 class Reading(NamedTuple):
@@ -41,14 +38,7 @@ class Batch:
         self._unsummarised: list[Ids] = []
         self._dense: list[Reading] = []
         self._rows: dict[Want, Floats] = {}
-        self._dense_room = max(
-            _FEWEST_DENSE_ROWS, _MOST_DENSE_BYTES // (4 * cache.backend.vocab_size)
-        )
         self.new_tokens = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self._dense_room <= 0
 
     def add(self, want: Want, quota: int) -> tuple[int, Reading | None]:
         """Take the want as far as `quota` rows go, and say how many that was."""
@@ -71,7 +61,6 @@ class Batch:
         reading = Reading(want, slots[-want.rows :])
         if want.dense:
             self._dense.append(reading)
-            self._dense_room -= want.rows
             cache.summarised[reading.slots] = True
         else:
             self._summarise(reading.slots, want.k, want.rows)

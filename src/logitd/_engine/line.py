@@ -7,7 +7,9 @@ from logitd._engine.job import Job, Want
 
 # A job that is overtaken may have to compute its tokens again. This bounds that share of the work.
 _ROWS_PER_OVERTAKING_TOKEN = 4
-_CHEAPEST_OVERTAKING = 16
+# Jobs whose tokens stay cached still change places no oftener than this.
+_ROWS_PER_TURN = 64
+_MOST_NEWCOMERS = 32
 
 
 @dataclass(eq=False, slots=True)
@@ -48,18 +50,21 @@ class Line:
 
     def charge(self, ticket: Ticket, missing: int) -> None:
         ticket.overtook = False
-        self._credit -= _ROWS_PER_OVERTAKING_TOKEN * max(0, missing - _CHEAPEST_OVERTAKING)
+        self._credit -= _ROWS_PER_OVERTAKING_TOKEN * missing
 
-    def let_one_overtake(self, left_out: list[Ticket]) -> None:
-        """A job that has never run goes first, and then the one that has waited longest."""
+    def let_overtake(self, left_out: list[Ticket]) -> None:
+        """Jobs that have never run go first, even on credit. Then the one that waited longest."""
         tickets = self.tickets
         front = next((place for place, ticket in enumerate(tickets) if ticket.answered), None)
-        if self._credit <= 0 or front is None:
+        if front is None or self._credit <= -self._most_credit:
             return
         ahead = set(tickets[:front])
-        if behind := [ticket for ticket in left_out if ticket not in ahead]:
-            ticket = min(behind, key=lambda ticket: (ticket.served, ticket.turn))
+        behind = [ticket for ticket in left_out if ticket not in ahead]
+        moving = [ticket for ticket in behind if not ticket.served][:_MOST_NEWCOMERS]
+        if self._credit > 0 and (served := [t for t in behind if t.served]):
+            moving.append(min(served, key=lambda ticket: ticket.turn))
+            self._credit -= _ROWS_PER_TURN
+        for ticket in moving:
             tickets.remove(ticket)
-            tickets.insert(front, ticket)
             ticket.answered, ticket.overtook = False, True
-            self._credit -= _ROWS_PER_OVERTAKING_TOKEN * _CHEAPEST_OVERTAKING
+        tickets[front:front] = moving

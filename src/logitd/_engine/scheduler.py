@@ -11,7 +11,11 @@ MOST_RUNNING = 256
 """Jobs that a batch is filled from, unless the operator sets a number. Each costs time a step."""
 
 # Cutting a prompt finer than this would spend more on attention than fairness is worth.
-_SMALLEST_SHARE = 32
+_SMALLEST_PREFILL = 32
+_SMALLEST_DECODE = 8
+# Whole rows of logprobs for prefill, and as many for decoding. The head takes 96 at a time.
+_MOST_DENSE_BYTES = 32 << 20
+_FEWEST_DENSE_ROWS = 96
 
 
 class Scheduler:
@@ -23,6 +27,9 @@ class Scheduler:
         self._backend = cache.backend
         self._draft = draft
         self._room = 0
+        self._dense_rows = max(
+            _FEWEST_DENSE_ROWS, _MOST_DENSE_BYTES // 4 // cache.backend.vocab_size
+        )
         self.turn = 0
 
     def fill(self, batch: Batch, most_running: int) -> list[tuple[Ticket, Reading]] | None:
@@ -44,7 +51,7 @@ class Scheduler:
             if ticket.wants:
                 ready.append(ticket)
         if left_out:
-            self._line.let_one_overtake(left_out)
+            self._line.let_overtake(left_out)
         if not ready:
             return None
 
@@ -54,8 +61,10 @@ class Scheduler:
         others = [ticket for ticket in ready if not ticket.decoding]
         kept_for_others = min(rows // 4, sum(ticket.rows for ticket in others))
         decoders = [ticket for ticket in ready if ticket.decoding]
-        taken = self._share(batch, decoders, rows - kept_for_others, readings)
-        taken += self._share(batch, others, max(rows - taken, kept_for_others), readings)
+        for_decoders = min(rows - kept_for_others, self._dense_rows)
+        taken = self._share(batch, decoders, for_decoders, _SMALLEST_DECODE, readings)
+        for_others = max(rows - taken, kept_for_others)
+        taken += self._share(batch, others, for_others, _SMALLEST_PREFILL, readings)
         self._line.earn(taken)
         return readings
 
@@ -97,25 +106,31 @@ class Scheduler:
         return min(max(2 * urgent, self._backend.decode_rows), self._backend.batch_rows)
 
     def _share(
-        self, batch: Batch, tickets: list[Ticket], rows: int, readings: list[tuple[Ticket, Reading]]
+        self,
+        batch: Batch,
+        tickets: list[Ticket],
+        rows: int,
+        smallest: int,
+        readings: list[tuple[Ticket, Reading]],
     ) -> int:
         """Shares out up to about `rows` rows, and returns how many were taken."""
-        if len(tickets) * _SMALLEST_SHARE <= rows:
+        if len(tickets) * smallest <= rows:
             # All get a turn, and what the modest leave goes to the rest.
             tickets.sort(key=lambda ticket: ticket.rows)
         else:
             tickets.sort(key=lambda ticket: ticket.turn)
-        left = rows
+        left, dense_left = rows, self._dense_rows
         for index, ticket in enumerate(tickets):
-            if left <= 0 or batch.is_full:
+            if left <= 0 or dense_left <= 0:
                 break
-            quota = min(left, max(left // (len(tickets) - index), _SMALLEST_SHARE))
+            quota = min(left, max(left // (len(tickets) - index), smallest))
             ticket.turn, ticket.served = self.turn, True
             for want in ticket.wants:
                 taken, reading = batch.add(want, quota)
                 if reading is not None:
                     readings.append((ticket, reading))
+                    dense_left -= want.rows if isinstance(want, NextWant) and want.dense else 0
                 quota, left = quota - taken, left - taken
-                if quota <= 0 or batch.is_full:
+                if quota <= 0 or dense_left <= 0:
                     break
         return rows - left

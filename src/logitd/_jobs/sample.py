@@ -86,6 +86,8 @@ class SampleJob(Job):
             yield branch.want
 
     def close(self) -> None:
+        for branch in self._branches:
+            branch.want = None  # It refers back to the job, and would keep its request in memory.
         self._branches, self._forks = [], []
 
     def _root(self) -> Iterator[_Branch]:

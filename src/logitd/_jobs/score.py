@@ -26,6 +26,9 @@ class ScoreJob(Job):
     def wants(self, spare_rows: int) -> Iterable[Want]:
         return (self._want,) if self._want else ()
 
+    def close(self) -> None:
+        self._want = None
+
     def _take(self, scores: Scores) -> None:
         assert self._want
         self.reused = self._want.reused

@@ -85,6 +85,13 @@ class ThreadedJob(Job):
     def close(self) -> None:
         self._demote(after=0)
         self._turns.put(None)
+        if self._thread is None:
+            self._forget()
+
+    def _forget(self) -> None:
+        """All of these refer back to the job, and would keep its request in memory."""
+        self._walk, self._open = None, {}
+        self._deferred.clear()
 
     def _ask(self, questions: Sequence[Question]) -> None:
         self._open = {
@@ -124,6 +131,7 @@ class ThreadedJob(Job):
                 except BaseException as error:  # Rust panics are not an Exception.
                     self.defer(functools.partial(_fail, error))
                 self.wake()
+        self._forget()
 
     def _finish(self) -> None:
         self._done = True

@@ -61,8 +61,9 @@ class EngineCall(Call[Result]):
         self._reply: Result | None = None
         self._reused = 0
         self._group: Group | None = Group(task.jobs(self._emit), self._may_run)
-        self._future = engine.submit(self._group)
-        self._future.add_done_callback(self._end)
+        future = engine.submit(self._group)
+        self._future: Future[None] | None = future
+        future.add_done_callback(self._end)
 
     @property
     def finished(self) -> bool:
@@ -118,7 +119,8 @@ class EngineCall(Call[Result]):
         yield from wire.in_pieces(cast(Json, reply))
 
     def cancel(self) -> None:
-        self._future.cancel()
+        if future := self._future:
+            future.cancel()
 
     def _may_run(self, size: int, wake: Callable[[], None]) -> bool:
         # Set first, so that a read which comes just after the look below still wakes the engine.
@@ -152,8 +154,9 @@ class EngineCall(Call[Result]):
             # Its frames refer to the jobs, and so back to this call and all that it holds.
             error.__traceback__ = None
         if self._group is not None:
-            # The group refers back to this call, so letting go of it frees both promptly.
-            self._reused, self._group = self._group.reused, None
+            self._reused = self._group.reused
+        # Both refer back to this call, which would then last until the garbage collector came.
+        self._group = self._future = None
         self._account.end_jobs()
         self._ended.set()
         self._wake()
