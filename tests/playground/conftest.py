@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer
 
-from tests.playground.support import MARKUP
+from tests.playground.support import ELSEWHERE, MARKUP
 from tests.support.server import running_server
 from tests.support.tiny import VOCAB_SIZE, write_byte_level_tokenizer, write_llama
 
@@ -19,6 +19,13 @@ OFFLINE = [
     "--disable-sync",
     "--no-first-run",
 ]
+RESET = """() => {
+    if (window.network) Object.assign(network, { rules: [], allowed: 0 });
+    for (const form of document.querySelectorAll(".panel > form")) {
+        form.reset();
+        form.dispatchEvent(new Event("input"));
+    }
+}"""
 
 
 def write_tokenizer_with_markup(folder):
@@ -47,7 +54,9 @@ def browser():
         stop("Chromium is not on PATH. Install it, or set LOGITD_CHROMIUM to its executable.")
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=OFFLINE)
+        browser = playwright.chromium.launch(
+            executable_path=path, args=[*OFFLINE, "--js-flags=--jitless"]
+        )
         yield browser
         browser.close()
 
@@ -65,8 +74,30 @@ def api(url):
         yield lambda route, **body: client.post(route, json=body).raise_for_status().json()
 
 
+@pytest.fixture(scope="package")
+def tab(browser):
+    """One page for all tests, as loading the playground costs more than most tests do."""
+    return browser.new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
+
+
 @pytest.fixture
-def page(browser):
+def requested():
+    """The requests that `page` has made."""
+    return []
+
+
+@pytest.fixture
+def own_load():
+    """For a test that needs a new playground, or leaves more in it than forms and results."""
+
+
+def unload(tab, url):
+    tab.goto(url + ELSEWHERE)
+    tab.evaluate("sessionStorage.clear()")
+
+
+@pytest.fixture
+def page(tab, url, requested, request):
     """Fails the test on an uncaught error, an alert, or a breach of the page's security policy."""
     problems = []
 
@@ -74,11 +105,27 @@ def page(browser):
         if message.type == "error" and "Failed to load resource" not in message.text:
             problems.append(message.text)
 
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
-    page = context.new_page()
-    page.on("console", note_console)
-    page.on("pageerror", problems.append)
-    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-    yield page
-    context.close()
+    listeners = {
+        "console": note_console,
+        "pageerror": lambda error: problems.append(error),
+        "dialog": lambda dialog: (problems.append(dialog.message), dialog.dismiss()),
+        "request": lambda request: requested.append(request),
+    }
+    is_alone = "own_load" in request.fixturenames
+    failures = request.session.testsfailed
+    if is_alone:
+        unload(tab, url)
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.unroute_all(behavior="ignoreErrors")
+    if is_alone or request.session.testsfailed > failures:
+        unload(tab, url)
+    else:
+        tab.evaluate(RESET)
+    tab.emulate_media(color_scheme="light")
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.mouse.move(0, 0)
     assert problems == []

@@ -1,16 +1,28 @@
 """Drives the playground as its user would."""
 
+import json
 import math
+import re
 
 import pytest
+import regex
 from playwright.sync_api import expect
 
 MARKUP = '"><script>alert(1)</script><img/src=x/onerror=alert(2)>'
 VIEWS = {"scoring": "score", "ranking": "score", "sampling": "sample", "steering": "steer"}
+ELSEWHERE = "/static/icon.svg"
+# One call, where Playwright's own takes several for each field.
+_FILL = """(form, [values, submits]) => {
+    for (const [name, value] of Object.entries(values)) {
+        form.elements[name][typeof value === "boolean" ? "checked" : "value"] = value;
+        form.elements[name].dispatchEvent(new Event("input", { bubbles: true }));
+    }
+    if (submits) form.querySelector("[type=submit]").click();
+}"""
 
 
 class Panel:
-    """One form and its result, once its example has run."""
+    """One form and its result. That is its example's only in a test with `own_load`."""
 
     def __init__(self, page, url, name):
         page.goto(f"{url}/#{VIEWS[name]}")
@@ -19,6 +31,10 @@ class Panel:
         self.tokens = self.root.locator(".passage .token")
         self.why = self.root.locator(".why")
         self.error = self.root.get_by_role("alert")
+        self.warnings = self.root.locator(".warnings .warning")
+        self.outdated = self.root.locator(".outdated")
+        self.gaps = self.root.locator(".gaps")
+        self.alternatives = self.root.locator(".inspector button.name")
         self.summary = self.root.locator(".summary")
         self.wait()
 
@@ -28,16 +44,18 @@ class Panel:
     def field(self, name):
         return self.root.locator(f"[name={name}]")
 
+    def button(self, name):
+        return self.root.get_by_role("button", name=name, exact=True)
+
     def run(self, **values):
-        for name, value in values.items():
-            if name == "kind":
-                self.field(name).select_option(value)
-            elif isinstance(value, bool):
-                self.field(name).set_checked(value)
-            else:
-                self.field(name).fill(str(value))
-        self.root.locator("[type=submit]").click()
+        self.start(**values)
         self.wait()
+
+    def start(self, **values):
+        self.root.locator("> form").evaluate(_FILL, [values, True])
+
+    def fill(self, **values):
+        self.root.locator("> form").evaluate(_FILL, [values, False])
 
     def upload(self, module, name="sampler.wasm"):
         self.field("kind").select_option("sampler_wasm")
@@ -50,7 +68,7 @@ class Panel:
 
     @property
     def names(self):
-        """The tokens as a screen reader hears them, less their figures."""
+        """The clusters as a screen reader hears them, less their figures."""
         labels = self.tokens.evaluate_all("all => all.map(token => token.ariaLabel)")
         return [label.partition(", ")[0] for label in labels]
 
@@ -61,6 +79,26 @@ class Panel:
 
     def select(self, index):
         self.tokens.nth(index).dispatch_event("click")
+
+    def select_token(self, names, index):
+        """Selects one of the tokens `names`, opening its cluster if need be."""
+        place, piece = place_of(names, index)
+        self.select(place)
+        if piece:
+            self.root.locator(".pieces button").nth(piece).click()
+
+    def bits(self):
+        return self.tokens.evaluate_all("all => all.map(t => +t.style.getPropertyValue('--bits'))")
+
+    def add(self, text):
+        self.root.get_by_label("Add a token").fill(text)
+        self.root.get_by_label("Add a token").press("Enter")
+        expect(self.root.get_by_label("Add a token")).to_have_value("")
+
+    def sent(self):
+        """The body of the request behind the result."""
+        [body] = json.loads(self.copy("replay line")).values()
+        return body
 
     def table(self):
         """The inspector's cells, by the name at the head of their row."""
@@ -83,6 +121,42 @@ class Panel:
 def spelled(name):
     stand_ins = {" ": "␣", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
     return "".join(stand_ins.get(c, c if c.isprintable() else f"\\u{{{ord(c):x}}}") for c in name)
+
+
+def bytes_of(name):
+    if re.fullmatch(r"bytes:(\\x..)+", name):
+        return bytes.fromhex(name.removeprefix("bytes:").replace("\\x", ""))
+    return name.encode()
+
+
+def clusters(names):
+    """The tokens' indices, cut wherever cutting their bytes changes no character of the text."""
+
+    def characters(names):
+        return regex.findall(r"\X", b"".join(map(bytes_of, names)).decode(errors="replace"))
+
+    whole = characters(names)
+    cuts = [i for i in range(len(names)) if characters(names[:i]) + characters(names[i:]) == whole]
+    return [range(start, end) for start, end in zip(cuts, [*cuts[1:], len(names)], strict=True)]
+
+
+def place_of(names, index):
+    """A token's cluster, and its place within that."""
+    return next((i, index - run.start) for i, run in enumerate(clusters(names)) if index in run)
+
+
+def shown(names):
+    """What `Panel.names` should be for these tokens."""
+
+    def label(run):
+        data = b"".join(bytes_of(names[i]) for i in run)
+        return names[run.start] if len(run) == 1 else data.decode(errors="replace")
+
+    return [spelled(label(run)) for run in clusters(names)]
+
+
+def summed_bits(names, logprobs):
+    return [-sum(logprobs[i] or 0 for i in run) / math.log(2) for run in clusters(names)]
 
 
 def assert_shows(percentage, logprob):

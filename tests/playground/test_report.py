@@ -8,9 +8,16 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from tests.playground.support import MARKUP, Panel, assert_no_markup_got_in, spelled
+from tests.playground.support import (
+    MARKUP,
+    Panel,
+    assert_no_markup_got_in,
+    clusters,
+    spelled,
+    summed_bits,
+)
 
-TEXT = f"\nThe keeper  said “né” 🙂\r\n</div>{MARKUP} &amp; left."
+TEXT = f"\nThe keeper  said “né” 🙂👩‍👩‍👧x\u0301\r\n</div>{MARKUP} &amp; left."
 FILE = "<script>alert(3)<.txt"
 
 
@@ -26,16 +33,14 @@ def report(browser, model, tmp_path_factory):
     return (folder / "out.html").as_uri(), json.loads(printed)
 
 
-def test_it_is_one_file_that_keeps_text_as_text(page, report):
-    requested = []
-    page.on("request", lambda request: requested.append(request.url))
+def test_it_is_one_file_that_keeps_text_as_text(page, report, requested):
     page.goto(report[0])
     assert page.locator(".passage").all_text_contents() == [TEXT, "The sea is calm"]
     first, second = page.locator("h2").all_text_contents()
     assert MARKUP in first
     assert FILE in second
     assert_no_markup_got_in(page)
-    assert requested == [report[0]]
+    assert [request.url for request in requested] == [report[0]]
 
 
 def test_it_has_the_figures_of_the_run(page, report):
@@ -80,8 +85,56 @@ def test_its_shades_are_the_playgrounds(page, url, report, scheme):
         })""")
 
     page.emulate_media(color_scheme=scheme)
-    Panel(page, url, "scoring")
+    Panel(page, url, "scoring").run()
     playground = legend()
     page.goto(report[0])
     assert legend() == playground
     assert len({shade for _, shade, _ in playground}) == 5
+
+
+def scores(api, text):
+    body = {"prompt": text, "add_bos": True, "echo": True, "max_tokens": 0, "logprobs": 0}
+    scored = api("/v1/completions", **body)["choices"][0]["logprobs"]
+    return scored["tokens"][1:], scored["token_logprobs"][1:]
+
+
+def test_a_characters_tokens_are_one_whole(page, report, api):
+    names, logprobs = scores(api, TEXT)
+    page.goto(report[0])
+    tokens = page.locator(".passage").first.locator(".token")
+    assert {"é", "🙂", "👩‍👩‍👧", "x\u0301"} <= set(tokens.all_text_contents())
+    bits = tokens.evaluate_all("all => all.map(t => +t.style.getPropertyValue('--bits'))")
+    assert bits == pytest.approx(summed_bits(names, logprobs), abs=0.006)
+    popup = tokens.filter(has_text="🙂").get_attribute("data-top")
+    assert all(rf"\x{byte:02x}" in popup for byte in "🙂".encode())
+
+
+def test_surprises_are_in_bits_and_lead_to_their_places(page, report, api):
+    names, logprobs = scores(api, TEXT)
+    bits = summed_bits(names, logprobs)
+    places = sorted(range(len(clusters(names))), key=lambda place: -bits[place])[:10]
+    page.goto(report[0])
+    section = page.locator("section").first
+    section.get_by_text("most surprising").click()
+    expect(section.locator("td.number")).to_have_text([f"{bits[place]:.1f}" for place in places])
+    found = section.evaluate("""section => [...section.querySelectorAll('td a')].map(link =>
+        [...section.querySelectorAll('.token')].indexOf(document.querySelector(link.hash)))""")
+    assert found == places
+
+    section.get_by_role("link").last.press("Enter")
+    target = page.locator(".token:target")
+    expect(target).to_be_in_viewport()
+    expect(target).to_have_css("outline-style", "solid")
+
+
+def test_on_a_phone_tokens_stay_whole(page, report):
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.goto(report[0])
+    page.evaluate("document.querySelectorAll('details').forEach(node => node.open = true)")
+    lines = page.locator("td code").evaluate_all("""all => all.map(code => {
+        const range = new Range();
+        range.selectNodeContents(code);
+        return [code.textContent.length, new Set([...range.getClientRects()].map(r => r.top)).size];
+    })""")
+    assert {count for length, count in lines if length <= 12} == {1}
+    assert page.evaluate("document.documentElement.scrollWidth") == 320

@@ -19,7 +19,7 @@ ALTERNATIVES = 5
 """How many of the likeliest tokens the report wants at each place."""
 
 _SURPRISES = 10
-_CONTEXT_TOKENS = 8
+_CONTEXT = 8
 _STYLES = ("_http/static/theme.css", "_replay/report.css")
 _FIGURES = {
     "tokens": "tokens",
@@ -171,16 +171,21 @@ class _Passage:
         yield from map(self._span, self._clusters)
         yield "</div>\n"
 
-    def _bytes(self, places: range) -> bytes:
-        return b"".join(self._pieces[places.start : places.stop])
+    def _text(self, places: range) -> str:
+        return b"".join(self._pieces[places.start : places.stop]).decode(errors="replace")
 
     def _bits(self, places: range) -> float:
         return _bits(sum(self._logprobs[places.start : places.stop]))
 
     def _row(self, cluster: range) -> str:
-        first = cluster.start
-        context = self._bytes(range(max(first - _CONTEXT_TOKENS, 0), first)).decode(errors="ignore")
-        name = _name(self._ids[first], self._bytes(cluster))
+        first, place = cluster.start, self._clusters.index(cluster)
+        context = "".join(map(self._text, self._clusters[max(place - _CONTEXT, 0) : place]))
+        name = self._names[self._ids[first]]
+        if len(cluster) > 1:
+            text = self._text(cluster)
+            # Escapes would take an emoji apart, but what has no visible part needs them.
+            is_visible = any(map(str.isprintable, text.strip()))
+            name = text.replace(" ", "␣") if is_visible else _name(self._ids[first], text.encode())
         expected = self._names[self._scores.top_ids[first, 0]]
         return (
             f'<tr><td class="faint">{escape(context)}'
@@ -191,7 +196,7 @@ class _Passage:
         )
 
     def _span(self, cluster: range) -> str:
-        text = self._bytes(cluster).decode(errors="replace")
+        text = self._text(cluster)
         kind = "token breaks" if text.startswith(("\n", "\r\n")) else "token"
         # As in the playground, a word's leading space stays outside the shade.
         space = " " if text.startswith(" ") and text[1:2].strip() else ""

@@ -1,44 +1,67 @@
 // The server's public routes. A request is `{route, body}`. Routes are relative, so the page also
 // works under a proxy's path prefix.
 
-import { askForKey, currentKey } from "./key.js";
+import { acceptKey, currentKey, replaceKey } from "./key.js";
 
 export const COMPLETIONS = "v1/completions";
 export const CHAT = "v1/chat/completions";
 export const LOGLIKELIHOOD = "v1/loglikelihood";
 
-/** Something to tell the user. `param` names the field at fault. */
+/** The model behind the latest reply. The window hears `modelchange` when it is another. */
+export const served = { name: null, fingerprint: null };
+
+/** Something to tell the user. `param` names the field at fault, and `status` is the HTTP one. */
 export class Failure extends Error {
-  constructor(title, message, param = null) {
+  constructor(title, message, { param = null, status = null, mayPass = false } = {}) {
     super(message);
-    this.title = title;
-    this.param = param;
+    /** `mayPass` says that the same request may succeed later. */
+    Object.assign(this, { title, param, status, mayPass });
   }
 }
 
-function refusal({ code, message, param }, status = "") {
-  return new Failure(`${status} ${code ?? "error"}`.trim(), message, param);
+function refusal({ code, message, param }, status = null) {
+  const mayPass = [401, 408, 429, 502, 503, 504].includes(status);
+  const title = `${status ?? ""} ${code ?? "error"}`.trim();
+  return new Failure(title, message, { param, status, mayPass });
 }
 
-async function respond({ route, body }, signal) {
+const lost = (title, message) => new Failure(title, message, { mayPass: true });
+const cutShort = () => lost("Cut short", "The connection closed before the reply ended.");
+
+function noteModel(name, fingerprint) {
+  if (!name || (name === served.name && fingerprint === served.fingerprint)) return;
+  Object.assign(served, { name, fingerprint });
+  dispatchEvent(new Event("modelchange"));
+}
+
+function read(reply) {
+  if (reply.error) throw refusal(reply.error);
+  noteModel(reply.model, reply.system_fingerprint);
+  return reply;
+}
+
+async function respond(request, signal) {
+  const { route, body, asksForKey = true } = request;
   const key = currentKey();
   const headers = key === null ? {} : { Authorization: `Bearer ${key}` };
   if (body) headers["Content-Type"] = "application/json";
   const options = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal };
   const response = await fetch(route, options).catch(() => {
     signal?.throwIfAborted();
-    throw new Failure("No answer", "The server cannot be reached. Is it still running?");
+    throw lost("No answer", "The server cannot be reached. Is it still running?");
   });
+  if (response.status !== 401) acceptKey(key);
+  else if (asksForKey && (await replaceKey(key))) return respond(request, signal);
   if (response.ok) return response;
-  if (response.status === 401 && (key !== currentKey() || (await askForKey()))) {
-    return respond({ route, body }, signal);
-  }
   const reply = await response.json().catch(() => null);
   throw refusal(reply?.error ?? { message: response.statusText }, response.status);
 }
 
 export async function send(request, signal) {
-  return (await respond(request, signal)).json();
+  const reply = await (await respond(request, signal)).json().catch(() => null);
+  signal?.throwIfAborted();
+  if (reply === null) throw cutShort();
+  return read(reply);
 }
 
 /** Yields the chunks of the streamed reply. */
@@ -49,15 +72,29 @@ export async function* stream({ route, body }, signal) {
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     signal.throwIfAborted();
-    if (done) throw new Failure("Cut short", "The connection closed before the reply ended.");
+    if (done) throw cutShort();
     const lines = (unread + value).split("\n");
     unread = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data:"))) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw refusal(chunk.error);
-      yield chunk;
+      yield read(JSON.parse(data));
     }
+  }
+}
+
+export async function describeModel(signal, { asksForKey = true } = {}) {
+  const [model] = (await send({ route: "v1/models", asksForKey }, signal)).data;
+  noteModel(model.id, model.system_fingerprint);
+  return model;
+}
+
+/** Null where the engine is a remote one that does not share its tokenizer. */
+export async function tokenize(prompt, signal, fields = {}) {
+  try {
+    return (await send({ route: "tokenize", body: { prompt, ...fields } }, signal)).tokens;
+  } catch (error) {
+    if (error.status === 501) return null;
+    throw error;
   }
 }

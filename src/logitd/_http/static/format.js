@@ -31,15 +31,28 @@ export function spelled(name) {
 
 export const tokenName = (name) => element("span", { class: "name" }, spelled(name));
 
+/** The inverse of `spelled`, for the stand-ins that can be typed. */
+export const unspelled = (text) =>
+  Object.entries(STAND_INS).reduce((rest, [real, shown]) => rest.replaceAll(shown, real), text);
+
+export const surprisal = (logprob) =>
+  logprob === null ? "not scored" : `${bits(logprob).toFixed(1)} bits`;
+
+function kindOf({ tokens, text }) {
+  if (tokens[0].isEnd) return "token end";
+  if (/^\r?\n/.test(text)) return "token breaks";
+  return /^\p{C}+$/u.test(text) ? "token unseen" : "token";
+}
+
 /**
- * A piece of running text, shaded by its surprisal, as `[space, span]`. A word's leading space
+ * A cluster as running text, shaded by its surprisal, as `[space, span]`. A word's leading space
  * stays outside the span, where a line can break without leaving a sliver of shade behind.
  */
-export function shaded(text, logprob) {
-  const space = /^ \S/.test(text) ? " " : "";
-  const kind = text.startsWith("\n") ? "token breaks" : "token";
-  const span = element("span", { class: kind }, text.slice(space.length));
-  span.style.setProperty("--bits", bits(logprob ?? 0).toFixed(2));
+export function shaded(cluster) {
+  const space = /^ \S/.test(cluster.text) ? " " : "";
+  const span = element("span", { class: kindOf(cluster) }, cluster.text.slice(space.length));
+  const scored = cluster.tokens.reduce((sum, token) => sum + token.logprob, 0);
+  span.style.setProperty("--bits", bits(scored).toFixed(2));
   return [space, span];
 }
 

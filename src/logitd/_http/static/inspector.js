@@ -1,8 +1,11 @@
-// The selected token: a sentence on why, and a table of what else could have stood there.
+// A passage and its selected token: a sentence on why, and what else could have stood there.
 
-import { element, table } from "./dom.js";
-import { noShare, percent, share, spelled, tokenName } from "./format.js";
-import { ALTERNATIVES, isWhole, likeliest, rankOf } from "./tokens.js";
+import { AddedTokens } from "./added.js";
+import { button, element, say } from "./dom.js";
+import { percent, spelled, surprisal, tokenName } from "./format.js";
+import { Passage } from "./passage.js";
+import { Alternatives, PENDING, shareColumn } from "./table.js";
+import { ALTERNATIVES, likeliest, rankOf } from "./tokens.js";
 
 const ORDINALS = ["first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth"];
 
@@ -13,7 +16,8 @@ export function standing(token) {
     rank > ALTERNATIVES
       ? `outside the model’s top ${ALTERNATIVES}`
       : `the model’s ${ORDINALS[rank - 1]} choice`;
-  return [tokenName(token.name), ` was ${place}, at ${percent(Math.exp(token.logprob))}. `];
+  const role = token.isEnd ? ", the end token," : "";
+  return [tokenName(token.name), `${role} was ${place}, at ${percent(Math.exp(token.logprob))}. `];
 }
 
 /** The model's first choice and its probability, to go inside a sentence. */
@@ -22,66 +26,127 @@ export function favourite(token) {
   return [tokenName(name), ` (${percent(Math.exp(token.top.get(name)))})`];
 }
 
-/**
- * A column is `{heading, kind, cell(name), rest(names)}`, where `rest` fills the last row.
- * This one shows a distribution, with the word `absent` for a token that it does not list.
- */
-export function shareColumn(heading, distribution, absent) {
-  const { top } = distribution;
-  const rest = [...top.values()].reduce((left, logprob) => left - Math.exp(logprob), 1);
-  return {
-    heading,
-    cell: (name) => (top.has(name) ? share(Math.exp(top.get(name))) : noShare(absent)),
-    rest: () => (isWhole(distribution) ? noShare(absent) : share(Math.max(rest, Number.EPSILON))),
-  };
+/** Why some figures are missing. `retry()` asks for them again. */
+export function gap(what, error, retry) {
+  if (!error) return null;
+  const isMistake = error.status === 400;
+  return { text: `${what} ${error.message}`, isMistake, retry: error.mayPass && retry };
 }
 
 export class Inspector {
+  #result = null;
+  #cluster = null;
+  #redraw;
+  #added;
+  #table = new Alternatives();
+  #pieces = element("div", { class: "pieces", role: "group", "aria-label": "Tokens of this text" });
   #why = element("p", { class: "why", "aria-live": "polite" });
-  #table = element("div");
+  #gaps = element("div", { class: "gaps", role: "status" });
+  #retries = [];
   #hint = element("small");
-  node = element("div", { class: "inspector" }, this.#why, this.#table, this.#hint);
+  #details;
 
-  clear() {
-    this.node.hidden = true;
+  /** `redraw()` must draw the panel. */
+  constructor(label, redraw) {
+    this.#redraw = redraw;
+    this.#added = new AddedTokens(redraw);
+    this.passage = new Passage(label, (index) => this.#select(index));
+    const parts = [this.#pieces, this.#why, this.#table.node, this.#gaps, this.#added.node];
+    this.#details = element("div", { class: "inspector" }, ...parts, this.#hint);
+    this.nodes = [this.passage.node, this.#details];
   }
 
-  /** `tag` labels the token's own row. With `onPick(name)`, the other rows are buttons. */
-  show(token, { why, columns, tag, hint = "", onPick }) {
-    const focused = [...this.#table.querySelectorAll("button")].indexOf(document.activeElement);
-    this.node.hidden = false;
-    this.#why.replaceChildren(...why);
-    this.#hint.textContent = hint;
-    this.#table.replaceChildren();
-    if (!token.top.size) return;
+  /**
+   * `options` are the passage's. `describe(token, index, logprobOf)` gives the selected token's
+   * `{why, tag, hint}`, and may add `columns`, more `names`, `gaps` and `onPick(name, knownId)`.
+   */
+  draw(result, options, describe) {
+    this.#result = result;
+    // A growing passage would push the table out from under the pointer.
+    this.passage.draw(result, { ...options, holdsStill: this.#details.matches(":hover") });
+    const token = result.tokens[result.selected];
+    this.#details.hidden = !token;
+    if (!token) return;
+    this.#drawPieces(this.passage.clusterAt(result.selected), token);
+    this.#table.node.hidden = this.#added.node.hidden = token.logprob === null;
+    if (token.logprob !== null) return this.#drawToken(token, result.selected, describe);
+    say(this.#why, tokenName(token.name), " has no score, as nothing comes before it.");
+    this.#drawGaps([]);
+    say(this.#hint);
+  }
 
-    const names = [...new Set([...token.top.keys(), ...(token.processed?.top.keys() ?? [])])];
-    const rows = names.map((name) => {
-      const cells = columns.map((column) => [column.cell(name), column.kind]);
-      if (name !== token.name) return row([onPick ? picker(name, onPick) : tokenName(name)], cells);
-      return row([tokenName(name), " ", element("span", { class: "tag" }, tag)], cells, "chosen");
+  /** Selects the first token in view that passes the earliest of `tests`, unless one is selected. */
+  suggest(result, ...tests) {
+    this.#redraw();
+    if (result.selected >= 0) return;
+    const first = result === this.#result ? this.passage.firstInView() : 0;
+    const find = (test) => result.tokens.findIndex((token, i) => i >= first && test(token, i));
+    result.selected = tests.map(find).find((index) => index >= 0) ?? first;
+  }
+
+  #select(index) {
+    this.#result.selected = index;
+    this.#redraw();
+  }
+
+  #drawToken(token, index, describe) {
+    const added = this.#added.at(this.#result, index);
+    const unknown = added.error ? "–" : PENDING;
+    const logprobOf = (name) =>
+      token.top.get(name) ??
+      (added.ids.has(name) ? (added.logprobs?.get(name) ?? unknown) : "lower");
+    const about = describe(token, index, logprobOf);
+    const { columns = [], names = [], gaps = [], onPick } = about;
+    say(this.#why, ...about.why);
+    say(this.#hint, about.hint);
+    this.#table.draw(token, {
+      names: [...new Set([...token.top.keys(), ...names, ...added.ids.keys()])],
+      added: added.ids,
+      columns: [shareColumn("Model’s probability", logprobOf), ...columns],
+      tag: about.tag,
+      onPick: onPick && ((name) => onPick(name, added.ids.get(name))),
+      onRemove: (name) => this.#added.remove(name),
     });
-    const rest = columns.map((column) => [column.rest(names), column.kind]);
-    const headings = [["Token"], ...columns.map((column) => [column.heading, column.kind])];
-    this.#table.append(table(headings, [...rows, row(["all others"], rest, "faint")]));
-    // Figures arrive late, and must not take the keyboard's place away.
-    this.#table.querySelectorAll("button")[focused]?.focus();
+    this.#drawGaps([...gaps, gap("The added tokens have no figures.", added.error, added.retry)]);
   }
-}
 
-function row(heading, cells, kind = "") {
-  return element(
-    "tr",
-    { class: kind },
-    element("th", { scope: "row" }, ...heading),
-    ...cells.map(([content, kind = ""]) => element("td", { class: kind }, content)),
-  );
-}
+  #drawGaps(gaps) {
+    const given = gaps.filter(Boolean);
+    this.#retries = given.map(({ retry }) => retry);
+    const line = ({ text, isMistake, retry }, index) => {
+      const again = () => {
+        this.passage.focus();
+        this.#retries[index]();
+        this.#redraw();
+      };
+      const retrier = retry && button({ class: "link" }, again, "Try again");
+      const kind = isMistake ? { class: "error card", role: "alert" } : { class: "warning card" };
+      return element("p", kind, `${text} `, retrier);
+    };
+    say(this.#gaps, ...given.map(line));
+  }
 
-function picker(name, onPick) {
-  const label = `Continue from ${spelled(name)}`;
-  const attributes = { type: "button", class: "name", title: label, "aria-label": label };
-  const button = element("button", attributes, spelled(name));
-  button.addEventListener("click", () => onPick(name));
-  return button;
+  /** Opens a cluster of several tokens into a button for each. */
+  #drawPieces(cluster, selected) {
+    const { tokens, text, logprob, start } = cluster;
+    this.#pieces.hidden = tokens.length === 1;
+    if (cluster !== this.#cluster) {
+      this.#cluster = cluster;
+      const piece = ({ name, logprob }, i) =>
+        button(
+          {},
+          () => this.#select(start + i),
+          element("code", {}, spelled(name)),
+          " ",
+          element("span", { class: "faint" }, surprisal(logprob)),
+        );
+      const total = logprob === null ? "" : `, ${surprisal(logprob)} together`;
+      const lead = ` is ${tokens.length} tokens${total}:`;
+      const heading = element("span", {}, element("bdi", { class: "whole" }, text.trim()), lead);
+      this.#pieces.replaceChildren(...(tokens.length > 1 ? [heading, ...tokens.map(piece)] : []));
+    }
+    for (const [i, node] of this.#pieces.querySelectorAll("button").entries()) {
+      node.ariaPressed = tokens[i] === selected;
+    }
+  }
 }

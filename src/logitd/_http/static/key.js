@@ -1,37 +1,39 @@
-// The API key, asked for when the server first wants one.
+// The API key: asked for when the server wants one, and stored once the server has accepted it.
 
-const STORED = "logitd-api-key";
+import { recall, remember } from "./storage.js";
+
+const STORED = "api-key";
 const dialog = document.getElementById("key");
 const field = dialog.querySelector("input");
-let key = storage()?.getItem(STORED) ?? null;
+let key = recall(STORED);
+let accepted = key;
 let answer = null;
 
 dialog.querySelector(".cancel").addEventListener("click", () => dialog.close());
 
-/** Null where the browser forbids storage. */
-function storage() {
-  try {
-    return sessionStorage;
-  } catch {
-    return null;
-  }
-}
-
 export const currentKey = () => key;
 
-/** Resolves to whether the user gave a key. Requests that fail together share one question. */
-export function askForKey() {
+/** The window hears `keyaccepted` when the key is a new one. */
+export function acceptKey(sent) {
+  if (sent !== key || sent === accepted) return;
+  remember(STORED, (accepted = sent));
+  dispatchEvent(new Event("keyaccepted"));
+}
+
+/**
+ * Replaces the key that the server has just refused, and resolves to whether there is another to
+ * try. Requests that fail together share one question.
+ */
+export async function replaceKey(refused) {
+  if (key !== refused && key !== null) return true;
+  remember(STORED, (key = accepted = null));
   answer ??= new Promise((resolve) => {
-    dialog.querySelector(".error").hidden = key === null;
+    dialog.querySelector(".error").hidden = refused === null;
     dialog.returnValue = field.value = "";
     dialog.onclose = () => {
-      const given = dialog.returnValue === "use";
-      if (given) {
-        key = field.value.trim();
-        storage()?.setItem(STORED, key);
-      }
+      if (dialog.returnValue === "use") key = field.value.trim();
       answer = null;
-      resolve(given);
+      resolve(key !== null);
     };
     dialog.showModal();
   });

@@ -1,11 +1,12 @@
-// Shows the view that the address names. Each runs its example when it is first opened.
+// Shows the view that the address names. Each runs its forms when it is first opened.
 
-import { send } from "./api.js";
-import { openSample } from "./sample.js";
-import { openScore } from "./score.js";
-import { openSteer } from "./steer.js";
+import { describeModel, served } from "./api.js";
+import { panel as ranking } from "./rank.js";
+import { panel as sampling } from "./sample.js";
+import { panel as scoring } from "./score.js";
+import { panel as steering } from "./steer.js";
 
-const VIEWS = { score: openScore, sample: openSample, steer: openSteer };
+const VIEWS = { score: [scoring, ranking], sample: [sampling], steer: [steering] };
 const opened = new Set();
 
 function showView() {
@@ -17,16 +18,16 @@ function showView() {
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.hash === `#${view}` ? "page" : null;
   }
-  if (!opened.has(view)) VIEWS[view]();
+  if (!opened.has(view)) VIEWS[view].forEach((panel) => panel.submit());
   opened.add(view);
 }
 
-async function nameModel() {
-  // Whatever goes wrong here goes wrong in the view too, which reports it.
-  const models = await send({ route: "v1/models" }).catch(() => null);
-  document.getElementById("model").textContent = models?.data[0].id ?? "";
-}
+// Whatever goes wrong here goes wrong in the view too, which reports it.
+const checkModel = () => describeModel(undefined, { asksForKey: false }).catch(() => {});
 
 addEventListener("hashchange", showView);
+addEventListener("modelchange", () => (document.getElementById("model").textContent = served.name));
+// The user may be back from restarting the server.
+addEventListener("focus", checkModel);
 showView();
-nameModel();
+checkModel();

@@ -1,147 +1,188 @@
-// What every form has: one run at a time, its errors, and its request to copy.
+// A form and its result.
+//
+// All that a panel shows is drawn from its `result`. Tasks change a result and call `draw`; they
+// never touch the page, so it does not matter in which order they end.
 
-import { Failure } from "./api.js";
-import { element } from "./dom.js";
-import { SNIPPETS } from "./snippets.js";
-
-/** The reason on a signal that the user stopped, as against one that a newer run replaced. */
-export const STOPPED = new DOMException("Stopped.", "AbortError");
-
-const randomSeed = () => Math.floor(Math.random() * 100_000);
+import { Failure, served } from "./api.js";
+import { Copier } from "./copier.js";
+import { button, element, say } from "./dom.js";
+import { Form } from "./form.js";
 
 export class Panel {
-  /** The request behind what is on show, until the form is edited. */
-  sent = null;
+  result = null;
+  #view;
   #section;
-  #error = element("p", { class: "error card", role: "alert", hidden: "" });
-  #waiting = element("p", { class: "faint", hidden: "" }, "Waiting for the model…");
-  #result = element("div", { class: "result", hidden: "" });
-  #current = new AbortController();
+  #copier;
+  /** `{error, retry}` of the latest task. */
+  #failure = null;
+  #tasks = 0;
+  #latest = new AbortController();
+  #lifetime = new AbortController();
+  #frame = 0;
 
-  /** `request()` reads the form; `show(request, signal)` sends it and fills in `result`. */
-  constructor(id, { request, show, result }) {
+  #progress = element("progress", { "aria-label": "Progress" });
+  #error = element("p", { class: "error card", role: "alert" });
+  #status = element("p", { class: "faint" });
+  #outdated = element("p", { class: "outdated", role: "status" });
+  #warnings = element("div", { class: "warnings stack", role: "status" });
+  #shown = element("div", { class: "result" });
+
+  /**
+   * A view is `{nodes, request(values), start(values, request, signal), draw(result)}`. `start`
+   * calls `show` with its result, which stays hidden until it `isVisible`.
+   */
+  constructor(id, view) {
+    this.#view = view;
     this.#section = document.getElementById(id);
-    this.form = this.#section.querySelector("form");
-    this.fields = this.form.elements;
-    this.#result.append(...result);
-    this.#section.querySelector(".output").append(this.#error, this.#waiting, this.#result);
-    this.form.append(this.#copier(request));
+    this.form = new Form(id, this.#section.querySelector("form"), () => this.#edited());
+    this.#copier = new Copier(
+      () => this.#toCopy(),
+      (error) => this.#fail(error),
+    );
+    this.form.node.append(this.#copier.node);
+    this.#shown.append(...view.nodes);
+    const notices = [this.#progress, this.#error, this.#status, this.#outdated, this.#warnings];
+    this.#section.querySelector(".output").append(...notices, this.#shown);
 
-    this.form.addEventListener("submit", (event) => {
+    this.form.node.addEventListener("submit", (event) => {
       event.preventDefault();
-      this.run(async (signal) => {
-        this.#result.hidden = true;
-        this.#waiting.hidden = false;
-        const latest = await request();
-        signal.throwIfAborted();
-        this.sent = latest;
-        await show(latest, signal);
-      });
+      this.#start();
     });
-    this.form.addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
-      event.preventDefault();
-      this.submit();
+    this.#section.querySelector(".stop").addEventListener("click", () => {
+      this.#focusSubmit();
+      this.#latest.abort();
+      this.draw();
     });
-    this.form.querySelector(".stop")?.addEventListener("click", () => {
-      this.form.querySelector("[type=submit]").focus();
-      this.#current.abort(STOPPED);
-    });
-    this.form.querySelector(".reseed")?.addEventListener("click", () => {
-      this.fields.seed.value = randomSeed();
-      this.submit();
-    });
+    addEventListener("modelchange", () => this.drawSoon());
+    addEventListener("keyaccepted", () => this.#needsKey && this.#failure.retry());
+    this.draw();
+  }
+
+  /** Aborted when the form runs again. Unlike a task's signal, it outlasts Stop and other tasks. */
+  get lifetime() {
+    return this.#lifetime.signal;
   }
 
   submit() {
-    this.form.requestSubmit();
+    this.form.node.requestSubmit();
   }
 
-  /** Runs `task(signal)` in place of any that is still running. */
+  show(result) {
+    this.result = result;
+    this.#copier.clear();
+    this.draw();
+  }
+
+  /** Stops the latest task, and runs `task(signal)`. */
   async run(task) {
-    this.#current.abort();
-    const mine = (this.#current = new AbortController());
-    this.#clearError();
-    this.#setBusy(true);
-    try {
-      await task(mine.signal);
-    } catch (error) {
-      if (!mine.signal.aborted) this.fail(error);
-    }
-    if (this.#current === mine) this.#setBusy(false);
-  }
-
-  /** There is something to see. */
-  reveal() {
-    this.#waiting.hidden = true;
-    this.#result.hidden = false;
-  }
-
-  fail(error) {
-    if (!(error instanceof Failure)) console.error(error);
-    this.#error.replaceChildren(element("strong", {}, error.title ?? "Error"), error.message);
-    this.#error.hidden = false;
-    const name = error.param?.startsWith("messages") ? "prompt" : error.param;
-    this.fields.namedItem(name ?? "")?.setAttribute("aria-invalid", "true");
-  }
-
-  /** The named number fields that are filled in. The server judges their ranges. */
-  numbers(...names) {
-    const given = names.filter((name) => this.fields[name].value !== "");
-    return Object.fromEntries(given.map((name) => [name, this.fields[name].valueAsNumber]));
-  }
-
-  /** A request always names its seed, so that it can be repeated. */
-  seed() {
-    return this.numbers("seed").seed ?? randomSeed();
-  }
-
-  #clearError() {
-    this.#error.hidden = true;
-    for (const field of this.fields) field.removeAttribute("aria-invalid");
-  }
-
-  #setBusy(busy) {
-    this.#section.setAttribute("aria-busy", busy);
-    this.form.querySelector(".stop")?.toggleAttribute("hidden", !busy);
-    if (!busy) this.#waiting.hidden = true;
-  }
-
-  #copier(request) {
-    const status = element("span", { role: "status" });
-    const preview = element("pre", { class: "card", tabindex: "0", hidden: "" });
-    const buttons = Object.entries(SNIPPETS).map(([name, write]) => {
-      const label = `Copy as ${name}`;
-      const button = element("button", { type: "button", class: "link", "aria-label": label }, name);
-      button.addEventListener("click", async () => {
-        try {
-          preview.textContent = write(this.sent ?? (await request()));
-          preview.hidden = false;
-          status.textContent = await copy(preview);
-        } catch (error) {
-          this.fail(error);
-        }
-      });
-      return button;
+    this.#latest.abort();
+    const { signal } = (this.#latest = new AbortController());
+    await this.wait(async () => {
+      this.#fail(null);
+      try {
+        await task(signal);
+      } catch (error) {
+        if (!signal.aborted) this.#fail(error, () => this.run(task));
+      }
     });
-    for (const change of ["input", "submit"]) {
-      this.form.addEventListener(change, () => {
-        this.sent = null;
-        preview.hidden = true;
-        status.textContent = "";
-      });
-    }
-    return element("div", { class: "copy actions" }, "Copy as", ...buttons, status, preview);
   }
-}
 
-async function copy(preview) {
-  try {
-    await navigator.clipboard.writeText(preview.textContent);
-    return "Copied.";
-  } catch {
-    // Browsers keep the clipboard from plain-HTTP pages beyond localhost.
-    getSelection().selectAllChildren(preview);
-    return "Selected: press Ctrl+C or ⌘C.";
+  /** The panel is busy until `work()` ends. */
+  async wait(work) {
+    this.#tasks++;
+    try {
+      await work();
+    } finally {
+      this.#tasks--;
+      this.draw();
+    }
+  }
+
+  /** For what changes faster than the screen does. */
+  drawSoon() {
+    this.#frame ||= requestAnimationFrame(() => this.draw());
+  }
+
+  draw() {
+    cancelAnimationFrame(this.#frame);
+    this.#frame = 0;
+    const [result, isBusy] = [this.result?.isVisible ? this.result : null, this.#tasks > 0];
+    this.#drawBusy(isBusy);
+    this.#error.hidden = !this.#failure;
+    const wasStopped = !isBusy && !this.#failure && this.#latest.signal.aborted;
+    const status = isBusy ? "Waiting for the model…" : wasStopped && "Stopped before any result.";
+    say(this.#status, !result && status);
+    say(this.#outdated, result && this.#whyOutdated(result));
+    const warning = (text) => element("p", { class: "warning card" }, text);
+    say(this.#warnings, ...[...(result?.warnings ?? [])].map(warning));
+    this.#shown.hidden = !result;
+    if (result) this.#view.draw(result);
+  }
+
+  #start() {
+    this.#lifetime.abort();
+    this.#lifetime = new AbortController();
+    this.run(async (signal) => {
+      this.show(null);
+      const values = this.form.values();
+      const request = await this.#view.request(values);
+      signal.throwIfAborted();
+      await this.#view.start(values, request, signal);
+    });
+  }
+
+  #edited() {
+    this.#copier.clear();
+    this.draw();
+  }
+
+  async #toCopy() {
+    const { result, form } = this;
+    if (!result || !form.has(result.values)) {
+      return { request: await this.#view.request(form.values()), model: served.name };
+    }
+    return { request: result.request, model: result.model?.name ?? served.name };
+  }
+
+  #whyOutdated({ values, model }) {
+    if (model && model.fingerprint !== served.fingerprint) {
+      return `This result came from ${model.name}, and the server’s model has changed since.`;
+    }
+    return this.form.has(values)
+      ? ""
+      : "This result is for the form as it was before you edited it.";
+  }
+
+  #drawBusy(isBusy) {
+    this.#section.setAttribute("aria-busy", isBusy);
+    const stop = this.#section.querySelector(".stop");
+    const canStop = isBusy && !this.#latest.signal.aborted;
+    if (!canStop && document.activeElement === stop) this.#focusSubmit();
+    stop.hidden = !canStop;
+    this.#progress.hidden = !isBusy;
+    if (this.result?.progress) this.#progress.value = this.result.progress;
+    else this.#progress.removeAttribute("value");
+  }
+
+  get #needsKey() {
+    return this.#failure?.error.status === 401 && this.#failure.retry;
+  }
+
+  /** An `error` of null clears the last one. */
+  #fail(error, retry = null) {
+    this.#failure = error && { error, retry };
+    this.form.blame(error?.param);
+    if (error) {
+      if (!(error instanceof Failure)) console.error(error);
+      this.#error.replaceChildren(element("strong", {}, error.title ?? "Error"), error.message);
+      const again = () => (this.#focusSubmit(), retry());
+      const label = this.#needsKey ? "Enter a key" : "Try again";
+      if (retry && error.mayPass) this.#error.append(button({}, again, label));
+    }
+    this.draw();
+  }
+
+  #focusSubmit() {
+    this.#section.querySelector("[type=submit]").focus({ preventScroll: true });
   }
 }

@@ -1,8 +1,8 @@
-// Shaded running text, in which one token is selected by pointer or by arrow keys.
+// Shaded running text, in which one cluster of tokens is selected by pointer or by arrow keys.
 
-import { element } from "./dom.js";
-import { percent, shaded, spelled } from "./format.js";
-import { textDecoder } from "./tokens.js";
+import { element, say } from "./dom.js";
+import { percent, shaded, spelled, surprisal } from "./format.js";
+import { clustersOf } from "./tokens.js";
 
 const SCALE = [2, 10, 100, 1000, 10000];
 let serial = 0;
@@ -14,108 +14,160 @@ function legend() {
   return element("span", { class: "legend" }, "Probability", ...samples);
 }
 
+function spoken({ tokens, text, logprob }) {
+  if (tokens.length > 1) return `${spelled(text)}, ${tokens.length} tokens, ${surprisal(logprob)}`;
+  const chance = logprob === null ? "not scored" : percent(Math.exp(logprob));
+  return `${spelled(tokens[0].name)}, ${tokens[0].isEnd ? "end token, " : ""}${chance}`;
+}
+
 export class Passage {
-  tokens = [];
-  /** The selected token's index, or -1. */
-  selected = -1;
-  #spans = [];
-  #decode = textDecoder();
+  /** The tokens on show, and their clusters, which gain `start`, `label`, `space` and `span`. */
+  #tokens = [];
+  #clusters = [];
+  #selected = undefined;
+  #isFollowing = true;
+  #lastTop = 0;
+  #opening = element("span", { class: "prompt", "aria-hidden": "true" });
   #summary = element("span", { class: "summary", role: "status" });
   #text;
   #onSelect;
 
+  /** `onSelect(index)` is given a cluster's first token. */
   constructor(label, onSelect) {
     this.#onSelect = onSelect;
-    this.#text = element("div", {
-      class: "passage",
-      dir: "auto",
-      role: "listbox",
-      tabindex: "0",
-      "aria-label": label,
-      "aria-orientation": "horizontal",
-    });
+    const listbox = { role: "listbox", "aria-label": label, "aria-orientation": "horizontal" };
+    const attributes = { class: "passage", dir: "auto", tabindex: "0", ...listbox };
+    this.#text = element("div", attributes, this.#opening);
     const caption = element("div", { class: "caption" }, this.#summary, legend());
     this.node = element("div", { class: "card" }, this.#text, caption);
-    this.#text.addEventListener("click", ({ target }) => this.select(this.#spans.indexOf(target)));
+    this.#text.addEventListener("click", ({ target }) => {
+      this.#choose(this.#clusters.find(({ span }) => span === target));
+    });
     this.#text.addEventListener("keydown", (event) => this.#move(event));
   }
 
-  /** Starts again, with `prompt` as unshaded text before the tokens. */
-  reset(prompt = "", { monospace = false } = {}) {
-    this.tokens = [];
-    this.#spans = [];
-    this.selected = -1;
-    this.#decode = textDecoder();
-    this.#text.replaceChildren(element("span", { class: "prompt", "aria-hidden": "true" }, prompt));
-    this.#text.removeAttribute("aria-activedescendant");
-    this.#text.classList.toggle("source", monospace);
-    this.summarise("");
+  /**
+   * `opening` is unshaded text before the tokens. `markOf(token, index)` may give `{sign, meaning}`.
+   * While the text `isGrowing`, the box follows its end, and with `holdsStill` keeps its height.
+   */
+  draw({ tokens, selected }, options) {
+    const { opening = "", summary, markOf, isGrowing, holdsStill, isSource = false } = options;
+    const box = this.#text;
+    if (tokens[0] !== this.#tokens[0] || this.#isAtEnd()) this.#isFollowing = true;
+    else if (box.scrollTop < this.#lastTop) this.#isFollowing = false;
+    box.style.height = isGrowing && holdsStill ? `${box.getBoundingClientRect().height}px` : "";
+    box.classList.toggle("source", isSource);
+    say(this.#opening, opening);
+    const hasGrown = this.#drawTokens(tokens);
+    if (markOf) this.#drawMarks(markOf);
+    if (hasGrown && this.#isFollowing) box.scrollTop = box.scrollHeight;
+    this.#lastTop = box.scrollTop;
+    this.#drawSelection(this.clusterAt(selected));
+    this.#summary.ariaLive = isGrowing ? "off" : "polite";
+    say(this.#summary, summary);
   }
 
-  append(tokens) {
-    for (const token of tokens) {
-      const [space, span] = shaded(this.#decode(token.name), token.logprob);
-      const chance = token.logprob === null ? "not scored" : percent(Math.exp(token.logprob));
-      span.id = `token-${serial++}`;
-      span.setAttribute("role", "option");
-      span.setAttribute("aria-label", `${spelled(token.name)}, ${chance}`);
-      this.tokens.push(token);
-      this.#spans.push(span);
-      this.#text.append(space, span);
-    }
+  clusterAt(index) {
+    return index < 0 ? undefined : this.#clusters.findLast(({ start }) => start <= index);
   }
 
-  /** Gives a token a dagger, which a screen reader announces as `meaning`. */
-  mark(index, meaning) {
-    const span = this.#spans[index];
-    span.classList.add("marked");
-    span.setAttribute("aria-label", `${span.getAttribute("aria-label")}, ${meaning}`);
-  }
-
-  summarise(text) {
-    this.#summary.textContent = text;
+  /** The index of the first token that needs no scrolling to see. */
+  firstInView() {
+    const { top } = this.#text.getBoundingClientRect();
+    return this.#clusters.find(({ span }) => span.getBoundingClientRect().top >= top)?.start ?? 0;
   }
 
   focus() {
     this.#text.focus();
   }
 
-  select(index) {
-    const span = this.#spans[index];
-    if (!span) return;
-    this.#spans[this.selected]?.removeAttribute("aria-selected");
-    this.selected = index;
-    span.setAttribute("aria-selected", "true");
-    this.#text.setAttribute("aria-activedescendant", span.id);
-    this.#scrollTo(span);
-    this.#onSelect(this.tokens[index], index);
+  #isAtEnd() {
+    const { scrollHeight, scrollTop, clientHeight } = this.#text;
+    return scrollHeight - scrollTop - clientHeight < 4;
   }
 
-  /** Selects `index`, unless the user has chosen already; then their token is shown afresh. */
-  suggest(index) {
-    this.select(this.selected < 0 ? Math.max(index, 0) : this.selected);
+  /** Returns whether anything changed. A cluster that stays the same keeps its element. */
+  #drawTokens(tokens) {
+    let same = 0;
+    while (same < tokens.length && tokens[same] === this.#tokens[same]) same++;
+    if (same === tokens.length && same === this.#tokens.length) return false;
+    // A new byte can finish an accent, which then joins the cluster before its own.
+    const first = Math.max(this.#clusters.findLastIndex(({ start }) => start < same) - 1, 0);
+    const unsure = this.#clusters.splice(first);
+    let start = unsure[0]?.start ?? 0;
+    const fresh = clustersOf(tokens.slice(start));
+    const isSame = (old, { tokens }) =>
+      old?.tokens.length === tokens.length && old.tokens.every((token, i) => token === tokens[i]);
+    for (const cluster of fresh) {
+      if (isSame(unsure[0], cluster)) {
+        this.#clusters.push(unsure.shift());
+      } else {
+        unsure.splice(0).forEach(removeCluster);
+        this.#append(cluster, start);
+      }
+      start += cluster.tokens.length;
+    }
+    unsure.forEach(removeCluster);
+    this.#tokens = [...tokens];
+    return true;
   }
 
-  /** Unlike `scrollIntoView`, this leaves the page where it is. */
-  #scrollTo(span) {
-    const [inner, outer] = [span, this.#text].map((node) => node.getBoundingClientRect());
+  #append(cluster, start) {
+    const [text, span] = shaded(cluster);
+    const [space, label] = [new Text(text), spoken(cluster)];
+    Object.assign(span, { id: `token-${serial++}`, role: "option", ariaLabel: label });
+    this.#clusters.push({ ...cluster, start, label, space, span });
+    this.#text.append(space, span);
+  }
+
+  #drawMarks(markOf) {
+    for (const { tokens, start, label, span } of this.#clusters) {
+      const mark = tokens.map((token, i) => markOf(token, start + i)).find(Boolean);
+      const marked = mark ? `${label}, ${mark.meaning}` : label;
+      if (span.ariaLabel === marked) continue;
+      span.ariaLabel = marked;
+      span.dataset.sign = mark?.sign ?? "";
+      span.classList.toggle("marked", Boolean(mark));
+    }
+  }
+
+  #drawSelection(cluster) {
+    if (cluster === this.#selected) return;
+    this.#selected?.span.removeAttribute("aria-selected");
+    this.#selected = cluster;
+    this.#text.removeAttribute("aria-activedescendant");
+    if (!cluster) return;
+    cluster.span.setAttribute("aria-selected", "true");
+    this.#text.setAttribute("aria-activedescendant", cluster.span.id);
+    // Unlike `scrollIntoView`, this leaves the page where it is.
+    const [inner, outer] = [cluster.span, this.#text].map((node) => node.getBoundingClientRect());
     if (inner.top < outer.top || inner.bottom > outer.bottom) {
       this.#text.scrollTop += inner.top - outer.top - outer.height / 2;
     }
   }
 
+  #choose(cluster) {
+    if (cluster) this.#onSelect(cluster.start);
+  }
+
   #move(event) {
-    const [before, after] = [Math.max(this.selected - 1, 0), this.selected + 1];
+    const current = this.#clusters.indexOf(this.#selected);
+    const [before, after] = [Math.max(current - 1, 0), current + 1];
     const index = {
       ArrowLeft: before,
       ArrowUp: before,
       ArrowRight: after,
       ArrowDown: after,
       Home: 0,
-      End: this.tokens.length - 1,
+      End: this.#clusters.length - 1,
     }[event.key];
     if (index === undefined || event.altKey || event.metaKey) return;
     event.preventDefault();
-    this.select(index);
+    this.#choose(this.#clusters[index]);
   }
+}
+
+function removeCluster({ space, span }) {
+  space.remove();
+  span.remove();
 }

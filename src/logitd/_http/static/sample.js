@@ -1,133 +1,146 @@
 // The Sample view: a streamed reply, and how each of its tokens was drawn.
 
-import { COMPLETIONS, Failure, send } from "./api.js";
+import { COMPLETIONS } from "./api.js";
+import { button } from "./dom.js";
+import { numbers } from "./form.js";
 import { counted, listed, percent, whole } from "./format.js";
-import { generate, generationRequest, openingOf } from "./generation.js";
-import { Inspector, shareColumn, standing } from "./inspector.js";
+import { Inspector, gap, standing } from "./inspector.js";
 import { Panel } from "./panel.js";
-import { Passage } from "./passage.js";
-import { ALTERNATIVES, isWhole, likeliest, rankOf, tokensOf } from "./tokens.js";
+import { branch } from "./pick.js";
+import { Reply, generationRequest, processedOf, settingsOf } from "./reply.js";
+import { Lookup } from "./result.js";
+import { PENDING, shareColumn } from "./table.js";
+import { isWhole, likeliest, rankOf, tokensOf } from "./tokens.js";
 
 // The settings that reshape a distribution, in the server's order, and the values that do nothing.
 const NEUTRAL = { top_k: 0, top_p: 1, min_p: 0, temperature: 1 };
+const PICKED = { sign: "†", meaning: "picked by you" };
 
-const inspector = new Inspector();
-const passage = new Passage("Sampled tokens", inspect);
-const panel = new Panel("sampling", { request, show, result: [passage.node, inspector.node] });
+const redraw = () => panel.draw();
+const inspector = new Inspector("Sampled tokens", redraw);
+const counts = new Lookup(redraw);
+const undoer = button({ class: "link undo", hidden: "" }, undo, "Undo pick");
+inspector.passage.node.querySelector(".summary").after(undoer);
 
-/** What is on show: `{opening, promptIds, ids, request}`, the last being the latest one sent. */
-let reply = null;
-let counting = new AbortController();
+/** For each reply that a pick made, the one that it replaced. */
+const replaced = new WeakMap();
 
-export function openSample() {
-  panel.fields.n.addEventListener("change", () => passage.select(passage.selected));
-  panel.submit();
-}
+const sampling = (values) => settingsOf(values, ...Object.keys(NEUTRAL), "max_tokens");
 
-function settings() {
-  const given = panel.numbers(...Object.keys(NEUTRAL), "max_tokens");
-  return { ...given, seed: panel.seed(), return_token_ids: true };
-}
+export const panel = new Panel("sampling", {
+  nodes: inspector.nodes,
+  request: (values) => generationRequest(values.prompt, values.chat, sampling(values)),
+  async start(values, request, signal) {
+    const reply = new Reply(panel, values, request);
+    panel.show(reply);
+    await reply.generate(signal);
+    // The best lesson is a draw that passed over the favourite, where the settings cut others.
+    const isUpset = (token) => rankOf(token, token.name) > 1;
+    const isNarrow = (token) => processedOf(token) && isWhole(processedOf(token));
+    inspector.suggest(reply, (token) => isUpset(token) && isNarrow(token), isUpset);
+  },
+  draw(reply) {
+    const { tokens, request, opening, ending } = reply;
+    const summary = [counted(tokens.length, "token"), `seed ${request.body.seed}`, ending];
+    const markOf = (token) => token.isPicked && PICKED;
+    const passage = {
+      opening,
+      markOf,
+      isGrowing: !ending,
+      summary: summary.filter(Boolean).join(" · "),
+    };
+    undoer.hidden = !replaced.has(reply);
+    inspector.draw(reply, passage, (...token) => describe(reply, ...token));
+  },
+});
 
-function request() {
-  return generationRequest(panel.fields.prompt.value, panel.fields.chat.checked, settings());
-}
-
-async function show(request, signal) {
-  restart({ opening: openingOf(request), promptIds: null, ids: [], request }, []);
-  if (!(await extend(signal))) return;
-  // The best lesson is a draw that passed over the favourite, where the settings cut others.
-  const isUpset = (token) => rankOf(token, token.name) > 1;
-  const isInstructive = (token) => isUpset(token) && token.processed && isWhole(token.processed);
-  const instructive = passage.tokens.findIndex(isInstructive);
-  passage.suggest(instructive < 0 ? passage.tokens.findIndex(isUpset) : instructive);
-}
-
-function restart(next, tokens) {
-  reply = next;
-  panel.sent = reply.request;
-  counting.abort();
-  inspector.clear();
-  passage.reset(reply.opening);
-  passage.append(tokens);
-  tokens.forEach((token, index) => token.picked && passage.mark(index, "picked by you"));
-}
-
-/** Streams the reply's request onto the passage. Returns whether that reply is still on show. */
-async function extend(signal) {
-  const mine = reply;
-  const { body } = mine.request;
-  const ending = await generate(mine.request, signal, (tokens, { choices: [choice] }) => {
-    mine.promptIds ??= choice?.prompt_token_ids;
-    mine.ids.push(...(choice?.token_ids ?? []));
-    passage.append(tokens.map((token) => Object.assign(token, { settings: body })));
-    panel.reveal();
+/** The reply on show stays until the server has accepted the one that replaces it. */
+function pick(earlier, index, name, knownId) {
+  panel.run(async (signal) => {
+    const reply = await branch(panel, earlier, { index, name, knownId, sampling }, signal);
+    const show = () => {
+      replaced.set(reply, earlier);
+      panel.show(reply);
+      inspector.passage.focus();
+    };
+    if (reply.ending) show();
+    else await reply.generate(signal, show);
   });
-  if (reply !== mine) return false;
-  passage.summarise(`${counted(passage.tokens.length, "token")} · seed ${body.seed} · ${ending}`);
-  return true;
 }
 
-const idsBefore = (index) => [...reply.promptIds, ...reply.ids.slice(0, index)];
-
-function shaping(token) {
-  const isActive = (name) => (token.settings[name] ?? NEUTRAL[name]) !== NEUTRAL[name];
-  const names = Object.keys(NEUTRAL).filter(isActive);
-  return Object.fromEntries(names.map((name) => [name, token.settings[name]]));
+function undo() {
+  const earlier = replaced.get(panel.result);
+  inspector.passage.focus();
+  panel.run(() => panel.show(earlier));
 }
 
-function inspect(token, index) {
-  counting.abort();
-  counting = new AbortController();
-  const { signal } = counting;
-  // A remote engine may not return ids, and without them there is no exact place to go on from.
-  const { n } = reply.promptIds ? panel.numbers("n") : {};
-  const render = (counts) => inspector.show(token, details(token, index, n, counts));
-  render(null);
-  if (n === undefined) return;
-  count(token, index, n, signal).then(render, (error) => signal.aborted || panel.fail(error));
+function shaping({ source }) {
+  const { body } = source.request;
+  const isNeutral = (name) =>
+    (body[name] ?? NEUTRAL[name]) === NEUTRAL[name] || (name === "top_k" && body[name] === -1);
+  const names = Object.keys(NEUTRAL).filter((name) => !isNeutral(name));
+  return Object.fromEntries(names.map((name) => [name, body[name]]));
 }
 
-/** Draws the token at `index` another `n` times. Returns how often each name came up. */
-async function count(token, index, n, signal) {
-  const draws = { ...shaping(token), seed: token.settings.seed, n, aggregate: true };
-  const body = { prompt: idsBefore(index), max_tokens: 1, logprobs: 0, ...draws };
-  const { choices } = await send({ route: COMPLETIONS, body }, signal);
-  return new Map(choices.map((choice) => [tokensOf(choice)[0]?.name, choice.count]));
-}
-
-function details(token, index, n, counts) {
-  const columns = [shareColumn("Model’s probability", token, "0%")];
-  const applied = Object.keys(shaping(token));
-  if (token.processed) {
-    const heading = applied.length ? `After ${listed(applied)}` : "As drawn from";
-    columns.push(shareColumn(heading, token.processed, "cut"));
-  }
-  if (n !== undefined) columns.push(countColumn(n, counts));
+function describe(reply, token, index, logprobOf) {
+  const drawn = drawsAt(reply, token, index);
+  const columns = [processedColumn(token, logprobOf), drawn.column];
   return {
     why: [...standing(token), story(token)],
-    columns,
-    tag: token.picked ? "picked" : "drawn",
+    names: processedOf(token)?.top.keys(),
+    columns: columns.filter(Boolean),
+    gaps: [token.source.gapAt(token), drawn.gap],
+    tag: token.isPicked ? "picked" : "drawn",
     hint: "Pick another token to continue from it. The arrow keys move through the reply.",
-    onPick: reply.promptIds && ((name) => panel.run((signal) => branch(index, name, signal))),
+    onPick: reply.hasIds && ((name, knownId) => pick(reply, index, name, knownId)),
   };
 }
 
-function countColumn(n, counts) {
-  const times = (name) => counts.get(name) ?? 0;
-  const left = (names) => names.reduce((rest, name) => rest - times(name), n);
-  return {
+function processedColumn(token, logprobOf) {
+  const [processed, settings] = [processedOf(token), shaping(token)];
+  const applied = Object.keys(settings);
+  const heading = applied.length ? `After ${listed(applied)}` : "As drawn from";
+  if (!processed) return token.source.isExplaining && shareColumn(heading, () => PENDING, PENDING);
+  if (isWhole(processed))
+    return shareColumn(heading, (name) => processed.top.get(name) ?? "cut", "cut");
+  // Below the listed tokens, a figure can be worked out only if nothing was cut.
+  const { temperature = 1, ...cuts } = settings;
+  const leader = likeliest(token);
+  const unlisted = (name) => {
+    if (Object.keys(cuts).length || typeof logprobOf(name) !== "number") return "lower";
+    return processed.top.get(leader) + (logprobOf(name) - logprobOf(leader)) / temperature;
+  };
+  return shareColumn(heading, (name) => processed.top.get(name) ?? unlisted(name));
+}
+
+/** Draws the token at `index` another `n` times, for a column of how often each name came up. */
+function drawsAt(reply, token, index) {
+  const { n } = reply.hasIds ? numbers(panel.form.values(), "n") : {};
+  const { value: times, error } = counts.of([token, n], async (signal) => {
+    if (n === undefined) return null;
+    const draws = { ...shaping(token), seed: token.source.request.body.seed, n, aggregate: true };
+    const body = { prompt: reply.idsBefore(index), max_tokens: 1, logprobs: 0, ...draws };
+    const { choices } = await reply.ask({ route: COMPLETIONS, body }, signal);
+    return new Map(choices.map((choice) => [tokensOf(choice)[0]?.name, choice.count]));
+  });
+  panel.form.fields.n.ariaInvalid = error?.param === "n" ? "true" : null;
+  if (n === undefined || error)
+    return { gap: gap("No draws were counted.", error, () => counts.forget()) };
+  const left = (names) => names.reduce((rest, name) => rest - (times.get(name) ?? 0), n);
+  const column = {
     heading: `In ${counted(n, "draw")}`,
     kind: "number",
-    cell: (name) => (counts ? whole(times(name)) : "…"),
-    rest: (names) => (counts ? whole(left(names)) : "…"),
+    cell: (name) => (times ? whole(times.get(name) ?? 0) : PENDING),
+    rest: (names) => (times ? whole(left(names)) : PENDING),
   };
+  return { column };
 }
 
 function story(token) {
-  const { processed } = token;
-  if (token.picked) return "You picked it.";
-  if (!processed) return "";
+  const processed = processedOf(token);
+  if (token.isPicked) return "You picked it.";
+  if (!processed)
+    return token.source.ending ? "" : "The settings’ effect comes when the reply ends.";
   const applied = Object.entries(shaping(token)).map((setting) => setting.join(" "));
   const luck = likeliest(token) === token.name ? "The draw" : "By chance, the draw";
   if (!applied.length) return `No setting changed that. ${luck} fell on it.`;
@@ -136,36 +149,4 @@ function story(token) {
   const chance = percent(Math.exp(processed.logprob));
   const among = left ? ` among the ${left} tokens left` : "";
   return `After ${listed(applied)} it had ${chance}${among}. ${luck} fell on it.`;
-}
-
-/** Puts the alternative `name` at `index`, and samples on from there. */
-async function branch(index, name, signal) {
-  const before = idsBefore(index);
-  const old = passage.tokens[index];
-  // The drawn token stays in the table after a pick, however far down it ranks.
-  const drawn = old.drawn ?? { name: old.name, id: reply.ids[index] };
-  const rank = rankOf(old, name);
-  const isFarDown = name === drawn.name && rank > ALTERNATIVES;
-  const { id, ends } = isFarDown ? drawn : await identify(before, name, rank, signal);
-  const picked = { ...old, name, logprob: old.top.get(name), drawn, picked: true };
-  const request = generationRequest([...before, id], false, settings());
-  const ids = [...reply.ids.slice(0, index), id];
-  restart({ ...reply, ids, request }, [...passage.tokens.slice(0, index), picked]);
-  passage.focus();
-  passage.select(index);
-  if (ends) passage.summarise(`${counted(ids.length, "token")} · ended by your pick`);
-  else if (await extend(signal)) passage.suggest(index);
-}
-
-/**
- * Alternatives come as names, and tokenising a name need not give the token back. A beam search of
- * one step lists the likeliest tokens with their ids.
- */
-async function identify(prompt, name, rank, signal) {
-  const beam = { use_beam_search: true, n: rank, max_tokens: 1 };
-  const body = { prompt, ...beam, logprobs: 0, return_token_ids: true };
-  const { choices } = await send({ route: COMPLETIONS, body }, signal);
-  const choice = choices.find((choice) => tokensOf(choice)[0]?.name === name);
-  if (!choice) throw new Failure("Cannot continue", "The server never generates that token.");
-  return { id: choice.token_ids[0], ends: choice.finish_reason !== "length" };
 }

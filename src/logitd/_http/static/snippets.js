@@ -8,9 +8,16 @@ const REPLAY_FIELDS = {
   [CHAT]: "request",
   [LOGLIKELIHOOD]: "loglikelihood",
 };
-const PYTHON_WORDS = new Map([[true, "True"], [false, "False"], [null, "None"]]);
+const PYTHON_WORDS = new Map([
+  [true, "True"],
+  [false, "False"],
+  [null, "None"],
+]);
 
 const address = (route) => new URL(route, location.origin + location.pathname).href;
+
+const shellWord = (text) =>
+  /^[\w/.:@-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
 
 function curl({ route, body }) {
   const url = address(route).replaceAll("'", "%27");
@@ -53,3 +60,8 @@ function python({ route, body }) {
 const replay = ({ route, body }) => `${JSON.stringify({ [REPLAY_FIELDS[route]]: body })}\n`;
 
 export const SNIPPETS = { curl, Python: python, "replay line": replay };
+
+/** A line names no model, and `logitd replay` would load its default one. */
+export const replayCommand = (model) => `logitd replay requests.jsonl --model ${shellWord(model)}`;
+
+export const serverAddress = () => address(".");

@@ -1,13 +1,14 @@
 // The Steer view: a reply under a grammar or a program, and where the model was overruled.
 
 import { Failure } from "./api.js";
-import { element } from "./dom.js";
-import { counted, percent } from "./format.js";
-import { generate, generationRequest, openingOf } from "./generation.js";
-import { Inspector, favourite, shareColumn, standing } from "./inspector.js";
+import { element, say } from "./dom.js";
+import { counted, percent, tokenName } from "./format.js";
+import { Inspector, favourite, standing } from "./inspector.js";
 import { Panel } from "./panel.js";
-import { Passage } from "./passage.js";
-import { ALTERNATIVES, isWhole, likeliest, rankOf } from "./tokens.js";
+import { generationRequest, processedOf, settingsOf } from "./reply.js";
+import { SteeredReply } from "./steered.js";
+import { PENDING, shareColumn } from "./table.js";
+import { ALTERNATIVES, isWhole, rankOf } from "./tokens.js";
 
 const NOUNS = {
   json_schema: "the schema",
@@ -15,124 +16,152 @@ const NOUNS = {
   grammar: "the grammar",
   sampler_wasm: "the program",
 };
+const OVERRULED = { sign: "†", meaning: "overruled" };
+const MARKS = {
+  overruled: OVERRULED,
+  diverted: OVERRULED,
+  respelled: { sign: "‡", meaning: "respelled" },
+  edited: { sign: "‡", meaning: "edited" },
+};
 
-const inspector = new Inspector();
-const passage = new Passage("Steered tokens", (token) => inspector.show(token, details(token)));
+const inspector = new Inspector("Steered tokens", () => panel.draw());
 const programOutput = element("div", { class: "program stack" });
-const panel = new Panel("steering", {
-  request,
-  show,
-  result: [passage.node, inspector.node, programOutput],
+
+export const panel = new Panel("steering", {
+  nodes: [...inspector.nodes, programOutput],
+  async request(values) {
+    const settings = {
+      ...settingsOf(values, "temperature", "max_tokens"),
+      ...(await steering(values)),
+    };
+    return generationRequest(values.prompt, values.chat, settings);
+  },
+  async start(values, request, signal) {
+    const reply = new SteeredReply(panel, values, request);
+    if (values.kind === "regex" && /\s$/.test(values.regex)) {
+      reply.warnings.add(
+        "The pattern ends in a space or a line break, which the reply must match.",
+      );
+    }
+    panel.show(reply);
+    await reply.generate(signal);
+    const isOverruled = (_, index) => MARKS[reply.verdictAt(index)] === OVERRULED;
+    // The plainest case is one where both the loser and the winner are in the model's own list.
+    const isPlain = (token, i) =>
+      isOverruled(token, i) && rankOf(token, token.name) <= ALTERNATIVES;
+    inspector.suggest(reply, isPlain, isOverruled, (_, index) => reply.verdictAt(index));
+  },
+  draw(reply) {
+    const marks = reply.tokens.map((_, index) => MARKS[reply.verdictAt(index)]);
+    const passage = {
+      opening: reply.opening,
+      summary: summary(reply, marks),
+      markOf: (_, index) => marks[index],
+      isGrowing: !reply.ending,
+      isSource: reply.values.kind === "json_schema",
+    };
+    inspector.draw(reply, passage, (token, index) => describe(reply, token, index));
+    drawProgram(reply.program);
+  },
 });
 
-/** The request whose reply is on show. */
-let shown = null;
-
-export function openSteer() {
-  const { kind } = panel.fields;
-  const showFields = () => {
-    for (const field of panel.form.querySelectorAll("[data-kind]")) {
-      field.hidden = field.dataset.kind !== kind.value;
-    }
-  };
-  kind.addEventListener("change", showFields);
-  showFields();
-  panel.submit();
-}
-
-async function request() {
-  const { prompt, chat } = panel.fields;
-  const settings = { ...panel.numbers("temperature", "max_tokens"), seed: panel.seed() };
-  return generationRequest(prompt.value, chat.checked, { ...settings, ...(await steering()) });
-}
-
-async function steering() {
-  const kind = panel.fields.kind.value;
-  const field = panel.fields[kind];
-  if (kind === "json_schema") return { json_schema: parsedIfPossible(field.value) };
-  if (kind !== "sampler_wasm") return { [kind]: field.value };
-  if (!field.files.length) throw new Failure("No program", "Choose a .wasm file first.", kind);
-  const args = panel.fields.sampler_args.value;
-  return { sampler_wasm: await base64(field.files[0]), ...(args && { sampler_args: args }) };
-}
-
-/** The server takes a schema as text too, and says what is wrong with it. */
-function parsedIfPossible(text) {
-  try {
-    return JSON.parse(text) ?? text;
-  } catch {
-    return text;
-  }
+/** A schema goes as it was typed: parsing it here would reorder keys and round numbers. */
+async function steering({ kind, [kind]: source, sampler_args: args }) {
+  if (kind !== "sampler_wasm") return { [kind]: source };
+  if (!source) throw new Failure("No program", "Choose a .wasm file first.", { param: kind });
+  return { sampler_wasm: await base64(source), ...(args && { sampler_args: args }) };
 }
 
 async function base64(file) {
   const buffer = await file.arrayBuffer().catch(() => {
     const advice = `${file.name} has changed or gone since you chose it. Choose it again.`;
-    throw new Failure("Cannot read the program", advice, "sampler_wasm");
+    throw new Failure("Cannot read the program", advice, { param: "sampler_wasm" });
   });
   return btoa(Array.from(new Uint8Array(buffer), (byte) => String.fromCharCode(byte)).join(""));
 }
 
-const kindOf = ({ body }) => Object.keys(NOUNS).find((kind) => kind in body);
-
-/** Temperature never changes which token leads, so only steering can have. */
-const isOverruled = (token) =>
-  token.processed !== undefined && likeliest(token.processed) !== likeliest(token);
-
-async function show(request, signal) {
-  shown = request;
-  const isProgram = kindOf(request) === "sampler_wasm";
-  passage.reset(openingOf(request), { monospace: kindOf(request) === "json_schema" });
-  inspector.clear();
-  programOutput.hidden = !isProgram;
-  const onTokens = (tokens, chunk) => {
-    passage.append(tokens);
-    if (isProgram) showOutput(chunk);
-    panel.reveal();
-  };
-  // A program may go back over its text, which a stream would have sent already.
-  const ending = await generate(request, signal, onTokens, { streamed: !isProgram });
-  if (shown !== request) return;
-
-  const { tokens } = passage;
-  tokens.forEach((token, index) => isOverruled(token) && passage.mark(index, "overruled"));
-  const overruled = `${tokens.filter(isOverruled).length} overruled`;
-  passage.summarise([counted(tokens.length, "token"), overruled, ending].join(" · "));
-  // The plainest case is one where both the loser and the winner are in the model's own list.
-  const isPlain = (token) => isOverruled(token) && rankOf(token, token.name) <= ALTERNATIVES;
-  passage.suggest(tokens.findIndex(tokens.some(isPlain) ? isPlain : isOverruled));
+function summary(reply, marks) {
+  const { tokens, twins, departure, ending } = reply;
+  const times = (mark) => marks.filter((other) => other === mark).length;
+  const parts = [counted(tokens.length, "token")];
+  if (twins.length) {
+    const isLowerBound = departure || twins.length < tokens.length;
+    parts.push(`${isLowerBound ? "at least " : ""}${times(OVERRULED)} overruled`);
+    const others = [MARKS.respelled, MARKS.edited].filter(times);
+    parts.push(...others.map((mark) => `${times(mark)} ${mark.meaning} (${mark.sign})`));
+  } else if (tokens.length && !reply.isExplaining) {
+    parts.push("overruled tokens unknown");
+  }
+  const byProgram = reply.program && reply.finishReason === "stop" && !tokens.at(-1)?.isEnd;
+  return [...parts, byProgram ? "ended by the program" : ending].filter(Boolean).join(" · ");
 }
 
-function showOutput({ sampler_logs: log, sampler_result: result }) {
+function drawProgram(program) {
+  programOutput.hidden = !program;
+  if (!program) return;
   const block = (title, text) => {
     const attributes = { class: "card", tabindex: "0", role: "group", "aria-label": title };
     return element("div", {}, element("h3", {}, title), element("pre", attributes, text));
   };
-  programOutput.replaceChildren(block("Program’s log", log || "(empty)"));
-  if (result) programOutput.append(block("Program’s result", result));
+  const { log, result } = program;
+  say(
+    programOutput,
+    block("Program’s log", log || "(empty)"),
+    result && block("Program’s result", result),
+  );
 }
 
-function details(token) {
-  const { processed } = token;
-  const kind = kindOf(shown);
-  const isGreedy = shown.body.temperature === 0;
-  const why = standing(token);
-  const columns = [shareColumn("Model’s probability", token, "lower")];
-  if (processed) {
-    // A grammar only removes tokens, but a program can also push one off the end of the list.
-    // Temperature 0 leaves one token, whatever else was allowed.
-    const isSure = !isGreedy && (kind !== "sampler_wasm" || isWhole(processed));
-    const absent = isSure ? "ruled out" : isGreedy ? "0%" : "lower";
-    const heading = `After ${NOUNS[kind]}${shown.body.temperature === 1 ? "" : " and temperature"}`;
-    columns.push(shareColumn(heading, processed, absent));
-    const chance = percent(Math.exp(processed.logprob));
-    if (isOverruled(token)) {
-      why.push("The model wanted ", ...favourite(token), `, but ${NOUNS[kind]} overruled it.`);
-      why.push(` This token then had ${chance}.`);
-    } else {
-      why.push(`The first choice was not overruled. This token had ${chance} in the draw.`);
-    }
+function describe(reply, token, index) {
+  const processed = processedOf(token);
+  const heading = `After ${NOUNS[reply.values.kind]}${reply.temperature === 1 ? "" : " and temperature"}`;
+  const about = {
+    why: standing(token),
+    gaps: [reply.gapAt(token)],
+    tag: "chosen",
+    hint: hint(reply),
+  };
+  if (!processed) {
+    if (!reply.ending) about.why.push("The steering’s effect comes when the reply ends.");
+    return {
+      ...about,
+      columns: reply.isExplaining ? [shareColumn(heading, () => PENDING, PENDING)] : [],
+    };
   }
-  const hint = "The arrow keys move through the reply. ␣ is a space.";
-  return { why, columns, tag: "chosen", hint };
+  about.why.push(...account(reply, token, index));
+  const logprobOf = (name) => processed.top.get(name) ?? reply.absenceAt(index, name);
+  const column = shareColumn(heading, logprobOf, isWhole(processed) && "0%");
+  return { ...about, names: processed.top.keys(), columns: [column] };
+}
+
+function account(reply, token, index) {
+  const noun = NOUNS[reply.values.kind];
+  const chance = percent(Math.exp(processedOf(token).logprob));
+  const wanted = ["The model wanted ", ...favourite(token)];
+  switch (reply.verdictAt(index)) {
+    case "overruled":
+      return [...wanted, `, but ${noun} overruled it. This token then had ${chance}.`];
+    case "respelled":
+      return [
+        ...wanted,
+        `, which fits ${noun} too. But where only one text can follow, it is split as the tokenizer splits it.`,
+      ];
+    case "diverted":
+      return [
+        "Without the program, this seed draws ",
+        tokenName(reply.departure.name),
+        ` here. The program overruled that draw, and this token then had ${chance}.`,
+      ];
+    case "edited":
+      return [
+        `The program kept the first choice and changed the odds of others. This token had ${chance} in the draw.`,
+      ];
+    default:
+      return [`The first choice was not overruled. This token had ${chance} in the draw.`];
+  }
+}
+
+function hint({ departure }) {
+  const keys = "The arrow keys move through the reply. ␣ is a space.";
+  if (!departure) return keys;
+  return `A reply does not record the tokens that a program backs out of, so only the first such place is sure to be marked. ${keys}`;
 }
