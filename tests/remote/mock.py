@@ -2,9 +2,12 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
+
+KEY = "sk-remote-77"
 
 
 class Answer(NamedTuple):
@@ -12,6 +15,10 @@ class Answer(NamedTuple):
     status: int | None = 200
     """None hangs up."""
     headers: tuple = ()
+
+
+def listing(name="theirs", owner="them", **fields):
+    return lambda: Answer({"data": [{"id": name, "owned_by": owner, **fields}, {"id": "second"}]})
 
 
 def completion(*choices, **fields):
@@ -36,16 +43,25 @@ def ignoring_echo(body):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._send(Answer({"data": [{"id": "theirs", "owned_by": "them"}, {"id": "second"}]}))
+        self._send(self.server.models())
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not (data := self.rfile.read(int(self.headers["Content-Length"]))):
+            return  # The client has left.
+        body = json.loads(data)
         self.server.received.append(body)
         self.server.headers = self.headers
         self._send(self.server.answer(body))
 
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
+
     def _send(self, answer):
         if answer.status is None:
+            return
+        if isinstance(answer.body, Iterator):
+            self._pour(answer.body)
             return
         data = answer.body if isinstance(answer.body, bytes) else json.dumps(answer.body).encode()
         self.send_response(answer.status)
@@ -54,17 +70,26 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
+    def _pour(self, pieces):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.writelines(pieces)
+
     def log_message(self, *_):
         pass
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
 @contextmanager
 def mock_engine():
-    """Yields the server, with `url`, `received` and a function `answer` to replace."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+    """Yields the server, with `url`, `received`, and functions `answer` and `models` to replace."""
+    with _Server(("127.0.0.1", 0), _Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
-        server.received, server.answer = [], ignoring_echo
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        server.received, server.answer, server.models = [], ignoring_echo, listing()
+        threading.Thread(target=server.serve_forever, args=[0.002], daemon=True).start()
         try:
             yield server
         finally:

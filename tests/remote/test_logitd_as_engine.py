@@ -76,9 +76,11 @@ def test_a_sampler_program_is_a_501(front):
 
 def test_perplexity_has_the_local_bits(engine, model):
     text = "The lighthouse keeper counted the ships, né 🙂, that passed in the night."
-    with logitd.load(str(model), threads=1, cache_memory="16MB") as lm:
-        expected = lm.perplexity(text, window=8, stride=5)
-    with logitd.load(str(engine.base_url)) as lm:
-        assert lm.perplexity(text, window=8, stride=5) == expected
+    cases = [(text, None), (text, 2), ("<|endoftext|>a", None), ("<|im_end|>a", 2), ("a a", "a")]
+    found = []
+    for source in model, engine.base_url:
+        with logitd.load(str(source), threads=1, cache_memory="16MB") as lm:
+            found.append([lm.perplexity(text, 8, 5, prefix_token=token) for text, token in cases])
+    assert found[0] == found[1]
     with pytest.raises(RequestError, match="closed"):
         lm.complete(prompt="a")

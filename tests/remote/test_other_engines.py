@@ -1,10 +1,9 @@
 import json
 import math
 import socket
-import subprocess
-import sys
 import threading
 import time
+import tracemalloc
 from email.utils import formatdate
 
 import httpx
@@ -16,21 +15,13 @@ from logitd._service.base import Route
 from logitd._service.opening import open_service
 from logitd._service.options import Options
 from logitd._service.remote import upstream
-from tests.remote.mock import Answer, completion, ignoring_echo, mock_engine
+from tests.remote.mock import KEY, Answer, completion, ignoring_echo
+from tests.replay.support import write
 from tests.support.server import running_server, wait_for
 from tests.support.wire import error_of
 
-KEY = "sk-remote-77"
 PLAIN = {"prompt": "The"}
 SCORE = {"prompt": "The calm", "echo": True, "logprobs": 1, "max_tokens": 0}
-
-
-@pytest.fixture
-def engine(monkeypatch):
-    monkeypatch.setenv("LOGITD_REMOTE_API_KEY", KEY)
-    monkeypatch.setattr(upstream, "_FIRST_PAUSE", 0.001)
-    with mock_engine() as engine:
-        yield engine
 
 
 @pytest.fixture
@@ -130,20 +121,15 @@ def test_what_it_would_ignore_is_refused_and_never_sent(engine, service, field):
     assert (error.status, error.param, engine.received) == (501, *field, [])
 
 
-def test_the_501_is_the_same_over_http_and_on_a_replay_line(engine):
+def test_the_501_is_the_same_over_http_and_on_a_replay_line(cli, engine):
     bodies = [SCORE, PLAIN | {"max_tokens": 1, "sampler_wasm": "AGFzbQEAAAA="}]
     with running_server(engine.url) as url:
         errors = [error_of(httpx.post(f"{url}/v1", json=body), 501) for body in bodies]
-    done = subprocess.run(
-        [sys.executable, "-m", "logitd", "replay", "-", "--model", engine.url],
-        input="".join(json.dumps({"completion": body}) + "\n" for body in bodies),
-        capture_output=True,
-        text=True,
-    )
-    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    done = cli("replay", write("in", [{"completion": b} for b in bodies]), "--model", engine.url)
+    lines = done.results
     assert [(line["status"], line["code"]) for line in lines] == [(501, "unsupported")] * 2
     assert len({line["error"] for line in lines} | {error["message"] for error in errors}) == 1
-    assert done.returncode == 1
+    assert done.status == 1
 
 
 def scoring_words(body):
@@ -229,6 +215,61 @@ def test_a_stream_is_relayed_and_one_that_breaks_off_is_a_502(engine, service):
     assert call.result()["choices"][0]["text"] == "a\u2028b"
     assert [chunk["choices"] for chunk in call.chunks()] == [chunk["choices"] for chunk in chunks]
     assert failure(service, PLAIN | {"stream": True}).status == 502
+
+
+def events(count, sent):
+    for number in range(count):
+        chunk = completion({"text": "x" * 20_000, "finish_reason": None})
+        if number == count - 1:
+            chunk = completion({"text": "."})
+        sent.append(number)
+        yield b"data: %b\n\n" % json.dumps(chunk).encode()
+
+
+def test_a_stream_waits_for_its_reader_and_keeps_nothing_that_was_read(engine, service):
+    sent = []
+    asked = threading.Event()
+    engine.answer = lambda body: asked.wait(60) and Answer(events(2000, sent))
+    call = service.submit(Route.COMPLETIONS, PLAIN | {"stream": True})
+    assert call.chunks() == []
+    asked.set()
+
+    def has_stalled():
+        before = len(sent)
+        time.sleep(0.1)
+        return len(sent) == before > 0
+
+    wait_for(has_stalled)
+    assert not call.finished
+    news = threading.Event()
+    call.watch(news.set)
+    read = 0
+    tracemalloc.start()
+    try:
+        while read < 2000:
+            assert news.wait(60)
+            news.clear()
+            count = len(call.chunks())
+            assert count < 20
+            read += count
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_stream_is_folded_for_a_caller_and_for_a_replay(cli, engine, service):
+    engine.answer = lambda body: Answer(events(51, []))
+    body = PLAIN | {"stream": True, "max_tokens": 60}
+    (line,) = cli("replay", write("in", [{"completion": body}]), "--model", engine.url).results
+    for reply in line, complete(service, body):
+        assert reply["choices"][0]["text"] == "x" * 1_000_000 + "."
+
+
+def test_a_field_that_it_may_ignore_is_warned_of_beside_its_own_warnings(engine, service):
+    engine.answer = lambda body: Answer(completion({"text": "a"}, warnings=[{"message": "m"}, 1]))
+    ours, theirs = complete(service, PLAIN | {"min_p": 0.1})["warnings"]
+    assert (ours["code"], "`min_p`" in ours["message"]) == ("remote_may_ignore", True)
+    assert theirs == {"code": "remote_warning", "message": "m"}
 
 
 def test_concurrency_and_the_queue_are_bounded(engine, monkeypatch):

@@ -9,6 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from logitd._replay.backlog import Backlog
+from logitd._replay.pipeline import LocalRunner
+
 LOGITD = [sys.executable, "-m", "logitd"]
 SMALL = {"LOGITD_BACKEND": "cpu", "LOGITD_THREADS": "1", "LOGITD_CACHE_MEMORY": "16MB"}
 WORDS = ["the", "keeper", "counted", "ships", "in", "night", "weather", "was", "bad", "né"]
@@ -22,6 +25,10 @@ class Finished(NamedTuple):
     @property
     def results(self):
         return [json.loads(line) for line in self.out.split("\n")[:-1]]
+
+
+def run_in_order(service, works, in_flight):
+    return LocalRunner(service, in_flight).run(enumerate(works), Backlog())
 
 
 def jsonl(lines):
@@ -59,6 +66,19 @@ def mixed_lines(count):
                 '{"completion": {"prompt": "cut sh',
             ]
         )
+
+
+def cycling_lines(count):
+    """They take turns among seven prefixes, so they run far out of their order."""
+    prefixes = [random.Random(number).choices(range(3, 420), k=24) for number in range(7)]
+    return [scored([*prefixes[n % 7], 3 + n // 400, 3 + n % 400]) for n in range(count)]
+
+
+def results_in(output):
+    """The places of the whole results in an output, and of those in its resume file."""
+    records = Path(f"{output}.resume").read_bytes().split(b"\n")[1:-1]
+    written = range(Path(output).read_bytes().count(b"\n"))
+    return set(written), {json.loads(record)["place"] for record in records}
 
 
 @contextmanager

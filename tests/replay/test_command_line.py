@@ -76,6 +76,7 @@ def test_every_control_character_is_spelled_out():
     assert printable("né\x1b\n") == r"né\x1b\n"
 
 
+@pytest.mark.slow
 def test_control_characters_do_not_reach_the_terminal(cli):
     write("in", [scored(HOSTILE, id=HOSTILE)])
     write(f"{HOSTILE}.jsonl", [{"id": HOSTILE, "text": "a"}, {HOSTILE: "a"}])
@@ -94,6 +95,13 @@ def test_control_characters_do_not_reach_the_terminal(cli):
         assert not re.search("\x1b]|[\x07\x9b\x7f\u202e]", screen)
     (result,) = (json.loads(line) for line in screens[0].splitlines() if line.startswith("{"))
     assert result["id"] == HOSTILE
+
+
+def test_a_name_is_spelled_out_in_a_message_a_warning_and_a_table(cli):
+    for command in ["replay", HOSTILE], ["perplexity", write(f"{HOSTILE}.csv", ["a"])]:
+        _, out, err = cli(*command)
+        assert "title" in err
+        assert not re.search("\x1b]|[\x07\x9b\x7f\u202e]", out + err)
 
 
 def test_only_a_terminal_shows_progress(cli):

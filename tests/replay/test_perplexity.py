@@ -10,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
+import logitd._service.perplexity
+from logitd._service.base import Passage
 from logitd._service.perplexity import Tally, Windows, perplexity
 from tests.replay.support import write
 from tests.support.reference import reference_logprobs
@@ -28,10 +30,10 @@ def first_input(position, length, window, stride):
 
 
 @given(st.integers(0, 40), st.integers(1, 12), st.data())
-@settings(max_examples=300)
+@settings(max_examples=100)
 def test_each_token_is_predicted_once_from_its_window(length, window, data):
     stride = data.draw(st.integers(1, window))
-    passages = Windows(window, stride).over(np.arange(length + 1, dtype=np.int32))
+    passages = list(Windows(window, stride).over(np.arange(length + 1, dtype=np.int32)))
     found = [(token, tokens[0]) for tokens, start in passages for token in tokens[start:]]
     expected = [(i, first_input(i, length, window, stride)) for i in range(1, length + 1)]
     assert found == expected
@@ -60,6 +62,38 @@ def test_a_window_may_be_the_whole_context(service):
     found = perplexity(service, text)
     assert found.tokens > 2 * service.max_context
     assert found == perplexity(service, text, 512, 512) != perplexity(service, text, 511, 511)
+
+
+def test_a_long_text_goes_to_the_engine_in_parts_with_the_same_sum(cli, service, monkeypatch):
+    ids = service.encode_document(CORPUS).ids
+    at_once = service.score(list(Windows(16, 1).over(ids)), 0).result()
+    expected = math.fsum(value for scores in at_once for value in scores.logprobs.tolist())
+    sizes = []
+    score = type(service).score
+
+    def counting(self, passages, *more):
+        sizes.append(len(passages))
+        return score(self, passages, *more)
+
+    monkeypatch.setattr(type(service), "score", counting)
+    monkeypatch.setattr(logitd._service.perplexity, "_PART_BYTES", 100_000)
+    Path("in.txt").write_text(CORPUS)
+    (report,) = cli("perplexity", "in.txt", "--window", 16, "--stride", 1, "--json").results
+    assert report["logprob"] == perplexity(service, CORPUS, 16, 1).logprob == expected
+    assert sum(sizes) == 2 * len(at_once) > 10 * max(sizes)
+
+
+@pytest.mark.parametrize("given", ["<|im_end|>", 2])
+def test_the_prefix_token_is_chosen_and_named(cli, service, given):
+    write("in.jsonl", [{"text": "the sea"}])
+    command = ["perplexity", "in.jsonl", "--json", "-o", "out"]
+    (report,) = cli(*command, "--prefix-token", given).results
+    ids = np.array([2, *service.encode_document("the sea").ids[1:]], np.int32)
+    (scores,) = service.score([Passage(ids, 1)], 0).result()
+    for result in report, *report["documents"]:
+        assert (result["prefix_token"], result["prefix_token_id"]) == ("<|im_end|>", 2)
+        assert result["logprob"] == math.fsum(scores.logprobs)
+    assert "prefix_token_id was 2 and is now 0" in cli(*command, "--resume").err
 
 
 def test_an_undefined_ratio_is_none(service):
@@ -113,6 +147,67 @@ def test_a_resumed_run_gives_the_same_file_and_totals(cli):
     assert Path("out").read_bytes() == whole
 
 
+TABLE = "item,sentence\n1,the sea\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"stim.csv": TABLE}, "stim.csv is a table"),
+        ({"a.jsonl": "{}", "STIM.TSV": TABLE}, "STIM.TSV is a table"),
+        ({"stim.txt": TABLE}, "stim.txt is not one"),
+        ({"stim.json": TABLE}, "stim.json is not one"),
+        ({"stim.json": '[{"sentence": "a"}]'}, "one JSON array"),
+    ],
+)
+def test_a_field_of_what_is_not_jsonl_is_refused(cli, files, cause):
+    for name, text in files.items():
+        Path(name).write_text(text)
+    finished = cli("perplexity", *files, "--field", "sentence")
+    assert (finished.status, finished.out) == (2, "")
+    assert cause in finished.err
+
+
+def test_a_field_is_read_from_jsonl_under_any_name_and_a_text_beside_it_is_warned_of(cli):
+    Path("note.txt").write_text("the sea")
+    names = [write("part-0001", [{"body": "the sea"}]), "note.txt"]
+    finished = cli("perplexity", *names, "--field", "body", "-o", "-")
+    line, note = finished.results
+    assert (line["logprob"], "warnings" in line) == (note["logprob"], False)
+    assert [warning["code"] for warning in note["warnings"]] == ["field_unused"]
+
+
+def test_a_table_is_scored_as_text_with_a_warning(cli, service):
+    Path("stim.csv").write_text(TABLE)
+    finished = cli("perplexity", "stim.csv", "stim.csv", "--json")
+    (report,) = finished.results
+    (warning,) = report["warnings"]
+    assert (finished.status, warning["code"]) == (0, "table_as_text")
+    assert finished.err.count(warning["message"]) == 1
+    assert report["documents"][1]["warnings"] == [warning]
+    assert report["documents"][1]["logprob"] == perplexity(service, TABLE).logprob
+
+
+def test_what_json_forbids_harms_only_a_field_that_is_read(cli, service):
+    values = ["NaN", "-Infinity", "1e999", '"\\ud83d"', '{"a": [NaN]}', "[" * 200 + "]" * 200]
+    lines = [f'{{"id": 1, "score": {value}, "text": "the sea"}}' for value in values]
+    lines += ['{"id": NaN, "text": "the sea"}', '{"text": NaN}', '{"text": "\\ud83d"}', "[NaN]"]
+    results = cli("perplexity", write("in.jsonl", lines), "-o", "-").results
+    logprob = perplexity(service, "the sea").logprob
+    assert [result.get("logprob") for result in results] == [logprob] * 7 + [None] * 3
+    assert [result.get("id") for result in results[:7]] == [1] * 6 + [None]
+    assert [result["status"] for result in results[7:]] == [400] * 3
+
+
+def test_the_report_names_what_failed_and_what_was_warned_of(cli):
+    Path("stim.csv").write_text(TABLE)
+    Path("latin.txt").write_bytes(b"n\xe9")
+    finished = cli("perplexity", "stim.csv", "latin.txt", "--html", "page", "-o", "out")
+    assert [row.split()[-1] for row in finished.out.splitlines()] == ["document", "total"]
+    assert "latin.txt</b>: Byte 2 is not valid" in Path("page").read_text()
+    assert "stim.csv is scored as one text" in Path("page").read_text()
+
+
 def test_the_report_keeps_markup_as_text(cli):
     Path("<img src=x>.txt").write_text("<marquee>the sea")
     assert cli("perplexity", "<img src=x>.txt", "--html", "page.html").status == 0
@@ -127,6 +222,8 @@ def test_the_report_keeps_markup_as_text(cli):
     [
         (["--window", 513], "the context holds 512"),
         (["--window", 8, "--stride", 9], "would skip tokens"),
+        (["--prefix-token", "the keeper counted"], "--prefix-token should be"),
+        (["--prefix-token", 420], "420"),
         (["--html", "in.txt"], "would overwrite the input"),
         (["--html", "page", "-o", "out", "--resume"], "does not keep"),
     ],

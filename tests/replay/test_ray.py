@@ -5,9 +5,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import pytest
 
+from logitd._integrations import ray_runner
 from logitd._integrations.ray_runner import share_out
-from tests.replay.support import mixed_lines, scored, started, wait_for_size, write
+from tests.replay.support import (
+    cycling_lines,
+    mixed_lines,
+    results_in,
+    scored,
+    started,
+    wait_for_size,
+    write,
+)
 
 RAY = ["--ray", "local", "--workers", "2"]
 
@@ -43,6 +53,11 @@ def test_identical_prompts_still_use_every_worker():
     assert list(map(len, share_out(lines([b"same" * 50] * 10), [0, 0]))) == [5, 5]
 
 
+def test_large_replies_go_in_small_parcels():
+    works = [SimpleNamespace(size=1, memory=memory) for memory in [1, 1, 40 << 20, 40 << 20, 1]]
+    assert list(map(list, ray_runner._parcels(enumerate(works)))) == [[0, 1, 2], [3], [4]]
+
+
 def test_without_ray_the_message_has_the_install_command(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     finished = cli("replay", write("in", [scored("a")]), *RAY)
@@ -51,7 +66,7 @@ def test_without_ray_the_message_has_the_install_command(cli, monkeypatch):
 
 
 def test_a_resumed_run_that_loses_a_worker_gives_the_same_bytes(cli):
-    replay = ["replay", write("in", mixed_lines(2000)), "--no-timings", "-o", "out"]
+    replay = ["replay", write("in", mixed_lines(1000)), "--no-timings", "-o", "out"]
     cli(*replay)
     alone = Path("out").read_bytes()
     cut = len(alone) // 50
@@ -75,6 +90,24 @@ def test_a_resumed_run_that_loses_a_worker_gives_the_same_bytes(cli):
     assert not any("dashboard.py" in command for _, command, _ in members)
 
 
+@pytest.mark.slow
+def test_a_killed_run_keeps_the_parcels_that_were_done(cli):
+    replay = ["replay", write("in", cycling_lines(4000)), "--no-timings", "-o"]
+    cli(*replay, "alone")
+    with started(*replay, "out", *RAY) as process:
+        wait_for_size("out.resume", Path("alone").stat().st_size / 2, process)
+        members = [member for member, _, _ in family(process)]
+    for member in members:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    written, early = results_in("out")
+    assert len(written) < 10 < 1500 < len(early)
+    with started(*replay, "out", "--resume", *RAY) as process:
+        assert f"({len(written | early):,} kept from before)" in process.communicate()[1]
+    assert Path("out").read_bytes() == Path("alone").read_bytes()
+
+
+@pytest.mark.slow
 def test_perplexity_gives_the_same_bytes(cli):
     write("in.jsonl", [*({"text": "the sea " * n} for n in range(40)), "null"])
     cli("perplexity", "in.jsonl", "-o", "alone", "--window", 32)

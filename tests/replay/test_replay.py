@@ -9,6 +9,7 @@ import pytest
 from logitd._service.base import Route
 from tests.replay.support import LOGITD, batch, jsonl, mixed_lines, scored, started, write
 from tests.support.reference import reference_logprobs
+from tests.support.tiny import write_llama
 
 TIMINGS = {"prefix_reuse_tokens", "ttft_ms", "total_ms", "decode_tps"}
 CHAT = {"messages": [{"role": "user", "content": "hi"}], "seed": 7, "max_tokens": 6}
@@ -28,6 +29,63 @@ def test_a_completion_without_a_length_is_scored(cli, tiny_model):
     np.testing.assert_allclose(rest, expected, atol=1e-4)
 
 
+def test_sampling_fields_without_a_length_draw_a_warning_that_is_printed_once(cli):
+    sampled = {"prompt": "a", "temperature": 0.8, "n": 2}
+    bodies = [sampled, sampled, sampled | {"max_tokens": 0}, {"prompt": "a", "top_p": None}]
+    finished = cli("replay", write("in", [{"completion": body} for body in bodies]), "-o", "out")
+    first, second, *others = map(json.loads, Path("out").read_text().splitlines())
+    (warning,) = first["warnings"]
+    assert "`max_tokens` is needed for `n`, `temperature`" in warning["message"]
+    assert (second["warnings"], finished.status) == ([warning], 0)
+    assert not any("warnings" in result for result in others)
+    assert finished.err.count(warning["message"]) == 1
+    assert warning["message"] in cli("replay", "in", "-o", "out", "--resume").err
+
+
+def test_a_result_has_its_replys_warnings(cli, tmp_path):
+    model = write_llama(tmp_path / "model")
+    settings = json.loads((model / "tokenizer_config.json").read_text())
+    write(model / "tokenizer_config.json", [settings | {"bos_token": "<|im_start|>"}])
+    body = {"prompt": "", "max_tokens": 2}
+    lines = [{"completion": body}, {"completion": body | {"stream": True}}, batch("b", **body)]
+    finished = cli("replay", write("in", lines), "--model", model)
+    plain, streamed, batched = finished.results
+    for reply in plain, streamed, batched["response"]["body"]:
+        assert [warning["code"] for warning in reply["warnings"]] == ["bos_opens_turn"]
+        assert reply["prefix_token"] == "<|im_start|>"
+    assert finished.err.count("warning:") == 1
+
+
+def test_only_the_first_few_warnings_of_a_kind_are_printed(cli):
+    names = [write(f"{number}.csv", ["a"]) for number in range(30)]
+    finished = cli("perplexity", *names)
+    assert finished.err.count("warning:") == 8
+
+
+def test_a_batch_url_has_any_usual_spelling(cli):
+    urls = ["/chat/completions", "v1/chat/completions/", "https://host/v1/chat/completions", "/v1/"]
+    lines = [batch("same", url, **CHAT) for url in ["/v1/chat/completions", *urls]]
+    finished = cli("replay", write("in", lines))
+    first, *others = (result["response"]["body"]["choices"] for result in finished.results)
+    assert others == [first] * 4
+
+
+def test_no_output_has_a_character_at_which_python_splits_lines(cli):
+    text = "a\u2028b\u2029c\x85d"
+    write("in.jsonl", [scored(text, id=text, text=text), batch(text, prompt=text, echo=True)])
+    write("none", [])
+    cli("replay", "in.jsonl", "-o", "out", "--ignore-unknown-fields")
+    outputs = [
+        Path("out").read_text(),
+        cli("perplexity", "in.jsonl", "--json").out,
+        cli("perplexity", "in.jsonl", "-o", "-").out,
+        cli("diff", "out", "none", "--json").out,
+    ]
+    for output in outputs:
+        assert text.encode("unicode_escape").decode().replace("x85", "u0085") in output
+        assert output.splitlines() == output.split("\n")[:-1]
+
+
 def test_choices_are_those_of_the_service(cli, service):
     bodies = {
         "request": (Route.CHAT, CHAT),
@@ -42,6 +100,7 @@ def test_choices_are_those_of_the_service(cli, service):
     assert [result["streamed"] for result in results] == [False, False, False, True]
     assert [result.get("seed") for result in results] == [7, 7, None, 7]
     assert {result["system_fingerprint"] for result in results} == {service.fingerprint}
+    assert results[3]["completion_tokens"] == results[0]["completion_tokens"] > 0
     assert all(result.keys() >= TIMINGS for result in results)
     assert 0 < results[0]["ttft_ms"] <= results[0]["total_ms"]
 
@@ -72,6 +131,7 @@ def test_a_malformed_line_is_named_with_its_cause(cli):
         '{"request": {}, "completion": {}}': "has request and completion",
         '{"id": "a"}': "has none",
         '{"completoin": {}}': "Did you mean completion?",
+        '{"requested_at": 1}': "It takes id, session",
         '{"prompt": "a"}': 'Wrap it: {"completion"',
         '{"completion": "a"}': "is a string",
         '{"t": "1", "completion": {}}': "t must be a number",

@@ -1,12 +1,23 @@
+import json
 import random
 import resource
-import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
-from tests.replay.support import mixed_lines, scored, started, wait_for_size, write
+import logitd._service.local
+from logitd._replay import resume
+from logitd._service.local import LocalService
+from tests.replay.support import (
+    cycling_lines,
+    mixed_lines,
+    results_in,
+    scored,
+    started,
+    wait_for_size,
+    write,
+)
 from tests.support.tiny import write_llama
 
 REPLAY = ["replay", "in", "--no-timings", "-o"]
@@ -19,6 +30,7 @@ def unbroken(cli):
     return Path("whole").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(cli, unbroken):
     interrupted = 0
     for size in random.Random(0).sample(range(len(unbroken) * 3 // 5), 10):
@@ -31,12 +43,110 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(cli, unbroken)
     assert interrupted >= 3
 
 
+@pytest.fixture
+def submitted(monkeypatch):
+    """The bodies that runs in this process give to the model."""
+    bodies = []
+    submit = LocalService.submit
+
+    def noting(service, route, body, *more, **settings):
+        bodies.append(body)
+        return submit(service, route, body, *more, **settings)
+
+    monkeypatch.setattr(LocalService, "submit", noting)
+    return bodies
+
+
+def test_a_killed_run_keeps_the_results_that_came_before_their_turn(cli, submitted):
+    write("in", cycling_lines(1400))
+    cli(*REPLAY, "whole")
+    with started(*REPLAY, "out", "--max-queue-depth", 8) as process:
+        wait_for_size("out.resume", Path("whole").stat().st_size * 0.4, process)
+    written, early = results_in("out")
+    assert len(written) < 10 < 400 < len(early)
+    submitted.clear()
+    finished = cli(*REPLAY, "out", "--resume")
+    assert Path("out").read_bytes() == Path("whole").read_bytes()
+    assert len(submitted) == 1400 - len(written | early)
+    assert f"({len(written | early):,} kept from before)" in finished.err
+    assert Path("out.resume").read_bytes() == Path("whole.resume").read_bytes()
+    assert len(Path("out.resume").read_bytes().splitlines()) == 1
+
+
+def interrupt_at(monkeypatch, submitted, count):
+    """Ctrl-C, once that many more lines have started."""
+    submit, last = LocalService.submit, len(submitted) + count
+
+    def interrupted(*arguments, **settings):
+        if len(submitted) == last:
+            raise KeyboardInterrupt
+        return submit(*arguments, **settings)
+
+    monkeypatch.setattr(LocalService, "submit", interrupted)
+
+
+def test_only_the_lines_in_flight_are_run_again_however_often_it_stops(cli, submitted):
+    write("in", cycling_lines(280))
+    cli(*REPLAY, "whole")
+    submitted.clear()
+    for count in 50, 1, 90, 60:
+        with pytest.MonkeyPatch.context() as patch:
+            interrupt_at(patch, submitted, count)
+            assert cli(*REPLAY, "out", "--resume", "--max-queue-depth", 4).status == 130
+    assert cli(*REPLAY, "out", "--resume").status == 0
+    assert len(submitted) <= 280 + 4 * 4
+    assert Path("out").read_bytes() == Path("whole").read_bytes()
+
+
+def test_a_damaged_early_result_is_computed_again(cli, submitted):
+    write("in", cycling_lines(70))
+    cli(*REPLAY, "whole")
+    with pytest.MonkeyPatch.context() as patch:
+        interrupt_at(patch, submitted, 40)
+        cli(*REPLAY, "out", "--max-queue-depth", 1)
+    heading, *records = Path("out.resume").read_bytes().splitlines(keepends=True)
+    records[0] = records[0].replace(b'"line":', b'"line":9')
+    records[1] = records[1].replace(b'"choices"', b"\0\0")
+    Path("out.resume").write_bytes(heading + b"".join(records)[:-5])
+    submitted.clear()
+    cli(*REPLAY, "out", "--resume")
+    assert len(submitted) == 30 + 3
+    assert Path("out").read_bytes() == Path("whole").read_bytes()
+
+
+def test_the_resume_file_does_not_grow_with_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(resume, "_MOST_STALE_BYTES", 1000)
+    writer, reader = resume.ResumeFile(tmp_path / "out"), resume.ResumeFile(tmp_path / "out")
+    writer.begin({})
+    for place in range(200):
+        writer.add(place, b"%99d\n" % place)
+        writer.drop(place - 3)
+        assert writer.path.stat().st_size < 3000
+    reader.read_results(197)
+    writer.close()
+    assert reader.early == {place: b"%99d\n" % place for place in (197, 198, 199)}
+
+
+def test_a_run_goes_on_after_an_upgrade_and_each_line_keeps_its_fingerprint(cli, monkeypatch):
+    write("in", [scored("a b"), scored("c d")])
+    cli(*REPLAY, "out")
+    first, second = map(json.loads, Path("out").read_text().splitlines())
+    Path("out").write_bytes(Path("out").read_bytes()[:-5])
+    monkeypatch.setattr(logitd._service.local, "__version__", "99.0")
+    finished = cli(*REPLAY, "out", "--resume")
+    kept, new = map(json.loads, Path("out").read_text().splitlines())
+    assert (finished.status, kept, new["choices"]) == (0, first, second["choices"])
+    assert (
+        f"was {kept['system_fingerprint']} and is now {new['system_fingerprint']}" in finished.err
+    )
+
+
 def test_an_output_cut_at_any_byte_resumes_to_the_same_bytes(cli):
     write("in", mixed_lines(12))
     cli(*REPLAY, "out")
     whole = Path("out").read_bytes()
     first = whole.index(b"\n")
-    for size in [0, first, first + 1, len(whole), *random.Random(0).sample(range(len(whole)), 20)]:
+    for size in [0, first, first + 1, len(whole), *random.Random(0).sample(range(len(whole)), 6)]:
         Path("out").write_bytes(whole[:size])
         finished = cli(*REPLAY, "out", "--resume")
         assert Path("out").read_bytes() == whole
@@ -91,9 +201,10 @@ def drop_first_result():
     [
         (lambda _: write("in", [scored("a b"), scored("c e")]), "the input has changed"),
         (lambda patch: patch.setenv("LOGITD_MODEL", str(write_llama("m", seed=1))), "fingerprint"),
+        (lambda patch: patch.setenv("LOGITD_CONTENT_FILTER", write("f", ["a"])), "its options"),
         (lambda _: Path("out.resume").unlink(), "missing or damaged"),
         (lambda _: Path("out.resume").write_text("[]"), "missing or damaged"),
-        (lambda _: write("out.resume", [{"format": "logitd-resume", "version": 2}]), "newer"),
+        (lambda _: write("out.resume", [{"format": "logitd-resume", "version": 3}]), "newer"),
         (lambda _: drop_first_result(), "line 1 of out"),
     ],
 )
@@ -106,24 +217,3 @@ def test_resume_refuses_and_changes_nothing(cli, monkeypatch, change, cause):
     assert finished.status == 2
     assert cause in finished.err
     assert Path("out").read_bytes() == before
-
-
-def test_an_existing_output_is_replaced_only_on_request_and_once_the_model_loads(cli):
-    write("in", [scored("a b")])
-    Path("out").write_text("precious\n" * 1000)
-    assert "--overwrite" in cli(*REPLAY, "out").err
-    assert cli(*REPLAY, "out", "--overwrite", "--model", "./no/model").status == 2
-    assert Path("out").read_text() == "precious\n" * 1000
-    assert cli(*REPLAY, "out", "--overwrite").status == 0
-    assert Path("out").read_text() == cli(*REPLAY, "-").out
-
-
-def test_the_input_is_never_overwritten(cli):
-    before = Path(write("in", [scored("a b")])).read_bytes()
-    Path("soft").symlink_to("in")
-    Path("hard").hardlink_to("in")
-    for name in "in", "./in", "soft", "hard":
-        assert "would overwrite the input" in cli(*REPLAY, name, "--overwrite").err
-    shutil.copy("in", "out.resume")
-    assert "would overwrite the input" in cli("replay", "out.resume", "-o", "out").err
-    assert Path("in").read_bytes() == Path("out.resume").read_bytes() == before

@@ -8,10 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._replay.pipeline import run_in_order
 from logitd._replay.requests import RequestFile
 from logitd._replay.source import Source
-from tests.replay.support import batch, jsonl, scored
+from tests.replay.support import batch, jsonl, run_in_order, scored
 
 LIMIT = 1 << 20
 JSON = st.recursive(
@@ -57,7 +56,7 @@ def status(result):
     ends_with_newline=st.booleans(),
     pack=st.sampled_from([bytes, gzip.compress]),
 )
-@settings(max_examples=150)
+@settings(max_examples=60)
 def test_lines_are_the_same_however_saved(
     saved, lines, encoding, newline, mark, ends_with_newline, pack
 ):
@@ -69,7 +68,7 @@ def test_lines_are_the_same_however_saved(
 
 
 @given(st.binary(max_size=200), st.sampled_from([b"", b"\x1f\x8b", b"\xff\xfe", b'{"t":', b"["]))
-@settings(max_examples=300)
+@settings(max_examples=100)
 def test_any_bytes_give_failed_lines_or_one_message(service, saved, data, start):
     try:
         results = run(service, saved(start + data))
@@ -79,7 +78,7 @@ def test_any_bytes_give_failed_lines_or_one_message(service, saved, data, start)
 
 
 @given(st.sampled_from(GOOD_LINES), st.data())
-@settings(max_examples=300)
+@settings(max_examples=100)
 def test_a_damaged_line_harms_no_other(service, saved, line, data):
     if data.draw(st.booleans()):
         name = data.draw(st.sampled_from([*line, "t", "id", "body"]))

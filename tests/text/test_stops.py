@@ -65,7 +65,7 @@ def test_a_filter_file_is_read_as_people_save_it(tmp_path, encoding, newline):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(None, "Cannot read"), (b"ok\ncaf\xe9", "Line 2 .* not UTF-8"), (b"o\0k\0", "NUL bytes")],
+    [(None, "Cannot read"), (b"ok\ncaf\xe9", "Line 2 .* not UTF-8"), (b"ok\0", "NUL bytes")],
 )
 def test_an_unreadable_filter_is_a_load_error(tmp_path, data, message):
     if data:

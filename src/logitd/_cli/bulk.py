@@ -1,10 +1,13 @@
 """What `replay` and `perplexity` share: their flags, and a run from the input to the summary."""
 
+import json
+import logging
+import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +15,23 @@ import typer
 
 from logitd._cli.terminal import progress_bar, say, write_json
 from logitd._protocol.errors import LoadError
-from logitd._replay.output import OutputFile, refuse_to_overwrite
-from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Outcome, Runner, Work
+from logitd._replay.backlog import Backlog
+from logitd._replay.output import OutputFile
+from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Numbered, Runner
+from logitd._replay.saving import Inputs, refuse_to_overwrite
 from logitd._replay.source import STANDARD_STREAM, Source
+from logitd._replay.work import Outcome, Work, reply_in, status_of
 from logitd._service.base import Json
 from logitd._service.options import Options
 
+_MODEL_FILES = ("*.safetensors*", "*.bin", "*.jinja", "*config.json", "tokenizer.*")
+_SHOWN_OF_A_CODE = 8
+_SHOWN_WARNINGS = 64
+
+logger = logging.getLogger("logitd")
+
 ResumeFlag = Annotated[
-    bool, typer.Option("--resume", help="Keep the whole lines in OUT, and add the rest.")
+    bool, typer.Option("--resume", help="Keep what an earlier run did, and add the rest.")
 ]
 OverwriteFlag = Annotated[bool, typer.Option("--overwrite", help="Replace OUT if it exists.")]
 RayFlag = Annotated[
@@ -43,20 +55,32 @@ def open_runner(
         return RayRunner(options, ray, workers)
     if workers is not None:
         raise LoadError("--workers needs --ray local, or --ray and a cluster's address.")
-    return LocalRunner(options, in_flight)
+    return LocalRunner.open(options, in_flight)
 
 
 def is_standard_output(path: Path | None) -> bool:
     return str(path) in (STANDARD_STREAM, "/dev/stdout")
 
 
+def inputs_of(sources: Sequence[Source], options: Options) -> Inputs:
+    """All that a run reads, and so must not write."""
+    inputs = {source.name: source.status for source in sources}
+    paths = [] if options.content_filter is None else [options.content_filter]
+    if os.path.isdir(options.model):
+        paths += (path for pattern in _MODEL_FILES for path in Path(options.model).glob(pattern))
+    for path in paths:
+        with suppress(OSError):
+            inputs[str(path)] = path.stat()
+    return inputs
+
+
 def plan_output(
-    path: Path | None, sources: Sequence[Source], *, resume: bool, overwrite: bool
+    path: Path | None, inputs: Inputs, *, resume: bool, overwrite: bool
 ) -> OutputFile | None:
     """The output file, or None if there is only standard output."""
-    refuse_to_overwrite(1, sources)
+    refuse_to_overwrite(1, inputs)
     if path is not None and not is_standard_output(path):
-        return OutputFile(path, sources, resume=resume, overwrite=overwrite)
+        return OutputFile(path, inputs, resume=resume, overwrite=overwrite)
     if resume:
         raise LoadError("--resume needs the file to go on with: -o OUT.")
     return None
@@ -72,13 +96,15 @@ class Summary:
     completion_tokens: int = 0
     reused_tokens: int = 0
     seconds: float = 0.0
+    warnings: list[Json] = field(default_factory=list)
+    """Each once, and only the first few of a kind: the results have them all."""
 
     def keep(self, result: Json) -> None:
         """Count a line that an earlier run wrote."""
-        status = (result.get("response") or {}).get("status_code", result.get("status", 200))
         self.lines += 1
         self.kept += 1
-        self.failed += status != 200
+        self.failed += status_of(result) != 200
+        self._warn(reply_in(result).get("warnings") or ())
 
     def add(self, outcome: Outcome) -> None:
         self.lines += 1
@@ -86,6 +112,15 @@ class Summary:
         self.prompt_tokens += outcome.prompt_tokens
         self.completion_tokens += outcome.completion_tokens
         self.reused_tokens += outcome.reused_tokens
+        self._warn(outcome.warnings)
+
+    def _warn(self, warnings: Iterable[Json]) -> None:
+        for warning in warnings:
+            if warning not in self.warnings and len(self.warnings) < _SHOWN_WARNINGS:
+                alike = sum(shown["code"] == warning["code"] for shown in self.warnings)
+                if alike < _SHOWN_OF_A_CODE:
+                    self.warnings.append(warning)
+                    logger.warning("%s", warning["message"])
 
     def __str__(self) -> str:
         text = f"{self.lines:,} {self.unit}{'' if self.lines == 1 else 's'}"
@@ -107,41 +142,57 @@ def run_to_end(
     works: Iterator[Work],
     output: OutputFile | None,
     *,
-    state: Json,
+    settings: Json,
     unit: str,
     total: int,
     to_stdout: bool,
     on_kept: Callable[[Json], None] = lambda result: None,
     on_outcome: Callable[[Outcome], None] = lambda outcome: None,
 ) -> Summary:
-    """Write each result as soon as it is due. `state` is what a resumed run must share."""
+    """Write each result as soon as it is due. `settings` is what a resumed run must share."""
     summary = Summary(unit)
+
+    def keep(result: Json) -> None:
+        summary.keep(result)
+        on_kept(result)
+
     has_begun = False
     # Results that scroll past on the terminal are their own progress.
     wanted = not (to_stdout and sys.stdout.isatty())
     try:
         with progress_bar(f"{unit}s", wanted=wanted, note=runner.activity) as show:
             if output is not None:
-                state = state | {"system_fingerprint": runner.fingerprint}
-                for result in output.begin(state, works):
-                    summary.keep(result)
-                    on_kept(result)
+                for result in output.begin(settings, runner, works):
+                    keep(result)
             has_begun = True
             started = time.perf_counter()
             show(summary.lines, total)
-            with closing(runner.run(works)) as outcomes:
+
+            def on_early(place: int, data: bytes) -> None:
+                if output is not None:
+                    output.resume_file.add(place, data)
+                show(summary.lines + len(backlog), total)
+
+            backlog = Backlog(summary.lines, on_early)
+            numbered: Numbered = enumerate(works, summary.lines)
+            if output is not None:
+                numbered = output.unanswered(numbered, backlog)
+            with closing(runner.run(numbered, backlog)) as outcomes:
                 for outcome in outcomes:
                     if output is not None:
                         output.write(outcome.data)
                     elif to_stdout:
                         write_json(outcome.data)
-                    summary.add(outcome)
-                    on_outcome(outcome)
-                    show(summary.lines, total)
+                    if outcome.kept:
+                        keep(json.loads(outcome.data))
+                    else:
+                        summary.add(outcome)
+                        on_outcome(outcome)
+                    show(summary.lines + len(backlog), total)
             summary.seconds = time.perf_counter() - started
     except (KeyboardInterrupt, LoadError):
         if has_begun and output is not None and output.resumable:
-            say(f"Stopped. {output.path} keeps what was done: go on with --resume.")
+            say(f"Stopped. What was done for {output.path} is kept: go on with --resume.")
         raise
     finally:
         if output is not None:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import IO, Annotated
@@ -15,14 +15,17 @@ from logitd._cli.terminal import print_heading, printable, write_json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
 from logitd._replay import report
-from logitd._replay.documents import Corpus, document_name, tally_of
-from logitd._replay.output import refuse_to_overwrite
-from logitd._replay.pipeline import Outcome
+from logitd._replay.documents import Corpus, Document, Scoring, document_name, tally_of
+from logitd._replay.output import OutputFile
+from logitd._replay.pipeline import Runner, run_one
+from logitd._replay.saving import Inputs, check_replaceable, refuse_to_overwrite, save
 from logitd._replay.source import Source
+from logitd._replay.work import Outcome
 from logitd._service.base import Json
 from logitd._service.options import Options
 from logitd._service.perplexity import Tally, Windows
 
+_REPORT_MARK = b"<title>Perplexity under "
 _COLUMNS = {
     "tokens": "tokens",
     "logprob": "logprob",
@@ -56,6 +59,12 @@ def perplexity(
             metavar="NAME", help="The field that holds a line's text.", show_default="text"
         ),
     ] = None,
+    prefix_token: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT|ID", help="The token that each document starts from. By default BOS."
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     output: Annotated[
         Path | None,
@@ -77,24 +86,33 @@ def perplexity(
         raise LoadError("--json and -o - would both write to standard output. Pass one.")
     with ExitStack() as stack:
         sources = [stack.enter_context(closing(Source(path))) for path in files]
-        file = bulk.plan_output(output, sources, resume=resume, overwrite=overwrite)
+        inputs = bulk.inputs_of(sources, options)
+        file = bulk.plan_output(output, inputs, resume=resume, overwrite=overwrite)
         if html is not None:
-            _check_report_path(html, output, sources, resume)
+            _check_report_path(html, file, inputs, resume=resume, overwrite=overwrite)
         corpus = Corpus(sources, field, options.limits.max_body_size)
         runner = stack.enter_context(closing(bulk.open_runner(options, ray, workers)))
-        windows = Windows.choose(runner.max_context, window, stride)
+        windows = Windows.choose(runner.model.max_context, window, stride)
+        scoring = Scoring(
+            windows,
+            int(prefix_token) if prefix_token and prefix_token.isdecimal() else prefix_token,
+            None if html is None else report.ALTERNATIVES,
+        )
+        prefix = _prefix_labels(runner, scoring)
         is_listed = as_json or output is None
-        results = _Results(stack.enter_context(tempfile.TemporaryFile()) if is_listed else None)
+        is_spooled = is_listed or html is not None
+        results = _Results(stack.enter_context(tempfile.TemporaryFile()) if is_spooled else None)
         summary = bulk.run_to_end(
             runner,
-            corpus.documents(windows, None if html is None else report.ALTERNATIVES),
+            corpus.documents(scoring),
             file,
-            state={
+            settings={
                 "command": "perplexity",
                 "input": corpus.digest,
                 "field": corpus.field,
                 "window": windows.size,
                 "stride": windows.stride,
+                "prefix_token_id": prefix["prefix_token_id"],
             },
             unit="document",
             total=corpus.count,
@@ -103,25 +121,41 @@ def perplexity(
             on_outcome=results.add_outcome,
         )
         if as_json:
-            about = {"model": runner.model_name, "system_fingerprint": runner.fingerprint}
-            _print_json(results, about | {"window": windows.size, "stride": windows.stride})
+            about = {
+                "model": runner.model.name,
+                "system_fingerprint": runner.model.fingerprint,
+                "window": windows.size,
+                "stride": windows.stride,
+                **prefix,
+                **({"warnings": summary.warnings} if summary.warnings else {}),
+            }
+            _print_json(results, about)
         elif not to_stdout:
-            _print_table(results, with_total=summary.lines != 1 or not is_listed)
+            total = results.total if summary.lines != 1 or not is_listed else None
+            _print_table(results.lines() if is_listed else (), total)
         if html is not None:
-            report.write_report(html, runner.model_name, results.total, results.scored)
+            _write_report(html, runner.model.name, results, summary.warnings)
     raise typer.Exit(1 if summary.failed else 0)
 
 
 def _check_report_path(
-    html: Path, output: Path | None, sources: list[Source], resume: bool
+    html: Path, output: OutputFile | None, inputs: Inputs, *, resume: bool, overwrite: bool
 ) -> None:
-    refuse_to_overwrite(html, sources)
+    refuse_to_overwrite(html, inputs)
     if resume:
         raise LoadError("--html needs every token's score, and --resume does not keep those.")
-    if output is not None and html.resolve() == output.resolve():
+    taken = () if output is None else (output.path.resolve(), output.resume_file.path.resolve())
+    if html.resolve() in taken:
         raise LoadError("--html and -o name the same file.")
-    if html.is_dir() or not html.parent.is_dir():
-        raise LoadError(f"Cannot write the report to {html}: name a file in a folder that exists.")
+    check_replaceable(html, "report", _REPORT_MARK, overwrite=overwrite)
+
+
+def _prefix_labels(runner: Runner, scoring: Scoring) -> Json:
+    """From an empty document, which also finds what would fail every other."""
+    result = json.loads(run_one(runner, Document({}, 0, scoring)).data)
+    if "error" in result:
+        raise LoadError(result["error"].replace("`prefix_token`", "--prefix-token"))
+    return {name: result[name] for name in ("prefix_token", "prefix_token_id")}
 
 
 class _Results:
@@ -148,6 +182,14 @@ class _Results:
             yield from self._spool
 
 
+def _write_report(path: Path, model: str, results: _Results, warnings: list[Json]) -> None:
+    rows = map(json.loads, results.lines())
+    failed = [(document_name(row), row["error"]) for row in rows if "error" in row]
+    messages = [warning["message"] for warning in warnings]
+    page = report.page(model, results.total, results.scored, failed, messages)
+    save(path, (piece.encode(errors="replace") for piece in page))
+
+
 def _print_json(results: _Results, about: Json) -> None:
     opening = wire.dumps(results.total.figures() | about | {"documents": []})
     write_json(opening.removesuffix(b"]}"))
@@ -156,15 +198,15 @@ def _print_json(results: _Results, about: Json) -> None:
     write_json(b"]}\n")
 
 
-def _print_table(results: _Results, *, with_total: bool) -> None:
+def _print_table(lines: Iterable[bytes], total: Tally | None) -> None:
     print_heading(_row(list(_COLUMNS.values()), "document"))
-    for result in map(json.loads, results.lines()):
+    for result in map(json.loads, lines):
         name = document_name(result)
         if "error" in result:
             name += f" failed: {result['error']}"
         print(_row([_cell(result.get(column)) for column in _COLUMNS], name))
-    if with_total:
-        figures = results.total.figures()
+    if total is not None:
+        figures = total.figures()
         print_heading(_row([_cell(figures[column]) for column in _COLUMNS], "total"))
 
 

@@ -61,14 +61,15 @@ def run_replay(
 ) -> bulk.Summary:
     """The files are checked first, as a model may take minutes to load."""
     with closing(Source(source)) as opened:
-        file = bulk.plan_output(output, [opened], resume=resume, overwrite=overwrite)
+        inputs = bulk.inputs_of([opened], options)
+        file = bulk.plan_output(output, inputs, resume=resume, overwrite=overwrite)
         requests = RequestFile(opened, options, timings=timings)
         with closing(bulk.open_runner(options, ray, workers, in_flight)) as runner:
             return bulk.run_to_end(
                 runner,
                 iter(requests),
                 file,
-                state={"command": "replay", "input": requests.digest, "timings": timings},
+                settings={"command": "replay", "input": requests.digest, "timings": timings},
                 unit="line",
                 total=requests.count,
                 to_stdout=file is None,

@@ -5,6 +5,7 @@ import importlib.util
 import queue
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,6 +16,7 @@ from logitd._cli.main import new_app
 from logitd._cli.options import with_options
 from logitd._cli.terminal import printable, say
 from logitd._protocol.errors import LoadError, RequestError, missing_extra
+from logitd._replay.saving import check_replaceable, refuse_to_overwrite, save
 from logitd._service.base import Json, Route, Service
 from logitd._service.options import Options
 from logitd._steering.program import Next, Op
@@ -27,6 +29,7 @@ Spell = Callable[[Sequence[int]], str]
 INCLUDE = Path(__file__).parent.parent / "include"
 # -g0 leaves out debug tables, which hold the builder's paths, and keeps names for backtraces.
 _C_FLAGS = "-target wasm32-freestanding -O2 -g0 -msimd128 -Wall -nostdlib -Wl,--no-entry"
+_WASM_MARK = b"\0asm"
 _SHOWN_TOKENS = 8
 
 app = new_app(help="Build a sampler program, or run one and show its steps.", no_args_is_help=True)
@@ -39,15 +42,27 @@ def build(
         Path | None,
         typer.Option("-o", "--output", metavar="OUT", help="By default, FILE.wasm."),
     ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace OUT even if it is no WebAssembly module.")
+    ] = False,
 ) -> None:
     """Compile a C file that includes <logitd_sampler.h> to WebAssembly."""
     if source.suffix != ".c":
         raise LoadError(f"{source} is not a C file: its name does not end in .c.")
     output = output or source.with_suffix(".wasm")
-    if output.exists() and output.samefile(source):
-        raise LoadError(f"The output would overwrite {source}.")
+    refuse_to_overwrite(output, {str(source): source.stat()})
+    check_replaceable(output, "module", _WASM_MARK, overwrite=overwrite)
     if not importlib.util.find_spec("ziglang"):
         raise missing_extra("Building a sampler", "ziglang")
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder, output.name)
+        _compile(source, built)
+        module = built.read_bytes()
+    save(output, [module])
+    say(f"Wrote {output} ({len(module):,} bytes).")
+
+
+def _compile(source: Path, output: Path) -> None:
     # An absolute path cannot be taken for a flag.
     files = ["-I", str(INCLUDE), str(source.absolute()), "-o", str(output.absolute())]
     compiler = subprocess.run(
@@ -60,7 +75,6 @@ def build(
         say(compiler.stderr.rstrip())
     if compiler.returncode:
         raise LoadError(f"{source} did not compile.")
-    say(f"Wrote {output} ({output.stat().st_size:,} bytes).")
 
 
 @app.command()

@@ -4,49 +4,62 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from logitd._backends.machine import usable_cores
 from logitd._integrations.ray_cluster import LOCAL, connect
 from logitd._protocol.errors import LoadError, LogitdError
-from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Outcome, Work, windows
-from logitd._replay.prefixes import clusters, prefix_order
+from logitd._replay.backlog import Backlog
+from logitd._replay.pipeline import (
+    IN_FLIGHT,
+    RUNNING_MEMORY,
+    LocalRunner,
+    Numbered,
+    Served,
+    windows,
+)
+from logitd._replay.prefixes import clusters, run_order
+from logitd._replay.work import Outcome, Work
 from logitd._service.options import Options
 
 # A worker runs two parcels at once, so that one fills the batches while the other ends.
 _PARCELS_AT_ONCE = 2
 _PARCEL_LINES = IN_FLIGHT // _PARCELS_AT_ONCE
 _PARCEL_BYTES = 256 << 10
+_PARCEL_MEMORY = RUNNING_MEMORY // 4
 _WINDOWS_AT_ONCE = 2
 _RETRIES = 5
 
 logger = logging.getLogger("logitd")
+
+Parcel = dict[int, Work]
+"""Lines that go to a worker together, by their place in the output."""
 
 
 class _Worker:
     def __init__(self, options: Options) -> None:
         self._runner: LocalRunner | LogitdError
         try:
-            self._runner = LocalRunner(options)
+            self._runner = LocalRunner.open(options)
         except LogitdError as error:
             # Raised here, it would reach the user as the traceback of a dead actor.
             self._runner = error
 
-    def describe(self) -> tuple[str, str, int | None]:
-        runner = self._loaded()
-        return runner.model_name, runner.fingerprint, runner.max_context
+    def describe(self) -> Served:
+        return self._loaded().model
 
-    def run(self, works: list[Work], expected: tuple[str, str, int | None]) -> list[Outcome]:
+    def run(self, works: list[Work], expected: Served) -> list[Outcome]:
         if self.describe() != expected:
             raise LoadError(
                 f"The workers differ in model, fingerprint or context: {self.describe()} and "
                 f"{expected}. Pin --revision, --backend and --max-context."
             )
-        return list(self._loaded().run(works))
+        return list(self._loaded().run(enumerate(works), Backlog()))
 
     def _loaded(self) -> LocalRunner:
         if isinstance(self._runner, LogitdError):
@@ -66,22 +79,32 @@ class RayRunner:
         except BaseException:
             self.close()
             raise
-        self._description = described[0]
-        self.model_name: str = described[0][0]
-        self.fingerprint: str = described[0][1]
-        self.max_context: int | None = described[0][2]
-        logger.info("Ray workers that hold %s: %d.", self.model_name, len(self._workers))
+        self.model: Served = described[0]
+        logger.info("Ray workers that hold %s: %d.", self.model.name, len(self._workers))
 
-    def run(self, works: Iterable[Work]) -> Generator[Outcome, None, None]:
-        loads = [0] * len(self._workers)
-        sent: deque[list[tuple[Any, int]]] = deque()
+    def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:
+        unsent = _Unsent(works, len(self._workers))
+        sent: dict[Any, tuple[int, list[int]]] = {}
+        counts = [0] * len(self._workers)
         with self._plain_errors():
-            for window in windows(works):
-                sent.append(self._send(window, loads))
-                if len(sent) == _WINDOWS_AT_ONCE:
-                    yield from self._receive(sent.popleft())
-            while sent:
-                yield from self._receive(sent.popleft())
+            while True:
+                unsent.read_ahead()
+                yield from backlog.release()
+                for number, worker in enumerate(self._workers):
+                    # One more than it runs, so that it never waits for the next.
+                    while counts[number] <= _PARCELS_AT_ONCE and (
+                        parcel := unsent.take(number, backlog.due if backlog.is_full else None)
+                    ):
+                        reference = worker.run.remote(list(parcel.values()), self.model)
+                        sent[reference] = number, list(parcel)
+                        counts[number] += 1
+                if not sent:
+                    return
+                (reference,), _ = self._ray.wait(list(sent))
+                number, places = sent.pop(reference)
+                counts[number] -= 1
+                for place, outcome in zip(places, self._ray.get(reference), strict=True):
+                    backlog.add(place, outcome)
 
     def activity(self) -> str:
         return ""
@@ -123,22 +146,6 @@ class RayRunner:
             logger.info("Waiting for Ray to place %d workers of %d CPUs each.", count, threads)
         return [actor.remote(replace(options, threads=threads)) for _ in range(count)]
 
-    def _send(self, window: list[Work], loads: list[int]) -> list[tuple[Any, int]]:
-        """For each line, a reference to its parcel's outcomes, and its place among them."""
-        places: dict[int, tuple[Any, int]] = {}
-        for worker, share in zip(self._workers, share_out(window, loads), strict=True):
-            for parcel in _parcels(window, share):
-                reference = worker.run.remote([window[i] for i in parcel], self._description)
-                places |= {index: (reference, place) for place, index in enumerate(parcel)}
-        return [places[index] for index in range(len(window))]
-
-    def _receive(self, places: list[tuple[Any, int]]) -> Iterator[Outcome]:
-        fetched: dict[Any, dict[int, Outcome]] = {}
-        for reference, place in places:
-            if reference not in fetched:
-                fetched[reference] = dict(enumerate(self._ray.get(reference)))
-            yield fetched[reference].pop(place)
-
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
         try:
@@ -147,6 +154,31 @@ class RayRunner:
             cause = getattr(error, "cause", None)
             message = str(cause) if isinstance(cause, LogitdError) else f"A worker failed: {error}"
             raise LoadError(message) from None
+
+
+class _Unsent:
+    """The parcels of the next few windows: for each window, a queue for each worker."""
+
+    def __init__(self, works: Numbered, workers: int) -> None:
+        self._upcoming = windows(works)
+        self._loads = [0] * workers
+        self._windows: list[list[deque[Parcel]]] = []
+
+    def read_ahead(self) -> None:
+        self._windows = [queues for queues in self._windows if any(queues)]
+        for window in islice(self._upcoming, _WINDOWS_AT_ONCE - len(self._windows)):
+            numbered = list(window.items())
+            shares = share_out(list(window.values()), self._loads)
+            self._windows.append([deque(_parcels(numbered[i] for i in share)) for share in shares])
+
+    def take(self, worker: int, holding: int | None) -> Parcel | None:
+        """The worker's next parcel, or else only the one that holds a given place."""
+        for queues in self._windows:
+            for parcel in queues[worker]:
+                if holding is None or holding in parcel:
+                    queues[worker].remove(parcel)
+                    return parcel
+        return None
 
 
 def share_out(window: list[Work], loads: list[int]) -> list[list[int]]:
@@ -159,18 +191,19 @@ def share_out(window: list[Work], loads: list[int]) -> list[list[int]]:
     for cluster in clusters(prompts, math.ceil(len(window) / len(loads))):
         worker = loads.index(min(loads))
         loads[worker] += sum(window[index].size for index in cluster)
-        shares[worker] += (cluster[i] for i in prefix_order([prompts[i] for i in cluster]))
+        shares[worker] += (cluster[i] for i in run_order([prompts[i] for i in cluster]))
     return shares
 
 
-def _parcels(window: list[Work], share: list[int]) -> Iterator[list[int]]:
-    parcel: list[int] = []
-    size = 0
-    for index in share:
-        parcel.append(index)
-        size += window[index].size
-        if len(parcel) == _PARCEL_LINES or size >= _PARCEL_BYTES:
+def _parcels(share: Numbered) -> Iterator[Parcel]:
+    parcel: Parcel = {}
+    size = memory = 0
+    for place, work in share:
+        parcel[place] = work
+        size += work.size
+        memory += work.memory
+        if len(parcel) == _PARCEL_LINES or size >= _PARCEL_BYTES or memory >= _PARCEL_MEMORY:
             yield parcel
-            parcel, size = [], 0
+            parcel, size, memory = {}, 0, 0
     if parcel:
         yield parcel

@@ -25,7 +25,7 @@ class _Choice(NamedTuple):
     alternatives: list[dict[str, float] | None]
 
 
-class _Result(NamedTuple):
+class Result(NamedTuple):
     label: Json
     """`{"id": ...}`, or else `{"line": ...}`."""
     failure: str | None
@@ -56,7 +56,7 @@ class Comparison:
     def same(self) -> bool:
         return not (self.differing or self.only_in_a or self.only_in_b)
 
-    def add(self, a: _Result, b: _Result) -> None:
+    def add(self, a: Result, b: Result) -> None:
         self.matched += 1
         reasons = list(self._reasons(a, b))
         if reasons:
@@ -64,7 +64,7 @@ class Comparison:
             if len(self.differences) < LISTED_DIFFERENCES:
                 self.differences.append(a.label | {"reason": reasons[0]})
 
-    def _reasons(self, a: _Result, b: _Result) -> Iterator[str]:
+    def _reasons(self, a: Result, b: Result) -> Iterator[str]:
         if a.failure or b.failure:
             if a.failure != b.failure:
                 yield f"A {a.failure or 'succeeded'} and B {b.failure or 'succeeded'}"
@@ -135,7 +135,7 @@ def _largest_move(a: dict[str, float], b: dict[str, float]) -> float:
 def compare(a: Source, b: Source, tolerance: float) -> Comparison:
     """Only lines whose partner has not come yet are held, so files in one order cost nothing."""
     comparison = Comparison(tolerance)
-    unmatched: tuple[dict[bytes, deque[_Result]], ...] = {}, {}
+    unmatched: tuple[dict[bytes, deque[Result]], ...] = {}, {}
     for pair in zip_longest(_read_results(a), _read_results(b)):
         for side, result in enumerate(pair):
             if result is None:
@@ -155,39 +155,46 @@ def compare(a: Source, b: Source, tolerance: float) -> Comparison:
     return comparison
 
 
-def _read_results(source: Source) -> Iterator[_Result]:
+def _read_results(source: Source) -> Iterator[Result]:
     limit = sys.maxsize - 1
     source.check_is_jsonl(limit)
     for line in source.lines(limit):
+        place = f"{source.name}, line {line.number:,}"
         try:
-            yield _read_result(line.parse(), line.number)
+            result = read_result(line.parse(), line.number)
         except RequestError as error:
-            raise LoadError(f"{source.name}, line {line.number:,}: {error}") from None
-        except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
-            raise LoadError(
-                f"{source.name}, line {line.number:,}: this is not a result of logitd replay."
-            ) from None
+            raise LoadError(f"{place}: {error}") from None
+        if result is None:
+            raise LoadError(f"{place}: this is not a result of logitd replay.")
+        yield result
 
 
-def _read_result(fields: Json, number: int) -> _Result:
+def read_result(fields: Json, number: int) -> Result | None:
+    try:
+        return _read_result(fields, number)
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def _read_result(fields: Json, number: int) -> Result:
     name = fields.get("custom_id" if "custom_id" in fields else "id")
     label = {"line": fields.get("line", number)} if name is None else {"id": name}
     if response := fields.get("response"):
         fields = response["body"]
         if response["status_code"] != 200:
             failure = f"failed ({response['status_code']} {fields['error'].get('code')})"
-            return _Result(label, failure, [], None)
+            return Result(label, failure, [], None)
     if fields.get("error") is not None:
-        return _Result(label, f"failed ({fields.get('status')} {fields.get('code')})", [], None)
+        return Result(label, f"failed ({fields.get('status')} {fields.get('code')})", [], None)
     if "perplexity" in fields:
         document = _Choice(fields["tokens"], [""], [float(fields["logprob"])], [])
-        return _Result(label, None, [document], None)
+        return Result(label, None, [document], None)
     choices = [_read_choice(choice) for choice in fields["choices"]]
     winner = None
     if len(choices) > 1 and all(choice.logprobs for choice in choices):
         totals = [math.fsum(filter(None, choice.logprobs)) for choice in choices]
         winner = totals.index(max(totals))
-    return _Result(label, None, choices, winner)
+    return Result(label, None, choices, winner)
 
 
 def _read_choice(choice: Json) -> _Choice:

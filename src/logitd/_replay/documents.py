@@ -3,19 +3,32 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 
-from logitd._arrays import Ids
 from logitd._protocol import wire
-from logitd._protocol.errors import RequestError
-from logitd._replay.pipeline import Outcome, Work
+from logitd._protocol.errors import LoadError, RequestError
 from logitd._replay.report import ScoredDocument
 from logitd._replay.source import STANDARD_STREAM, Line, Source, check_utf8, json_name
-from logitd._service.base import Call, Json, PassageScores, Service
+from logitd._replay.work import Outcome, Work
+from logitd._service.base import Json, Service
 from logitd._service.perplexity import Tally, Windows
+from logitd._service.steps import Steps
 
 DEFAULT_FIELD = "text"
+
+_JSONL_SUFFIXES = (".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
+# For its text, its ids and its scores.
+_MEMORY_PER_BYTE = 8
+
+
+class Scoring(NamedTuple):
+    windows: Windows
+    prefix_token: str | int | None = None
+    alternatives: int | None = None
+    """With these, each outcome's detail is a `ScoredDocument`."""
 
 
 class Corpus:
@@ -24,8 +37,10 @@ class Corpus:
         self._field_was_named = field is not None
         self.field = DEFAULT_FIELD if field is None else field
         self._limit = limit
-        for source in filter(self._is_jsonl, sources):
-            source.check_is_jsonl(limit)
+        self._jsonl = set(filter(self._is_jsonl, sources))
+        for source in sources:
+            if self._field_was_named and source not in self._jsonl:
+                self._check_may_be_text(source)
         digest = hashlib.sha256()
         self.count = 0
         for _, line in self._lines():
@@ -33,36 +48,65 @@ class Corpus:
             self.count += 1
         self.digest = digest.hexdigest()
 
-    def documents(self, windows: Windows, alternatives: int | None) -> Iterator[Work]:
-        """With `alternatives`, each outcome's detail is a `ScoredDocument`."""
+    def documents(self, scoring: Scoring) -> Iterator[Work]:
         for source, line in self._lines():
             # A file's name may hold bytes that JSON cannot.
             name = source.path.encode(errors="backslashreplace").decode()
-            document = _Document(
-                {"file": name, "line": line.number}, len(line.data), windows, alternatives
-            )
+            document = Document({"file": name, "line": line.number}, len(line.data), scoring)
             try:
-                if self._is_jsonl(source):
-                    document.take_field(line.parse(), self.field)
+                if source in self._jsonl:
+                    document.take_field(line.parse_only(("id", self.field)), self.field)
                 else:
                     document.labels["id"] = name
                     check_utf8(line.data)
                     document.prompt = line.data
+                    document.warnings = self._text_warnings(source, name)
             except RequestError as error:
                 document.refusal = error
             yield document
 
     def _lines(self) -> Iterator[tuple[Source, Line]]:
         for source in self._sources:
-            if self._is_jsonl(source):
+            if source in self._jsonl:
                 yield from ((source, line) for line in source.lines(self._limit))
             else:
                 yield source, Line(1, source.read())
 
     def _is_jsonl(self, source: Source) -> bool:
-        suffix = PurePath(source.path.lower().removesuffix(".gz")).suffix
-        may_be_either = source.path == STANDARD_STREAM or suffix == ".json"
-        return suffix in (".jsonl", ".ndjson") or (may_be_either and self._field_was_named)
+        is_named_so = _suffix(source) in _JSONL_SUFFIXES
+        if is_named_so or (self._field_was_named and _may_be_json(source)):
+            source.check_is_jsonl(self._limit)
+        return is_named_so or (self._field_was_named and source.starts_with_object(self._limit))
+
+    def _check_may_be_text(self, source: Source) -> None:
+        """A text may come along with JSONL files, for which the field is meant."""
+        is_table = _suffix(source) in _TABLE_SUFFIXES
+        if is_table or _may_be_json(source) or not self._jsonl:
+            raise LoadError(
+                f"--field names a field of a JSONL file, and {source.name} is "
+                f"{'a table' if is_table else 'not one'}. Save it with a JSON object on each "
+                "line, or leave --field out to score the whole file as one text."
+            )
+
+    def _text_warnings(self, source: Source, name: str) -> list[Json]:
+        if _suffix(source) in (*_TABLE_SUFFIXES, ".json"):
+            message = (
+                f"{name} is scored as one text, with its field names and separators. To score "
+                "one field, save the file with a JSON object on each line, and pass --field."
+            )
+            return [{"code": "table_as_text", "message": message}]
+        if self._field_was_named:
+            message = f"{name} is not JSONL, so it is scored as one text, whatever --field says."
+            return [{"code": "field_unused", "message": message}]
+        return []
+
+
+def _suffix(source: Source) -> str:
+    return PurePath(source.path.lower().removesuffix(".gz")).suffix
+
+
+def _may_be_json(source: Source) -> bool:
+    return source.path == STANDARD_STREAM or _suffix(source) == ".json"
 
 
 def document_name(result: Json) -> str:
@@ -80,16 +124,16 @@ def tally_of(result: Json) -> Tally:
     return Tally(result["tokens"], result["logprob"], result["words"], result["bytes"])
 
 
-class _Document(Work):
-    def __init__(self, labels: Json, size: int, windows: Windows, alternatives: int | None) -> None:
+class Document(Work):
+    def __init__(self, labels: Json, size: int, scoring: Scoring) -> None:
         self.labels = labels
         self.size = size
+        # A token has a byte at least.
+        self.memory = _MEMORY_PER_BYTE * size + scoring.windows.memory(size)
         self.prompt = b""
         self.refusal: RequestError | None = None
-        self._windows = windows
-        self._alternatives = alternatives
-        self._ids: Ids = np.empty(0, np.int32)
-        self._scored_bytes = 0
+        self.warnings: list[Json] = []
+        self._scoring = scoring
 
     def take_field(self, fields: Json, name: str) -> None:
         if fields.get("id") is not None:
@@ -103,27 +147,24 @@ class _Document(Work):
             raise RequestError(f"{name} must be a string, and is {json_name(fields[name])}.", name)
         self.prompt = fields[name].encode()
 
-    def start(self, service: Service) -> Call[list[PassageScores]]:
+    def run(self, service: Service) -> Steps[Outcome]:
         if self.refusal is not None:
             raise self.refusal
-        document = service.encode_document(self.prompt.decode())
-        ids, self._scored_bytes = document.ids, document.scored_bytes
-        self.labels |= document.labels()
-        if self._alternatives is not None:
-            self._ids = ids[1:]
-        return service.score(self._windows.over(ids), self._alternatives or 0)
-
-    def finish(self, service: Service, call: Call[list[PassageScores]]) -> Outcome:
-        scores = call.result()
-        tally = Tally.of(self.prompt.decode(), self._scored_bytes, scores)
-        result = self.labels | tally.figures()
+        windows, prefix_token, alternatives = self._scoring
+        text = self.prompt.decode()
+        encoded = service.encode_document(text, prefix_token)
+        encoded = encoded._replace(warnings=self.warnings + encoded.warnings)
+        scores = yield from windows.score(service, encoded.ids, alternatives or 0)
+        tally = Tally.of(text, encoded.scored_bytes, scores.logprobs)
+        result = self.labels | tally.figures() | encoded.labels()
         detail = None
-        if self._alternatives is not None and scores:
-            whole = PassageScores(*map(np.concatenate, zip(*scores, strict=True)))
-            used = np.union1d(self._ids, whole.top_ids).tolist()
+        if alternatives is not None and tally.tokens:
+            ids = encoded.ids[1:]
+            used = np.union1d(ids, scores.top_ids).tolist()
             spellings = {token: service.token_bytes(token) for token in used}
-            detail = ScoredDocument(document_name(result), tally, self._ids, whole, spellings)
-        return Outcome(wire.dumps(result) + b"\n", prompt_tokens=tally.tokens, detail=detail)
+            detail = ScoredDocument(document_name(result), tally, ids, scores, spellings)
+        data = wire.dumps(result) + b"\n"
+        return Outcome(data, prompt_tokens=tally.tokens, warnings=encoded.warnings, detail=detail)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
         result = self.labels | {"error": error.message, "status": error.status, "code": error.code}

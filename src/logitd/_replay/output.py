@@ -1,47 +1,38 @@
 """An output file that holds only whole lines, and can be resumed after any interruption."""
 
 import fcntl
-import json
+import logging
 import os
-import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._replay.pipeline import Work
-from logitd._replay.source import Line, Source
+from logitd._replay.backlog import Backlog
+from logitd._replay.pipeline import Numbered, Runner
+from logitd._replay.resume import FORMAT, ResumeFile, cannot_resume
+from logitd._replay.saving import Inputs, check_replaceable, refuse_to_overwrite, write_all
+from logitd._replay.source import Line
+from logitd._replay.witnesses import Witnesses
+from logitd._replay.work import Outcome, Work, status_of
 from logitd._service.base import Json
 
-_FORMAT = "logitd-resume"
-_VERSION = 1
-_START_AGAIN = "Pass --overwrite to start again, or name another output."
-
-
-def refuse_to_overwrite(target: Path | int, sources: Iterable[Source]) -> None:
-    """Raise if a path or a descriptor is one of the inputs, under whatever name."""
-    with suppress(OSError):
-        status = os.stat(target)
-        for source in sources:
-            if stat.S_ISREG(status.st_mode) and os.path.samestat(status, source.status):
-                raise LoadError(f"The output would overwrite the input, {source.name}.")
+logger = logging.getLogger("logitd")
 
 
 class OutputFile:
-    """Whatever can be refused is refused on creation, and nothing is changed until `begin`."""
+    """Whatever can be refused is refused on creation, and nothing is changed until `begin` ends."""
 
-    def __init__(
-        self, path: Path, sources: Iterable[Source], *, resume: bool, overwrite: bool
-    ) -> None:
+    def __init__(self, path: Path, inputs: Inputs, *, resume: bool, overwrite: bool) -> None:
         self.path = path
-        self._state_path = Path(f"{path}.resume")
-        self._resume = resume
+        self.resume_file = ResumeFile(path)
+        self._resume = resume and path.exists()
         self._descriptor: int | None = None
-        self._size = 0
+        self._size = self._lines = 0
         # A pipe or a device is only written to.
         self.resumable = path.is_file() or not path.exists()
-        for target in path, self._state_path:
-            refuse_to_overwrite(target, sources)
+        for target in path, self.resume_file.path:
+            refuse_to_overwrite(target, inputs)
         if resume and overwrite:
             raise LoadError("--resume keeps the output and --overwrite replaces it. Pass one.")
         if path.is_dir():
@@ -54,40 +45,51 @@ class OutputFile:
             raise LoadError(f"{path} is not a regular file, so it cannot be resumed.")
         if path.is_file() and not (resume or overwrite):
             raise LoadError(f"{path} exists. Pass --resume to go on with it, or --overwrite.")
+        if self.resumable and not (self._resume and path.stat().st_size):
+            mark = f'"{FORMAT}"'.encode()
+            check_replaceable(self.resume_file.path, "resume file", mark, overwrite=overwrite)
 
-    def begin(self, state: Json, works: Iterator[Work]) -> Iterator[Json]:
-        """Yield the results that are kept, and take their works out of `works`.
+    def begin(self, settings: Json, runner: Runner, works: Iterator[Work]) -> Iterator[Json]:
+        """Yield the results that the output has, and take their works out of `works`.
 
-        `state` is what must not change between a run and its resumption.
+        `settings` is what must not change between a run and its resumption, besides the model.
         """
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         if not self.resumable:
             return
         self._lock(self._descriptor)
-        if self._resume:
-            yield from self._kept_results(state, works)
+        if self._resume and (self.path.stat().st_size or self.resume_file.has_results):
+            yield from self._resumed(settings, runner, works)
+            self.resume_file.read_results(self._lines)
         # In this order, a kill never leaves one run's lines beside another's state.
         os.ftruncate(self._descriptor, self._size)
-        if self._size == 0:
-            os.fsync(self._descriptor)
-            with self._state_path.open("w", encoding="utf-8") as file:
-                print(json.dumps({"format": _FORMAT, "version": _VERSION} | state), file=file)
-                file.flush()
-                os.fsync(file.fileno())
+        os.fsync(self._descriptor)
+        model = {"identity": runner.model.identity, "system_fingerprint": runner.model.fingerprint}
+        self.resume_file.begin(settings | model)
+
+    def unanswered(self, works: Numbered, backlog: Backlog) -> Numbered:
+        """Leaves out the works whose results wait in the resume file, and adds those instead."""
+        early = self.resume_file.early
+        for place, work in works:
+            if place in early and work.is_answered_by(_parsed(early[place])):
+                backlog.add(place, Outcome(early[place], kept=True))
+            else:
+                yield place, work
 
     def write(self, line: bytes) -> None:
         assert self._descriptor is not None
-        rest = memoryview(line)
         try:
-            while rest:
-                rest = rest[os.write(self._descriptor, rest) :]
+            write_all(self._descriptor, line)
         except OSError as error:
             with suppress(OSError):
                 os.ftruncate(self._descriptor, self._size)
             raise LoadError(f"Cannot write to {self.path}: {error.strerror}.") from None
+        self.resume_file.drop(self._lines)
         self._size += len(line)
+        self._lines += 1
 
     def close(self) -> None:
+        self.resume_file.close()
         if self._descriptor is not None:
             os.close(self._descriptor)
             self._descriptor = None
@@ -100,42 +102,61 @@ class OutputFile:
         except OSError:
             pass  # Some network file systems have no locks.
 
-    def _kept_results(self, state: Json, works: Iterator[Work]) -> Iterator[Json]:
+    def _resumed(self, settings: Json, runner: Runner, works: Iterator[Work]) -> Iterator[Json]:
+        saved = self.resume_file.read_state(settings)
+        before, now = saved.get("system_fingerprint"), runner.model.fingerprint
+        change = f"the fingerprint was {before} and is now {now}"
+        if saved["version"] > 1 and saved.get("identity") != runner.model.identity:
+            raise cannot_resume(self.path, f"the model or its options have changed ({change})")
+        is_certain = saved["version"] > 1 or (before == now and saved.keys() >= settings.keys())
+        witnesses = Witnesses()
+        outages = 0
+        for work, result in self._kept(works):
+            if not is_certain:
+                witnesses.consider(work, result)
+            if saved["version"] == 1 and status_of(result) == 502:
+                outages = outages or self._lines
+            yield result
+        if not witnesses.agree(runner):
+            problem = f"its lines do not compute to the same values again, and {change}"
+            raise cannot_resume(self.path, problem)
+        if not is_certain:
+            logger.warning(
+                "%s is from an earlier release, which did not record the model apart from its own "
+                "version. Going on, as the kept results that were checked agree with this model.",
+                self.path,
+            )
+        elif before != now:
+            logger.warning(
+                "The model is the same, but the software that runs it is not: %s.", change
+            )
+        if outages:
+            logger.warning(
+                "From line %d, %s has failures of the remote engine, which are kept. To run them "
+                "again, delete from that line on, and resume.",
+                outages,
+                self.path,
+            )
+
+    def _kept(self, works: Iterator[Work]) -> Iterator[tuple[Work, Json]]:
         with self.path.open("rb") as file:
-            for number, data in enumerate(file, 1):
+            for data in file:
                 if not data.endswith(b"\n"):
                     break
-                if number == 1:
-                    self._check_state(state)
-                work = next(works, None)
-                try:
-                    result = Line(number, data).parse()
-                except RequestError:
-                    result = {}
+                work, result = next(works, None), _parsed(data)
+                self._lines += 1
                 if work is None or not work.is_answered_by(result):
-                    raise LoadError(
-                        f"Cannot resume: line {number:,} of {self.path} is not the result that "
-                        f"belongs there. Delete from that line on, and resume. {_START_AGAIN}"
+                    raise cannot_resume(
+                        self.path,
+                        f"line {self._lines:,} of {self.path} is not the result that belongs "
+                        "there. Delete from that line on, and resume",
                     )
                 self._size += len(data)
-                yield result
+                yield work, result
 
-    def _check_state(self, state: Json) -> None:
-        try:
-            saved = json.loads(self._state_path.read_bytes())
-        except (FileNotFoundError, ValueError):
-            saved = None
-        if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
-            problem = f"{self._state_path}, which says what made it, is missing or damaged"
-        elif saved.get("version") != _VERSION:
-            problem = f"{self._state_path} is from a newer release of logitd"
-        elif saved.get("input") != state["input"]:
-            problem = "the input has changed"
-        elif changed := [name for name in state if saved.get(name) != state[name]]:
-            problem = ", and ".join(
-                f"{name} was {json.dumps(saved.get(name))} and is now {json.dumps(state[name])}"
-                for name in changed
-            )
-        else:
-            return
-        raise LoadError(f"Cannot resume {self.path}: {problem}. {_START_AGAIN}")
+
+def _parsed(data: bytes) -> Json:
+    try:
+        return Line(0, data).parse()
+    except RequestError:
+        return {}

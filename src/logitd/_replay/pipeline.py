@@ -2,71 +2,52 @@
 
 import logging
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Protocol
 
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._replay.prefixes import prefix_order
-from logitd._service.base import Call, Json, Service
+from logitd._replay.backlog import Backlog
+from logitd._replay.prefixes import run_order
+from logitd._replay.retries import Patience, attempt
+from logitd._replay.work import Outcome, Work
+from logitd._service.base import Call, Service
 from logitd._service.options import Options
+from logitd._service.outage import OutageError
+from logitd._service.steps import Steps
 
 IN_FLIGHT = 128
+RUNNING_MEMORY = 128 << 20
 
-# These four bound the memory of a run, whatever the size of its input.
 _WINDOW_LINES = 4096
 _WINDOW_BYTES = 8 << 20
+# A few long lines fill the batches. More would only delay every one of them.
 _RUNNING_BYTES = 256 << 10
-_HELD_BYTES = 64 << 20
 _FEWEST_RUNNING = 4
 
 logger = logging.getLogger("logitd")
 
-
-class Outcome(NamedTuple):
-    data: bytes
-    """The output line, with its newline."""
-    failed: bool = False
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
-    reused_tokens: int = 0
-    detail: Any = None
+Numbered = Iterable[tuple[int, Work]]
+"""Works with their places in the output, in that order."""
 
 
-class Work(ABC):
-    """One input line. It can be pickled, so that another process may run it."""
+class Served(NamedTuple):
+    """The model, as it was when the run began."""
 
-    prompt: bytes
-    """Lines for which this starts alike are expected to share tokens."""
-    size: int
-    """Bytes of input."""
-
-    @abstractmethod
-    def start(self, service: Service) -> Call[Any]:
-        """Submit it, or raise `RequestError`."""
-
-    @abstractmethod
-    def finish(self, service: Service, call: Call[Any]) -> Outcome:
-        """Render the finished call, or raise `RequestError`."""
-
-    @abstractmethod
-    def fail(self, service: Service, error: RequestError) -> Outcome: ...
-
-    @abstractmethod
-    def is_answered_by(self, result: Json) -> bool:
-        """Whether a line of an earlier run's output is this line's."""
+    name: str
+    fingerprint: str
+    identity: str
+    max_context: int | None
 
 
 class Runner(Protocol):
-    model_name: str
-    fingerprint: str
-    max_context: int | None
+    model: Served
 
-    def run(self, works: Iterable[Work]) -> Generator[Outcome, None, None]:
-        """One outcome for each work, in their order."""
+    def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:
+        """Add an outcome for each work to the backlog, and yield what that releases."""
 
     def activity(self) -> str:
         """A few words that show progress within a long line. Any thread may call it."""
@@ -74,133 +55,186 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-class LocalRunner:
-    """Runs lines on a model in this process."""
+def run_one(runner: Runner, work: Work) -> Outcome:
+    (outcome,) = runner.run([(0, work)], Backlog())
+    return outcome
 
-    def __init__(self, options: Options, in_flight: int = IN_FLIGHT) -> None:
+
+class LocalRunner:
+    """Runs lines on a service in this process."""
+
+    def __init__(self, service: Service, in_flight: int = IN_FLIGHT) -> None:
+        self._service = service
+        self._in_flight = in_flight
+        self.model = Served(
+            service.model_name, service.fingerprint, service.identity, service.max_context
+        )
+
+    @classmethod
+    def open(cls, options: Options, in_flight: int = IN_FLIGHT) -> "LocalRunner":
         from logitd._service.opening import open_service
 
-        # A line waits for its turn here, so the service must never turn one away.
-        self._in_flight = max(min(in_flight, options.limits.max_queue_depth), 1)
+        # A line waits for its turn here, so the service's queue must never turn one away.
         limits = replace(options.limits, max_queue_depth=sys.maxsize)
-        self.service = open_service(replace(options, limits=limits))
-        self.model_name = self.service.model_name
-        self.fingerprint = self.service.fingerprint
-        self.max_context = self.service.max_context
+        service = open_service(replace(options, limits=limits, fair=False))
+        return cls(service, max(min(in_flight, options.limits.max_queue_depth), 1))
 
-    def run(self, works: Iterable[Work]) -> Generator[Outcome, None, None]:
-        return run_in_order(self.service, works, self._in_flight)
+    def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:
+        flight = _Flight(self._service, self.model.identity, self._in_flight, backlog)
+        try:
+            for window in windows(works):
+                yield from backlog.release()
+                places = list(window)
+                for index in run_order([work.prompt for work in window.values()]):
+                    while places[index] in window:
+                        turn = backlog.due if backlog.is_full else places[index]
+                        can_start = turn in window and flight.has_room_for(window[turn])
+                        if can_start:
+                            flight.start(turn, window.pop(turn))
+                        flight.advance(wait=not can_start)
+                        yield from backlog.release()
+            yield from backlog.release()
+            while not flight.is_empty:
+                flight.advance(wait=True)
+                yield from backlog.release()
+        finally:
+            flight.cancel()
 
     def activity(self) -> str:
-        computed = self.service.stats().get("tokens_computed")
+        computed = self._service.stats().get("tokens_computed")
         return f"{computed:,} tokens computed" if computed else ""
 
     def close(self) -> None:
-        self.service.close()
+        self._service.close()
 
 
-def windows(works: Iterable[Work]) -> Iterator[list[Work]]:
+def windows(works: Numbered) -> Iterator[dict[int, Work]]:
     """The stretches of the input within which shared prefixes are looked for."""
-    window: list[Work] = []
+    window: dict[int, Work] = {}
     size = 0
-    for work in works:
-        window.append(work)
+    for place, work in works:
+        window[place] = work
         size += work.size
         if len(window) == _WINDOW_LINES or size >= _WINDOW_BYTES:
             yield window
-            window, size = [], 0
+            window, size = {}, 0
     if window:
         yield window
 
 
-def run_in_order(
-    service: Service, works: Iterable[Work], in_flight: int
-) -> Generator[Outcome, None, None]:
-    flight = _Flight(service, in_flight)
-    try:
-        first = 0
-        for window in windows(works):
-            waiting = dict(enumerate(window, first))
-            for index in prefix_order([work.prompt for work in window]):
-                while first + index in waiting:
-                    # Once too many results wait, only the line that they wait for may start.
-                    turn = flight.due if flight.held_bytes > _HELD_BYTES else first + index
-                    can_start = turn in waiting and flight.has_room
-                    if can_start:
-                        flight.start(turn, waiting.pop(turn))
-                    flight.collect(wait=not can_start)
-                    yield from flight.release()
-            first += len(window)
-        while flight.due < first:
-            flight.collect(wait=True)
-            yield from flight.release()
-    finally:
-        flight.cancel()
+@dataclass(slots=True)
+class _Running:
+    work: Work
+    steps: Steps[Outcome]
+    call: Call[Any] | None = None
 
 
 class _Flight:
-    """The lines that have started and are not yet handed back, by their place in the output."""
+    """The lines that have started and have no outcome yet, by their place in the output."""
 
-    def __init__(self, service: Service, limit: int) -> None:
+    def __init__(self, service: Service, identity: str, limit: int, backlog: Backlog) -> None:
         self._service = service
-        self._limit = limit
-        self._running: dict[int, tuple[Work, Call[Any]]] = {}
-        self._running_bytes = 0
+        self._identity = identity
+        self._backlog = backlog
+        self._highest_limit = limit
+        self._limit = float(limit)
+        self._running: dict[int, _Running] = {}
+        self._bytes = self._memory = 0
+        self._again: dict[int, Work] = {}
+        self._patience = Patience()
         self._woken: SimpleQueue[int] = SimpleQueue()
-        self._held: dict[int, Outcome] = {}
-        self.held_bytes = 0
-        self.due = 0
 
     @property
-    def has_room(self) -> bool:
-        # A few long lines fill the batches. More would only delay every one of them.
-        full = self._running_bytes >= _RUNNING_BYTES
-        return len(self._running) < min(self._limit, _FEWEST_RUNNING if full else self._limit)
+    def is_empty(self) -> bool:
+        return not (self._running or self._again)
+
+    def has_room_for(self, work: Work) -> bool:
+        return not self._again and self._fits(work)
 
     def start(self, place: int, work: Work) -> None:
-        call = self._attempt(work, partial(work.start, self._service))
-        if isinstance(call, Outcome):
-            self._hold(place, call)
-        else:
-            self._running[place] = work, call
-            self._running_bytes += work.size
-            call.watch(partial(self._woken.put, place))
+        self._running[place] = _Running(work, attempt(work, self._service, self._patience))
+        self._bytes += work.size
+        self._memory += work.memory
+        self._step(place)
 
-    def collect(self, *, wait: bool) -> None:
-        """Render a line that has finished, if there is one."""
-        while wait or not self._woken.empty():
-            place = self._woken.get()
-            if place in self._running and self._running[place][1].finished:
-                work, call = self._running.pop(place)
-                self._running_bytes -= work.size
-                self._hold(place, self._attempt(work, partial(work.finish, self._service, call)))
-                return
-
-    def release(self) -> Iterator[Outcome]:
-        while self.due in self._held:
-            outcome = self._held.pop(self.due)
-            self.held_bytes -= len(outcome.data)
-            self.due += 1
-            yield outcome
+    def advance(self, *, wait: bool) -> None:
+        """Start a line again if one can be, or else let lines go on until one has ended."""
+        if self._again and self._fits(self._again[first := min(self._again)]):
+            self.start(first, self._again.pop(first))
+            return
+        with suppress(Empty):
+            while wait or not self._woken.empty():
+                pause = self._patience.pause
+                place = self._woken.get(timeout=pause if pause or not self._running else None)
+                if place in self._running and self._step(place):
+                    return
 
     def cancel(self) -> None:
-        for _, call in self._running.values():
-            call.cancel()
+        for line in self._running.values():
+            line.steps.close()
 
-    def _hold(self, place: int, outcome: Outcome) -> None:
-        self._held[place] = outcome
-        self.held_bytes += len(outcome.data)
+    def _fits(self, work: Work) -> bool:
+        count = len(self._running)
+        return not self._patience.pause and (
+            count == 0
+            or (
+                count + 1 <= self._limit
+                and self._memory + work.memory <= RUNNING_MEMORY
+                and (self._bytes < _RUNNING_BYTES or count < _FEWEST_RUNNING)
+            )
+        )
 
-    def _attempt(self, work: Work, step: Callable[[], Any]) -> Any:
-        """The step's value, or else the outcome of a failed line."""
+    def _step(self, place: int) -> bool:
+        """Let a line go on until it waits. Returns whether it has ended instead."""
+        line = self._running[place]
         try:
-            return step()
-        except RequestError as refusal:
-            error = refusal
+            call = next(line.steps)
+        except StopIteration as end:
+            self._land(place)
+            self._patience.restore()
+            # Slowly, since each step too far costs the work of a line.
+            self._limit = min(self._limit + 0.25 / self._limit, self._highest_limit)
+            self._backlog.add(place, end.value)
+        except RequestError as error:
+            self._fail(place, error)
+        except LoadError:
+            raise
         except Exception as fault:
             logger.exception("A line failed through a fault in logitd.")
-            error = RequestError(f"Internal error: {fault!r}", code="internal_error", status=500)
+            message = f"Internal error: {fault!r}"
+            self._fail(place, RequestError(message, code="internal_error", status=500))
+        else:
+            if call is not line.call:
+                line.call = call
+                call.watch(partial(self._woken.put, place))
+            return False
+        return True
+
+    def _fail(self, place: int, error: RequestError) -> None:
+        work = self._land(place)
         if self._service.failure is not None:
             # Every later line would fail too, and a resumed run would keep those failures.
             raise LoadError(f"The engine stopped: {self._service.failure}")
-        return work.fail(self._service, error)
+        if isinstance(error, OutageError):
+            self._again[place] = work
+        elif error.status == 429:
+            self._again[place] = work
+            self._limit = max(min(self._limit, len(self._running) + 1) / 2, 1)
+            if not self._running:
+                # Another of a Ray worker's parcels can hold the memory for as long as it runs.
+                if self._service.stats()["active"]:
+                    self._patience.restore()
+                self._patience.spend(error)
+        else:
+            self._backlog.add(place, work.fail(self._service, error))
+
+    def _land(self, place: int) -> Work:
+        if self._service.identity != self._identity:
+            raise LoadError(
+                f"The remote engine has changed its model, and now has {self._service.model_name} "
+                f"({self._service.fingerprint}). Bring the first one back to resume."
+            )
+        work = self._running.pop(place).work
+        self._bytes -= work.size
+        self._memory -= work.memory
+        return work

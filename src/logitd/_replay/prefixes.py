@@ -26,5 +26,5 @@ def clusters(prompts: Sequence[bytes], largest: int) -> Iterator[list[int]]:
         stack.extend((child, depth + _BLOCK) for child in reversed(children.values()))
 
 
-def prefix_order(prompts: Sequence[bytes]) -> list[int]:
+def run_order(prompts: Sequence[bytes]) -> list[int]:
     return [index for (index,) in clusters(prompts, 1)]

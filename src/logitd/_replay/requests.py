@@ -1,6 +1,6 @@
 """The lines of a replay file, our own and OpenAI Batch's, and the result that each gets."""
 
-import difflib
+import copy
 import hashlib
 import sqlite3
 from abc import abstractmethod
@@ -10,10 +10,13 @@ from typing import Any
 
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError, error_body
-from logitd._replay.pipeline import Outcome, Work
+from logitd._protocol.validation import near_spelling
+from logitd._replay import bodies
 from logitd._replay.source import Line, Source, json_name
+from logitd._replay.work import Outcome, Work, reply_in
 from logitd._service.base import Call, Json, Route, Service, Timing
 from logitd._service.options import Options
+from logitd._service.steps import Steps, result_of
 
 _ROUTES = {
     "request": Route.CHAT,
@@ -22,9 +25,7 @@ _ROUTES = {
 }
 _LABELS = ("id", "session", "t")
 _BATCH_FIELDS = ("custom_id", "method", "url", "body")
-_SCORING_DEFAULTS = {"max_tokens": 0, "echo": True, "logprobs": 1}
-_LENGTH_FIELDS = ("max_tokens", "max_new_tokens", "max_completion_tokens")
-_CARRIED_FIELDS = ("seed", "sampler_logs", "sampler_result")
+_CARRIED_FIELDS = ("seed", "sampler_logs", "sampler_result", "prefix_token", "prefix_token_id")
 
 
 class RequestFile:
@@ -87,6 +88,7 @@ def read_request(line: Line, options: Options, *, timings: bool) -> Work:
         if fields.keys() & set(_BATCH_FIELDS) and not fields.keys() & _ROUTES.keys():
             request = _BatchRequest(line, timings)
         request.read(fields, options.ignore_unknown_fields)
+        request.memory = bodies.memory(request.body, request.size)
     except RequestError as error:
         request.refusal = error
     return request
@@ -95,8 +97,8 @@ def read_request(line: Line, options: Options, *, timings: bool) -> Work:
 def _refuse_unknown(fields: Json, known: tuple[str, ...]) -> None:
     for name in fields:
         if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {nearest[0]}?" if nearest else f"It takes {', '.join(known)}."
+            meant = near_spelling(name, known)
+            hint = f"Did you mean {meant}?" if meant else f"It takes {', '.join(known)}."
             raise RequestError(
                 f"The line has an unknown field {name[:80]!r}. {hint}", name, "unknown_field"
             )
@@ -104,32 +106,44 @@ def _refuse_unknown(fields: Json, known: tuple[str, ...]) -> None:
 
 class _Request(Work):
     def __init__(self, line: Line, timings: bool) -> None:
-        self.size = len(line.data)
+        self.size = self.memory = len(line.data)
         self.prompt = b""
         self.refusal: RequestError | None = None
         self._number = line.number
         self._timings = timings
         self._route = Route.CHAT
-        self._body: Json = {}
+        self.body: Json = {}
 
     @abstractmethod
     def read(self, fields: Json, ignore_unknown: bool) -> None:
         """Take the route and the body from the line's fields, or raise `RequestError`."""
 
-    def start(self, service: Service) -> Call[Json]:
+    @abstractmethod
+    def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome: ...
+
+    def run(self, service: Service) -> Steps[Outcome]:
         if self.refusal is not None:
             raise self.refusal
-        return service.submit(self._route, self._body)
+        call = service.submit(self._route, self.body)
+        reply = yield from result_of(call)
+        return self._finish(service, call, reply)
+
+    def repeating(self, result: Json) -> Work:
+        again = copy.copy(self)
+        if (seed := reply_in(result).get("seed")) is not None:
+            again.body = self.body | {"seed": seed}
+        return again
 
     def _take_body(self, name: str, body: object) -> None:
         if not isinstance(body, dict):
             raise RequestError(f"{name} must be a JSON object, and is {json_name(body)}.", name)
-        self._body = body
+        self.body = body
         self.prompt = wire.dumps(body.get("prompt") or body.get("messages"))
 
 
 def _outcome(result: Json, reply: Json | None) -> Outcome:
-    return Outcome(wire.dumps(result) + b"\n", reply is None, *_token_counts(reply or {}))
+    warnings = reply_in(result).get("warnings") or ()
+    return Outcome(wire.dumps(result) + b"\n", reply is None, *_token_counts(reply or {}), warnings)
 
 
 def _token_counts(reply: Json) -> tuple[int, int, int]:
@@ -143,6 +157,7 @@ class _OwnRequest(_Request):
     def __init__(self, line: Line, timings: bool) -> None:
         super().__init__(line, timings)
         self._labels: Json = {"line": line.number}
+        self._warnings: list[Json] = []
 
     def read(self, fields: Json, ignore_unknown: bool) -> None:
         self._labels |= {name: fields[name] for name in _LABELS if name in fields}
@@ -162,17 +177,14 @@ class _OwnRequest(_Request):
             raise RequestError(f"t must be a number, and is {json_name(fields['t'])}.", "t")
         self._route = _ROUTES[kinds[0]]
         self._take_body(kinds[0], fields[kinds[0]])
-        if self._route is Route.COMPLETIONS and all(
-            self._body.get(name) is None for name in _LENGTH_FIELDS
-        ):
-            for name, value in _SCORING_DEFAULTS.items():
-                if self._body.get(name) is None:
-                    self._body[name] = value
+        if self._route is Route.COMPLETIONS:
+            self._warnings = bodies.score_by_default(self.body)
 
-    def finish(self, service: Service, call: Call[Json]) -> Outcome:
-        reply = call.result()
+    def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome:
         result = self._labels | {"choices": reply["choices"]}
         result |= {name: reply[name] for name in _CARRIED_FIELDS if reply.get(name) is not None}
+        if warnings := self._warnings + (reply.get("warnings") or []):
+            result["warnings"] = warnings
         return _outcome(result | self._accounts(service, reply, call.streamed, call.timing), reply)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
@@ -217,17 +229,19 @@ class _BatchRequest(_Request):
         for name in _BATCH_FIELDS:
             if name not in fields:
                 raise RequestError(f"Line {self._number} is a Batch line with no {name}.", name)
-        if fields["method"] != "POST":
+        if str(fields["method"]).upper() != "POST":
             raise RequestError("method must be POST.", "method")
         self._take_body("body", fields["body"])
-        routes = {route.value: route for route in Route}
-        routes["/v1"] = Route.CHAT if self._body.get("prompt") is None else Route.COMPLETIONS
-        if not isinstance(fields["url"], str) or fields["url"] not in routes:
-            raise RequestError(f"url must be one of {', '.join(routes)}.", "url")
-        self._route = routes[fields["url"]]
+        self._route = self._route_at(str(fields["url"]))
 
-    def finish(self, service: Service, call: Call[Json]) -> Outcome:
-        reply = call.result()
+    def _route_at(self, url: str) -> Route:
+        route = Route.for_body(self.body) if url.strip("/") == "v1" else Route.at(url)
+        if route is None:
+            known = ", ".join(route.value for route in Route)
+            raise RequestError(f"url must be one of {known}, /v1.", "url")
+        return route
+
+    def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome:
         return _outcome(self._result(200, reply if self._timings else self._timeless(reply)), reply)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:

@@ -9,14 +9,15 @@ import shutil
 import stat
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._service.base import Json
+from logitd._text.files import as_text
 
 STANDARD_STREAM = "-"
 
@@ -29,6 +30,7 @@ _OTHER_FORMATS = {
     b"PAR1\x15": "Parquet",
 }
 _STARTS_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(\{|$)")
+_STARTS_OBJECT = re.compile(rb'\{\s*["}]')
 _JSON_NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 
 
@@ -69,6 +71,20 @@ class Line(NamedTuple):
         if not isinstance(value, dict):
             raise RequestError(f"A line must be a JSON object, and this is {json_name(value)}.")
         return value
+
+    def parse_only(self, names: Container[str]) -> Json:
+        """Other fields may hold what Python writes and JSON forbids, such as NaN."""
+        try:
+            return self.parse()
+        except RequestError as error:
+            if error.code != "invalid_json":
+                raise
+            try:
+                fields = json.loads(self.data, parse_constant=lambda _: None)
+                wanted = {name: value if name in names else None for name, value in fields.items()}
+            except (AttributeError, RecursionError, ValueError):
+                raise error from None
+        return Line(self.number, json.dumps(wanted).encode()).parse()
 
 
 class Source:
@@ -118,6 +134,11 @@ class Source:
                 else:
                     yield Line(number, data)
 
+    def starts_with_object(self, limit: int) -> bool:
+        """Also true of an empty file. It looks past a first line that may be damaged."""
+        lines = list(islice(self.lines(limit), 2))
+        return not lines or any(_STARTS_OBJECT.match(line.data) for line in lines)
+
     def check_is_jsonl(self, limit: int) -> None:
         """Refuse JSON in another layout with one message, rather than an error for every line."""
         first, second, *_ = *islice(self.lines(limit), 2), None, None
@@ -157,10 +178,8 @@ class Source:
                 head = file.read(8)
                 file.seek(0)
                 self._check_is_text(head)
-                encoding = json.detect_encoding(head)
                 # Bad bytes are kept, so that they fail their own line and no other.
-                errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-                yield stack.enter_context(io.TextIOWrapper(file, encoding, errors))
+                yield stack.enter_context(as_text(cast(IO[bytes], file)))
             except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
                 raise LoadError(f"{self.name} is damaged or cut short: {error}.") from None
             if self._copy is None:

@@ -1,19 +1,27 @@
 """Rolling-window perplexity: every token of a text is scored exactly once."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import Field
 
-from logitd._arrays import Ids
+from logitd._arrays import Floats, Ids
 from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.replies import Reply, ReplyWarning
 from logitd._service.base import Json, Passage, PassageScores, Service
+from logitd._service.steps import Steps, finish, result_of
 
 DEFAULT_WINDOW = 2048
+
+# A text's windows go to the engine a part at a time, since it may have one for every token.
+_PART_BYTES = 2 << 20
+_WINDOW_OVERHEAD = 2048
+_WORD = re.compile(r"\S+")
 
 
 class Perplexity(Reply):
@@ -57,16 +65,40 @@ class Windows(NamedTuple):
             )
         return cls(window, stride)
 
-    def over(self, ids: Ids) -> list[Passage]:
+    def over(self, ids: Ids) -> Iterator[Passage]:
         """Passages that between them predict each of `ids[1:]` once, in order."""
-        passages = []
         scored, last = 0, len(ids) - 1
         while scored < last:
             end = min(scored + self.stride if scored else self.size, last)
             begin = max(end - self.size, 0)
-            passages.append(Passage(ids[begin : end + 1], scored + 1 - begin))
+            yield Passage(ids[begin : end + 1], scored + 1 - begin)
             scored = end
-        return passages
+
+    def score(self, service: Service, ids: Ids, k: int = 0) -> Steps[PassageScores]:
+        """The scores of `ids[1:]`, with the k likeliest tokens at each."""
+        passages = self.over(ids)
+        parts = []
+        while part := list(islice(passages, max(_PART_BYTES // self._window_bytes, 1))):
+            parts.append(_joined((yield from result_of(service.score(part, k)))))
+        if not parts:
+            none = np.empty((0, k), np.float32)
+            return PassageScores(np.empty(0, np.float32), none.astype(np.int32), none)
+        return _joined(parts)
+
+    def memory(self, tokens: int) -> int:
+        """About what the windows of a text take while it is scored."""
+        later = max(tokens - self.size, 0) // self.stride
+        return min(later * self._window_bytes, _PART_BYTES)
+
+    @property
+    def _window_bytes(self) -> int:
+        return _WINDOW_OVERHEAD + 4 * self.size
+
+
+def _joined(parts: list[PassageScores]) -> PassageScores:
+    if len(parts) == 1:
+        return parts[0]
+    return PassageScores(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -79,9 +111,9 @@ class Tally:
     bytes: int = 0
 
     @classmethod
-    def of(cls, text: str, scored_bytes: int, scores: Sequence[PassageScores]) -> Self:
-        logprobs = np.concatenate([np.empty(0), *(part.logprobs for part in scores)])
-        return cls(len(logprobs), math.fsum(logprobs), len(text.split()), scored_bytes)
+    def of(cls, text: str, scored_bytes: int, logprobs: Floats) -> Self:
+        words = sum(1 for _ in _WORD.finditer(text))
+        return cls(len(logprobs), math.fsum(logprobs), words, scored_bytes)
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -120,10 +152,11 @@ def perplexity(
     if not isinstance(text, str):
         raise RequestError(f"The text must be a string, not {type(text).__name__}.", "text")
     windows = Windows.choose(service.max_context, window, stride)
+    identity = service.identity
     document = service.encode_document(text, prefix_token)
-    call = service.score(windows.over(document.ids), 0)
-    try:
-        tally = Tally.of(text, document.scored_bytes, call.result())
-        return Perplexity(**tally.figures(), **document.labels())
-    finally:
-        call.cancel()
+    scores = finish(windows.score(service, document.ids))
+    if service.identity != identity:
+        message = "The remote engine changed its model while this text was being scored."
+        raise RequestError(message, code="remote_error", status=502)
+    tally = Tally.of(text, document.scored_bytes, scores.logprobs)
+    return Perplexity(**tally.figures(), **document.labels())

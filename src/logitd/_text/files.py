@@ -1,36 +1,37 @@
-"""Reads the small text files that come with a model or from the operator."""
+"""Reads text files as people save them."""
 
-import codecs
+import io
 import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from logitd._protocol.errors import LoadError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_BAD_BYTE = re.compile("[\0\ud800-\udfff]")
+
+
+def as_text(file: IO[bytes]) -> io.TextIOWrapper:
+    """UTF-8, UTF-16 or UTF-32, with LF ending its lines. What is not valid comes as surrogates."""
+    encoding = json.detect_encoding(file.read(4))
+    file.seek(0)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    return io.TextIOWrapper(file, encoding, errors)
 
 
 def read_text(path: Path) -> str:
-    """The text of a file with any byte-order mark and line ending, with LF ending its lines."""
+    """The text of a small file that comes with a model or from the operator."""
     try:
-        data = path.read_bytes()
+        text = as_text(io.BytesIO(path.read_bytes())).read()
     except OSError as error:
         raise LoadError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise LoadError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise LoadError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise LoadError(f"{path} is damaged or cut short: {error}.") from None
+    if bad := _BAD_BYTE.search(text):
+        line = text.count("\n", 0, bad.start()) + 1
+        problem = "holds NUL bytes" if bad[0] == "\0" else "is not UTF-8"
+        raise LoadError(f"Line {line} of {path} {problem}. Save the file as UTF-8.")
+    return text
 
 
 def read_settings(path: Path) -> dict[str, Any]:

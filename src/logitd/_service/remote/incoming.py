@@ -7,9 +7,10 @@ from pydantic import ValidationError
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.replies import ChatCompletion, Completion, Usage
 from logitd._protocol.requests import ChatRequest, CompletionRequest
+from logitd._protocol.streams import fold
 from logitd._service.base import Json
 from logitd._service.remote.outgoing import needs_logits
-from logitd._service.remote.upstream import remote_failure
+from logitd._service.remote.upstream import outage, remote_failure
 
 
 def choices_of(reply: Json) -> list[Json]:
@@ -17,6 +18,56 @@ def choices_of(reply: Json) -> list[Json]:
     if not isinstance(choices, list) or not all(isinstance(choice, dict) for choice in choices):
         raise remote_failure("sent a reply without choices.")
     return choices
+
+
+def take_warnings(reply: Json) -> list[Json]:
+    """Removes its `warnings`, and returns those that have our shape or can be given it."""
+    given = reply.pop("warnings", None)
+    return [
+        {"code": str(warning.get("code", "remote_warning")), "message": str(warning["message"])}
+        for warning in (given if isinstance(given, list) else ())
+        if isinstance(warning, dict) and "message" in warning
+    ]
+
+
+class Outline:
+    """Enough of a stream to check it by: each choice's first piece with text, and its end."""
+
+    def __init__(self) -> None:
+        self._envelope: Json = {}
+        self._choices: dict[int, Json] = {}
+
+    def add(self, chunk: Json) -> None:
+        try:
+            folded = fold([self._envelope, chunk])
+        except (AttributeError, KeyError, TypeError):
+            raise remote_failure("sent chunks that do not add up to a reply.") from None
+        for piece in folded.pop("choices"):
+            choice = self._choices.setdefault(piece.get("index", 0), {})
+            for name, value in piece.items():
+                is_settled = choice.get(name) is not None and _has_text(choice)
+                if value is not None and not is_settled:
+                    choice[name] = value
+        self._envelope = folded
+
+    def reply(self) -> Json:
+        choices = list(self._choices.values())
+        if not self._envelope or not all(choice.get("finish_reason") for choice in choices):
+            raise outage("ended its stream before the reply was finished.")
+        return self._envelope | {"choices": choices}
+
+
+def _has_text(choice: Json) -> bool:
+    return bool(choice.get("text") or (choice.get("message") or {}).get("content"))
+
+
+def is_checked_whole(request: CompletionRequest | ChatRequest) -> bool:
+    """Whether some engines would answer it with text that must not be passed on."""
+    return isinstance(request, CompletionRequest) and (request.echo or _asks_for_none(request))
+
+
+def _asks_for_none(request: CompletionRequest) -> bool:
+    return request.length_field is not None and getattr(request, request.length_field) == 0
 
 
 def mend_completion(reply: Json) -> None:
@@ -54,13 +105,14 @@ def verify(request: CompletionRequest | ChatRequest, reply: Json) -> None:
         expected, wants_logprobs = len(request.prompt) * request.n, request.logprobs is not None
         if request.echo:
             _verify_echo(request, choices, typed.usage)
+        if _asks_for_none(request):
+            _verify_nothing_new(request, reply, typed.usage)
     else:
         expected, wants_logprobs = request.n, request.alternatives is not None
     if len(choices) != expected or any(c["index"] != i for i, c in enumerate(choices)):
         raise remote_failure(f"sent {len(choices):,} choices, not the {expected:,} asked for.")
     for choice in choices:
-        has_text = choice.get("text") or (choice.get("message") or {}).get("content")
-        if wants_logprobs and has_text and not choice.get("logprobs"):
+        if wants_logprobs and _has_text(choice) and not choice.get("logprobs"):
             raise needs_logits("logprobs")
         if request.return_token_ids and choice.get("token_ids") is None:
             raise needs_logits("return_token_ids")
@@ -78,10 +130,40 @@ def _verify_echo(request: CompletionRequest, choices: list[Json], usage: Usage |
             echoed = shown >= usage.prompt_tokens
     if not echoed:
         raise needs_logits("echo")
-    # Some read 0 as "no limit", and their new tokens would pass for part of the prompt.
-    field = request.length_field
-    if field and getattr(request, field) == 0 and usage and usage.completion_tokens:
-        raise needs_logits(field)
+
+
+def _verify_nothing_new(request: CompletionRequest, reply: Json, usage: Usage | None) -> None:
+    """Some read a length of 0 as no limit, and their new tokens would pass for the prompt's.
+
+    vLLM generates one token and shows none, but counts it.
+    """
+    choices = reply["choices"]
+    counted = usage.completion_tokens if usage else 0
+    if not request.echo:
+        shows_more = any(choice["text"] for choice in choices)
+    elif usage and counted:
+        prompts = (prompt for prompt in request.prompt for _ in range(request.n))
+        shown = sum(len(_tokens(choice)) for choice in choices[:: request.n])
+        shows_more = shown > usage.prompt_tokens or not all(map(_ends_with, choices, prompts))
+    else:
+        shows_more = False
+    if shows_more or counted > len(choices):
+        raise needs_logits(request.length_field)
+    if usage and counted:
+        reply["usage"] |= {"completion_tokens": 0, "total_tokens": usage.prompt_tokens}
+        for choice in choices:
+            choice["finish_reason"] = "length"
+
+
+def _tokens(choice: Json) -> list[str]:
+    tokens: list[str] = (choice.get("logprobs") or {}).get("tokens", [])
+    return tokens
+
+
+def _ends_with(choice: Json, prompt: TextOrIds) -> bool:
+    if isinstance(prompt, list):
+        return len(_tokens(choice)) == len(prompt)
+    return bool(choice["text"].endswith(prompt))
 
 
 def _repeats(choice: Json, prompt: TextOrIds) -> bool:

@@ -2,8 +2,10 @@
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json, Route
 from logitd._service.options import Options
+from logitd._service.remote.card import Card
 
 _OUR_OWN = (
     "add_bos",
@@ -16,6 +18,9 @@ _OUR_OWN = (
     "structured_outputs",
     "temperature_first",
 )
+_NOT_OPENAIS = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
+# It takes a seed's low 32 bits, and draws a fresh one if those are all set.
+_LLAMA_CPP_SEEDS = 2**32 - 1
 
 
 def needs_logits(param: str | None) -> RequestError:
@@ -39,10 +44,12 @@ def refuse_steering(request: GenerationRequest) -> None:
             raise needs_logits(name)
 
 
-def for_other_engine(request: CompletionRequest | ChatRequest, body: Json) -> Json:
+def for_other_engine(
+    request: CompletionRequest | ChatRequest, body: Json, card: Card, warnings: Warnings
+) -> Json:
     """The body in OpenAI's terms, with the defaults spelled out, as engines have their own."""
     for name in _OUR_OWN:
-        if getattr(request, name) != GenerationRequest.model_fields[name].default:
+        if _is_set(request, name):
             raise needs_logits(name)
     dropped = {*_OUR_OWN, "max_new_tokens", "use_beam_search", "num_beams", "length_penalty"}
     plain = {name: value for name, value in body.items() if name not in dropped}
@@ -52,7 +59,54 @@ def for_other_engine(request: CompletionRequest | ChatRequest, body: Json) -> Js
         plain["max_tokens"] = getattr(request, field) if (field := request.length_field) else 16
     if isinstance(request, ChatRequest) and request.alternatives is not None:
         plain["logprobs"] = True
+    if card.owner == "llamacpp":
+        return plain | _for_llama_cpp(request, card, warnings)
+    if card.owner == "vllm":
+        return plain | _for_vllm(request, warnings)
+    for name in _NOT_OPENAIS:
+        if _is_set(request, name):
+            message = f"`{name}` is not in OpenAI's API, and the remote engine may ignore it."
+            warnings.add("remote_may_ignore", message)
     return plain
+
+
+def _is_set(request: GenerationRequest, name: str) -> bool:
+    return bool(getattr(request, name) != GenerationRequest.model_fields[name].default)
+
+
+def _for_llama_cpp(request: GenerationRequest, card: Card, warnings: Warnings) -> Json:
+    for name in ("presence_penalty", "frequency_penalty"):
+        if _is_set(request, name):
+            message = f"llama.cpp's `{name}` counts the prompt's tokens, as well as the output's."
+            warnings.add("remote_differs", message)
+    fields: Json = {
+        # Our order. The list also turns off the other samplers that its flags may have set.
+        "samplers": ["penalties", "top_k", "top_p", "min_p", "temperature"],
+        "mirostat": 0,
+        "dynatemp_range": 0,
+        "top_k": max(request.top_k, 0),
+        "min_p": request.min_p,
+        "presence_penalty": request.presence_penalty,
+        "frequency_penalty": request.frequency_penalty,
+        "repeat_penalty": request.repetition_penalty,
+        # By default it looks back 64 tokens. Only older builds read -1 as the whole context.
+        "repeat_last_n": card.slot_context or -1,
+    }
+    if request.seed is not None:
+        fields["seed"] = request.seed % _LLAMA_CPP_SEEDS
+    return fields
+
+
+def _for_vllm(request: GenerationRequest, warnings: Warnings) -> Json:
+    """It takes what a request leaves out from the model's generation_config.json."""
+    if request.temperature not in (0, 1) and (request.top_p < 1 or request.min_p > 0):
+        message = "vLLM applies `temperature` before `top_p` and `min_p`, and not after them."
+        warnings.add("remote_differs", message)
+    return {
+        "top_k": request.top_k or -1,
+        "min_p": request.min_p,
+        "repetition_penalty": request.repetition_penalty,
+    }
 
 
 def with_defaults(route: Route, body: object, options: Options) -> object:

@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
+import math
 import os
 import random
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from email.utils import parsedate_to_datetime
 
 import httpx
@@ -15,13 +16,16 @@ import httpx
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.wire import dumps, loads
 from logitd._service.base import Json
+from logitd._service.outage import OutageError
 
 KEY_VARIABLE = "LOGITD_REMOTE_API_KEY"
 
 _ATTEMPTS = 5
+_SLOW_ATTEMPTS = 2
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 120
-_PASSING = frozenset({408, 429, 500, 502, 503, 504})
+_AWAY_OR_BUSY = frozenset({408, 429, 502, 503})
+_PASSING = _AWAY_OR_BUSY | {500, 504}
 # These are about the request, so its sender should hear them as they are.
 _REFUSALS = {400: 400, 413: 413, 422: 400, 501: 501}
 _API_PATH = re.compile(r"(/v1(/chat/completions|/completions|/models)?)?/*$")
@@ -29,6 +33,10 @@ _API_PATH = re.compile(r"(/v1(/chat/completions|/completions|/models)?)?/*$")
 
 def remote_failure(reason: str) -> RequestError:
     return RequestError(f"The remote engine {reason}", code="remote_error", status=502)
+
+
+def outage(reason: str, *, certain: bool = False, retry_after: float = 0.0) -> OutageError:
+    return OutageError(f"The remote engine {reason}", certain=certain, retry_after=retry_after)
 
 
 def _count_from_environment(name: str, default: int) -> int:
@@ -45,6 +53,9 @@ class Upstream:
         self.address = _root(url)
         self.concurrency = concurrency or _count_from_environment("LOGITD_REMOTE_CONCURRENCY", 16)
         self.active = 0
+        self.interruptions = 0
+        """Counts the failures that a restart of the server would explain."""
+        self.is_answering = True
         self._slots = asyncio.Semaphore(self.concurrency)
         # OPENAI_API_KEY is not a fallback: that would send it to whatever server is named.
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -74,11 +85,11 @@ class Upstream:
         ]
 
     async def post(self, path: str, body: Json) -> Json:
-        async with self._open("POST", path, body) as response:
+        async with self._slot(), self._open("POST", path, body) as response:
             return self._unless_error(_parse(await response.aread()))
 
     async def events(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
-        async with self._open("POST", path, body) as response:
+        async with self._slot(), self._open("POST", path, body) as response:
             # Not `aiter_lines`, which also splits at U+2028 and its kin inside JSON strings.
             rest = b""
             async for piece in response.aiter_bytes():
@@ -92,28 +103,29 @@ class Upstream:
         await self._client.aclose()
 
     @asynccontextmanager
-    async def _open(
-        self, method: str, path: str, body: Json | None, also: int | None = None
-    ) -> AsyncIterator[httpx.Response]:
+    async def _slot(self) -> AsyncIterator[None]:
         # A request keeps its slot while it waits to retry, so a struggling server gets a rest.
         async with self._slots:
             self.active += 1
             try:
-                response = await self._send(method, path, body)
-                try:
-                    if response.status_code not in (200, also):
-                        raise self._refusal(response.status_code, await response.aread())
-                    yield response
-                finally:
-                    await response.aclose()
-            except httpx.ConnectError as error:
-                raise remote_failure(f"cannot be reached: {error}.") from None
-            except httpx.HTTPError as error:
-                raise remote_failure(
-                    f"did not finish its reply ({type(error).__name__})."
-                ) from None
+                yield
             finally:
                 self.active -= 1
+
+    @asynccontextmanager
+    async def _open(
+        self, method: str, path: str, body: Json | None, also: int | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        try:
+            async with aclosing(await self._send(method, path, body)) as response:
+                self.is_answering = response.status_code not in _PASSING
+                if response.status_code not in (200, also):
+                    raise self._refusal(response, await response.aread())
+                yield response
+        except httpx.HTTPError as error:
+            self.interruptions += 1
+            self.is_answering = False
+            raise _lost(error) from None
 
     async def _send(self, method: str, path: str, body: Json | None) -> httpx.Response:
         content = None if body is None else dumps(body)
@@ -122,11 +134,14 @@ class Upstream:
             pause = _FIRST_PAUSE * 2 ** (attempt - 1) * random.uniform(0.5, 1)
             try:
                 response = await self._client.send(request, stream=True)
-            except (httpx.NetworkError, httpx.ConnectTimeout, httpx.RemoteProtocolError):
-                if attempt == _ATTEMPTS:
+            except (httpx.NetworkError, httpx.ConnectTimeout, httpx.RemoteProtocolError) as error:
+                self.interruptions += 1
+                is_slow = isinstance(error, httpx.ConnectTimeout)
+                if attempt >= (_SLOW_ATTEMPTS if is_slow else _ATTEMPTS):
                     raise
             else:
-                pause = max(pause, _seconds(response.headers.get("retry-after", "")))
+                self.interruptions += response.status_code in (404, 502, 503) and method == "POST"
+                pause = max(pause, _retry_after(response))
                 hopeless = attempt == _ATTEMPTS or pause > _LONGEST_PAUSE
                 if response.status_code not in _PASSING or hopeless:
                     break
@@ -134,15 +149,18 @@ class Upstream:
             await asyncio.sleep(pause)
         return response
 
-    def _refusal(self, status: int, data: bytes) -> RequestError:
+    def _refusal(self, response: httpx.Response, data: bytes) -> RequestError:
+        status = response.status_code
         if status in (401, 403):
-            return remote_failure(f"refused access (HTTP {status}). Check {KEY_VARIABLE}.")
+            return outage(f"refused access (HTTP {status}). Check {KEY_VARIABLE}.")
         try:
             message, param, code = self._details(_parse(data))
         except RequestError:
             message, param, code = "", None, None
         if status not in _REFUSALS:
-            return remote_failure(f"answered HTTP {status}. {message}".rstrip())
+            reason = f"answered HTTP {status}. {message}".rstrip()
+            wait = _retry_after(response)
+            return outage(reason, certain=status in _AWAY_OR_BUSY, retry_after=wait)
         message = message or f"The remote engine refused the request (HTTP {status})."
         code = "unsupported" if status == 501 else code or "invalid_request"
         return RequestError(message, param, code, _REFUSALS[status])
@@ -154,7 +172,7 @@ class Upstream:
         message, param, code = self._details(reply)
         if isinstance(error, dict) and error.get("type") == "invalid_request_error":
             raise RequestError(message, param, code or "invalid_request")
-        raise remote_failure(f"failed. {message}".rstrip())
+        raise outage(f"failed. {message}".rstrip())
 
     def _details(self, reply: Json) -> tuple[str, str | None, str | None]:
         """The message, param and code, from any of the shapes that servers give errors."""
@@ -182,7 +200,18 @@ def _root(text: str) -> str:
     return str(url.copy_with(path=_API_PATH.sub("", url.path), fragment=None))
 
 
-def _seconds(retry_after: str) -> float:
+def _lost(error: httpx.HTTPError) -> OutageError:
+    if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+        return outage(f"cannot be reached: {str(error) or 'it does not answer'}.", certain=True)
+    if isinstance(error, httpx.TimeoutException):
+        # That wait was long enough, and another attempt would take as long.
+        reason = "did not finish its reply in time (LOGITD_REMOTE_TIMEOUT)."
+        return outage(reason, certain=True, retry_after=math.inf)
+    return outage(f"did not finish its reply ({type(error).__name__}).")
+
+
+def _retry_after(response: httpx.Response) -> float:
+    retry_after = response.headers.get("retry-after", "")
     with suppress(ValueError):
         return float(retry_after)
     with suppress(ValueError, OverflowError):
@@ -194,4 +223,4 @@ def _parse(data: bytes) -> Json:
     with suppress(RequestError):
         if isinstance(value := loads(data), dict):
             return value
-    raise remote_failure("sent something other than a JSON object.")
+    raise outage("sent something other than a JSON object.")

@@ -1,0 +1,67 @@
+"""Finds out whether kept results came from this model, by computing a few of them again.
+
+A version 1 resume file has only a fingerprint, which also changes with the release.
+"""
+
+import json
+from bisect import insort
+from enum import IntEnum
+from typing import NamedTuple
+
+from logitd._replay.diff import Comparison, Result, read_result
+from logitd._replay.pipeline import Runner, run_one
+from logitd._replay.work import Work, reply_in
+from logitd._service.base import Json
+
+_TRIES = 8
+
+
+class _Evidence(IntEnum):
+    """The strongest comes first."""
+
+    LOGPROBS = 0
+    TEXT = 1
+    NONE = 2
+
+
+class _Witness(NamedTuple):
+    evidence: _Evidence
+    work: Work
+    result: Result
+
+
+class Witnesses:
+    """The shortest few of the lines that say most about the model."""
+
+    def __init__(self) -> None:
+        self._best: list[_Witness] = []
+
+    def consider(self, work: Work, fields: Json) -> None:
+        result = read_result(fields, 0)
+        if result is None or result.failure:
+            return
+        usage = reply_in(fields).get("usage") or fields
+        evidence = _Evidence.TEXT if usage.get("completion_tokens") else _Evidence.NONE
+        if any(any(choice.logprobs) for choice in result.choices):
+            evidence = _Evidence.LOGPROBS
+        witness = _Witness(evidence, work.repeating(fields), result)
+        insort(self._best, witness, key=lambda each: (each.evidence, each.work.size))
+        del self._best[_TRIES:]
+
+    def agree(self, runner: Runner) -> bool:
+        """One line's logprobs are proof, and a release may have corrected those of others.
+
+        Two models can write the same text, so without logprobs every line must agree.
+        """
+        if self._best and self._best[0].evidence is _Evidence.LOGPROBS:
+            scored = (each for each in self._best if each.evidence is _Evidence.LOGPROBS)
+            return any(_agrees(witness, runner) for witness in scored)
+        return all(_agrees(witness, runner) for witness in self._best)
+
+
+def _agrees(witness: _Witness, runner: Runner) -> bool:
+    again = read_result(json.loads(run_one(runner, witness.work).data), 0)
+    assert again is not None
+    comparison = Comparison(tolerance=0)
+    comparison.add(witness.result, again)
+    return comparison.same

@@ -1,0 +1,117 @@
+"""What the other server says that it serves, and how a change in that is noticed."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from logitd._protocol.wire import dumps
+from logitd._service.base import Json
+from logitd._service.options import Options
+from logitd._service.remote.upstream import Upstream
+
+_LLAMA_CPP_WEIGHTS = ("vocab_type", "n_vocab", "n_embd", "n_params", "size", "ftype")
+_MOST_MARKS = 1024
+
+logger = logging.getLogger("logitd")
+
+
+class Card(NamedTuple):
+    names: list[str]
+    owner: object
+    """vLLM, llama.cpp and logitd each put their own name here."""
+    name: str
+    max_context: int | None
+    slot_context: int | None
+    """llama.cpp's, which it does not call `max_model_len`."""
+    fingerprint: str
+    identity: str
+
+
+def _read_card(cards: list[Json], address: str, options: Options, clues: list[str]) -> Card:
+    card = cards[0] if cards else {}
+    meta = card["meta"] if isinstance(card.get("meta"), dict) else {}
+    weights = [card.get("root"), *map(meta.get, _LLAMA_CPP_WEIGHTS), *clues]
+    defaults = [dict(options.chat_defaults), options.score_completions]
+    theirs = card.get("system_fingerprint")
+    facts = [theirs or address, card.get("id"), defaults, *filter(None, weights)]
+    is_theirs = isinstance(theirs, str) and not any(defaults) and not clues
+    return Card(
+        names=[each["id"] for each in cards],
+        owner=card.get("owned_by"),
+        name=options.served_name or card.get("id") or address,
+        max_context=_count(card.get("max_model_len")),
+        slot_context=_count(meta.get("n_ctx") or meta.get("n_ctx_train")),
+        fingerprint=str(theirs) if is_theirs else f"fp_{_digest(facts)}",
+        identity=_digest([card["identity"], defaults, clues] if card.get("identity") else facts),
+    )
+
+
+def _count(value: object) -> int | None:
+    return value if isinstance(value, int) else None
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(dumps(facts)).hexdigest()[:16]
+
+
+class CardKeeper:
+    """Reads the card again when the server may have been restarted with something else."""
+
+    card: Card
+
+    def __init__(self, upstream: Upstream, options: Options, adopt: Callable[[Card], None]) -> None:
+        self._upstream = upstream
+        self._options = options
+        self._adopt = adopt
+        self._reading = asyncio.Lock()
+        self._read_at = self._marked_at = 0
+        """The count of interruptions when the card was read, and when the last mark was new."""
+        self._marks: dict[tuple[object, str], set[str]] = {}
+        """The values that replies have had, by the model asked for and the field."""
+        self._clues: list[str] = []
+
+    async def read(self) -> None:
+        interruptions = self._upstream.interruptions
+        cards = await self._upstream.models()
+        card = _read_card(cards, self._upstream.address, self._options, self._clues)
+        if hasattr(self, "card") and card.identity != self.card.identity:
+            logger.warning("The remote engine has changed its model, and now has %s.", card.name)
+            self._marks.clear()
+        self.card, self._read_at = card, interruptions
+        self._adopt(card)
+
+    async def check(self, body: Json, reply: Json) -> None:
+        """Once this returns, the card is that of the server that gave the reply."""
+        asked = body.get("model") if body.get("model") in self.card.names else None
+        marks = {
+            (asked, name): value
+            for name in ("model", "system_fingerprint")
+            if isinstance(value := reply.get(name), str)
+        }
+        if self._is_current(marks):
+            return
+        async with self._reading:
+            if self._is_current(marks):
+                return
+            new = self._new(marks)
+            # A pool of servers has several fingerprints, but none that comes only after an outage.
+            is_after_outage = self._upstream.interruptions != self._marked_at
+            identity = self.card.identity
+            await self.read()
+            is_unexplained = self.card.identity == identity and self.card.owner != "logitd"
+            if is_after_outage and is_unexplained and new.keys() & self._marks.keys():
+                self._clues = list(new.values())
+                await self.read()
+            for key, value in new.items():
+                if len(seen := self._marks.setdefault(key, set())) >= _MOST_MARKS:
+                    seen.pop()
+                seen.add(value)
+                self._marked_at = self._read_at
+
+    def _new(self, marks: dict[tuple[object, str], str]) -> dict[tuple[object, str], str]:
+        return {key: value for key, value in marks.items() if value not in self._marks.get(key, ())}
+
+    def _is_current(self, marks: dict[tuple[object, str], str]) -> bool:
+        return self._read_at == self._upstream.interruptions and not self._new(marks)
