@@ -6,7 +6,7 @@ import difflib
 import json
 import os
 import weakref
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -22,6 +22,10 @@ from logitd._service.options import DEFAULT_MODEL, Options
 from logitd._service.perplexity import Perplexity, perplexity
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
+
+_LOAD_IN_WORKER = (
+    "Call logitd.load in the worker process, or use threads, which share one model and its batches."
+)
 
 _LLM_SERVER_ONLY = {"served_name", "max_active", "chat_defaults", "score_completions"}
 _LIMITS = {field.name: field.type for field in dataclasses.fields(Limits)}
@@ -43,7 +47,8 @@ class LanguageModel:
     def __init__(self, service: Service) -> None:
         self._service = service
         # A notebook that runs its `load` cell again must not keep the earlier model.
-        self._close = weakref.finalize(self, service.close)
+        self._close = weakref.finalize(self, _close, service, os.getpid())
+        self._process = os.getpid()
 
     @property
     def name(self) -> str:
@@ -73,6 +78,7 @@ class LanguageModel:
         prefix_token: str | int | None = None,
     ) -> Perplexity:
         """Score every token of a text of any length once, in rolling windows."""
+        self._check_process()
         return perplexity(self._service, text, window, stride, prefix_token)
 
     def close(self) -> None:
@@ -88,12 +94,29 @@ class LanguageModel:
     def __repr__(self) -> str:
         return f"<logitd.LanguageModel {self.name}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"A model cannot be pickled. {_LOAD_IN_WORKER}")
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise LoadError(
+                "This model was loaded before a fork, which its threads do not survive. "
+                + _LOAD_IN_WORKER
+            )
+
     def _request(self, route: Route, body: Json, kind: type[_Reply]) -> _Reply:
+        self._check_process()
         call = self._service.submit(route, _as_sent(body))
         try:
             return wire.without_collecting(kind.model_validate, call.result())
         finally:
             call.cancel()  # After KeyboardInterrupt, this is what stops the work.
+
+
+def _close(service: Service, process: int) -> None:
+    # A forked child would wait for threads that only its parent has.
+    if os.getpid() == process:
+        service.close()
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> LanguageModel:

@@ -151,6 +151,8 @@ def test_a_request_is_freed_without_the_garbage_collector(service, fields, cance
         request = weakref.ref(call._task.plan.request)
         if cancelled:
             wait_for(lambda task=call._task: task.first_token)
+            # As a client's departure does: the job meets the account's error, or is cancelled.
+            call._account.cancel()
             call.cancel()
         else:
             call.result()

@@ -102,3 +102,29 @@ heavy = {"torch", "transformers", "wasmtime", "llguidance", "jinja2", "httpx"} &
 assert not heavy, heavy
 """
     subprocess.run([sys.executable, "-c", script, tiny_model], check=True, timeout=120)
+
+
+FORKS = """
+import os, pickle, sys, logitd
+options = {"threads": 2, "cache_memory": "4MB"}
+body = {"prompt": "The sea", "seed": 1}
+lm = logitd.load(sys.argv[1], **options)
+expected = lm.complete(**body).choices
+if os.fork():
+    assert os.wait()[1] == 0
+    assert lm.complete(**body).choices == expected
+    sys.exit()
+for call in (lambda: lm.complete(**body), lambda: lm.perplexity("a"), lambda: pickle.dumps(lm)):
+    try:
+        call()
+    except (logitd.LoadError, TypeError) as error:
+        print(error)
+assert logitd.load(sys.argv[1], **options).complete(**body).choices == expected
+"""
+
+
+def test_a_forked_child_is_told_to_load_its_own_model_and_can(tiny_model):
+    command = [sys.executable, "-c", FORKS, tiny_model]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Call logitd.load in the worker process") == 3

@@ -202,7 +202,8 @@ def _is_over(ticket: Ticket) -> bool:
 
 
 def _finish(ticket: Ticket, error: BaseException | None) -> None:
-    ticket.wants = []
+    # The error's frames hold the ticket, and such a cycle would keep the request in memory.
+    ticket.wants, ticket.error = [], None
     try:
         ticket.job.close()
     except Exception as failure:

@@ -169,7 +169,9 @@ class LocalService(Service):
     def _task(self, route: Route, body: object, account: Account) -> Task[Json]:
         model, options = self._model, self.options
         if route is Route.LOGLIKELIHOOD:
-            return LoglikelihoodTask(model, self._parse(requests.LoglikelihoodRequest, body))
+            return LoglikelihoodTask(
+                model, self._parse(requests.LoglikelihoodRequest, body), account
+            )
         style: Style
         if route is Route.CHAT:
             body = with_spaced_parts(body) if options.score_completions else body
@@ -197,7 +199,7 @@ class LocalService(Service):
                 "prompt",
                 "too_many_entries",
             )
-        return self._model.tokenized(text, request.add_special_tokens)
+        return self._model.tokenized(text, request.add_special_tokens, account)
 
     def _detokenize(self, body: object, account: Account) -> Json:
         tokens = self._parse(requests.DetokenizeRequest, body).tokens

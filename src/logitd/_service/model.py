@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._budget.account import Account
 from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import Limits
@@ -16,7 +17,7 @@ from logitd._protocol.requests import Conversation, Prefixed
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Document, Json
-from logitd._service.long_text import encode_long
+from logitd._service.long_text import TOKENISING_BYTES, encode_long
 from logitd._service.steering import Steering
 from logitd._text.chat import ChatPrompt, ChatTemplate
 from logitd._text.display import token_names
@@ -29,6 +30,8 @@ _MANY_CHARACTERS_A_TOKEN = 16
 _SHORT_TEXT = 65_536
 _TEXTS_AT_ONCE = 256
 _MOST_NAMED = 8
+# As a Python number, and as JSON.
+_LISTED_ID_BYTES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,9 +93,10 @@ class Model:
             size -= len(self.tokenizer.token_bytes[ids[0]])
         return Document(ids, self.names[ids[0]], size, warnings.field().get("warnings", []))
 
-    def tokenized(self, text: str, add_special_tokens: bool) -> Json:
+    def tokenized(self, text: str, add_special_tokens: bool, account: Account) -> Json:
         """The reply of `/tokenize`."""
-        ids = encode_long(self.tokenizer, text)
+        ids = encode_long(self.tokenizer, text, account)
+        account.take(_LISTED_ID_BYTES * len(ids))
         if add_special_tokens and self.tokenizer.adds_bos:
             ids = self.tokenizer.with_bos(ids)
         reply = {"tokens": ids.tolist(), "count": len(ids), "max_model_len": self.max_context}
@@ -177,6 +181,11 @@ class Model:
                 raise self.too_long(f"`{param}` has {len(given)} tokens", param)
             if len(given) > _SHORT_TEXT and (fewest := self._least_length(given)) > room:
                 raise self.too_long(f"`{param}` has at least {fewest} tokens", param)
+
+    def tokenising_size(self, inputs: Sequence[TextOrIds]) -> int:
+        """The memory that tokenising the longest takes. A huge text is refused by its start."""
+        longest = max([len(given) for given in inputs if isinstance(given, str)], default=0)
+        return TOKENISING_BYTES * min(longest, 2 * _MANY_CHARACTERS_A_TOKEN * self.max_context)
 
     def fewest_tokens(self, inputs: Sequence[TextOrIds], limit: int) -> int:
         """A lower bound on the inputs' tokens in all. It tries no harder than to pass `limit`."""

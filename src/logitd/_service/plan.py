@@ -59,7 +59,8 @@ class Plan:
 
         self._entries = EntryBudget(model.limits.max_entries)
         self._counts_up_front = stated is not None and not request.aggregate
-        self.prompts = self._checked_prompts(prompts, account)
+        with account.borrowing(model.tokenising_size(prompts)):
+            self.prompts = self._checked_prompts(prompts, account)
         self.prefix_field = model.prefix_field(prompts, request)
         if request.logit_bias:
             model.check_ids(list(request.logit_bias), "logit_bias")

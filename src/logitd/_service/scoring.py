@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._budget.account import Account
 from logitd._engine.job import Job, Scores
 from logitd._jobs.group import prefix_order
 from logitd._jobs.score import ScoreJob
@@ -51,25 +52,34 @@ class PassageTask(Task[list[PassageScores]]):
 
 
 class LoglikelihoodTask(Task[Json]):
-    def __init__(self, model: Model, request: LoglikelihoodRequest) -> None:
+    def __init__(self, model: Model, request: LoglikelihoodRequest, account: Account) -> None:
         self._model = model
         self._request = request
         self._warnings = Warnings()
         self._ending = self._end_of_turn() if request.add_eos else None
-        source = Candidates(model, request, self._warnings)
+        texts = [request.prompt or "", *(request.continuations or ())]
+        texts.append("".join(message.content or "" for message in request.messages or ()))
+        with account.borrowing(model.tokenising_size(texts)):
+            self._candidates = self._gathered(account)
+
+    def _gathered(self, account: Account) -> list[Candidate]:
+        request = self._request
+        source = Candidates(self._model, request, self._warnings)
         if request.continuations is None:
             candidates = source.assistant_turns(request.messages or [])
         else:
             self._check_size(request.continuations)
             candidates = source.continuations(request.continuations)
-        self._candidates: list[Candidate] = []
-        entries = 0
+        gathered: list[Candidate] = []
+        entries, contexts = 0, set()
         for candidate in map(self._checked, candidates):
             entries += len(candidate.tokens)
             self._check_entries(entries)
-            self._candidates.append(candidate)
-        if request.continuations is None:
-            self._candidates.reverse()
+            new_context = 0 if id(candidate.context) in contexts else candidate.context.nbytes
+            contexts.add(id(candidate.context))
+            account.take(512 + 2 * candidate.tokens.nbytes + new_context)
+            gathered.append(candidate)
+        return gathered if request.continuations else gathered[::-1]
 
     def _end_of_turn(self) -> Ids:
         ends = self._model.tokenizer.eos_ids
