@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -67,3 +68,21 @@ def test_a_wait_for_memory_gives_up_its_turn(threads):
     work(holder, lambda: holder.give_back(40 * MB))
     waiting.result(30)
     assert 70 * MB <= budget.memory.used < 71 * MB
+
+
+@pytest.mark.parametrize(("lasts", "rested"), [(0.3, 0.3), (60, 1.0)])
+def test_after_a_long_step_short_requests_get_as_long_to_finish(monkeypatch, lasts, rested):
+    clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
+
+    def sleep(seconds):
+        clock.now += seconds
+        if clock.now >= 101 + lasts:
+            short.close()
+
+    clock.sleep = sleep
+    monkeypatch.setattr(accounts, "time", clock)
+    budget = Budget(100 * MB)
+    long, short = budget.open(), budget.open()
+    long.take(10 * MB)
+    work(long, lambda: sleep(1))
+    assert clock.now == pytest.approx(101 + rested, abs=0.03)

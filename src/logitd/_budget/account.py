@@ -14,9 +14,10 @@ from logitd._protocol.errors import RequestError, cancelled
 _GRAIN = 16 << 10
 # Work on this many bytes cannot be short, so it waits for a turn from its start.
 _LONG_WORK_BYTES = 4 << 20
-# One call into C can hold the GIL for a second. Short requests get a moment after each.
+# One call into C can hold the GIL for a second. After one, the short requests that it held up
+# get as long again to finish.
 _LONG_STEP_SECONDS = 0.2
-_REST_SECONDS = 0.1
+_SHORT_REQUEST_SECONDS = 2
 
 
 class Budget:
@@ -25,6 +26,8 @@ class Budget:
     def __init__(self, memory: int, long_works: int = 1) -> None:
         self.memory = MemoryBudget(memory)
         self.turns = Turns(long_works)
+        self.short: dict[Account, float] = {}
+        """The requests of clients that have needed no turn, and when they came."""
 
     @classmethod
     def of(cls, memory: int, threads: int | None) -> "Budget":
@@ -44,7 +47,10 @@ class Account:
         """Bytes of the request itself and of its reply. Its jobs come on top."""
         self._memory = budget.memory
         self._turns = budget.turns
+        self._short = budget.short
         self._waits = waits
+        if waits:
+            self._short[self] = time.monotonic()
         self._lease = budget.memory.open()
         self._holder = self._lease.holder
         self._called: threading.Event | None = None
@@ -130,9 +136,11 @@ class Account:
 
     def close(self) -> None:
         self.cancel()
+        self._short.pop(self, None)
         self._memory.release(self._lease)
 
     def _await_turn(self) -> None:
+        self._short.pop(self, None)
         called = self._called = threading.Event()
         self._turns.join(called)
         while not self._turns.is_up(called):
@@ -148,9 +156,21 @@ class Account:
         return called is not None
 
     def _rest(self) -> None:
-        was_long = time.monotonic() - (self._slice_began or 0) > _LONG_STEP_SECONDS
-        if was_long and self._called and self._turns.is_up(self._called):
-            time.sleep(_REST_SECONDS)
+        now = time.monotonic()
+        began = self._slice_began or now
+        if now - began < _LONG_STEP_SECONDS or not (
+            self._called and self._turns.is_up(self._called)
+        ):
+            return
+        # Some are still in their sockets.
+        time.sleep(2 * SLICE_SECONDS)
+        since, until = (
+            began - _SHORT_REQUEST_SECONDS,
+            now + min(now - began, _SHORT_REQUEST_SECONDS),
+        )
+        held_up = [other for other, came in self._short.copy().items() if came > since]
+        while time.monotonic() < until and any(other in self._short for other in held_up):
+            time.sleep(SLICE_SECONDS)
 
 
 class Part:
