@@ -9,7 +9,7 @@ from tests.support.reference import reference_logprobs
 def assert_agrees_with_transformers(folder):
     trunk = random_ids(300).tolist()
     paths = [trunk, trunk[:40] + random_ids(30, 1).tolist(), [*trunk[:3], 7]]
-    with running_engine(folder, threads=2, batch_rows=70) as engine:
+    with running_engine(folder, threads=2, batch_tokens=70) as engine:
         results = score(engine, paths, k=5)
     for path, scores in zip(paths, results, strict=True):
         expected = reference_logprobs(folder, path)[:-1]

@@ -29,7 +29,7 @@ class Gate(Job):
     def done(self):
         return self.opened.is_set()
 
-    def wants(self, spare_rows):
+    def queries(self, spare_tokens):
         self.entered.set()
         self.opened.wait()
         return ()
@@ -71,7 +71,7 @@ def test_each_distinct_token_is_computed_once_even_in_a_small_cache(tiny_model, 
     ]
     distinct = {tuple(path[:i]) for path in paths for i in range(1, len(path))}
     backend = cpu_backend(tiny_model)
-    head_rows = record(backend, "summarise", len)
+    head_positions = record(backend, "summarise", len)
     with running_engine(tiny_model, backend=backend, slots=slots) as engine:
         score(engine, [paths[index] for index in prefix_order(paths)])
         stats = engine.stats()
@@ -79,26 +79,26 @@ def test_each_distinct_token_is_computed_once_even_in_a_small_cache(tiny_model, 
         length = min(slots, engine.max_context)
         score(engine, [random_ids(length + 1, 99)])
         assert engine.stats()["tokens_computed"] == stats["tokens_computed"] + length
-    assert stats["tokens_computed"] == sum(head_rows) - length == len(distinct)
+    assert stats["tokens_computed"] == sum(head_positions) - length == len(distinct)
     assert stats["tokens_reused"] == sum(len(path) - 1 for path in paths) - len(distinct)
     assert stats["active"] == 0
 
 
 def test_the_head_runs_only_where_a_logprob_is_wanted(tiny_model):
     backend, path = cpu_backend(tiny_model), random_ids(100)
-    head_rows = record(backend, "summarise", len)
+    head_positions = record(backend, "summarise", len)
     with running_engine(tiny_model, backend=backend) as engine:
         tail = score(engine, [path], start=95)[0]
-        assert sum(head_rows) == 5
+        assert sum(head_positions) == 5
         whole = score(engine, [path])[0]
-        assert sum(head_rows) == engine.stats()["tokens_computed"] == 99
+        assert sum(head_positions) == engine.stats()["tokens_computed"] == 99
     assert tail.logprobs.tolist() == whole.logprobs[-5:].tolist()
 
 
 def test_a_short_request_overtakes_a_long_one_in_small_batches(tiny_model):
     backend = cpu_backend(tiny_model)
     batches = record(backend, "forward", new_rows)
-    with running_engine(tiny_model, backend=backend, batch_rows=192, draft=False) as engine:
+    with running_engine(tiny_model, backend=backend, batch_tokens=192, draft=False) as engine:
         release = hold(engine)
         long = engine.submit(long_scoring())
         short, _ = start_sampling(engine, tiny_model, [5, 6], max_tokens=10, ignore_eos=True)
@@ -107,7 +107,7 @@ def test_a_short_request_overtakes_a_long_one_in_small_batches(tiny_model):
         release()
         long.result()
     assert len(before_short_ended) == 10
-    assert before_short_ended[1:] == [backend.decode_rows] * 9
+    assert before_short_ended[1:] == [backend.decode_tokens] * 9
     assert batches[10] == 192
 
 
@@ -139,11 +139,11 @@ def test_a_fault_in_one_job_spares_the_others(tiny_model):
     with running_engine(tiny_model) as engine:
         release = hold(engine)
         in_answer = engine.submit(ScoreJob(ids([5, 6]), 1, 0, fail))
-        in_wants = engine.submit(Group(map(fail, [0])))
+        in_queries = engine.submit(Group(map(fail, [0])))
         sound = engine.submit(long_scoring(1))
         release()
         assert isinstance(in_answer.exception(), KeyError)
-        assert isinstance(in_wants.exception(), KeyError)
+        assert isinstance(in_queries.exception(), KeyError)
         assert sound.exception() is None
 
 

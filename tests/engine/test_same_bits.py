@@ -45,12 +45,14 @@ def alone(model, path, k):
 @given(
     requests=st.lists(st.lists(forks, min_size=1, max_size=4), min_size=1, max_size=4),
     threads=st.integers(1, 5),
-    batch_rows=st.sampled_from([1, 2, 5, 16, 96, 500]),
+    batch_tokens=st.sampled_from([1, 2, 5, 16, 96, 500]),
     slots=st.sampled_from([299, 310, 4096]),
     k=st.sampled_from([0, 3, 30]),
 )
-def test_across_order_grouping_threads_and_eviction(model, requests, threads, batch_rows, slots, k):
-    with running_engine(model, threads=threads, batch_rows=batch_rows, slots=slots) as engine:
+def test_across_order_grouping_threads_and_eviction(
+    model, requests, threads, batch_tokens, slots, k
+):
+    with running_engine(model, threads=threads, batch_tokens=batch_tokens, slots=slots) as engine:
         rival = engine.submit(ScoreJob(random_ids(200, 1), 1, k, lambda _: None))
         for paths in requests:
             found = [bits(scores) for scores in score(engine, paths, k)]

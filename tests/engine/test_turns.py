@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from logitd._engine import loop, scheduler
-from logitd._engine.job import Job, NextWant
+from logitd._engine.job import Job, NextQuery
 from logitd._jobs.score import ScoreJob
 from tests.engine.test_loop import hold, record
 from tests.support.engine import (
@@ -84,8 +84,8 @@ class Ponderer(Job):
     def done(self):
         return self.answers >= 30
 
-    def wants(self, spare_rows):
-        return [NextWant(tokens=ids([9, t]), k=1, answer=self._ponder) for t in range(10, 40)]
+    def queries(self, spare_tokens):
+        return [NextQuery(tokens=ids([9, t]), k=1, answer=self._ponder) for t in range(10, 40)]
 
     def _ponder(self, _):
         self.answers += 1

@@ -8,17 +8,17 @@ PRIVATE = "words from a prompt"
 def plant_faults():
     from logitd._jobs.group import Group
 
-    healthy = Group.wants
+    healthy = Group.queries
 
-    def wants(self, *arguments):
-        for want in healthy(self, *arguments):
-            if want.path[0] == BREAKS_JOB:
+    def queries(self, *arguments):
+        for query in healthy(self, *arguments):
+            if query.path[0] == BREAKS_JOB:
                 raise ValueError(PRIVATE)
-            if want.path[0] == BREAKS_ENGINE:
+            if query.path[0] == BREAKS_ENGINE:
                 raise SystemExit(PRIVATE)  # No job's guard catches this.
-            yield want
+            yield query
 
-    Group.wants = wants
+    Group.queries = queries
 
 
 if __name__ == "__main__":

@@ -32,9 +32,9 @@ def cpu_backend(model, threads=1):
 
 
 @contextlib.contextmanager
-def running_engine(model, *, threads=1, slots=4096, batch_rows=None, backend=None, **options):
+def running_engine(model, *, threads=1, slots=4096, batch_tokens=None, backend=None, **options):
     backend = backend or cpu_backend(model, threads)
-    backend.batch_rows = batch_rows or backend.batch_rows
+    backend.batch_tokens = batch_tokens or backend.batch_tokens
     engine = Engine(backend, cache_memory=slots * token_bytes(backend), **options)
     try:
         yield engine

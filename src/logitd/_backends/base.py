@@ -51,12 +51,12 @@ class Backend(Protocol):
     max_context: int
     slot_bytes: int
     """Memory that one cached token takes."""
-    batch_rows: int
-    """Rows of a batch when nothing decodes."""
-    decode_rows: int
-    """Rows of a batch while anything decodes."""
-    draft_rows: int
-    """Rows that cost about as much as one, and so may be spent on guesses. 0 forbids drafts."""
+    batch_tokens: int
+    """Tokens in a batch that is all prefill."""
+    decode_tokens: int
+    """Tokens in a batch while anything decodes."""
+    draft_tokens: int
+    """Tokens that cost about as much as one, and so may be drafted. 0 forbids drafts."""
 
     def free_memory(self) -> int:
         """Bytes still available where the cache lives."""

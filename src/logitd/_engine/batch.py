@@ -1,4 +1,4 @@
-"""One step of the model: wants are packed in, and answers come out."""
+"""One step of the model: queries are packed in, and answers come out."""
 
 from typing import NamedTuple
 
@@ -7,27 +7,27 @@ import numpy as np
 from logitd._arrays import Floats, Ids
 from logitd._backends.base import Segment, Summary
 from logitd._engine.cache import Cache
-from logitd._engine.job import Distributions, NextWant, Scores, ScoreWant, Want
+from logitd._engine.job import Distributions, NextQuery, Query, ScoreQuery, Scores
 from logitd._protocol.errors import RequestError
 
 _LONGEST_CONTINUATION = 16
 
 
 class Reading(NamedTuple):
-    """The nodes at which a want reads a distribution in this step."""
+    """The nodes at which a query reads a distribution in this step."""
 
-    want: Want
+    query: Query
     slots: Ids
 
 
-def head_rows(cache: Cache, want: Want, cached: int) -> int:
-    """Rows of the head that a want needs at the nodes that it has already."""
-    if isinstance(want, NextWant):
-        return max(0, cached - len(want.tokens) + want.rows)
-    first = want.start - 1 + want.scored
-    if first >= cached or want.k > cache.k:
+def head_positions(cache: Cache, query: Query, cached: int) -> int:
+    """Cached positions at which a query needs the head."""
+    if isinstance(query, NextQuery):
+        return max(0, cached - len(query.tokens) + query.positions)
+    first = query.start - 1 + query.progress.scored
+    if first >= cached or query.k > cache.k:
         return max(0, cached - first)
-    slots, _ = cache.tree.extend(want.path, 0)
+    slots, _ = cache.tree.extend(query.path, 0)
     return cached - first - int(np.count_nonzero(cache.summarised[slots[first:]]))
 
 
@@ -37,12 +37,12 @@ class Batch:
         self._segments: list[Segment] = []
         self._unsummarised: list[Ids] = []
         self._dense: list[Reading] = []
-        self._rows: dict[Want, Floats] = {}
+        self._rows: dict[Query, Floats] = {}
         self.new_tokens = 0
 
-    def add(self, want: Want, quota: int) -> tuple[int, Reading | None]:
-        """Take the want as far as `quota` rows go, and say how many that was."""
-        cache, path = self._cache, want.path
+    def add(self, query: Query, quota: int) -> tuple[int, Reading | None]:
+        """Take the query as far as `quota` tokens go, and say how many that was."""
+        cache, path = self._cache, query.path
         slots, cached = cache.tree.extend(path, quota)
         reached = len(slots)
         new = reached - cached
@@ -50,24 +50,24 @@ class Batch:
             cache.summarised[slots[cached:]] = False
             self._segments.append(Segment(path[:reached], slots, cached))
             self.new_tokens += new
-            want.computed += max(0, min(reached, want.given) - max(cached, want.seen))
+            query.progress.computed += max(0, min(reached, query.given) - max(cached, query.seen))
 
-        if isinstance(want, ScoreWant):
-            slots = slots[want.start - 1 + want.scored :]
-            slots, rows = self._summarise(slots, want.k, quota)
-            return max(new, rows, 1), Reading(want, slots) if len(slots) else None
+        if isinstance(query, ScoreQuery):
+            slots = slots[query.start - 1 + query.progress.scored :]
+            slots, heads = self._summarise(slots, query.k, quota)
+            return max(new, heads, 1), Reading(query, slots) if len(slots) else None
         if reached < len(path):
             return new, None
-        reading = Reading(want, slots[-want.rows :])
-        if want.dense:
+        reading = Reading(query, slots[-query.positions :])
+        if query.dense:
             self._dense.append(reading)
             cache.summarised[reading.slots] = True
         else:
-            self._summarise(reading.slots, want.k, want.rows)
-        return max(new, want.rows), reading
+            self._summarise(reading.slots, query.k, query.positions)
+        return max(new, query.positions), reading
 
     def _summarise(self, slots: Ids, k: int, limit: int) -> tuple[Ids, int]:
-        """Orders the summaries of as many leading slots as `limit` rows of the head allow."""
+        """Orders the summaries of as many leading slots as `limit` runs of the head allow."""
         if k > self._cache.k:
             return slots[:limit], min(len(slots), limit)
         (lacking,) = np.nonzero(~self._cache.summarised[slots])
@@ -89,37 +89,37 @@ class Batch:
             slots = np.concatenate([reading.slots for reading in self._dense])
             rows, summary = backend.logprobs(slots, cache.k)
             cache.store(slots, summary)
-            for want, read in self._dense:
-                self._rows[want], rows = rows[: len(read)], rows[len(read) :]
+            for query, read in self._dense:
+                self._rows[query], rows = rows[: len(read)], rows[len(read) :]
 
     def answer(self, reading: Reading) -> bool:
-        """Hands over what the step found. Returns whether that completed the want."""
-        want, slots = reading
+        """Hands over what the step found. Returns whether that completed the query."""
+        query, slots = reading
         cache = self._cache
-        if isinstance(want, NextWant):
-            summary = _finite(cache.summary(slots, want.k))
+        if isinstance(query, NextQuery):
+            summary = _finite(cache.summary(slots, query.k))
             following = cache.tree.continuation(int(slots[-1]), _LONGEST_CONTINUATION)
-            _count_reuse(want)
-            want.answer(Distributions(*summary, self._rows.get(want), following))
+            _count_reuse(query)
+            query.answer(Distributions(*summary, self._rows.get(query), following))
             return True
 
-        summary = _finite(cache.summary(slots, max(want.k, cache.k)))
-        first = want.start + want.scored
-        logprobs = cache.logprobs_of(slots, want.tokens[first : first + len(slots)], summary)
-        top_ids, top_logprobs = summary.top_ids[:, : want.k], summary.top_logprobs[:, : want.k]
-        want.parts.append(Scores(logprobs, top_ids.copy(), top_logprobs.copy()))
-        want.scored += len(slots)
-        if want.start + want.scored < len(want.tokens):
+        summary = _finite(cache.summary(slots, max(query.k, cache.k)))
+        first = query.start + query.progress.scored
+        logprobs = cache.logprobs_of(slots, query.tokens[first : first + len(slots)], summary)
+        top_ids, top_logprobs = summary.top_ids[:, : query.k], summary.top_logprobs[:, : query.k]
+        query.progress.parts.append(Scores(logprobs, top_ids.copy(), top_logprobs.copy()))
+        query.progress.scored += len(slots)
+        if query.start + query.progress.scored < len(query.tokens):
             return False
-        parts, want.parts = want.parts, []
-        _count_reuse(want)
+        parts, query.progress.parts = query.progress.parts, []
+        _count_reuse(query)
         whole = (np.concatenate(column) for column in zip(*parts, strict=True))
-        want.answer(parts[0] if len(parts) == 1 else Scores(*whole))
+        query.answer(parts[0] if len(parts) == 1 else Scores(*whole))
         return True
 
 
-def _count_reuse(want: Want) -> None:
-    want.reused = max(0, want.given - want.seen - want.computed)
+def _count_reuse(query: Query) -> None:
+    query.progress.reused = max(0, query.given - query.seen - query.progress.computed)
 
 
 def _finite(summary: Summary) -> Summary:

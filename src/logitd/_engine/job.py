@@ -28,26 +28,38 @@ class Distributions(NamedTuple):
     top_ids: Ids
     top_logprobs: Floats
     logprobs: Floats | None
-    """Whole rows if the want was `dense`. They are the job's own, to edit in place."""
+    """Whole rows if the query was `dense`. They are the job's own, to edit in place."""
     cached_next: list[int]
     """The tokens that last followed this path, as far as the tree still has them."""
 
 
+@dataclass(slots=True)
+class Progress:
+    """How far a query has got, and what it has cost."""
+
+    parts: list[Scores] = field(default_factory=list)
+    scored: int = 0
+    """The tokens that `parts` cover."""
+    computed: int = 0
+    """Tokens past the query's `seen` that went through the layers for it."""
+    reused: int = 0
+    """Set before the answer: tokens past `seen` that the prefix cache supplied."""
+    accepted: int = 0
+    """Set by the answer: the drafted tokens that held."""
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
-class _Want:
+class _Query:
     tokens: Ids
     """The whole path, from the first token of the prompt."""
     k: int
     seen: int = 0
     """Leading tokens that are no saving if cached: all of them, once a job is past its prompt."""
-    computed: int = field(default=0, init=False)
-    """Set by the engine: tokens past `seen` that went through the layers for this want."""
-    reused: int = field(default=0, init=False)
-    """Set by the engine before it answers: tokens past `seen` that the tree supplied."""
+    progress: Progress = field(default_factory=Progress, init=False)
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class ScoreWant(_Want):
+class ScoreQuery(_Query):
     """Asks for the logprobs of `tokens[start:]`, where 1 <= start < len(tokens).
 
     The last token predicts nothing, so it never runs and may lie one past the context.
@@ -55,8 +67,6 @@ class ScoreWant(_Want):
 
     start: int
     answer: Callable[[Scores], None]
-    parts: list[Scores] = field(default_factory=list, init=False)
-    scored: int = field(default=0, init=False)
 
     @property
     def path(self) -> Ids:
@@ -68,15 +78,14 @@ class ScoreWant(_Want):
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class NextWant(_Want):
-    """Asks what follows each of the last `rows` tokens."""
+class NextQuery(_Query):
+    """Asks what follows each of the last `positions` tokens."""
 
     answer: Callable[[Distributions], None]
-    rows: int = 1
+    positions: int = 1
     dense: bool = False
     guesses: int = 0
-    """Trailing tokens that are a draft. The answer sets `accepted` to how many of them held."""
-    accepted: int = field(default=0, init=False)
+    """Trailing tokens that are a draft."""
 
     @property
     def path(self) -> Ids:
@@ -85,10 +94,10 @@ class NextWant(_Want):
     @property
     def given(self) -> int:
         """The path's length without the tokens that were run ahead."""
-        return len(self.tokens) - self.rows + 1
+        return len(self.tokens) - self.positions + 1
 
 
-Want = ScoreWant | NextWant
+Query = ScoreQuery | NextQuery
 
 
 def _do_nothing() -> None:
@@ -102,7 +111,7 @@ class Job(ABC):
     """
 
     wake: Callable[[], None] = staticmethod(_do_nothing)
-    """Set by the engine. A job that had no wants calls it, from any thread, when it is ready."""
+    """Set by the engine. A job that had no queries calls it, from any thread, when it is ready."""
     reused: int = 0
     """Prompt tokens that the cache supplied."""
 
@@ -114,15 +123,15 @@ class Job(ABC):
     @property
     @abstractmethod
     def done(self) -> bool:
-        """Checked after `wants` and after answers."""
+        """Checked after `queries` and after answers."""
 
     @abstractmethod
-    def wants(self, spare_rows: int) -> Iterable[Want]:
-        """The open wants, most urgent first; none means "not ready".
+    def queries(self, spare_tokens: int) -> Iterable[Query]:
+        """The open queries, most urgent first; none means "not ready".
 
-        Called before each batch. The engine reads only as many as it has room for. A want is
-        offered, as the same object, until it is answered. `spare_rows` is how many rows the job
-        may spend on guessed tokens at little cost, and is negative if the backend must never be
+        Called before each batch. The engine reads only as many as it has room for. A query is
+        offered, as the same object, until it is answered. `spare_tokens` is how many tokens the job
+        may draft at little cost, and is negative if the backend must never be
         given a token that may be taken back.
         """
 

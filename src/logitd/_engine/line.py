@@ -3,12 +3,12 @@
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from logitd._engine.job import Job, Want
+from logitd._engine.job import Job, Query
 
 # A job that is overtaken may have to compute its tokens again. This bounds that share of the work.
-_ROWS_PER_OVERTAKING_TOKEN = 4
+_CREDIT_PER_OVERTAKING_TOKEN = 4
 # Jobs whose tokens stay cached still change places no oftener than this.
-_ROWS_PER_TURN = 64
+_CREDIT_PER_TURN = 64
 _MOST_NEWCOMERS = 32
 
 
@@ -30,8 +30,8 @@ class Ticket:
     error: BaseException | None = None
 
     # For the next batch only.
-    wants: list[Want] = field(default_factory=list)
-    rows: int = 0
+    queries: list[Query] = field(default_factory=list)
+    tokens: int = 0
     decoding: bool = False
 
 
@@ -43,14 +43,14 @@ class Line:
 
     def __init__(self, most_credit: int) -> None:
         self.tickets: list[Ticket] = []
-        self._most_credit = self._credit = most_credit * _ROWS_PER_OVERTAKING_TOKEN
+        self._most_credit = self._credit = most_credit * _CREDIT_PER_OVERTAKING_TOKEN
 
-    def earn(self, rows: int) -> None:
-        self._credit = min(self._credit + rows, self._most_credit)
+    def earn(self, tokens: int) -> None:
+        self._credit = min(self._credit + tokens, self._most_credit)
 
     def charge(self, ticket: Ticket, missing: int) -> None:
         ticket.overtook = False
-        self._credit -= _ROWS_PER_OVERTAKING_TOKEN * missing
+        self._credit -= _CREDIT_PER_OVERTAKING_TOKEN * missing
 
     def let_overtake(self, left_out: list[Ticket]) -> None:
         """Jobs that have never run go first, even on credit. Then the one that waited longest."""
@@ -63,7 +63,7 @@ class Line:
         moving = [ticket for ticket in behind if not ticket.served][:_MOST_NEWCOMERS]
         if self._credit > 0 and (served := [t for t in behind if t.served]):
             moving.append(min(served, key=lambda ticket: ticket.turn))
-            self._credit -= _ROWS_PER_TURN
+            self._credit -= _CREDIT_PER_TURN
         for ticket in moving:
             tickets.remove(ticket)
             ticket.answered, ticket.overtook = False, True

@@ -11,7 +11,7 @@ from concurrent.futures import Future, InvalidStateError
 from logitd._backends.base import Backend
 from logitd._engine.batch import Batch, Reading
 from logitd._engine.cache import Cache, plan_cache
-from logitd._engine.job import Job, NextWant
+from logitd._engine.job import Job, NextQuery
 from logitd._engine.line import Line, Ticket
 from logitd._engine.scheduler import MOST_RUNNING, Scheduler
 from logitd._protocol.errors import RequestError
@@ -164,14 +164,14 @@ class Engine:
                 # It goes after the quick ones next time, and before those that ran over.
                 ticket.thinking = ticket.thinking or seconds / len(readings)
                 continue
-            want = reading.want
+            query = reading.query
             try:
                 if ticket.error is None and batch.answer(reading):
                     ticket.answered = True
-                    self._counts["tokens_reused"] += want.reused
-                    if isinstance(want, NextWant):
-                        self._counts["tokens_drafted"] += want.guesses
-                        self._counts["drafts_accepted"] += want.accepted
+                    self._counts["tokens_reused"] += query.progress.reused
+                    if isinstance(query, NextQuery):
+                        self._counts["tokens_drafted"] += query.guesses
+                        self._counts["drafts_accepted"] += query.progress.accepted
             except Exception as error:
                 ticket.error = error
             before, now = now, time.perf_counter()
@@ -203,7 +203,7 @@ def _is_over(ticket: Ticket) -> bool:
 
 def _finish(ticket: Ticket, error: BaseException | None) -> None:
     # The error's frames hold the ticket, and such a cycle would keep the request in memory.
-    ticket.wants, ticket.error = [], None
+    ticket.queries, ticket.error = [], None
     try:
         ticket.job.close()
     except Exception as failure:

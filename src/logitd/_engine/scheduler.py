@@ -1,10 +1,10 @@
-"""Decides whose wants go into the next batch."""
+"""Decides whose queries go into the next batch."""
 
 from collections.abc import Iterable
 
-from logitd._engine.batch import Batch, Reading, head_rows
+from logitd._engine.batch import Batch, Reading, head_positions
 from logitd._engine.cache import Cache
-from logitd._engine.job import NextWant, Want
+from logitd._engine.job import NextQuery, Query
 from logitd._engine.line import Line, Ticket
 
 MOST_RUNNING = 256
@@ -19,7 +19,7 @@ _FEWEST_DENSE_ROWS = 96
 
 
 class Scheduler:
-    """The cache's room goes to jobs in the line's order, and the rows of a batch to all alike."""
+    """The cache's room goes to jobs in the line's order, and the tokens of a batch to all alike."""
 
     def __init__(self, cache: Cache, line: Line, draft: bool) -> None:
         self._cache = cache
@@ -36,19 +36,19 @@ class Scheduler:
         """Returns what can be answered once the batch has run, or None if no job is ready."""
         self._room = self._cache.tree.capacity
         tickets = [ticket for ticket in self._line.tickets if not ticket.future.cancelled()]
-        spare_rows = self._spare_rows(len(tickets))
+        spare_tokens = self._spare_tokens(len(tickets))
         ready: list[Ticket] = []
         left_out: list[Ticket] = []
         for ticket in tickets:
-            ticket.wants, ticket.rows, ticket.decoding = [], 0, False
+            ticket.queries, ticket.tokens, ticket.decoding = [], 0, False
             try:
                 if len(ready) >= most_running or not self._admit(
-                    ticket, ticket.job.wants(spare_rows)
+                    ticket, ticket.job.queries(spare_tokens)
                 ):
                     left_out.append(ticket)
             except Exception as error:
-                ticket.error, ticket.wants = error, []
-            if ticket.wants:
+                ticket.error, ticket.queries = error, []
+            if ticket.queries:
                 ready.append(ticket)
         if left_out:
             self._line.let_overtake(left_out)
@@ -56,81 +56,85 @@ class Scheduler:
             return None
 
         self.turn += 1
-        rows = self._batch_rows(ready)
+        tokens = self._batch_tokens(ready)
         readings: list[tuple[Ticket, Reading]] = []
         others = [ticket for ticket in ready if not ticket.decoding]
-        kept_for_others = min(rows // 4, sum(ticket.rows for ticket in others))
+        kept_for_others = min(tokens // 4, sum(ticket.tokens for ticket in others))
         decoders = [ticket for ticket in ready if ticket.decoding]
-        for_decoders = min(rows - kept_for_others, self._dense_rows)
+        for_decoders = min(tokens - kept_for_others, self._dense_rows)
         taken = self._share(batch, decoders, for_decoders, _SMALLEST_DECODE, readings)
-        for_others = max(rows - taken, kept_for_others)
+        for_others = max(tokens - taken, kept_for_others)
         taken += self._share(batch, others, for_others, _SMALLEST_PREFILL, readings)
         self._line.earn(taken)
         return readings
 
-    def _spare_rows(self, jobs: int) -> int:
-        if not self._backend.draft_rows:
+    def _spare_tokens(self, jobs: int) -> int:
+        if not self._backend.draft_tokens:
             return -1
-        return self._backend.draft_rows // max(jobs, 1) if self._draft else 0
+        return self._backend.draft_tokens // max(jobs, 1) if self._draft else 0
 
-    def _admit(self, ticket: Ticket, wants: Iterable[Want]) -> bool:
-        """Holds the cached part of each want, and sets room aside for the rest of it.
+    def _admit(self, ticket: Ticket, queries: Iterable[Query]) -> bool:
+        """Holds the cached part of each query, and sets room aside for the rest of it.
 
         Returns False if not even the first fits. Nothing stays held between batches, so such a
         job's nodes may be evicted while it waits. The cache holds one context, so the first job
         in the line always advances.
         """
         tree = self._cache.tree
-        for want in wants:
-            path = want.path
+        for query in queries:
+            path = query.path
             size, missing = tree.admit(path, self._room)
             if size > self._room:
                 if len(path) > tree.capacity:
                     raise ValueError("a job asked for a path that is longer than the cache")
-                return bool(ticket.wants)
+                return bool(ticket.queries)
             self._room -= size
             if ticket.overtook:
                 self._line.charge(ticket, missing)
-            ticket.wants.append(want)
-            ticket.rows += max(1, missing + head_rows(self._cache, want, len(path) - missing))
-            ticket.decoding |= isinstance(want, NextWant) and want.seen >= want.given
-            if ticket.rows >= self._backend.batch_rows:
+            ticket.queries.append(query)
+            ticket.tokens += max(
+                1, missing + head_positions(self._cache, query, len(path) - missing)
+            )
+            ticket.decoding |= isinstance(query, NextQuery) and query.seen >= query.given
+            if ticket.tokens >= self._backend.batch_tokens:
                 break
         return True
 
-    def _batch_rows(self, ready: list[Ticket]) -> int:
+    def _batch_tokens(self, ready: list[Ticket]) -> int:
         """Those who wait for a first answer or a next token get half of the batch."""
-        urgent = sum(ticket.rows for ticket in ready if ticket.decoding or not ticket.served)
+        urgent = sum(ticket.tokens for ticket in ready if ticket.decoding or not ticket.served)
         if not urgent:
-            return self._backend.batch_rows
-        return min(max(2 * urgent, self._backend.decode_rows), self._backend.batch_rows)
+            return self._backend.batch_tokens
+        return min(max(2 * urgent, self._backend.decode_tokens), self._backend.batch_tokens)
 
     def _share(
         self,
         batch: Batch,
         tickets: list[Ticket],
-        rows: int,
+        tokens: int,
         smallest: int,
         readings: list[tuple[Ticket, Reading]],
     ) -> int:
-        """Shares out up to about `rows` rows, and returns how many were taken."""
-        if len(tickets) * smallest <= rows:
+        """Shares out up to about so many tokens, and returns how many were taken."""
+        if len(tickets) * smallest <= tokens:
             # All get a turn, and what the modest leave goes to the rest.
-            tickets.sort(key=lambda ticket: ticket.rows)
+            tickets.sort(key=lambda ticket: ticket.tokens)
         else:
             tickets.sort(key=lambda ticket: ticket.turn)
-        left, dense_left = rows, self._dense_rows
+        left, dense_left = tokens, self._dense_rows
         for index, ticket in enumerate(tickets):
             if left <= 0 or dense_left <= 0:
                 break
             quota = min(left, max(left // (len(tickets) - index), smallest))
             ticket.turn, ticket.served = self.turn, True
-            for want in ticket.wants:
-                taken, reading = batch.add(want, quota)
+            for query in ticket.queries:
+                taken, reading = batch.add(query, quota)
                 if reading is not None:
                     readings.append((ticket, reading))
-                    dense_left -= want.rows if isinstance(want, NextWant) and want.dense else 0
+                    dense_left -= (
+                        query.positions if isinstance(query, NextQuery) and query.dense else 0
+                    )
                 quota, left = quota - taken, left - taken
                 if quota <= 0 or dense_left <= 0:
                     break
-        return rows - left
+        return tokens - left

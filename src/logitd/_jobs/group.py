@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from logitd._arrays import Ids
-from logitd._engine.job import Job, Want
+from logitd._engine.job import Job, Query
 
 # A job that waits for a program may hold a thread and a sandbox.
 _MOST_RUNNING = 128
@@ -25,7 +25,7 @@ def prefix_order(paths: Sequence[Ids]) -> list[int]:
 
 
 class Group(Job):
-    """Starts each job only when the engine has room for more wants, and the gate agrees."""
+    """Starts each job only when the engine has room for more queries, and the gate agrees."""
 
     def __init__(self, jobs: Iterable[Job], gate: Gate = _always_open) -> None:
         self._gate = gate
@@ -49,21 +49,21 @@ class Group(Job):
         self._running = running
         return not running and self._unstarted is None
 
-    def wants(self, spare_rows: int) -> Iterator[Want]:
+    def queries(self, spare_tokens: int) -> Iterator[Query]:
         self._size = sum([job.size for job in self._running])
         if self._running and not self._gate(self._size, self.wake):
             return
-        if spare_rows > 0:
-            spare_rows //= max(1, len(self._running))
+        if spare_tokens > 0:
+            spare_tokens //= max(1, len(self._running))
         index = 0
         while index < len(self._running) or self._start_next():
             job = self._running[index]
             index += 1
             ready = False
-            for want in job.wants(spare_rows):
+            for query in job.queries(spare_tokens):
                 ready = True
                 self._waiting.discard(job)
-                yield want
+                yield query
             if not ready:
                 self._waiting.add(job)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd._arrays import Ids
-from logitd._engine.job import Distributions, Job, NextWant, Want
+from logitd._engine.job import Distributions, Job, NextQuery, Query
 from logitd._jobs.branch import History, Report, Rules, appended, packed
 from logitd._jobs.drafts import look_up
 from logitd._jobs.generation import Ending, Entry, Generation, Output, token_size
@@ -34,7 +34,7 @@ class _Branch:
     choices: Ids
     constraints: Sequence[Constraint]
     sent: int = 0
-    want: NextWant | None = None
+    query: NextQuery | None = None
     cached_next: Sequence[int] = ()
     misses: int = 0
 
@@ -67,7 +67,7 @@ class SampleJob(Job):
     def size(self) -> int:
         generation, branches = self._generation, self._branches
         fixed = 2 * generation.prompt.nbytes + sum(rule.size for rule in generation.constraints)
-        # Forks open within `wants`, so their branches are counted ahead.
+        # Forks open within `queries`, so their branches are counted ahead.
         count = min(len(branches) + self._unopened, _MOST_BRANCHES)
         tokens = sum([branch.history.length for branch in branches])
         return (
@@ -77,17 +77,17 @@ class SampleJob(Job):
             + tokens * (_HISTORY_BYTES + token_size(generation.logprobs))
         )
 
-    def wants(self, spare_rows: int) -> Iterator[Want]:
+    def queries(self, spare_tokens: int) -> Iterator[Query]:
         if self._forks:
             without_collecting(self._open_forks)
         for branch in self._branches:
-            if branch.want is None:
-                branch.want = self._next_want(branch, spare_rows // len(self._branches) - 1)
-            yield branch.want
+            if branch.query is None:
+                branch.query = self._next_query(branch, spare_tokens // len(self._branches) - 1)
+            yield branch.query
 
     def close(self) -> None:
         for branch in self._branches:
-            branch.want = None  # It refers back to the job, and would keep its request in memory.
+            branch.query = None  # It refers back to the job, and would keep its request in memory.
         self._branches, self._forks = [], []
 
     def _root(self) -> Iterator[_Branch]:
@@ -109,10 +109,10 @@ class SampleJob(Job):
                 self._forks.pop()
         self.wake()
 
-    def _next_want(self, branch: _Branch, spare: int) -> NextWant:
+    def _next_query(self, branch: _Branch, spare: int) -> NextQuery:
         generation, path = self._generation, branch.path
         room = generation.max_tokens - branch.history.length - 1
-        # Forced tokens are sure, so they are worth a row each however busy the engine is.
+        # Forced tokens are sure, so they are worth running however busy the engine is.
         ahead = next(filter(None, (c.forced() for c in branch.constraints)), [])
         ahead = ahead[: min(room, _MOST_FORCED)]
         guesses = []
@@ -124,9 +124,9 @@ class SampleJob(Job):
             seen = len(tokens)
         else:
             seen = len(path) - 1 if generation.prompt_scored else 0
-        return NextWant(
+        return NextQuery(
             tokens=tokens,
-            rows=1 + len(ahead),
+            positions=1 + len(ahead),
             k=1 if self._dense else max(1, generation.logprobs or 0),
             dense=self._dense,
             seen=seen,
@@ -136,14 +136,14 @@ class SampleJob(Job):
 
     def _advance(self, branch: _Branch, found: Distributions) -> None:
         """Takes tokens for as long as the draws agree with those that were run ahead."""
-        want, branch.want = branch.want, None
-        assert want
-        self.reused += want.reused
+        query, branch.query = branch.query, None
+        assert query
+        self.reused += query.progress.reused
         start = len(branch.path)
-        ahead = [*want.tokens[start:].tolist(), *found.cached_next]
+        ahead = [*query.tokens[start:].tolist(), *found.cached_next]
         branch.cached_next, agreed = (), 0
-        for row in range(want.rows):
-            draws = self._draw(branch, found, row)
+        for index in range(query.positions):
+            draws = self._draw(branch, found, index)
             if draws is None:
                 break
             if self._on_first_token:
@@ -161,14 +161,14 @@ class SampleJob(Job):
                 branch.history, token, draws.entries[0], branch.constraints
             )
             branch.path = appended(branch.path, (token,))
-            if branch.history.ending or row >= len(ahead) or token != ahead[row]:
+            if branch.history.ending or index >= len(ahead) or token != ahead[index]:
                 break
             agreed += 1
         else:
-            branch.cached_next = ahead[want.rows :]
-        if want.guesses:
-            want.accepted = min(agreed, want.guesses)
-            branch.misses = 0 if want.accepted else branch.misses + 1
+            branch.cached_next = ahead[query.positions :]
+        if query.guesses:
+            query.progress.accepted = min(agreed, query.guesses)
+            branch.misses = 0 if query.progress.accepted else branch.misses + 1
         if branch.history.ending:
             self._branches.remove(branch)
         branch.sent = self._emit(branch.history, branch.choices, branch.sent)

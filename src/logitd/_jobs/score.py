@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable
 
 from logitd._arrays import Ids
-from logitd._engine.job import Job, Scores, ScoreWant, Want
+from logitd._engine.job import Job, Query, ScoreQuery, Scores
 
 
 class ScoreJob(Job):
     """Calls `emit` once with the logprobs of `tokens[start:]`, where 1 <= start < len(tokens)."""
 
     def __init__(self, tokens: Ids, start: int, k: int, emit: Callable[[Scores], None]) -> None:
-        self._want: ScoreWant | None = ScoreWant(tokens=tokens, start=start, k=k, answer=self._take)
+        self._query: ScoreQuery | None = ScoreQuery(
+            tokens=tokens, start=start, k=k, answer=self._take
+        )
         self._emit = emit
         # Its parts, and the whole that they are joined into.
         self._size = tokens.nbytes + 2 * (len(tokens) - start) * (4 + 8 * k)
@@ -21,16 +23,16 @@ class ScoreJob(Job):
 
     @property
     def done(self) -> bool:
-        return self._want is None
+        return self._query is None
 
-    def wants(self, spare_rows: int) -> Iterable[Want]:
-        return (self._want,) if self._want else ()
+    def queries(self, spare_tokens: int) -> Iterable[Query]:
+        return (self._query,) if self._query else ()
 
     def close(self) -> None:
         self._want = None
 
     def _take(self, scores: Scores) -> None:
-        assert self._want
-        self.reused = self._want.reused
-        self._want = None
+        assert self._query
+        self.reused = self._query.progress.reused
+        self._query = None
         self._emit(scores)

@@ -9,14 +9,14 @@ import numpy as np
 
 from logitd._jobs.branch import Rules
 from logitd._jobs.generation import Generation, token_size
-from logitd._jobs.rows import Branch, Grower, ancestor
+from logitd._jobs.grower import Branch, Grower, ancestor
 from logitd._jobs.threaded import Question, ThreadedJob, Walk
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import MAX_CHOICES, EntryBudget, Limits
 from logitd._steering.program import MakeProgram, Op, Plan, ProgramError, Setup, sampler_error
 
 # Forced tokens are scored in waves of about this many, so memory never holds tokens x vocabulary.
-_ROWS_PER_WAVE = 96
+_POSITIONS_PER_WAVE = 96
 # Raw, steered and shaped logprobs, and the next step's.
 _ROW_BYTES_PER_ID = 16
 _LOWEST_SCORE = float(np.finfo(np.float32).min)
@@ -49,11 +49,11 @@ class SearchJob(ThreadedJob):
     def size(self) -> int:
         return self._size
 
-    def _size_of(self, rows: int, tokens: int) -> int:
+    def _size_of(self, branches: int, tokens: int) -> int:
         generation = self._generation
-        row = _ROW_BYTES_PER_ID * generation.tokenizer.size + generation.prompt.nbytes
-        row += sum(constraint.size for constraint in generation.constraints)
-        return rows * row + tokens * (160 + token_size(generation.logprobs))
+        branch = _ROW_BYTES_PER_ID * generation.tokenizer.size + generation.prompt.nbytes
+        branch += sum(constraint.size for constraint in generation.constraints)
+        return branches * branch + tokens * (160 + token_size(generation.logprobs))
 
     def walk(self) -> Walk:
         generation = self._generation
@@ -66,10 +66,10 @@ class SearchJob(ThreadedJob):
             program = self.call_untrusted(self._make_program, search.setup)
             plan = program.step if program.trusted else partial(self.call_untrusted, program.step)
             for step in range(most_steps):
-                search.follow(plan([search.grower.show(row) for row in search.rows]))
+                search.follow(plan([search.grower.show(branch) for branch in search.live]))
                 if step == 0 and generation.on_first_token:
                     generation.on_first_token()
-                if not search.rows:
+                if not search.live:
                     break
                 # It never falls, or a search would have to queue for its memory again.
                 self._size = max(self._size, self._size_of(*search.extent()))
@@ -92,7 +92,7 @@ class SearchJob(ThreadedJob):
 
 
 class _Search:
-    """The rows that go on, the best that were handed in, and what has been sent of them."""
+    """The branches that go on, the best that were handed in, and what has been sent of them."""
 
     def __init__(self, generation: Generation, limits: Limits, job: ThreadedJob) -> None:
         self._generation = generation
@@ -108,7 +108,7 @@ class _Search:
             generation.max_tokens,
             limits.max_sampler_rows,
         )
-        self.rows = [self.grower.root(stream) for stream in range(generation.n)]
+        self.live = [self.grower.root(stream) for stream in range(generation.n)]
         self._emitted: list[Branch] = []
         # Past every choice's number, so a fork's draws do not depend on `n`.
         self._new_streams = itertools.count(MAX_CHOICES)
@@ -119,57 +119,57 @@ class _Search:
         self._past_prompt = False
 
     def consult_model(self) -> Walk:
-        """Score forced tokens, and find what follows each live row.
+        """Score forced tokens, and find what follows each live branch.
 
         It yields at least once, which is where a cancelled search stops.
         """
-        waiting = [row for row in self.rows if _unknown(row)]
+        waiting = [branch for branch in self.live if _unknown(branch)]
         while True:
-            share = max(1, _ROWS_PER_WAVE // max(1, len(waiting)))
+            share = max(1, _POSITIONS_PER_WAVE // max(1, len(waiting)))
             alike: dict[tuple[bytes, int], list[Branch]] = {}
             questions = []
-            for row in waiting:
-                count = min(share, _unknown(row))
-                path = row.path[: self._start + row.scored + count - 1]
+            for branch in waiting:
+                count = min(share, _unknown(branch))
+                path = branch.path[: self._start + branch.scored + count - 1]
                 group = alike.setdefault((path[self._start :].tobytes(), count), [])
                 if not group:
                     questions.append(Question(path, count, self._seen(len(path))))
-                group.append(row)
+                group.append(branch)
             answers = yield questions
             self._past_prompt = True
             for group, found in zip(alike.values(), answers, strict=True):
                 assert found.logprobs is not None
                 arrived = []
-                for row in group:
-                    if row.scored + len(found.logprobs) > row.history.length:
-                        arrived.append(row)
-                    if row.scored < row.history.length:
-                        self.grower.catch_up(row, found.logprobs)
+                for branch in group:
+                    if branch.scored + len(found.logprobs) > branch.history.length:
+                        arrived.append(branch)
+                    if branch.scored < branch.history.length:
+                        self.grower.catch_up(branch, found.logprobs)
                 if arrived:
                     last = found.logprobs[-1], found.log_sum_exp[-1]
-                    outlook = self.grower.look_ahead(arrived[0], *last)
-                    for row in arrived:
-                        row.outlook = outlook
-            if not (waiting := [row for row in waiting if _unknown(row)]):
+                    next_logprobs = self.grower.next_logprobs(arrived[0], *last)
+                    for branch in arrived:
+                        branch.next_logprobs = next_logprobs
+            if not (waiting := [branch for branch in waiting if _unknown(branch)]):
                 return
 
     def extent(self) -> tuple[int, int]:
-        """The distributions that the next step holds at once, and the tokens of all rows."""
-        unknown = min(sum(map(_unknown, self.rows)), _ROWS_PER_WAVE)
-        tokens = sum(branch.history.length for branch in self.rows + self._emitted)
-        return max(len(self.rows), unknown), tokens
+        """The distributions that the next step holds at once, and the tokens of all branches."""
+        unknown = min(sum(map(_unknown, self.live)), _POSITIONS_PER_WAVE)
+        tokens = sum(branch.history.length for branch in self.live + self._emitted)
+        return max(len(self.live), unknown), tokens
 
     def follow(self, plan: Plan) -> None:
-        """Make the next rows."""
+        """Make the next branches. To a program, each is a row."""
         # Forks are copied before any row changes. A row's first entry gets the row itself.
         named: set[int] = set()
         branches = []
         for entry in plan.entries:
-            row = self.rows[entry.row]
-            branches.append(self._fork(row) if entry.row in named else row)
+            branch = self.live[entry.row]
+            branches.append(self._fork(branch) if entry.row in named else branch)
             named.add(entry.row)
 
-        self.rows = []
+        self.live = []
         for entry, branch in zip(plan.entries, branches, strict=True):
             if 0 <= branch.history.length - entry.back < self._sent:
                 raise ProgramError(
@@ -184,12 +184,12 @@ class _Search:
                     f"appended more than {self._most_tokens:,} tokens over all rows "
                     f"({self._most_tokens // self._generation.max_tokens} x max_tokens)"
                 )
-            (self._emitted if entry.op == Op.EMIT else self.rows).append(branch)
-        if len(self.rows) < len(branches):
+            (self._emitted if entry.op == Op.EMIT else self.live).append(branch)
+        if len(self.live) < len(branches):
             self._emitted.sort(key=lambda branch: (-branch.score, branch.stream))
             del self._emitted[self._generation.n :]
         self._count_entries()
-        if self._generation.stream and self.rows:
+        if self._generation.stream and self.live:
             self._send_shared(plan.hold)
 
     def finish(self) -> None:
@@ -206,11 +206,11 @@ class _Search:
             return length
         return length - 1 if self._generation.prompt_scored else 0
 
-    def _fork(self, row: Branch) -> Branch:
+    def _fork(self, branch: Branch) -> Branch:
         return dataclasses.replace(
-            row,
-            sums=row.sums.copy(),
-            constraints=[constraint.copy() for constraint in row.constraints],
+            branch,
+            sums=branch.sums.copy(),
+            constraints=[constraint.copy() for constraint in branch.constraints],
             stream=next(self._new_streams),
         )
 
@@ -218,7 +218,7 @@ class _Search:
         generation = self._generation
         if not generation.logprobs and not generation.budget:
             return
-        held = self.rows + self._emitted
+        held = self.live + self._emitted
         if generation.aggregate:
             held = list({branch.path[self._start :].tobytes(): branch for branch in held}.values())
         lengths = sorted(branch.history.length for branch in held)
@@ -229,7 +229,7 @@ class _Search:
             self._charged = longest
 
     def _send_shared(self, hold: int) -> None:
-        first, *others = branches = self.rows + self._emitted
+        first, *others = branches = self.live + self._emitted
         shared = min(branch.history.length for branch in branches)
         for branch in others:
             unsent = slice(self._start + self._sent, self._start + shared)
@@ -244,7 +244,7 @@ class _Search:
             self._sent = length
 
 
-def _unknown(row: Branch) -> int:
+def _unknown(branch: Branch) -> int:
     """How many distributions the row lacks: one before each unscored token, and one if live."""
-    lacks_outlook = not row.history.ending and row.outlook is None
-    return row.history.length - row.scored + lacks_outlook
+    lacks_next = not branch.history.ending and branch.next_logprobs is None
+    return branch.history.length - branch.scored + lacks_next

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 from logitd._arrays import Ids
-from logitd._engine.job import Distributions, Job, NextWant, Want
+from logitd._engine.job import Distributions, Job, NextQuery, Query
 
 SLOW_CALL = 0.010
 """Seconds of CPU in one call of a request's own code, past which its thread gives way."""
@@ -23,10 +23,10 @@ Result = TypeVar("Result")
 
 
 class Question(NamedTuple):
-    """Asks for the whole distribution after each of a path's last `rows` tokens."""
+    """Asks for the whole distribution after each of a path's last `positions` tokens."""
 
     tokens: Ids
-    rows: int
+    positions: int
     seen: int
 
 
@@ -46,7 +46,7 @@ class ThreadedJob(Job):
         self._turns: SimpleQueue[list[Distributions] | None] = SimpleQueue()
         self._call_started: float | None = None
         self._deferred: deque[Callable[[], None]] = deque()
-        self._open: dict[int, NextWant] = {}
+        self._open: dict[int, NextQuery] = {}
         self._answers: dict[int, Distributions] = {}
         self._done = False
 
@@ -72,7 +72,7 @@ class ThreadedJob(Job):
     def done(self) -> bool:
         return self._done
 
-    def wants(self, spare_rows: int) -> Iterable[Want]:
+    def queries(self, spare_tokens: int) -> Iterable[Query]:
         if self._walk is None:
             self._walk = self.walk()
             self._ask(next(self._walk))
@@ -95,21 +95,21 @@ class ThreadedJob(Job):
 
     def _ask(self, questions: Sequence[Question]) -> None:
         self._open = {
-            index: NextWant(
+            index: NextQuery(
                 tokens=tokens,
-                rows=rows,
+                positions=positions,
                 k=1,
                 seen=seen,
                 dense=True,
                 answer=functools.partial(self._answer, index),
             )
-            for index, (tokens, rows, seen) in enumerate(questions)
+            for index, (tokens, positions, seen) in enumerate(questions)
         }
         if not questions:
             self._turns.put([])
 
     def _answer(self, index: int, answer: Distributions) -> None:
-        self.reused += self._open.pop(index).reused
+        self.reused += self._open.pop(index).progress.reused
         assert answer.logprobs is not None
         # The rows are kept for a whole step, and as a view they would keep the batch's.
         self._answers[index] = answer._replace(logprobs=answer.logprobs.copy())

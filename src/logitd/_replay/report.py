@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from logitd._arrays import Ids
+from logitd._engine.job import Scores
 from logitd._protocol.errors import LoadError
-from logitd._service.base import PassageScores
 from logitd._service.perplexity import Tally
 
 ALTERNATIVES = 5
@@ -44,7 +44,7 @@ class ScoredDocument(NamedTuple):
     name: str
     tally: Tally
     ids: Ids
-    scores: PassageScores
+    scores: Scores
     """A row for each of `ids`."""
     spellings: Mapping[int, bytes]
     """The bytes of every id in `ids` and `scores.top_ids`."""

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
-from logitd._arrays import Floats, Ids
+from logitd._arrays import Ids
 from logitd._budget.account import Account, Budget
+from logitd._engine.job import Scores
 from logitd._protocol.wire import in_pieces
 from logitd._service.options import Options
 
@@ -107,12 +108,6 @@ class Passage(NamedTuple):
     start: int
 
 
-class PassageScores(NamedTuple):
-    logprobs: Floats
-    top_ids: Ids
-    top_logprobs: Floats
-
-
 class Document(NamedTuple):
     """A text of any length, ready to be scored."""
 
@@ -151,7 +146,7 @@ class Service(ABC):
         """
 
     @abstractmethod
-    def score(self, passages: Sequence[Passage], k: int) -> Call[list[PassageScores]]:
+    def score(self, passages: Sequence[Passage], k: int) -> Call[list[Scores]]:
         """Score ids without rendering a reply. The limits on a request's size do not apply."""
 
     @abstractmethod

@@ -11,6 +11,7 @@ import xxhash
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.select import open_backend
 from logitd._budget.account import Account, Budget
+from logitd._engine.job import Scores
 from logitd._engine.loop import Engine
 from logitd._protocol import requests, validation
 from logitd._protocol.errors import RequestError, queue_full
@@ -20,7 +21,6 @@ from logitd._service.base import (
     Document,
     Json,
     Passage,
-    PassageScores,
     Route,
     Service,
     Timing,
@@ -122,7 +122,7 @@ class LocalService(Service):
         except Exception as error:
             raise request_error(error) from None
 
-    def score(self, passages: Sequence[Passage], k: int) -> Call[list[PassageScores]]:
+    def score(self, passages: Sequence[Passage], k: int) -> Call[list[Scores]]:
         self._check_running()
         timing, unlimited = Timing(time.perf_counter()), Budget(sys.maxsize).open(waits=False)
         return EngineCall(PassageTask(self._model, passages, k), self._engine, timing, unlimited)

@@ -11,9 +11,10 @@ import numpy as np
 from pydantic import Field
 
 from logitd._arrays import Floats, Ids
+from logitd._engine.job import Scores
 from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.replies import Reply, ReplyWarning
-from logitd._service.base import Json, Passage, PassageScores, Service
+from logitd._service.base import Json, Passage, Service
 from logitd._service.steps import Steps, finish, result_of
 
 DEFAULT_WINDOW = 2048
@@ -74,7 +75,7 @@ class Windows(NamedTuple):
             yield Passage(ids[begin : end + 1], scored + 1 - begin)
             scored = end
 
-    def score(self, service: Service, ids: Ids, k: int = 0) -> Steps[PassageScores]:
+    def score(self, service: Service, ids: Ids, k: int = 0) -> Steps[Scores]:
         """The scores of `ids[1:]`, with the k likeliest tokens at each."""
         passages = self.over(ids)
         parts = []
@@ -82,7 +83,7 @@ class Windows(NamedTuple):
             parts.append(_joined((yield from result_of(service.score(part, k)))))
         if not parts:
             none = np.empty((0, k), np.float32)
-            return PassageScores(np.empty(0, np.float32), none.astype(np.int32), none)
+            return Scores(np.empty(0, np.float32), none.astype(np.int32), none)
         return _joined(parts)
 
     def memory(self, tokens: int) -> int:
@@ -95,10 +96,10 @@ class Windows(NamedTuple):
         return _WINDOW_OVERHEAD + 4 * self.size
 
 
-def _joined(parts: list[PassageScores]) -> PassageScores:
+def _joined(parts: list[Scores]) -> Scores:
     if len(parts) == 1:
         return parts[0]
-    return PassageScores(*map(np.concatenate, zip(*parts, strict=True)))
+    return Scores(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)

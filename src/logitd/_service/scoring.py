@@ -17,7 +17,7 @@ from logitd._protocol.fields import TextOrIds
 from logitd._protocol.requests import LoglikelihoodRequest
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
-from logitd._service.base import Json, Passage, PassageScores
+from logitd._service.base import Json, Passage
 from logitd._service.candidates import Candidate, Candidates
 from logitd._service.model import Model
 from logitd._service.task import Emit, Event, Task, envelope, finite, usage
@@ -28,7 +28,7 @@ def _scores_by_number(events: Sequence[Event]) -> dict[int, Scores]:
     return {number: value for number, value in events if isinstance(value, Scores)}
 
 
-class PassageTask(Task[list[PassageScores]]):
+class PassageTask(Task[list[Scores]]):
     def __init__(self, model: Model, passages: Sequence[Passage], k: int) -> None:
         for tokens, _ in passages:
             if len(tokens) > model.max_context + 1:
@@ -44,11 +44,11 @@ class PassageTask(Task[list[PassageScores]]):
             if start < len(tokens):
                 yield ScoreJob(tokens, start, self._k, partial(emit, number))
 
-    def reply(self, events: Sequence[Event], reused: int) -> list[PassageScores]:
+    def reply(self, events: Sequence[Event], reused: int) -> list[Scores]:
         scores = _scores_by_number(events)
         no_rows = np.zeros((0, self._k), np.float32)
-        nothing = (np.zeros(0, np.float32), no_rows.astype(np.int32), no_rows)
-        return [PassageScores(*scores.get(i, nothing)) for i in range(len(self._passages))]
+        nothing = Scores(np.zeros(0, np.float32), no_rows.astype(np.int32), no_rows)
+        return [scores.get(i, nothing) for i in range(len(self._passages))]
 
 
 class LoglikelihoodTask(Task[Json]):

@@ -53,7 +53,7 @@ def test_agrees_with_transformers_on_the_expected_path(name, folder_of):
     backend = open_backend(folder_of(name))
     assert ("packed" if backend.packed else "plain") == MODELS[name].path
     assert ("one sequence at a time" in backend.notice) == (not backend.packed)
-    assert (backend.draft_rows > 0) == backend.packed
+    assert (backend.draft_tokens > 0) == backend.packed
     assert_agrees(backend, folder_of(name))
 
 
@@ -65,7 +65,7 @@ def test_small_tiles_and_head_slices_change_nothing(folder_of, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_trial_alone_keeps_a_hybrid_from_being_packed(folder_of, monkeypatch, dtype):
+def test_the_self_test_alone_keeps_a_hybrid_from_being_packed(folder_of, monkeypatch, dtype):
     monkeypatch.setattr(packed, "_PACKABLE_LAYERS", {"conv", "full_attention"})
     backend = open_backend(folder_of("convolution-hybrid"), dtype=dtype)
     assert "packing did not reproduce its logits" in backend.notice

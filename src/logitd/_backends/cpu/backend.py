@@ -14,10 +14,10 @@ from logitd._backends.cpu.source import ModelSource
 from logitd._backends.cpu.weights import Weights
 from logitd._protocol.errors import LoadError
 
-# Weights x rows that one thread gets through in about a third of a second. Nothing interrupts a
+# Weights x tokens that one thread gets through in about a third of a second. Nothing interrupts a
 # batch, so this bounds how long a new request waits.
 _BATCH_WORK = 16e9
-_BLOCK_ROWS = 96
+_BLOCK_TOKENS = 96
 _MAX_BLOCKS = 12
 _MAX_SPARSE_BLOCKS = 4
 
@@ -52,15 +52,15 @@ class CpuBackend:
         self.vocab_size = decoder.vocab_size
         self.max_context = decoder.max_context
         self.slot_bytes = self._network.slot_bytes
-        blocks = int(_BATCH_WORK * threads / graph.active_weights / _BLOCK_ROWS)
-        # Each expert gets only a share of a batch's rows, and needs enough to pay for reading it.
+        blocks = int(_BATCH_WORK * threads / graph.active_weights / _BLOCK_TOKENS)
+        # Each expert gets only a share of a batch's tokens, and needs enough to pay for reading it.
         sparsity = 1 + graph.idle_weights // graph.active_weights
         blocks = max(blocks, min(sparsity, _MAX_SPARSE_BLOCKS))
-        self.batch_rows = _BLOCK_ROWS * min(max(blocks, 1), _MAX_BLOCKS)
+        self.batch_tokens = _BLOCK_TOKENS * min(max(blocks, 1), _MAX_BLOCKS)
         # Enough to keep the multipliers busy, as cores outgrow the memory that they share.
-        self.decode_rows = min(9 * max(threads, 2), _BLOCK_ROWS)
-        # A step is bound by memory up to one tile of six rows, unless each row reads more experts.
-        self.draft_rows = 3 if graph.idle_weights else 6
+        self.decode_tokens = min(9 * max(threads, 2), _BLOCK_TOKENS)
+        # A step is bound by memory up to one tile of six tokens, unless each reads more experts.
+        self.draft_tokens = 3 if graph.idle_weights else 6
         self.notice = (
             f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, float32): "
             "the same request and seed give the same bits."

@@ -16,8 +16,8 @@ from logitd._backends.torch.context import find_context
 from logitd._backends.torch.loading import find_device, load_model, quiet_transformers
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.runner import indices
+from logitd._backends.torch.self_test import choose_attention, choose_runner
 from logitd._backends.torch.summary import summarise, to_logprobs
-from logitd._backends.torch.trial import choose_attention, choose_runner
 from logitd._protocol.errors import LoadError
 
 # The head runs on as many rows at a time as give this many logits, within a cap.
@@ -71,11 +71,11 @@ class TorchBackend:
         self.slot_bytes += self._runner.token_bytes()
         on_cpu = self._device.type == "cpu"
         if self.packed:
-            self.batch_rows, self.decode_rows = (512, 96) if on_cpu else (4096, 512)
-            self.draft_rows = 4 if on_cpu else 32
+            self.batch_tokens, self.decode_tokens = (512, 96) if on_cpu else (4096, 512)
+            self.draft_tokens = 4 if on_cpu else 32
         else:
             # A prompt that is cut into pieces may have to start again for each.
-            self.batch_rows, self.decode_rows, self.draft_rows = 4096, 512, 0
+            self.batch_tokens, self.decode_tokens, self.draft_tokens = 4096, 512, 0
 
         precision = str(model.dtype).removeprefix("torch.")
         path = "packed" if self.packed else "plain"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from logitd._budget.account import Account, Budget
+from logitd._engine.job import Scores
 from logitd._protocol import requests
 from logitd._protocol.errors import LoadError, RequestError, queue_full
 from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
@@ -19,7 +20,6 @@ from logitd._service.base import (
     Document,
     Json,
     Passage,
-    PassageScores,
     Result,
     Route,
     Service,
@@ -101,7 +101,7 @@ class RemoteService(Service):
             return self._start(lambda _: self._loglikelihood(request, scoring))
         raise _no_tokenizer()
 
-    def score(self, passages: Sequence[Passage], k: int) -> Call[list[PassageScores]]:
+    def score(self, passages: Sequence[Passage], k: int) -> Call[list[Scores]]:
         if k:  # A reply spells its alternatives out, and has no ids for them.
             raise outgoing.needs_logits(None)
         return self._start(lambda _: self._score(passages), bounded=False)
@@ -210,14 +210,14 @@ class RemoteService(Service):
     async def _loglikelihood(self, request: LoglikelihoodRequest, body: Json) -> Json:
         return loglikelihood.from_completion(request, await self._echo(body))
 
-    async def _score(self, passages: Sequence[Passage]) -> list[PassageScores]:
+    async def _score(self, passages: Sequence[Passage]) -> list[Scores]:
         scores = []
         for tokens, start in passages:
             body = {"prompt": tokens.tolist(), "echo": True, "logprobs": 0, "max_tokens": 0}
             values = (await self._echo(body))["choices"][0]["logprobs"]["token_logprobs"]
             logprobs = np.array(values[start : len(tokens)], np.float32)
             none = np.empty((len(logprobs), 0), np.float32)
-            scores.append(PassageScores(logprobs, none.astype(np.int32), none))
+            scores.append(Scores(logprobs, none.astype(np.int32), none))
         return scores
 
     async def _echo(self, body: Json) -> Json:

@@ -23,7 +23,7 @@ _ENDED = {
 
 
 @dataclass(eq=False, slots=True)
-class Outlook:
+class NextLogprobs:
     """What follows a history. Branches with that history share it."""
 
     raw: Floats
@@ -44,7 +44,7 @@ class Branch:
     draws: int = 0
     score: float = 0.0
     tag: int = 0
-    outlook: Outlook | None = None
+    next_logprobs: NextLogprobs | None = None
 
     @property
     def scored(self) -> int:
@@ -80,11 +80,11 @@ class Grower:
         constraints = [constraint.copy() for constraint in self._generation.constraints]
         return Branch(self._rules.start(), self._generation.prompt, [0.0], constraints, stream)
 
-    def look_ahead(self, branch: Branch, raw: Floats, log_sum_exp: float) -> Outlook:
+    def next_logprobs(self, branch: Branch, raw: Floats, log_sum_exp: float) -> NextLogprobs:
         rules = self._rules
         steered = raw.copy() if rules.steers or self._reports_raw else raw
         rules.steer(steered, log_sum_exp, branch.path, branch.constraints)
-        return Outlook(raw, steered, self._report(raw))
+        return NextLogprobs(raw, steered, self._report(raw))
 
     def catch_up(self, branch: Branch, rows: Floats) -> None:
         """Score the next forced tokens, given the distributions that come before them."""
@@ -99,7 +99,7 @@ class Grower:
     def show(self, branch: Branch) -> Row:
         return Row(
             branch.path[self._start :],
-            branch.outlook.steered if branch.outlook else None,
+            branch.next_logprobs.steered if branch.next_logprobs else None,
             _ENDED[branch.history.ending],
             branch.sums[-1],
             branch.score,
@@ -119,7 +119,7 @@ class Grower:
         elif entry.op == Op.TEXT:
             tokens = self._generation.tokenizer.encode_fragment(entry.text)
             self._force(branch, entry.row, tokens[: self._generation.max_tokens].tolist())
-        branch.outlook = None
+        branch.next_logprobs = None
 
     def _go_back(self, branch: Branch, entry: Next) -> None:
         length = branch.history.length - entry.back
@@ -131,19 +131,19 @@ class Grower:
             )
         branch.history = ancestor(branch.history, length)
         branch.path = branch.path[: -entry.back]
-        branch.outlook = None
+        branch.next_logprobs = None
         del branch.sums[length + 1 :]
         for constraint in branch.constraints:
             constraint.retreat(entry.back)
 
     def _sample(self, branch: Branch, entry: Next) -> None:
-        rules, outlook = self._rules, branch.outlook
-        if outlook is None:
+        rules, next_logprobs = self._rules, branch.next_logprobs
+        if next_logprobs is None:
             raise ProgramError(f"sampled row {entry.row}, which has ended")
         if entry.logits is None:
-            if outlook.distribution is None:
-                outlook.distribution = rules.shape(outlook.steered, branch.history)
-            distribution = outlook.distribution
+            if next_logprobs.distribution is None:
+                next_logprobs.distribution = rules.shape(next_logprobs.steered, branch.history)
+            distribution = next_logprobs.distribution
         else:
             try:
                 distribution = rules.shape(entry.logits, branch.history)
@@ -151,16 +151,18 @@ class Grower:
                 raise ProgramError(f"masked every token of row {entry.row}") from None
         token = distribution.draw(rules.key, branch.stream, branch.draws)
         report = (
-            rules.report(distribution.logprobs()) if self._reports_processed else outlook.report
+            rules.report(distribution.logprobs())
+            if self._reports_processed
+            else next_logprobs.report
         )
         self._append(branch, token, report.entries([token])[0] if report else None)
-        branch.sums.append(branch.sums[-1] + float(outlook.raw[token]))
+        branch.sums.append(branch.sums[-1] + float(next_logprobs.raw[token]))
         branch.path = appended(branch.path, (token,))
 
     def _force(self, branch: Branch, row: int, tokens: Sequence[int]) -> None:
         if tokens and branch.history.ending:
             raise ProgramError(f"appended to row {row}, which has ended")
-        outlook, before = branch.outlook, branch.history.length
+        next_logprobs, before = branch.next_logprobs, branch.history.length
         for token in tokens:
             if not self._rules.can_draw(token):
                 raise ProgramError(f"appended token {token}, which is not in the vocabulary")
@@ -171,11 +173,11 @@ class Grower:
                     "or transitions forbid it"
                 )
             # Only the first token's distribution is at hand. `catch_up` does the rest.
-            entry = self._forced_entry(token, outlook.report) if outlook else None
+            entry = self._forced_entry(token, next_logprobs.report) if next_logprobs else None
             self._append(branch, token, entry)
-            if outlook:
-                branch.sums.append(branch.sums[-1] + float(outlook.raw[token]))
-                outlook = None
+            if next_logprobs:
+                branch.sums.append(branch.sums[-1] + float(next_logprobs.raw[token]))
+                next_logprobs = None
             if branch.history.ending:
                 break
         branch.path = appended(branch.path, tokens[: branch.history.length - before])

@@ -65,16 +65,16 @@ def _random_paths(vocab_size: int) -> Ids:
 
 
 def choose_runner(network: Network, own_attention: str) -> Choice:
-    trial = _Trial(network)
+    self_test = _SelfTest(network)
     try:
-        if runner := trial.passed_by(lambda: PackedRunner(network)):
+        if runner := self_test.passed_by(lambda: PackedRunner(network)):
             return Choice(runner, None)
         reason = "packing did not reproduce its logits"
     except CannotPackError as error:
         reason = str(error)
     network.model.set_attn_implementation(own_attention)
     for resume in Resume if network.cache_name else [Resume.NEVER]:
-        if runner := trial.passed_by(lambda: PlainRunner(network, resume)):  # noqa: B023
+        if runner := self_test.passed_by(lambda: PlainRunner(network, resume)):  # noqa: B023
             return Choice(runner, reason)
     raise LoadError(
         f"{type(network.model).__name__} gives a token other logits once more tokens follow it. "
@@ -82,7 +82,7 @@ def choose_runner(network: Network, own_attention: str) -> Choice:
     )
 
 
-class _Trial:
+class _SelfTest:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._paths = _random_paths(network.vocab_size)
@@ -116,7 +116,7 @@ class _Trial:
             raise
         except Exception:
             # A model that does not expect to be run this way may fail in any manner.
-            _log.debug("A way of running the model failed its trial.", exc_info=True)
+            _log.debug("A way of running the model failed its self-test.", exc_info=True)
             return None
 
     def _own_logits(self) -> Tensor:
