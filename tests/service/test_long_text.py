@@ -26,7 +26,7 @@ def test_pieces_give_the_ids_of_the_whole(tmp_path, monkeypatch, write):
         assert long_text.encode_long(tokenizer, text).tolist() == whole.tolist()
     for text in (mixed, *unbroken):
         encode = functools.partial(tokenizer.encode, add_bos=False)
-    assert len(list(long_text._pieces(tokenizer, text, encode))) > len(text) / 1200
+        assert len(list(long_text._pieces(tokenizer, text, encode))) > len(text) / 1200
 
 
 def test_a_token_that_swallows_more_than_a_tail_is_still_found(tmp_path, monkeypatch):
