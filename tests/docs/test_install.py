@@ -13,6 +13,7 @@ COMMANDS = re.findall(r"^\$ (.*)$", (ROOT / "README.md").read_text(), re.M)
 SOURCES = ["src", "csrc", "examples", "CMakeLists.txt", "pyproject.toml", "README.md", "LICENSE"]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_first_command_installs_without_torch_and_scores(tmp_path, monkeypatch):
     monkeypatch.setenv(
