@@ -1,15 +1,15 @@
 import copy
+import random
 from itertools import groupby, pairwise
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from logitd._text.forms import CallForm, ReplyForm, Thinking
 from logitd._text.reply import ReplySplitter
 from logitd._text.tools import FALLBACK_FORM
 
 BARE = CallForm('{"name": "', '", "parameters": ', None, "}")
+EITHER = ReplyForm(calls=BARE, instead_of_content=("f",))
 ARGUMENTS = r'{"a": ["}", "\"}\\"], "é": {}}'
 CALL = f'<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>'
 FRAGMENTS = [
@@ -64,6 +64,13 @@ def split(form, chunks):
             '{"name": "f", "parameters": {}}',
             [("name", "f"), ("arguments", "{}")],
         ),
+        (ReplyForm(calls=FALLBACK_FORM), "So.\n<tool_call>", [("content", "So.")]),
+        (ReplyForm(calls=FALLBACK_FORM), "a <tool", [("content", "a <tool")]),
+        (EITHER, '{"name": "f"}', [("content", '{"name": "f"}')]),
+        (EITHER, '{"name": "g", "parameters": 1}', [("content", '{"name": "g", "parameters": 1}')]),
+        (EITHER, '{"name": "f", "parameters": {}}', [("name", "f"), ("arguments", "{}")]),
+        (EITHER._replace(calls=FALLBACK_FORM), f"[{CALL}", [("content", f"[{CALL}")]),
+        (EITHER._replace(calls=FALLBACK_FORM), "<tool_call>\n{", []),
         (ReplyForm(calls=BARE), 'a {"name": "f"}', [("content", 'a {"name": "f"}')]),
     ],
 )
@@ -73,16 +80,23 @@ def test_replies_whole_and_a_byte_at_a_time(form, text, expected):
         assert [piece[:2] for piece in split(form, chunks)] == expected
 
 
-@settings(max_examples=300)
-@given(
-    st.lists(st.sampled_from([*map(str.encode, FRAGMENTS), b"\xe2\x80", b"\x80"]), max_size=14),
-    st.sets(st.integers(0, 120), max_size=40),
-    st.builds(ReplyForm, st.sampled_from(Thinking), st.sampled_from([None, FALLBACK_FORM, BARE])),
-)
-def test_chunking_changes_nothing(fragments, cuts, form):
-    data = b"".join(fragments)
-    chunks = [data[start:end] for start, end in pairwise(sorted({0, *cuts, len(data)}))]
-    assert split(form, chunks) == split(form, [data])
+@pytest.mark.parametrize("calls", [FALLBACK_FORM, BARE])
+def test_a_required_call_leaves_no_content_wherever_it_is_cut(calls):
+    data = f"{calls.opening}f{calls.middle}{ARGUMENTS}{calls.closing}".encode()
+    for length in range(len(data)):
+        pieces = split(ReplyForm(calls=calls, must_call=True), [data[:length]])
+        assert {kind for kind, *_ in pieces} <= {"name", "arguments"}
+
+
+def test_chunking_changes_nothing():
+    rng, fragments = random.Random(0), [*map(str.encode, [*FRAGMENTS, "f"]), b"\xe2\x80", b"\x80"]
+    for _ in range(2000):
+        mode = rng.choice([{}, {}, {"must_call": True}, {"instead_of_content": ("f", "a")}])
+        form = ReplyForm(rng.choice([*Thinking]), rng.choice([None, FALLBACK_FORM, BARE]), **mode)
+        data = b"".join(rng.choices(fragments, k=rng.randint(0, 14)))
+        cuts = rng.choices(range(len(data) + 1), k=rng.randint(0, 40))
+        chunks = [data[start:end] for start, end in pairwise(sorted({0, *cuts, len(data)}))]
+        assert split(form, chunks) == split(form, [data]), (form, chunks)
 
 
 def test_a_copy_goes_its_own_way():

@@ -45,3 +45,11 @@ class ReplyForm(NamedTuple):
     thinking: Thinking = Thinking.UNEXPECTED
     calls: CallForm | None = None
     """None if the reply is not searched for tool calls."""
+    must_call: bool = False
+    """The answer is calls and nothing else."""
+    instead_of_content: tuple[str, ...] = ()
+    """The answer is calls of these functions, or else content that may look like anything."""
+
+    @property
+    def call_starts_reply(self) -> bool:
+        return self.must_call or bool(self.instead_of_content)

@@ -5,7 +5,14 @@ import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from logitd._text.forms import AFTER_THINKING, THINK_CLOSE, THINK_OPEN, ReplyForm, Thinking
+from logitd._text.forms import (
+    AFTER_THINKING,
+    THINK_CLOSE,
+    THINK_OPEN,
+    CallForm,
+    ReplyForm,
+    Thinking,
+)
 
 Kind = Literal["reasoning", "content", "name", "arguments"]
 
@@ -44,6 +51,8 @@ class ReplySplitter:
     def __init__(self, form: ReplyForm) -> None:
         self.calls = 0
         self._form = form.calls
+        self._must_call = form.must_call
+        self._names = form.instead_of_content
         self._buffer = b""
         self._offset = 0
         self._finished = False
@@ -78,14 +87,40 @@ class ReplySplitter:
         return self._branch(_SEPARATORS, ReplySplitter._answer, ReplySplitter._answer)
 
     def _answer(self) -> "_State | None":
-        if self._form is None or self._form.tag:
+        if self._form is None:
             return ReplySplitter._content
         opening = self._form.opening.encode()
+        if self._must_call:
+            return ReplySplitter._name if self._read_to((opening,), None) else None
+        if self._names:
+            return self._call_or_content(self._form)
+        if self._form.tag:
+            return ReplySplitter._text_before_calls
         return self._branch((opening,), ReplySplitter._name, ReplySplitter._content)
 
-    def _content(self) -> "_State | None":
-        markers = _after_newlines(self._form.opening, 2) if self._form and self._form.tag else ()
-        return ReplySplitter._name if self._read_to(markers, "content") else None
+    def _call_or_content(self, form: CallForm) -> "_State | None":
+        """JSON can start as a call does, so it is one only from its name's end on."""
+        heads = [f"{form.opening}{name}{form.middle}".encode() for name in self._names]
+        if any(map(self._buffer.startswith, heads)):
+            self._take(len(form.opening.encode()))
+            return ReplySplitter._name
+        if not any(head.startswith(self._buffer) for head in heads):
+            return ReplySplitter._content
+        is_markup = form.tag and len(self._buffer) > 1
+        return ReplySplitter._content if self._finished and not is_markup else None
+
+    def _content(self) -> None:
+        self._read_to((), "content")
+
+    def _text_before_calls(self) -> "_State | None":
+        assert self._form
+        tag = _after_newlines(self._form.tag or "", 2)
+        return ReplySplitter._tagged if self._read_to(tag, "content") else None
+
+    def _tagged(self) -> "_State | None":
+        assert self._form
+        rest = self._form.opening.removeprefix(self._form.tag or "").encode()
+        return ReplySplitter._name if self._read_to((rest,), None) else None
 
     def _name(self) -> "_State | None":
         assert self._form

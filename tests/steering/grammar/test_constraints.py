@@ -7,10 +7,11 @@ import sys
 import jsonschema
 import numpy as np
 import pytest
+from llguidance import LLParserLimits
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
-from logitd._steering.grammar import Grammars, matcher
+from logitd._steering.grammar import Grammars, builder
 from logitd._text.forms import ReplyForm, Thinking
 from logitd._text.tokenizer import Tokenizer
 from tests.steering.grammar.walks import accepts, allowed, can_produce, random_walk, spelled
@@ -171,6 +172,22 @@ def test_retreating_gives_the_state_of_a_fresh_walk(grammars, tokenizer, seed):
         assert (constraint.complete, constraint.exhausted) == (fresh.complete, fresh.exhausted)
 
 
+def test_a_grammar_whose_lexer_ran_out_of_room_is_compiled_again(tokenizer, monkeypatch):
+    monkeypatch.setattr(builder, "_limits", lambda *_: LLParserLimits(max_lexer_states=2000))
+    grammars, rng = Grammars(tokenizer, tokenizer.size, Limits()), random.Random(0)
+    letters = [tokenizer.token_bytes.index(letter) for letter in (b"a", b"b")]
+
+    def write(count):
+        constraint = grammars.regex("[ab]*a[ab]{24}c", "regex")
+        for token in rng.choices(letters, k=count):
+            assert token in allowed(constraint, tokenizer)
+            constraint.advance(token)
+
+    with pytest.raises(RequestError, match="too many states"):
+        write(5000)
+    write(30)
+
+
 def test_a_cached_grammar_starts_afresh(grammars, tokenizer):
     first = grammars.regex("a[bc]", "regex")
     first.advance(first.forced()[0] if first.forced() else allowed(first, tokenizer)[0])
@@ -191,8 +208,6 @@ LENIENT = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}
         ("json_schema", {"type": "string", "pattern": "("}, "pattern"),
         ("json_schema", {"$ref": "#/$defs/missing"}, "missing"),
         ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "minimum"),
-        ("json_schema", {"items": {"enum": [1, 2**53 + 1]}}, "`enum` holds an integer beyond"),
-        ("json_schema", {"minimum": 2**53 + 1}, "`minimum` holds an integer beyond"),
         ("json_schema", {"type": "object", "minProperties": 2}, "`minProperties`"),
         ("json_schema", False, "allows no value"),
         ("json_schema", "{", "does not hold JSON"),
@@ -203,6 +218,10 @@ LENIENT = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}
         ("regex", r"[^\s\S]", "allows no text"),
         ("regex", "\ud800", "surrogate"),
         ("regex", "x{50000}", "forces more than"),
+        ("regex", "((x{1000}y){1000}){1000}", "more than 1,000,000 characters"),
+        ("json_schema", {"pattern": "(x{9999}){9999}"}, "more than 1,000,000 characters"),
+        ("grammar", 'root ::= a{9999}\na ::= "x"{9999}', "more than 1,000,000 characters"),
+        ("grammar", 'start: %json {\n"type": "null"\n} a\na: missing', "4(4)"),
         ("regex", "x" * (1 << 20) + "x", "--max-grammar-size"),
         ("choice", [], "no choice"),
         ("grammar", "start: missing", 'unknown name: "missing"'),
@@ -234,22 +253,8 @@ def test_a_failure_midway_is_an_error_and_not_a_stop(grammars, tokenizer):
             constraint.advance(tokenizer.token_bytes.index(byte))
         allowed(constraint, tokenizer)
 
-    with pytest.raises(RequestError, match="cannot be enforced after"):
+    with pytest.raises(RequestError, match="too many ways"):
         go_on()
-
-
-def test_a_grammar_that_grows_ever_slower_is_stopped(grammars, tokenizer, monkeypatch):
-    monkeypatch.setattr(matcher, "SECONDS_A_TOKEN", 0.005)
-    monkeypatch.setattr(matcher, "SPARE_SECONDS", 0.1)
-    constraint = grammars.grammar('start: s "!"\ns: s s s | s s | /[a-z ]/', "grammar")
-
-    def never_finish():
-        for _ in range(300):
-            assert EOS not in allowed(constraint, tokenizer)
-            constraint.advance(tokenizer.token_bytes.index(b"e"))
-
-    with pytest.raises(RequestError, match=r"after \d+ tokens: it takes over 5 ms"):
-        never_finish()
 
 
 @pytest.mark.parametrize("thinking", [Thinking.OVER, Thinking.POSSIBLE])
@@ -264,7 +269,7 @@ def test_a_greedy_terminal_that_forces_text_without_end_is_stopped(
         constraint.advance(tokenizer.token_bytes.index(b"x"))
         constraint.forced()
 
-    with pytest.raises(RequestError, match=r"forces more than|takes over"):
+    with pytest.raises(RequestError, match="forces more than"):
         walk()
 
 
@@ -285,6 +290,7 @@ print(grammars.json_schema({"$ref": "#/$defs/a0", "$defs": definitions}, "field"
 """
 
 
+@pytest.mark.slow
 def test_long_chains_of_references_do_not_overflow_the_stack(tiny_model):
     result = subprocess.run([sys.executable, "-c", LONG_CHAINS, tiny_model], capture_output=True)
     assert (result.returncode, result.stdout.split()) == (0, [b"True", b"False"]), result.stderr

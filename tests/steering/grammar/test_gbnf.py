@@ -5,6 +5,7 @@ import pytest
 
 from logitd._protocol.errors import RequestError
 from logitd._steering.grammar import gbnf
+from logitd._steering.grammar.vocabulary import Vocabulary
 from tests.steering.grammar.walks import accepts, allowed, can_produce, random_walk
 from tests.support.tiny import EOS
 
@@ -20,6 +21,10 @@ string ::= "\"" ([^"\\\x00-\x1F] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))* "\"
 number ::= "-"? ("0" | [1-9] [0-9]{0,15}) ("." [0-9]+)? ([eE] [-+]? [0-9]{1,2})? ws
 ws     ::= ([ \t\n] ws)?
 """
+
+
+def as_lark(text, tokenizer):
+    return gbnf.to_lark(text, Vocabulary(tokenizer, tokenizer.size)).splitlines()
 
 
 def joined(left, right):
@@ -94,7 +99,9 @@ def short_outputs(constraint, tokenizer):
     return outputs
 
 
-@pytest.mark.parametrize("block", range(6))
+@pytest.mark.parametrize(
+    "block", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 6))]
+)
 def test_random_grammars_let_out_exactly_their_language(grammars, tokenizer, block):
     compared = 0
     for seed in range(50 * block, 50 * (block + 1)):
@@ -128,12 +135,63 @@ def test_random_grammars_let_out_exactly_their_language(grammars, tokenizer, blo
             ["x"],
         ),
         ('\ufeffroot ::= "a"{0} "b"{,2} |', ["", "bb"], ["a", "bbb"]),
+        ('root ::= [ab] ("," root | ";")?', ["a", "a,b;", "b,a,a"], ["a,", "a;b"]),
         ('root ::= "a" | "b" endless\nendless ::= "c" endless', ["a"], ["b", "bc"]),
     ],
 )
 def test_sentences(grammars, tokenizer, text, inside, outside):
     constraint = grammars.grammar(text, "grammar")
     assert [s for s in inside + outside if can_produce(constraint, tokenizer, s)] == inside
+
+
+def token_paths(constraint, tokenizer):
+    """Every sequence of tokens that the masks let out."""
+    for token in allowed(constraint, tokenizer):
+        if token == EOS:
+            yield ()
+        else:
+            child = constraint.copy()
+            child.advance(token)
+            yield from ((token, *rest) for rest in token_paths(child, tokenizer))
+
+
+def test_a_token_term_is_that_token_and_no_other_spelling(grammars, tokenizer):
+    the, x, y = map(tokenizer.token_bytes.index, (b"the", b"x", b"y"))
+    start = tokenizer.token_id("<|im_start|>")
+    text = f'root ::= <[{the}]> "x" (<|im_start|> | "y" <[{the}]>{{1,2}})'
+    paths = set(token_paths(grammars.grammar(text, "grammar"), tokenizer))
+    assert paths == {(the, x, start), (the, x, y, the), (the, x, y, the, the)}
+
+
+def test_a_negated_token_is_any_other_that_does_not_end_the_text(grammars, tokenizer):
+    the, x, y = map(tokenizer.token_bytes.index, (b"the", b"x", b"y"))
+    # `the` fits both of the last two branches, and llama.cpp follows both.
+    text = f'root ::= "x" (!<|im_start|> "x" | <[{the}]> "y")'
+    others = set(range(tokenizer.size)) - {EOS, tokenizer.token_id("<|im_start|>")}
+    others.remove(tokenizer.token_bytes.index(b"\xff"))  # No UTF-8 text holds it.
+    paths = set(token_paths(grammars.grammar(text, "grammar"), tokenizer))
+    assert paths == {(x, token, x) for token in others} | {(x, the, y)}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_token_terms_can_be_taken_back(grammars, tokenizer, seed):
+    the, rng = tokenizer.token_bytes.index(b"the"), random.Random(seed)
+    text = f'root ::= ([0-9]+ <[{the}]> "!" <|im_start|> !<[{the}]>{{0,2}} <[{the}]>)+'
+    start = grammars.grammar(text, "grammar")
+    constraint, tokens = start.copy(), []
+    for _ in range(80):
+        if tokens and rng.random() < 0.2:
+            constraint.retreat(1)
+            tokens.pop()
+        else:
+            choices = [token for token in allowed(constraint, tokenizer) if token != EOS]
+            assert all(map(constraint.allows, choices[:3]))
+            tokens.append(the if the in choices and rng.random() < 0.5 else rng.choice(choices))
+            constraint.advance(tokens[-1])
+        fresh = start.copy()
+        for token in tokens:
+            fresh.advance(token)
+        assert allowed(constraint, tokenizer) == allowed(fresh, tokenizer)
 
 
 def test_json_grammar_writes_json(grammars, tokenizer):
@@ -143,16 +201,16 @@ def test_json_grammar_writes_json(grammars, tokenizer):
     assert accepts(constraint, tokenizer, json.dumps({"a": [1.5, {"b": "é\n"}, None]}, indent=2))
 
 
-def test_strings_are_left_to_the_lexer():
+def test_strings_are_left_to_the_lexer(tokenizer):
     # Repetition is the lexer's in `string`, and the parser's only in `object` and `array`.
-    lines = gbnf.to_lark(JSON).splitlines()
+    lines = as_lark(JSON, tokenizer)
     assert sum(line.startswith("r") and line.endswith("{0,}") for line in lines) == 2
 
 
 def test_a_grammar_too_tangled_to_analyse_keeps_its_language(grammars, tokenizer, monkeypatch):
     monkeypatch.setattr(gbnf.lexemes, "_BUDGET", 20_000)
     text = 'root ::= "(" root ")" | "[" [ab]* "a" ' + "[ab] " * 20 + '"]" | [x]+ "xy"'
-    assert not any(line[0] == "T" and "{0,}" in line for line in gbnf.to_lark(text).splitlines())
+    assert not any(line[0] == "T" and "{0,}" in line for line in as_lark(text, tokenizer))
     constraint = grammars.grammar(text, "grammar")
     assert can_produce(constraint, tokenizer, "([ba" + "b" * 20 + "])")
     assert can_produce(constraint, tokenizer, "(xxxy)")
@@ -174,7 +232,11 @@ def test_a_grammar_too_tangled_to_analyse_keeps_its_language(grammars, tokenizer
         ('root ::= "a")', "unexpected ')'"),
         (r"root ::= [\d]", r"unknown escape \d"),
         (r'root ::= "\U00110000"', "not a character"),
-        ("root ::= <think>", "only in a Lark grammar"),
+        ("root ::= <think>", "<think> is not one token of this model"),
+        ("root ::= !<[99999]>", "<[99999]> is not one token"),
+        ("root ::= <[x]>", "expected a token"),
+        ('root ::= !"a"', "expected a token"),
+        ('root ::= "a" <|im_end|>', "is an end-of-sequence token"),
         ('root ::= "a" root', "matches no text"),
         ("root ::= " + "(" * 5000, "nested more than"),
     ],

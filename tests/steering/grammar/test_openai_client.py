@@ -43,6 +43,29 @@ def test_parse_with_a_nested_model(client):
     assert (person.name, person.age, person.addresses[0].country) == ("Marie", 34, "France")
 
 
+@pytest.mark.parametrize("called", [True, False])
+def test_parse_with_tools_and_a_format(client, called):
+    # The default model is too small to choose well, so a bias on `<` chooses for it.
+    (opener,) = client.post(
+        str(client.base_url.join("/tokenize")), body={"prompt": "<"}, cast_to=object
+    )["tokens"]
+    reply = client.chat.completions.parse(
+        model="any",
+        messages=[{"role": "user", "content": "What is the weather in Lyon, France?"}],
+        tools=[openai.pydantic_function_tool(Weather)],
+        response_format=Address,
+        parallel_tool_calls=False,
+        logit_bias={opener: 12 if called else -100},
+        temperature=0,
+    )
+    message = reply.choices[0].message
+    if called:
+        assert message.parsed is None
+        assert "Lyon" in message.tool_calls[0].function.parsed_arguments.city
+    else:
+        assert (message.parsed.country, message.tool_calls) == ("France", None)
+
+
 def test_a_two_turn_tool_loop(client):
     messages = [{"role": "user", "content": "What is the weather in Paris?"}]
     body = {"model": "any", "tools": [openai.pydantic_function_tool(Weather)], "temperature": 0}

@@ -1,5 +1,7 @@
 """Drives a constraint without a model."""
 
+from functools import cache
+
 import numpy as np
 
 from tests.support.tiny import EOS
@@ -44,18 +46,34 @@ def accepts(constraint, tokenizer, text):
     return constraint.complete
 
 
-def random_walk(constraint, tokenizer, seed, *, limit=400):
+def random_walk(constraint, tokenizer, seed, *, limit=400, favoured=b'"}]'):
     """Draws allowed tokens, more often those that close things. None if it does not finish."""
-    random = np.random.default_rng(seed)
-    weights = np.array([40.0 if data and data in b'"}]' else 1.0 for data in tokenizer.token_bytes])
+    random, weights = np.random.default_rng(seed), _weights(tokenizer, favoured)
     constraint, tokens = constraint.copy(), []
     while not constraint.exhausted:
         if len(tokens) == limit:
             return None
         candidates = allowed(constraint, tokenizer)
-        token = int(random.choice(candidates, p=weights[candidates] / weights[candidates].sum()))
+        mass = weights[candidates].cumsum()
+        token = candidates[mass.searchsorted(random.random() * mass[-1])]
         if token == EOS:
             break
         constraint.advance(token)
         tokens.append(token)
     return spelled(tokenizer, tokens)
+
+
+@cache
+def _weights(tokenizer, favoured):
+    return np.array([40.0 if len(d) == 1 and d in favoured else 1.0 for d in tokenizer.token_bytes])
+
+
+def finished_walks(constraint, tokenizer, count, **options):
+    walks = (random_walk(constraint, tokenizer, seed, **options) for seed in range(count))
+    texts = [text for text in walks if text is not None]
+    assert len(texts) >= count / 2
+    return texts
+
+
+def accepted(constraint, tokenizer, texts):
+    return [text for text in texts if accepts(constraint, tokenizer, text)]

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitd._protocol.errors import RequestError
 from logitd._steering.grammar import lark, schema
-from logitd._steering.grammar.errors import GrammarError
+from logitd._steering.grammar.errors import GrammarError, TooLargeError
 from logitd._steering.grammar.vocabulary import Vocabulary
 from logitd._text.forms import AFTER_THINKING, THINK_CLOSE, THINK_OPEN, CallForm, Thinking
 
@@ -46,41 +46,57 @@ def after_reasoning(thinking: Thinking, vocabulary: Vocabulary) -> str:
     return "\n".join([f"start: {block} @answer", *rules])
 
 
-def argument_schemas(tools: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """The text of each function's schema, by its name."""
-    schemas: dict[str, str] = {}
-    for number, tool in enumerate(tools):
-        name, param = tool["function"]["name"], f"tools[{number}].function"
-        if name in schemas:
-            raise RequestError(f"Two tools are named {name!r}.", f"{param}.name")
-        if _NEEDS_ESCAPING.search(name):
-            raise RequestError(
-                f"The tool name {name!r} holds a quote, a backslash or a control character.",
-                f"{param}.name",
-            )
-        try:
-            arguments = schema.for_arguments(tool["function"].get("parameters"))
-            schemas[name] = schema.serialise(arguments, schema.AS_IN_TEMPLATES)
-        except GrammarError as error:
-            raise RequestError(f"Tool {name!r}: {error}", f"{param}.parameters") from None
-    return schemas
+class Calling(NamedTuple):
+    form: CallForm
+    names: frozenset[str] | None
+    """The tools that may be called, or None for all."""
+    optional: bool
+    """Whether the reply is any text and then any calls, or else calls and nothing else."""
+    several: bool
+
+
+def _arguments(
+    function: Mapping[str, Any], param: str, writer: schema.Writer
+) -> tuple[str, list[str]]:
+    """The rule for a function's arguments, and a warning for each keyword that it leaves out."""
+    name = function["name"]
+    if _NEEDS_ESCAPING.search(name):
+        raise RequestError(
+            f"The tool name {name!r} holds a quote, a backslash or a control character.",
+            f"{param}.name",
+        )
+    try:
+        parameters = schema.for_arguments(function.get("parameters"))
+        rule, left_out = writer.add(parameters, strict=bool(function.get("strict")))
+    except TooLargeError:
+        raise  # The fault of all the tools together.
+    except GrammarError as error:
+        param += ".parameters"
+        raise RequestError(f"`{param}`, of {name!r}, cannot be enforced: {error}", param) from None
+    faults = "; ".join(f"`{keyword}` {reason}" for keyword, reason in left_out.items())
+    warning = f"The arguments of the tool {name!r} are held to only part of its schema: {faults}."
+    return rule, [warning] if faults else []
 
 
 def tool_calls(
-    schemas: Mapping[str, str],
-    form: CallForm,
-    vocabulary: Vocabulary,
-    *,
-    optional: bool,
-    several: bool,
-) -> str:
-    """Calls of these functions and nothing else, or if `optional`, any text and then any calls."""
-    middle = _exactly(form.middle, vocabulary)
-    rules = ["call: " + " | ".join(f"call_{number}" for number in range(len(schemas)))]
-    for number, (name, text) in enumerate(schemas.items()):
-        rules.append(f"call_{number}: {lark.string(name)} {middle} %json {text}")
+    tools: Sequence[Mapping[str, Any]], calling: Calling, vocabulary: Vocabulary
+) -> tuple[str, list[str]]:
+    """A grammar, and warnings of what it does not enforce."""
+    form, names, optional, several = calling
+    schema.check_ways(len(tools if names is None else names), "tools")
+    writer, middle = schema.Writer(schema.AS_IN_TEMPLATES), _exactly(form.middle, vocabulary)
+    calls, warnings = [], []
+    for number, function in enumerate(tool["function"] for tool in tools):
+        if names is None or function["name"] in names:
+            arguments, faults = _arguments(function, f"tools[{number}].function", writer)
+            calls.append(f"{lark.string(function['name'])} {middle} {arguments}")
+            warnings += faults
     more = f"({_exactly(form.between, vocabulary)} call)*" if several and form.between else ""
-    rules.append(f"calls: call {more} {_exactly(form.closing, vocabulary)}")
+    rules = [
+        f"call: {' | '.join(calls)}",
+        f"calls: call {more} {_exactly(form.closing, vocabulary)}",
+        writer.finish(),
+    ]
 
     if not optional:
         start = f"{_exactly(form.opening, vocabulary)} calls"
@@ -90,4 +106,4 @@ def tool_calls(
     else:
         rules.append(f"TEXT: {_ANY} & ~({lark.string(form.opening)} {_ANY})")
         start = f"TEXT | {_exactly(form.opening, vocabulary)} calls"
-    return "\n".join([f"start: {start}", *rules])
+    return "\n".join([f"start: {start}", *rules]), warnings

@@ -2,61 +2,81 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache, partial
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple
 
 from logitd._protocol.errors import RequestError
-from logitd._protocol.limits import MIB, Limits
+from logitd._protocol.limits import Limits
+from logitd._protocol.warnings import Warnings
+from logitd._steering.constraint import Constraint
 from logitd._steering.grammar import chat, gbnf, lark, schema
-from logitd._steering.grammar.errors import GrammarError, explain
-from logitd._steering.grammar.matcher import GrammarConstraint, ScoutedConstraint
+from logitd._steering.grammar.builder import Builder, Parts
+from logitd._steering.grammar.either import CallsOrContent
+from logitd._steering.grammar.errors import GrammarError
+from logitd._steering.grammar.inline import with_inline_schemas
+from logitd._steering.grammar.metered import MeteredConstraint
 from logitd._steering.grammar.vocabulary import Vocabulary
 from logitd._text.forms import ReplyForm, Thinking
 from logitd._text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
-T = TypeVar("T")
-
 _CACHED_GRAMMARS = 64
 _LARGEST_CACHED = 128 << 10
-_STACK_PER_CHARACTER = 4096
-_LARGEST_STACK_MIB = 512
-_NO_FORCING = '\n%llguidance {"no_forcing": true}'
-_stack_size_lock = threading.Lock()
 
 
 def library_version() -> str:
     return f"llguidance {version('llguidance')}"
 
 
-def _with_stack(size: int, work: Callable[[], T]) -> T:
-    """Runs `work` on a thread with that much stack, which costs memory only where it is touched."""
-    with ThreadPoolExecutor(1, "logitd-grammar") as pool:
-        with _stack_size_lock:
-            usual = threading.stack_size(size)
-            try:
-                result = pool.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+class _Translation(NamedTuple):
+    parts: Parts
+    may_be_ambiguous: bool = False
+    users_lark: bool = False
+    warnings: Sequence[str] = ()
 
 
-def _json(text: str) -> str:
-    return f"start: %json {schema.serialise(text)}"
+class _Compiled(NamedTuple):
+    for_request: Callable[[], Constraint]
+    warnings: Sequence[str]
 
 
-def _regex(text: str) -> str:
-    return f"start: {lark.pattern(text)}"
+_Translate = Callable[[str, Vocabulary], _Translation]
 
 
-def _choice(text: str) -> str:
-    return "start: CHOICE\nCHOICE: " + " | ".join(map(lark.string, json.loads(text)))
+def _json(text: str, _: Vocabulary) -> _Translation:
+    return _Translation({"answer": schema.to_lark(text)[0]})
+
+
+def _regex(text: str, _: Vocabulary) -> _Translation:
+    return _Translation({"answer": f"start: {lark.pattern(text)}"})
+
+
+def _choice(text: str, _: Vocabulary) -> _Translation:
+    options = " | ".join(map(lark.string, json.loads(text)))
+    return _Translation({"answer": f"start: CHOICE\nCHOICE: {options}"})
+
+
+def _gbnf(text: str, vocabulary: Vocabulary) -> _Translation:
+    return _Translation({"answer": gbnf.to_lark(text, vocabulary)}, may_be_ambiguous=True)
+
+
+def _lark(text: str, _: Vocabulary) -> _Translation:
+    answer, schemas = with_inline_schemas(text)
+    return _Translation({"answer": answer} | schemas, may_be_ambiguous=True, users_lark=True)
+
+
+@dataclass(frozen=True)
+class _Tools:
+    """Translates the text of a list of tools. Unlike a closure, it can be a cache's key."""
+
+    calling: chat.Calling
+
+    def __call__(self, text: str, vocabulary: Vocabulary) -> _Translation:
+        answer, warnings = chat.tool_calls(json.loads(text), self.calling, vocabulary)
+        return _Translation({"answer": answer}, warnings=warnings)
 
 
 class Grammars:
@@ -73,64 +93,57 @@ class Grammars:
         self._setup_lock = threading.Lock()
         self._cached_compile = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def json_schema(
-        self, source: Any, param: str, form: ReplyForm | None = None
-    ) -> GrammarConstraint:
+    def json_schema(self, source: Any, param: str, form: ReplyForm | None = None) -> Constraint:
         with _blaming(param):
             text = source if isinstance(source, str) else schema.dumps(source)
-        return self._constraint(_json, text, param, form)
+        return self._compiled(_json, text, param, form).for_request()
 
-    def json_object(self, param: str, form: ReplyForm | None = None) -> GrammarConstraint:
+    def json_object(self, param: str, form: ReplyForm | None = None) -> Constraint:
         return self.json_schema({"type": "object"}, param, form)
 
-    def regex(self, pattern: str, param: str, form: ReplyForm | None = None) -> GrammarConstraint:
-        return self._constraint(_regex, pattern, param, form)
+    def regex(self, pattern: str, param: str, form: ReplyForm | None = None) -> Constraint:
+        return self._compiled(_regex, pattern, param, form).for_request()
 
     def choice(
         self, options: Sequence[str], param: str, form: ReplyForm | None = None
-    ) -> GrammarConstraint:
+    ) -> Constraint:
         if not options:
             raise _refusal(param, "it lists no choice.")
-        return self._constraint(_choice, json.dumps(list(options), ensure_ascii=False), param, form)
+        text = json.dumps(list(options), ensure_ascii=False)
+        return self._compiled(_choice, text, param, form).for_request()
 
-    def grammar(self, text: str, param: str, form: ReplyForm | None = None) -> GrammarConstraint:
+    def grammar(self, text: str, param: str, form: ReplyForm | None = None) -> Constraint:
         """GBNF if the first rule is defined with `::=`, and otherwise Lark."""
         text = text.removeprefix("\ufeff")
-        to_lark = gbnf.to_lark if gbnf.is_gbnf(text) else lark.checked
-        return self._constraint(to_lark, text, param, form)
+        translate = _gbnf if gbnf.is_gbnf(text) else _lark
+        return self._compiled(translate, text, param, form).for_request()
 
     def tool_calls(
         self,
         tools: Sequence[Mapping[str, Any]],
-        choice: str | Mapping[str, str],
         form: ReplyForm,
-        parallel: bool = True,
-    ) -> GrammarConstraint:
-        """`choice` is "auto", "required" or {"name": ...}, which makes exactly one call."""
+        warnings: Warnings,
+        *,
+        callable_names: Collection[str] | None = None,
+        several: bool = True,
+    ) -> Constraint:
+        """Calls of the named tools, by default of any, after text if the form allows that."""
         assert form.calls, "the prompt was rendered without tools"
         with _blaming("tools"):
-            self._check_size(schema.dumps(tools), "tools")
-            schemas = chat.argument_schemas(tools)
-        if not isinstance(choice, str):
-            name = choice["name"]
-            if name not in schemas:
-                raise RequestError(
-                    f"`tool_choice` names {name!r}, which is not in `tools`.", "tool_choice"
-                )
-            schemas, parallel = {name: schemas[name]}, False
-        text = chat.tool_calls(
-            schemas, form.calls, self._vocabulary(), optional=choice == "auto", several=parallel
-        )
-        try:
-            return self._constraint(str, text, "tools", form)
-        except RequestError:
-            # The fault lies in generated text, so look for the schema that it came from.
-            for number, tool in enumerate(tools):
-                if alone := schemas.get(tool["function"]["name"]):
-                    self._constraint(_json, alone, f"tools[{number}].function.parameters", None)
-            raise
+            text = schema.dumps(tools)
+        names = None if callable_names is None else frozenset(callable_names)
+        calling = chat.Calling(form.calls, names, not form.call_starts_reply, several)
+        compiled = self._compiled(_Tools(calling), text, "tools", form)
+        for message in compiled.warnings:
+            warnings.add("schema_not_enforced", message)
+        return compiled.for_request()
 
-    def _check_size(self, text: str, param: str) -> int:
+    def either(self, calls: Constraint, content: Constraint, form: ReplyForm) -> Constraint:
+        return CallsOrContent(calls, content, form, self._builder().vocabulary)
+
+    def _compiled(
+        self, translate: _Translate, text: str, param: str, form: ReplyForm | None
+    ) -> _Compiled:
         try:
             size = len(text.encode())
         except UnicodeEncodeError:
@@ -141,70 +154,37 @@ class Grammars:
                 "(--max-grammar-size).",
                 param,
             )
-        return size
-
-    def _constraint(
-        self, to_lark: Callable[[str], str], text: str, param: str, form: ReplyForm | None
-    ) -> GrammarConstraint:
-        size = self._check_size(text, param)
         compile_ = self._cached_compile if size <= _LARGEST_CACHED else self._compile
         with _blaming(param):
-            return compile_(to_lark, text, param, form.thinking if form else Thinking.OVER).copy()
+            return compile_(translate, text, param, form.thinking if form else Thinking.OVER)
 
     def _compile(
-        self, to_lark: Callable[[str], str], text: str, param: str, thinking: Thinking
-    ) -> GrammarConstraint:
-        vocabulary = self._vocabulary()
-        answer = to_lark(text)
-        users_lark = to_lark is lark.checked
-        parts = {"answer": answer}
-        if thinking in (Thinking.POSSIBLE, Thinking.OPEN):
-            self._constraint(to_lark, text, param, None)  # Fails now, not after the reasoning.
-            parts = {"reply": chat.after_reasoning(thinking, vocabulary)} | parts
+        self, translate: _Translate, text: str, param: str, thinking: Thinking
+    ) -> _Compiled:
+        builder = self._builder()
+        translation = translate(text, builder.vocabulary)
+        compiled = self._built(translation, param)  # Fails now, not after the reasoning.
+        if thinking not in (Thinking.POSSIBLE, Thinking.OPEN):
+            return compiled
+        parts = {"reply": chat.after_reasoning(thinking, builder.vocabulary)} | translation.parts
+        return self._built(translation._replace(parts=parts), param)
 
-        def build() -> GrammarConstraint:
-            matcher = self._matcher(parts, quote=users_lark)
-            if users_lark:
-                scout = self._matcher({name: part + _NO_FORCING for name, part in parts.items()})
-                constraint: GrammarConstraint = ScoutedConstraint(matcher, scout, vocabulary, param)
-            else:
-                constraint = GrammarConstraint(matcher, vocabulary, param)
-            constraint.prepare()
-            return constraint
+    def _built(self, translation: _Translation, param: str) -> _Compiled:
+        build = partial(self._builder().build, translation.parts, param, translation.users_lark)
+        if not translation.may_be_ambiguous:
+            return _Compiled(build(None).copy, translation.warnings)
+        for_request = partial(MeteredConstraint, cache(build), param)
+        for_request()
+        return _Compiled(for_request, translation.warnings)
 
-        # llguidance recurses along references between rules, and a long chain of them would
-        # overflow an ordinary stack and kill the process.
-        stack_mib = min(16 + len(answer) * _STACK_PER_CHARACTER // MIB, _LARGEST_STACK_MIB)
-        return _with_stack(stack_mib * MIB, build)
-
-    def _matcher(self, parts: Mapping[str, str], quote: bool = False) -> "LLMatcher":
-        """From Lark grammars by name. The first is the top one."""
-        from llguidance import LLMatcher, LLParserLimits
-
-        grammars = [{"name": name, "lark_grammar": text} for name, text in parts.items()]
-        matcher = LLMatcher(
-            self._tables[1],
-            json.dumps({"grammars": grammars}),
-            log_level=0,
-            limits=LLParserLimits(verbose_errors=False),
-        )
-        if matcher.is_error():
-            raise GrammarError(explain(matcher.get_error(), quote=quote))
-        if warnings := matcher.get_grammar_warnings():
-            raise GrammarError(explain(warnings[0]))
-        return matcher
-
-    def _vocabulary(self) -> Vocabulary:
+    def _builder(self) -> Builder:
         with self._setup_lock:
-            return self._tables[0]
+            return self._made_builder
 
     @cached_property
-    def _tables(self) -> "tuple[Vocabulary, LLTokenizer]":
-        from llguidance import LLTokenizer, TokenizerWrapper
-
+    def _made_builder(self) -> Builder:
         vocabulary = Vocabulary(self._tokenizer, self._vocab_size)
-        ends = sorted(vocabulary.ends) or None
-        return vocabulary, LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
+        return Builder(vocabulary, self._cached_compile.cache_clear)
 
 
 def _refusal(param: str, reason: str) -> RequestError:

@@ -4,20 +4,23 @@ import re
 
 _MAX_LINE = 200
 _MAX_LINES = 8
+_TOO_LARGE = "it is too large or too intricate to compile."
 _REWORDED = {
-    "oneOf constraints are not supported": (
-        "`oneOf` can be enforced only where its branches exclude each other by type or by a "
-        "required constant. Use `anyOf` if a value may match several."
-    ),
+    "panic": _TOO_LARGE,
+    "schema too large": _TOO_LARGE,
+    "fuel": _TOO_LARGE,
     "NoExtensionBias": "it allows no text here that this model's tokens can spell.",
 }
-_UNIMPLEMENTED = re.compile(r"Unimplemented keys: \[(.*)\]")
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
 _QUOTED_LINES = re.compile(r"\n +\d+ \| .*", re.DOTALL)
 
 
 class GrammarError(Exception):
     """The compiler turns this into a `RequestError` that names the request's field."""
+
+
+class TooLargeError(GrammarError):
+    """Unlike other faults of a schema, this is not mended by leaving a keyword out."""
 
 
 def explain(message: str, *, quote: bool = False) -> str:
@@ -30,9 +33,5 @@ def explain(message: str, *, quote: bool = False) -> str:
     for known, reworded in _REWORDED.items():
         if known in message:
             return reworded
-    if keys := _UNIMPLEMENTED.search(message):
-        return "these keywords are not supported: " + keys[1].replace('"', "`") + "."
-    if message.startswith("regex parse error"):
-        message = "in `pattern` or `patternProperties`, " + message
     lines = re.split("<non-verbose/>|<backtrace>", message)[0].strip().splitlines()[:_MAX_LINES]
     return "\n".join(line if len(line) <= _MAX_LINE else line[:_MAX_LINE] + "..." for line in lines)

@@ -1,24 +1,27 @@
-"""Writes and checks llguidance's dialect of Lark."""
+"""Writes and measures llguidance's dialect of Lark."""
 
 import json
 import re
 
-from logitd._steering.grammar import schema
-from logitd._steering.grammar.errors import GrammarError
+from logitd._steering.grammar.errors import GrammarError, TooLargeError
 
 # Each can add a level to llguidance's recursion, at a few kilobytes of stack.
 MAX_RULES_AND_GROUPS = 20_000
+# llguidance reads forced text to its end in one call, however long it is.
+MAX_LEAST_LENGTH = 1_000_000
 
 # Strings, patterns and comments are matched so that nothing is looked for inside them.
-_TOKEN = re.compile(
+TOKEN = re.compile(
     r'"(?:[^"\\\n]|\\.)*+"?|(?://|#).*|/(?:[^/\\]|\\.)*+/?|<[^<>\s]++>'
     r"|(?P<json>%json\s*)|\b(?P<option>temperature|max_tokens|stop)\s*=|(?P<level>[:(\[])"
 )
-_INSTEAD = {
-    "temperature": "the request's `temperature`",
-    "max_tokens": "a bounded repetition such as {0,100}",
-    "stop": "`suffix=` or `lazy`",
-}
+_REPEATED = re.compile(
+    r"\{(?P<least>[0-9]+)[0-9,]*\}|[()]|\\[xuU]\{\w*\}|\\.|\[(?:\\.|[^]\\])*+\]?|[^][(){\\?*+]+",
+    re.DOTALL,
+)
+_TERMINAL = re.compile(r"^[ \t]*_?[A-Z].*(?:\n\s*\|.*)*", re.MULTILINE)
+_SYMBOL = re.compile(r"\{[ 0-9,]+\}|\w+|[|?*+]")
+_ITEMS_OF_A_COUNTED_REPETITION = 64
 
 
 def string(text: str) -> str:
@@ -30,11 +33,32 @@ def character(code: int) -> str:
     return chr(code) if code < 128 and chr(code).isalnum() else f"\\x{{{code:x}}}"
 
 
+def check_length(characters: int) -> None:
+    if characters > MAX_LEAST_LENGTH:
+        raise TooLargeError(f"part of it needs more than {MAX_LEAST_LENGTH:,} characters.")
+
+
+def check_repetitions(regex: str) -> None:
+    """Counts multiply where they are nested, as in `(a{1000}){1000}`."""
+    largest, last = [1], 1
+    for part in _REPEATED.finditer(regex):
+        if part[0] == "(":
+            largest.append(1)
+            continue
+        if part["least"]:
+            last *= int(part["least"][:20])
+            check_length(last)
+        else:
+            last = largest.pop() if part[0] == ")" and len(largest) > 1 else 1
+        largest[-1] = max(largest[-1], last)
+
+
 def pattern(regex: str) -> str:
     from llguidance import regex_to_lark
 
     if (len(regex) - len(regex.rstrip("\\"))) % 2:
         raise GrammarError("the pattern ends in a backslash that escapes nothing.")
+    check_repetitions(regex)
     # \d and \w are ASCII, as in JSON Schema: nobody who writes \d wants Thai digits.
     return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
 
@@ -43,23 +67,8 @@ def too_many_rules() -> GrammarError:
     return GrammarError(f"it has more than {MAX_RULES_AND_GROUPS:,} rules and groups.")
 
 
-def checked(source: str) -> str:
-    """A user's grammar, with its inline schemas as strict as any other."""
-    parts, copied, at, levels = [], 0, 0, 0
-    while token := _TOKEN.search(source, at):
-        at = token.end()
-        levels += bool(token["level"])
-        if levels > MAX_RULES_AND_GROUPS:
-            raise too_many_rules()
-        if option := token["option"]:
-            raise GrammarError(f"the option `{option}=` is not supported. Use {_INSTEAD[option]}.")
-        if token["json"]:
-            try:
-                inline, end = json.JSONDecoder().raw_decode(source, at)
-            except ValueError as error:
-                raise GrammarError(f"`%json` is not followed by JSON ({error}).") from None
-            # The same number of lines, so that errors point at the right one.
-            lines = "\n" * source.count("\n", at, end)
-            parts += [source[copied:at], lines, schema.serialise(inline)]
-            copied = at = end
-    return "".join(parts) + source[copied:]
+def items(source: str) -> int:
+    """About the most parser items that one reading of a text can need at one place."""
+    rules = _TERMINAL.sub("", TOKEN.sub(lambda token: token["level"] or " x ", source))
+    symbols = _SYMBOL.findall(rules)
+    return sum(_ITEMS_OF_A_COUNTED_REPETITION if s[0] == "{" else 2 for s in symbols)

@@ -1,9 +1,8 @@
 """The constraint that follows one branch through a grammar."""
 
 import copy
-import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +18,26 @@ if TYPE_CHECKING:
 
 # llguidance reads a forced run to its end in one call, which holds up every other request.
 MAX_FORCED_TOKENS = 8192
-# Its own limits miss the cubic cost of an ambiguous grammar, so processor time is counted too.
-# An ordinary grammar takes under a millisecond a token.
-SECONDS_A_TOKEN = 0.05
-SPARE_SECONDS = 1.0
 
 _FORCES_TOO_MUCH = f"it forces more than {MAX_FORCED_TOKENS:,} tokens in a row."
+_TOO_MANY_ITEMS = ("Too many items", "Current row has")
 
 T = TypeVar("T")
+
+
+class Origin(NamedTuple):
+    """What the states of one compiled grammar share."""
+
+    vocabulary: Vocabulary
+    param: str
+    length: int
+    """Of its text."""
+    forget: Callable[[], None]
+    """Keeps later requests from being given this grammar."""
+
+
+class TooManyItemsError(RequestError):
+    """The parser has met one of the limits that it was built with."""
 
 
 class GrammarConstraint:
@@ -37,17 +48,16 @@ class GrammarConstraint:
     not take back.
     """
 
-    size = 256 << 10
-
-    def __init__(self, matcher: "LLMatcher", vocabulary: Vocabulary, param: str) -> None:
-        self.param = param
+    def __init__(self, matcher: "LLMatcher", origin: Origin) -> None:
+        # A copy shares the rules and the lexer, but has the grammar's text and two masks.
+        self.size = origin.length + origin.vocabulary.size // 4
+        self._origin = origin
         self._matcher = matcher
-        self._vocabulary = vocabulary
+        self._vocabulary = origin.vocabulary
         self._length = 0
         self._ends_at: tuple[int, ...] = ()
         self._forced: list[int] | None = None
         self._mask: NDArray[np.int32] | None = None
-        self._overtime = 0.0
 
     @property
     def complete(self) -> bool:
@@ -90,7 +100,6 @@ class GrammarConstraint:
         if token in self._vocabulary.ends:
             self._ends_at += (self._length,)
         else:
-            self._overtime = max(0.0, self._overtime - SECONDS_A_TOKEN)
             self._call(self._matcher.consume_token, token)
             forced = self._forced
             self._forced = (forced[1:] or None) if forced and forced[0] == token else None
@@ -130,24 +139,22 @@ class GrammarConstraint:
         return self._mask
 
     def _call(self, method: Callable[..., T], *args: object) -> T:
-        started = time.thread_time()
         result = method(*args)
-        self._overtime += time.thread_time() - started
         if error := self._error():
+            if any(sign in error for sign in _TOO_MANY_ITEMS):
+                raise self._failure("it has too many ways to go on.", TooManyItemsError)
+            if "lexer error" in error:  # All copies share the lexer, and it never recovers.
+                self._origin.forget()
             raise self._failure(explain(error))
-        if self._overtime > SPARE_SECONDS:
-            raise self._failure(
-                f"it takes over {SECONDS_A_TOKEN * 1000:.0f} ms a token. The usual cause is a "
-                "grammar that can parse one text in very many ways."
-            )
         return result
 
     def _error(self) -> str:
         return self._matcher.get_error()
 
-    def _failure(self, reason: str) -> RequestError:
+    def _failure(self, reason: str, kind: type[RequestError] = RequestError) -> RequestError:
         when = f" after {self._length:,} tokens" if self._length else ""
-        return RequestError(f"`{self.param}` cannot be enforced{when}: {reason}", self.param)
+        param = self._origin.param
+        return kind(f"`{param}` cannot be enforced{when}: {reason}", param)
 
 
 class ScoutedConstraint(GrammarConstraint):
@@ -157,10 +164,9 @@ class ScoutedConstraint(GrammarConstraint):
     forcing off, first walks each run by its masks to see that it ends.
     """
 
-    def __init__(
-        self, matcher: "LLMatcher", scout: "LLMatcher", vocabulary: Vocabulary, param: str
-    ) -> None:
-        super().__init__(matcher, vocabulary, param)
+    def __init__(self, matcher: "LLMatcher", scout: "LLMatcher", origin: Origin) -> None:
+        super().__init__(matcher, origin)
+        self.size *= 2
         self._scout = scout
 
     def apply(self, logprobs: Floats) -> None:

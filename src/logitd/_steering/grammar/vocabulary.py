@@ -1,6 +1,7 @@
 """A tokenizer as llguidance needs it."""
 
 import re
+from functools import cached_property
 
 from logitd._text.tokenizer import Tokenizer
 
@@ -48,6 +49,15 @@ class Vocabulary:
         # Where a byte has no token any other will do, as the matcher then refuses it.
         stand_in = next(iter(self._byte_tokens.values()), 0)
         return [self._byte_tokens.get(byte, stand_in) for byte in text.encode()]
+
+    def token_named(self, text: str) -> int | None:
+        return self._tokenizer.single_token(text)
+
+    @cached_property
+    def never_inside(self) -> frozenset[int]:
+        """The tokens that cannot be part of a text."""
+        textless = (token for token, data in enumerate(self.tokens) if not data)
+        return self.ends.union([self.eos_token_id], textless)
 
     def split(self, text: str) -> list[str | int]:
         """The text in runs of characters, with the id of each special token that it names."""

@@ -4,8 +4,8 @@ Its lexer is many times faster than its parser, but greedy: it never ends a lexe
 lexeme can take the next byte. So `("a" | "ab") "bc"` as two lexemes loses "abc". Lexemes of one
 character lose nothing, but leave the parser to try the whole vocabulary inside every string.
 
-Here each part without recursion starts as one lexeme. An automaton that matches at least the
-grammar's language then shows where one reading ends a lexeme and another goes on with the same
+Here each part without recursion or tokens starts as one lexeme. An automaton that matches at least
+the grammar's language then shows where one reading ends a lexeme and another goes on with the same
 character. The lexemes that go on are split into their parts, until that happens nowhere.
 """
 
@@ -17,6 +17,7 @@ from logitd._steering.grammar.gbnf.nodes import (
     Choice,
     Node,
     Repeat,
+    Token,
     grounded,
     reachable,
 )
@@ -24,6 +25,7 @@ from logitd._steering.grammar.gbnf.nodes import (
 _BUDGET = 500_000
 # The lexer decides at a character's first byte, so all beyond ASCII count as one letter.
 _NOT_ASCII = 128
+_WHOLE_TOKEN = 129
 
 
 class _OverBudgetError(Exception):
@@ -65,7 +67,7 @@ class _Automaton:
         if lexeme is None and node in self._shared:
             return self._shared[node]
         first, last = self._state(), self._state()
-        if lexeme is None and node in self._lexemes:
+        if lexeme is None and (node in self._lexemes or isinstance(node, Token)):
             lexeme = node
             self._lexeme_ends.add(last)
         elif lexeme is None:
@@ -74,6 +76,8 @@ class _Automaton:
         parts = [self._build(child, lexeme) for child in node.children]
         if isinstance(node, Characters):
             self._reads[first] = _letters(node), last, lexeme or node
+        elif isinstance(node, Token):  # No lexeme can go on into it, or past it.
+            self._reads[first] = 1 << _WHOLE_TOKEN, last, node
         elif isinstance(node, Choice | Repeat):
             for start, end in parts:
                 self._edges[first].append(start)
@@ -106,7 +110,7 @@ class _Automaton:
         for state in readers:
             letters, target, _ = self._reads[state]
             by_letters[letters].append(target)
-        classes = [(2 << _NOT_ASCII) - 1]
+        classes = [(2 << _WHOLE_TOKEN) - 1]
         for letters in by_letters:
             classes = [part for c in classes for part in (c & letters, c & ~letters) if part]
         self._spend(len(classes) * len(by_letters))
@@ -139,7 +143,7 @@ class _Automaton:
 
 def choose_lexemes(root: Node) -> set[Node]:
     """The nodes that are each one lexeme, where they are not already part of one."""
-    lexemes = grounded(root, lambda node: len(node.children))
+    lexemes = set(grounded(root, lambda node: len(node.children) + isinstance(node, Token)))
     if root in lexemes:
         return lexemes
     budget = _BUDGET

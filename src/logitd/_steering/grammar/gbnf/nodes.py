@@ -35,6 +35,14 @@ class Characters(Node):
     ranges: list[tuple[int, int]]
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
+class Token(Node):
+    """One whole token: this one, or if `negated`, any other."""
+
+    id: int
+    negated: bool
+
+
 def reachable(root: Node) -> list[Node]:
     nodes, seen = [root], {root}
     for node in nodes:
@@ -45,8 +53,8 @@ def reachable(root: Node) -> list[Node]:
     return nodes
 
 
-def grounded(root: Node, needed: Callable[[Node], int]) -> set[Node]:
-    """The least set that holds each node with at least `needed(node)` children in it."""
+def grounded(root: Node, needed: Callable[[Node], int]) -> list[Node]:
+    """The least set that holds each node with `needed(node)` children in it, children first."""
     nodes = reachable(root)
     parents = defaultdict(list)
     for node in nodes:
@@ -59,4 +67,4 @@ def grounded(root: Node, needed: Callable[[Node], int]) -> set[Node]:
             missing[parent] -= 1
             if missing[parent] == 0:
                 found.append(parent)
-    return set(found)
+    return found

@@ -3,13 +3,23 @@
 import re
 
 from logitd._steering.grammar.errors import GrammarError
-from logitd._steering.grammar.gbnf.nodes import Characters, Choice, Node, Repeat, Rule, Sequence
+from logitd._steering.grammar.gbnf.nodes import (
+    Characters,
+    Choice,
+    Node,
+    Repeat,
+    Rule,
+    Sequence,
+    Token,
+)
+from logitd._steering.grammar.vocabulary import Vocabulary
 
 _SPACE = re.compile(r"(?:\s++|#[^\r\n]*+)*+")
 _NAME = re.compile(r"[A-Za-z0-9_-]++")
 _DEFINITION = re.compile(rf"({_NAME.pattern})\s*+::=")
 _REPETITION = re.compile(r"[*+?]|\{\s*+([0-9]{0,9})\s*+(,\s*+([0-9]{0,9})\s*+)?\}")
 _ESCAPE = re.compile(r"\\(?:x([0-9A-Fa-f]{2})|u([0-9A-Fa-f]{4})|U([0-9A-Fa-f]{8})|([tnr]|\W))")
+_TOKEN = re.compile(r"(!?)(<\[([0-9]{1,10})\]>|<(?!\[)[^>]*+>)")
 _NAMED_ESCAPES = {"t": "\t", "n": "\n", "r": "\r"}
 _SHORTHANDS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _LAST_CHARACTER = 0x10FFFF
@@ -38,8 +48,9 @@ def _all_but(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
 class _Parser:
     """A rule runs to the next `name ::=`, so it may be broken over lines anywhere."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
         self._text = text
+        self._vocabulary = vocabulary
         self._at = 0
         self._rules: dict[str, Rule] = {}
         self._first_use: dict[str, int] = {}
@@ -115,8 +126,23 @@ class _Parser:
             self._at = name.end()
             return rule
         if self._peek() in "<!":
-            raise self._error("tokens such as <think> can be named only in a Lark grammar")
+            return self._token()
         raise self._error(f"unexpected {self._peek()!r}")
+
+    def _token(self) -> Node:
+        term, vocabulary = _TOKEN.match(self._text, self._at), self._vocabulary
+        if not term:
+            raise self._error("expected a token such as <think>, <[504]> or !<[504]>")
+        negated, name = bool(term[1]), term[2][:100]
+        token = int(term[3]) if term[3] else vocabulary.token_named(term[2])
+        if token is None or token >= vocabulary.size:
+            raise self._error(f"{name} is not one token of this model")
+        if not negated and token in vocabulary.ends:
+            raise self._error(f"{name} is an end-of-sequence token. Leave it out: it is implied")
+        if not negated and not vocabulary.tokens[token]:
+            raise self._error(f"{name} has no text, so it is never drawn")
+        self._at = term.end()
+        return Token(id=token, negated=negated)
 
     def _repeated(self, item: Node) -> Node:
         match = _REPETITION.match(self._text, self._at)
@@ -170,5 +196,5 @@ class _Parser:
         return code
 
 
-def parse(text: str) -> Rule:
-    return _Parser(text).parse()
+def parse(text: str, vocabulary: Vocabulary) -> Rule:
+    return _Parser(text, vocabulary).parse()

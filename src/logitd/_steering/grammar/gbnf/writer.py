@@ -2,9 +2,18 @@
 
 from logitd._steering.grammar import lark
 from logitd._steering.grammar.gbnf.lexemes import choose_lexemes
-from logitd._steering.grammar.gbnf.nodes import Characters, Choice, Node, Repeat, Sequence
+from logitd._steering.grammar.gbnf.nodes import (
+    Characters,
+    Choice,
+    Node,
+    Repeat,
+    Sequence,
+    Token,
+    reachable,
+)
 from logitd._steering.grammar.gbnf.parser import parse
 from logitd._steering.grammar.gbnf.simplify import drop_dead_ends, recursion_to_loops
+from logitd._steering.grammar.vocabulary import Vocabulary
 
 
 def _pattern(node: Characters) -> str:
@@ -17,7 +26,9 @@ def _pattern(node: Characters) -> str:
 class _Writer:
     """All but plain text gets a definition of its own, as Lark limits how deep groups nest."""
 
-    def __init__(self, lexemes: set[Node]) -> None:
+    def __init__(self, lexemes: set[Node], named: set[int], vocabulary: Vocabulary) -> None:
+        self._named = named
+        self._vocabulary = vocabulary
         self._lexemes = lexemes
         self._names: dict[tuple[Node, bool], str] = {}
         self._pending: list[tuple[Node, bool]] = []
@@ -25,6 +36,9 @@ class _Writer:
     def write(self, root: Node) -> str:
         lines = [f"start: {self._refer(root, False)}"]
         lines += (f"{self._names[key]}: {self._body(*key)}" for key in self._pending)
+        if self._named:
+            excluded = sorted(self._named | self._vocabulary.never_inside)
+            lines.append(f"unnamed: <[^{','.join(map(str, excluded))}]>")
         return "\n".join(lines)
 
     def _refer(self, node: Node, in_lexeme: bool) -> str:
@@ -42,6 +56,8 @@ class _Writer:
         return self._names[node, terminal]
 
     def _body(self, node: Node, terminal: bool) -> str:
+        if isinstance(node, Token):
+            return self._others(node.id) if node.negated else f"<[{node.id}]>"
         if isinstance(node, Repeat):
             most = "" if node.most is None else node.most
             return f"{self._refer(node.children[0], terminal)}{{{node.least},{most}}}"
@@ -49,9 +65,18 @@ class _Writer:
             return " | ".join(self._refer(child, terminal) for child in node.children)
         return " ".join(self._refer(child, terminal) for child in node.children) or '""'
 
+    def _others(self, token: int) -> str:
+        """llguidance follows only one of the sets that hold a token, so these never overlap."""
+        singles = sorted(self._named - self._vocabulary.never_inside - {token})
+        return " | ".join(["unnamed", *(f"<[{other}]>" for other in singles)])
 
-def to_lark(text: str) -> str:
-    root = parse(text)
+
+def to_lark(text: str, vocabulary: Vocabulary) -> str:
+    root = parse(text, vocabulary)
     recursion_to_loops(root)
     drop_dead_ends(root)
-    return _Writer(choose_lexemes(root)).write(root)
+    tokens = [node for node in reachable(root) if isinstance(node, Token)]
+    named = {token.id for token in tokens}
+    if len(named) * sum(token.negated for token in tokens) > lark.MAX_RULES_AND_GROUPS:
+        raise lark.too_many_rules()
+    return _Writer(choose_lexemes(root), named, vocabulary).write(root)
