@@ -66,7 +66,7 @@ def test_without_ray_the_message_has_the_install_command(cli, monkeypatch):
 
 
 def test_a_resumed_run_that_loses_a_worker_gives_the_same_bytes(cli):
-    replay = ["replay", write("in", mixed_lines(1000)), "--no-timings", "-o", "out"]
+    replay = ["replay", write("in", mixed_lines(2000)), "--no-timings", "-o", "out"]
     cli(*replay)
     alone = Path("out").read_bytes()
     cut = len(alone) // 50

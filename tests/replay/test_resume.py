@@ -2,12 +2,15 @@ import json
 import random
 import resource
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import logitd._service.local
 from logitd._replay import resume
+from logitd._replay.pipeline import IN_FLIGHT
 from logitd._service.local import LocalService
 from tests.replay.support import (
     cycling_lines,
@@ -57,17 +60,34 @@ def submitted(monkeypatch):
     return bodies
 
 
+KILLED_AT_490 = """
+import itertools, os, signal
+from logitd._cli.main import main
+from logitd._replay.pipeline import IN_FLIGHT
+from logitd._service.local import LocalService
+
+def submit(*arguments, real=LocalService.submit, numbers=itertools.count()):
+    if next(numbers) == 490:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return real(*arguments)
+
+LocalService.submit = submit
+main()
+"""
+
+
 def test_a_killed_run_keeps_the_results_that_came_before_their_turn(cli, submitted):
-    write("in", cycling_lines(1400))
+    write("in", cycling_lines(700))
     cli(*REPLAY, "whole")
-    with started(*REPLAY, "out", "--max-queue-depth", 8) as process:
-        wait_for_size("out.resume", Path("whole").stat().st_size * 0.4, process)
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_490, *REPLAY, "out"])
+    assert killed.returncode == -signal.SIGKILL
     written, early = results_in("out")
-    assert len(written) < 10 < 400 < len(early)
+    assert len(written) < 7
+    assert len(written | early) >= 490 - IN_FLIGHT
     submitted.clear()
     finished = cli(*REPLAY, "out", "--resume")
     assert Path("out").read_bytes() == Path("whole").read_bytes()
-    assert len(submitted) == 1400 - len(written | early)
+    assert len(submitted) == 700 - len(written | early)
     assert f"({len(written | early):,} kept from before)" in finished.err
     assert Path("out.resume").read_bytes() == Path("whole.resume").read_bytes()
     assert len(Path("out.resume").read_bytes().splitlines()) == 1

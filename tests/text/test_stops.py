@@ -63,6 +63,13 @@ def test_a_filter_file_is_read_as_people_save_it(tmp_path, encoding, newline):
     assert cuts == [3, 1, 3]
 
 
+def test_a_no_break_space_in_a_filter_file_also_stands_for_a_space(tmp_path):
+    path = tmp_path / "filter.txt"
+    path.write_bytes("bad\xa0word".encode("utf-16-le"))
+    start = Stops([], ContentFilter.load(path)).start()
+    assert [start.feed(f"a bad{space}word".encode()).cut for space in " \xa0"] == [2, 2]
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [(None, "Cannot read"), (b"ok\ncaf\xe9", "Line 2 .* not UTF-8"), (b"ok\0", "NUL bytes")],

@@ -7,12 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from importlib import resources
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 from logitd._arrays import Ids
 from logitd._engine.job import Scores
-from logitd._protocol.errors import LoadError
 from logitd._service.perplexity import Tally
 
 ALTERNATIVES = 5
@@ -48,21 +46,6 @@ class ScoredDocument(NamedTuple):
     """A row for each of `ids`."""
     spellings: Mapping[int, bytes]
     """The bytes of every id in `ids` and `scores.top_ids`."""
-
-
-def write_report(
-    path: Path,
-    model: str,
-    total: Tally,
-    documents: Sequence[ScoredDocument],
-    failed: Sequence[tuple[str, str]] = (),
-    warnings: Sequence[str] = (),
-) -> None:
-    try:
-        with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            file.writelines(page(model, total, documents, failed, warnings))
-    except OSError as error:
-        raise LoadError(f"Cannot write the report to {path}: {error.strerror}.") from None
 
 
 def page(

@@ -57,6 +57,8 @@ class RequestFile:
 
 
 def _moment(line: Line) -> float:
+    if b'"t"' not in line.data and b"\\u0074" not in line.data:
+        return 0  # This saves most files one parse of every line.
     try:
         moment = line.parse().get("t")
     except RequestError:

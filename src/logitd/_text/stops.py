@@ -74,7 +74,8 @@ class ContentFilter:
         phrases = [line.lstrip("\ufeff").strip() for line in read_text(Path(path)).split("\n")]
         if not any(phrases):
             logging.getLogger("logitd").warning("The content filter %s lists no phrases.", path)
-        return cls(phrases)
+        # A list that was copied from a page may have no-break spaces.
+        return cls([*phrases, *(phrase.replace("\xa0", " ") for phrase in phrases)])
 
     def scan(self, data: bytes) -> _Scan:
         text, whole = codecs.utf_8_decode(data, "surrogateescape", False)
