@@ -62,7 +62,9 @@ class Function(Body):
     name: str = Field(min_length=1, max_length=256)
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool | None = Field(None, description="Arguments always obey the schema.")
+    strict: bool | None = Field(
+        None, description="Refuse a schema that cannot be wholly enforced, and keep its order."
+    )
 
 
 class Tool(Body):

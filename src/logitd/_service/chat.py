@@ -14,7 +14,7 @@ from logitd._service.base import Json
 from logitd._service.choices import FINISH_REASONS, Style, Writer
 from logitd._service.model import Model
 from logitd._service.plan import Plan
-from logitd._service.tools import reply_grammar
+from logitd._service.tools import reply_grammar, with_tool_choice
 from logitd._text.forms import THINK_OPEN, Thinking
 from logitd._text.reply import Piece, ReplySplitter
 
@@ -31,8 +31,7 @@ class ChatStyle(Style):
     def __init__(self, model: Model, request: ChatRequest, account: Account) -> None:
         with account.borrowing(account.held):  # The template copies the messages' text.
             text, form = model.render(request)
-        if request.tool_mode == "none":
-            form = form._replace(calls=None)
+        form = with_tool_choice(form, request)
         if request.language and form.thinking is Thinking.UNEXPECTED:
             # All of the text is in the grammar's language, even if it looks like reasoning.
             form = form._replace(thinking=Thinking.OVER)
