@@ -36,6 +36,7 @@ class Panel:
         self.gaps = self.root.locator(".gaps")
         self.alternatives = self.root.locator(".inspector button.name")
         self.summary = self.root.locator(".summary")
+        expect(self.root).to_be_visible()
         self.wait()
 
     def wait(self):

@@ -193,6 +193,17 @@ def test_the_page_follows_the_server_to_another_model(page, url, model, api):
     expect(sampling.outdated).to_be_empty()
 
 
+@pytest.mark.usefixtures("own_load")
+def test_coming_back_to_the_tab_notices_another_model(page, url, model, api):
+    with page.expect_response("**/v1/models"):
+        panel = Panel(page, url, "sampling")
+    fingerprint = api("/v1/completions", prompt="a", max_tokens=0)["system_fingerprint"]
+    Network(page).change("v1/models", {str(model): "other", fingerprint: "fp_other"}, lasts=True)
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(page.locator("#model")).to_have_text("other")
+    expect(panel.outdated).to_contain_text("model has changed")
+
+
 def test_warnings_are_shown_as_text_in_every_view(page, url):
     def field(message):
         return f'"warnings":{json.dumps([{"code": "odd", "message": message}])},"choices"'

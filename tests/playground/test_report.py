@@ -8,6 +8,8 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
+from logitd._replay.report import page as report_page
+from logitd._service.perplexity import Tally
 from tests.playground.support import (
     MARKUP,
     Panel,
@@ -138,3 +140,13 @@ def test_on_a_phone_tokens_stay_whole(page, report):
     })""")
     assert {count for length, count in lines if length <= 12} == {1}
     assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_failures_and_warnings_are_named_as_text(page, tmp_path):
+    file = tmp_path / "report.html"
+    parts = report_page("model", Tally(), [], [(FILE, MARKUP)], [f"Odd: {MARKUP}"])
+    file.write_text("".join(parts), encoding="utf-8")
+    page.goto(file.as_uri())
+    expect(page.locator(".error li")).to_have_text(f"{FILE}: {MARKUP}")
+    expect(page.locator(".warning")).to_have_text(f"Odd: {MARKUP}")
+    assert_no_markup_got_in(page)

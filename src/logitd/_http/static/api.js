@@ -9,6 +9,7 @@ export const LOGLIKELIHOOD = "v1/loglikelihood";
 
 /** The model behind the latest reply. The window hears `modelchange` when it is another. */
 export const served = { name: null, fingerprint: null };
+let listedFingerprint = null;
 
 /** Something to tell the user. `param` names the field at fault, and `status` is the HTTP one. */
 export class Failure extends Error {
@@ -85,7 +86,10 @@ export async function* stream({ route, body }, signal) {
 
 export async function describeModel(signal, { asksForKey = true } = {}) {
   const [model] = (await send({ route: "v1/models", asksForKey }, signal)).data;
-  noteModel(model.id, model.system_fingerprint);
+  // A remote engine's replies need not have the listed fingerprint, so only a change in it counts.
+  const hasChanged = (listedFingerprint ?? model.system_fingerprint) !== model.system_fingerprint;
+  if (served.name === null || hasChanged) noteModel(model.id, model.system_fingerprint);
+  listedFingerprint = model.system_fingerprint;
   return model;
 }
 

@@ -28,7 +28,7 @@ export function say(node, ...parts) {
 export function arrange(parent, children) {
   for (const old of [...parent.children]) if (!children.includes(old)) old.remove();
   for (const [index, child] of children.entries()) {
-    if (parent.children[index] !== child)
-      parent.insertBefore(child, parent.children[index] ?? null);
+    const there = parent.children[index] ?? null;
+    if (there !== child) parent.insertBefore(child, there);
   }
 }

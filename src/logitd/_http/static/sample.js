@@ -101,8 +101,9 @@ function processedColumn(token, logprobOf) {
   const applied = Object.keys(settings);
   const heading = applied.length ? `After ${listed(applied)}` : "As drawn from";
   if (!processed) return token.source.isExplaining && shareColumn(heading, () => PENDING, PENDING);
-  if (isWhole(processed))
+  if (isWhole(processed)) {
     return shareColumn(heading, (name) => processed.top.get(name) ?? "cut", "cut");
+  }
   // Below the listed tokens, a figure can be worked out only if nothing was cut.
   const { temperature = 1, ...cuts } = settings;
   const leader = likeliest(token);
@@ -124,8 +125,8 @@ function drawsAt(reply, token, index) {
     return new Map(choices.map((choice) => [tokensOf(choice)[0]?.name, choice.count]));
   });
   panel.form.fields.n.ariaInvalid = error?.param === "n" ? "true" : null;
-  if (n === undefined || error)
-    return { gap: gap("No draws were counted.", error, () => counts.forget()) };
+  if (error) return { gap: gap("No draws were counted.", error, () => counts.forget()) };
+  if (n === undefined) return {};
   const left = (names) => names.reduce((rest, name) => rest - (times.get(name) ?? 0), n);
   const column = {
     heading: `In ${counted(n, "draw")}`,
@@ -139,8 +140,8 @@ function drawsAt(reply, token, index) {
 function story(token) {
   const processed = processedOf(token);
   if (token.isPicked) return "You picked it.";
-  if (!processed)
-    return token.source.ending ? "" : "The settings’ effect comes when the reply ends.";
+  if (!token.source.ending) return "The settings’ effect comes when the reply ends.";
+  if (!processed) return "";
   const applied = Object.entries(shaping(token)).map((setting) => setting.join(" "));
   const luck = likeliest(token) === token.name ? "The draw" : "By chance, the draw";
   if (!applied.length) return `No setting changed that. ${luck} fell on it.`;

@@ -113,7 +113,8 @@ function drawProgram(program) {
 
 function describe(reply, token, index) {
   const processed = processedOf(token);
-  const heading = `After ${NOUNS[reply.values.kind]}${reply.temperature === 1 ? "" : " and temperature"}`;
+  const noun = NOUNS[reply.values.kind];
+  const heading = reply.temperature === 1 ? `After ${noun}` : `After ${noun} and temperature`;
   const about = {
     why: standing(token),
     gaps: [reply.gapAt(token)],
@@ -143,7 +144,8 @@ function account(reply, token, index) {
     case "respelled":
       return [
         ...wanted,
-        `, which fits ${noun} too. But where only one text can follow, it is split as the tokenizer splits it.`,
+        `, which fits ${noun} too. `,
+        "But where only one text can follow, it is split as the tokenizer splits it.",
       ];
     case "diverted":
       return [
@@ -153,7 +155,8 @@ function account(reply, token, index) {
       ];
     case "edited":
       return [
-        `The program kept the first choice and changed the odds of others. This token had ${chance} in the draw.`,
+        "The program kept the first choice and changed the odds of others. ",
+        `This token had ${chance} in the draw.`,
       ];
     default:
       return [`The first choice was not overruled. This token had ${chance} in the draw.`];
@@ -163,5 +166,8 @@ function account(reply, token, index) {
 function hint({ departure }) {
   const keys = "The arrow keys move through the reply. ␣ is a space.";
   if (!departure) return keys;
-  return `A reply does not record the tokens that a program backs out of, so only the first such place is sure to be marked. ${keys}`;
+  return (
+    "A reply does not record the tokens that a program backs out of, " +
+    `so only the first such place is sure to be marked. ${keys}`
+  );
 }

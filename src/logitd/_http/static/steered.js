@@ -30,10 +30,11 @@ export class SteeredReply extends Reply {
   }
 
   /**
-   * | overruled | another token was likeliest after steering |
-   * | respelled | the same, but the first choice spells the text that followed |
-   * | diverted  | the first choice stood, and yet the program changed the draw |
-   * | edited    | the program changed other tokens' odds |
+   * Null, or one of:
+   * - overruled: another token was likeliest after steering;
+   * - respelled: the same, but the first choice spells the text that followed;
+   * - diverted: the first choice stood, and yet the program changed the draw;
+   * - edited: the program changed the odds of other tokens.
    */
   verdictAt(index) {
     const token = this.tokens[index];
