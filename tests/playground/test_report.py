@@ -29,10 +29,13 @@ def report(browser, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     (folder / "first.jsonl").write_text(json.dumps({"id": MARKUP, "text": TEXT}))
     (folder / FILE).write_text("The sea is calm")
-    command = [sys.executable, "-m", "logitd", "perplexity", "first.jsonl", FILE, "--json"]
+    (folder / "broken.jsonl").write_text(json.dumps({"text": 7}))
+    files = ["first.jsonl", FILE, "broken.jsonl"]
+    command = [sys.executable, "-m", "logitd", "perplexity", *files, "--json"]
     flags = ["--html", "out.html", "--model", model, "--threads", "1", "--cache-memory", "64MB"]
-    printed = subprocess.check_output([*command, *flags], cwd=folder)
-    return (folder / "out.html").as_uri(), json.loads(printed)
+    done = subprocess.run([*command, *flags], cwd=folder, stdout=subprocess.PIPE)
+    assert done.returncode == 1
+    return (folder / "out.html").as_uri(), json.loads(done.stdout)
 
 
 def test_it_is_one_file_that_keeps_text_as_text(page, report, requested):
@@ -48,7 +51,7 @@ def test_it_is_one_file_that_keeps_text_as_text(page, report, requested):
 def test_it_has_the_figures_of_the_run(page, report):
     address, figures = report
     page.goto(address)
-    tallies = [figures, *figures["documents"]]
+    tallies = [figures, *figures["documents"][:2]]
     for listing, tally in zip(page.locator("dl").all(), tallies, strict=True):
         assert listing.locator("dd").all_text_contents()[:3] == [
             str(tally["tokens"]),
@@ -140,6 +143,13 @@ def test_on_a_phone_tokens_stay_whole(page, report):
     })""")
     assert {count for length, count in lines if length <= 12} == {1}
     assert page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def test_a_document_that_failed_is_named(page, report):
+    address, figures = report
+    page.goto(address)
+    error = figures["documents"][2]["error"]
+    expect(page.locator(".error li")).to_have_text(f"broken.jsonl:1: {error}")
 
 
 def test_failures_and_warnings_are_named_as_text(page, tmp_path):

@@ -52,8 +52,8 @@ def page(
     model: str,
     total: Tally,
     documents: Sequence[ScoredDocument],
-    failed: Sequence[tuple[str, str]] = (),
-    warnings: Sequence[str] = (),
+    failed: Sequence[tuple[str, str]],
+    warnings: Sequence[str],
 ) -> Iterator[str]:
     """`documents` leaves out the empty ones, and those `failed`, each a name and its error."""
     package = resources.files("logitd")
