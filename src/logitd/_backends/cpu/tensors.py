@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,22 +26,70 @@ STORAGE: dict[str, np.dtype[Any]] = {
 _CHUNK_ELEMENTS = 1 << 22
 
 
-@dataclass(frozen=True)
+def block_size(format: str) -> tuple[int, int]:
+    """The weights and the bytes in one block of a format. A float is a block of one."""
+    if format in STORAGE:
+        return 1, STORAGE[format].itemsize
+    import gguf
+
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+
+
+@cache
+def can_widen(format: str) -> bool:
+    if format in STORAGE:
+        return True
+    try:
+        _dequantize(np.zeros(block_size(format)[1], np.uint8), format)
+    except (KeyError, NotImplementedError):
+        return False
+    return True
+
+
+def _dequantize(blocks: NDArray[np.uint8], format: str) -> Floats:
+    import gguf
+
+    with np.errstate(all="ignore"):  # a file's scales need not be finite
+        return gguf.dequantize(np.ascontiguousarray(blocks), gguf.GGMLQuantizationType[format])
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
-    """A strided view of a file. Only `raw` and `floats` read anything."""
+    """A strided view of a file. Only `raw` and `floats` read anything.
+
+    In a block format the last axis is whole blocks, and cannot be sliced or transposed.
+    """
 
     name: str
     path: Path
     format: str
+    """One of `STORAGE`, or ggml's name for a block format."""
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes, as is the offset."""
+    """In bytes, as is the offset. In a block format, the last is from block to block."""
+    order: NDArray[np.intp] | None = None
+    """Which of the stored rows each row is, if they are not in order."""
+
+    @classmethod
+    def contiguous(
+        cls, name: str, path: Path, format: str, offset: int, shape: tuple[int, ...]
+    ) -> Self:
+        weights, size = block_size(format)
+        blocks = (*shape[:-1], shape[-1] // weights) if shape else ()
+        strides = tuple(size * math.prod(blocks[i + 1 :]) for i in range(len(shape)))
+        return cls(name, path, format, offset, shape, strides)
 
     def transpose(self) -> Self:
+        if self.format not in STORAGE or self.order is not None:
+            raise ValueError(f"{self.name} cannot be transposed")
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
 
-    def __getitem__(self, rows: slice) -> Self:
+    def __getitem__(self, rows: slice | NDArray[np.intp]) -> Self:
+        """Some of the first axis: a slice, or indices in any order."""
+        if self.order is not None or not isinstance(rows, slice):
+            order = (np.arange(self.shape[0]) if self.order is None else self.order)[rows]
+            return replace(self, shape=(len(order), *self.shape[1:]), order=order)
         kept, stride = range(self.shape[0])[rows], self.strides[0]
         return replace(
             self,
@@ -50,17 +99,28 @@ class Tensor:
         )
 
     def unstack(self) -> Iterator[Self]:
-        for index in range(self.shape[0]):
+        shape, strides = self.shape[1:], self.strides[1:]
+        for index in range(self.shape[0]) if self.order is None else self.order.tolist():
             offset = self.offset + index * self.strides[0]
-            yield replace(self, offset=offset, shape=self.shape[1:], strides=self.strides[1:])
+            yield replace(self, offset=offset, shape=shape, strides=strides, order=None)
 
     def raw(self) -> NDArray[Any]:
-        storage = STORAGE[self.format]
-        last = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        """The stored numbers, or in a block format the bytes of each row."""
+        shape, strides = list(self.shape), list(self.strides)
+        if self.format not in STORAGE:
+            weights, size = block_size(self.format)
+            shape[-1], strides[-1] = shape[-1] // weights * size, 1
+        if self.order is not None:
+            shape[0] = int(self.order.max()) + 1
+        storage = STORAGE.get(self.format, np.dtype(np.uint8))
+        last = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
         span = np.memmap(self.path, np.uint8, "r", self.offset, last + storage.itemsize)
-        return np.ndarray(self.shape, storage, span, strides=self.strides)
+        stored = np.ndarray(shape, storage, span, strides=strides)
+        return stored if self.order is None else stored[self.order]
 
     def floats(self) -> Floats:
+        if self.format not in STORAGE:
+            return _dequantize(self.raw(), self.format)
         if self.format == "BF16":
             return (self.raw().astype(np.uint32) << 16).view(np.float32)
         return np.array(self.raw(), np.float32)

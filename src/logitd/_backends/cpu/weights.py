@@ -10,7 +10,7 @@ from logitd import _native
 from logitd._arrays import Floats
 from logitd._backends.checkpoint import UnsupportedModelError
 from logitd._backends.cpu.source import ModelSource
-from logitd._backends.cpu.tensors import STORAGE, Tensor
+from logitd._backends.cpu.tensors import Tensor, can_widen
 from logitd._protocol.errors import LoadError
 
 
@@ -50,10 +50,10 @@ class Weights:
         if name not in self._tensors:
             raise LoadError(f"{self._model} lacks the tensor {name}, which its config calls for.")
         tensor = self._tensors[name]
-        if tensor.format not in STORAGE:
+        if not can_widen(tensor.format):
             raise UnsupportedModelError(
-                f"The cpu backend reads float32, float16 and bfloat16, and {tensor.name} of "
-                f"{self._model} is {tensor.format}."
+                f"The cpu backend reads float32, float16, bfloat16 and GGUF's block formats, and "
+                f"{tensor.name} of {self._model} is {tensor.format}."
             )
         if tensor.shape != shape:
             raise LoadError(
@@ -90,15 +90,20 @@ class Weights:
             )
 
 
+def is_kept(format: str) -> bool:
+    """Whether a matrix holds this format at about its stored size. Others become float32."""
+    return format in _native.WeightFormat.__members__
+
+
 def pack(*layers: Linear) -> _native.Matrix:
     """One matrix with the layers' outputs in order. Layers of several formats are widened."""
-    mixed = len({layer.weight.format for layer in layers}) > 1
     first = layers[0].weight
+    widen = not is_kept(first.format) or any(each.weight.format != first.format for each in layers)
     outputs = sum(layer.outputs for layer in layers)
-    stored_as = _native.WeightFormat["F32" if mixed else first.format]
+    stored_as = _native.WeightFormat["F32" if widen else first.format]
     matrix, filled = _native.Matrix(outputs, first.shape[1], stored_as), 0
     for chunk in (chunk for layer in layers for chunk in layer.weight.chunks()):
-        matrix.fill(filled, chunk.floats() if mixed else chunk.raw())
+        matrix.fill(filled, chunk.floats() if widen else chunk.raw())
         filled += chunk.shape[0]
     if any(layer.bias is not None for layer in layers):
         biases = [np.zeros(each.outputs) if each.bias is None else each.bias for each in layers]
