@@ -11,7 +11,7 @@ from logitd._replay import retries
 from tests.remote.mock import Answer, completion, listing
 from tests.replay.support import write
 
-LINES = 40
+LINES = 20
 LLAMA_CPP = {"owner": "llamacpp", "meta": {"size": 1}}
 
 
@@ -29,7 +29,7 @@ def replay(cli, engine):
     write("in", [{"completion": {"prompt": str(n), "max_tokens": 1}} for n in range(LINES)])
     engine.answer = repeating()
     flags = ["--resume", "--no-timings", "--model", engine.url, "--max-queue-depth", 4]
-    return lambda: cli("replay", "in", "-o", "out", *flags)
+    return lambda *more: cli("replay", "in", "-o", "out", *flags, *more)
 
 
 def go_away(engine, answer, *, requests=None, **changes):
@@ -86,9 +86,9 @@ def test_a_short_outage_is_waited_out(engine, replay, answer):
 
 @pytest.mark.parametrize("answer", [Answer({}, 500), Answer({}, None)])
 def test_a_line_that_a_working_engine_always_fails_on_is_recorded(engine, replay, answer):
-    engine.answer = lambda body: answer if body["prompt"] == "39" else repeating()(body)
+    engine.answer = lambda body: answer if body["prompt"] == "19" else repeating()(body)
     assert replay().status == 1
-    assert texts() == [*map(str, range(39)), None]
+    assert texts() == [*map(str, range(19)), None]
     assert json.loads(Path("out").read_text().splitlines()[-1])["status"] == 502
 
 
@@ -113,11 +113,22 @@ def test_other_weights_stop_the_run_and_its_resumption(engine, replay, before, a
     assert texts() == list(map(str, range(LINES)))
 
 
+def test_a_restart_that_fails_no_request_is_noticed(engine, replay):
+    def answer(body):
+        if body["prompt"] == "10":
+            engine.models, engine.answer = listing("another"), repeating("!")
+        return repeating()(body)
+
+    engine.answer = answer
+    assert "has changed its model" in replay().err
+    assert not any("!" in text for text in texts())
+
+
 def test_a_change_that_only_the_replies_show_stops_the_run_too(engine, replay):
     engine.answer = repeating(system_fingerprint="a")
     go_away(engine, Answer({}, None), requests=0, then=repeating("!", system_fingerprint="b"))
-    assert "has changed its model" in replay().err
-    assert not any("!" in text for text in texts())
+    assert "has changed its model" in replay("--max-queue-depth", 1).err
+    assert texts() == list(map(str, range(10)))
 
 
 def test_a_pool_of_servers_may_have_several_fingerprints(engine, replay):

@@ -155,7 +155,6 @@ TABLE = "item,sentence\n1,the sea\n"
     [
         ({"stim.csv": TABLE}, "stim.csv is a table"),
         ({"a.jsonl": "{}", "STIM.TSV": TABLE}, "STIM.TSV is a table"),
-        ({"stim.txt": TABLE}, "stim.txt is not one"),
         ({"stim.json": TABLE}, "stim.json is not one"),
         ({"stim.json": '[{"sentence": "a"}]'}, "one JSON array"),
     ],
@@ -168,7 +167,7 @@ def test_a_field_of_what_is_not_jsonl_is_refused(cli, files, cause):
     assert cause in finished.err
 
 
-def test_a_field_is_read_from_jsonl_under_any_name_and_a_text_beside_it_is_warned_of(cli):
+def test_a_field_is_read_from_jsonl_under_any_name_and_a_plain_text_is_warned_of(cli):
     Path("note.txt").write_text("the sea")
     names = [write("part-0001", [{"body": "the sea"}]), "note.txt"]
     finished = cli("perplexity", *names, "--field", "body", "-o", "-")

@@ -79,9 +79,8 @@ class Corpus:
         return is_named_so or (self._field_was_named and source.starts_with_object(self._limit))
 
     def _check_may_be_text(self, source: Source) -> None:
-        """A text may come along with JSONL files, for which the field is meant."""
         is_table = _suffix(source) in _TABLE_SUFFIXES
-        if is_table or _may_be_json(source) or not self._jsonl:
+        if is_table or _may_be_json(source):
             raise LoadError(
                 f"--field names a field of a JSONL file, and {source.name} is "
                 f"{'a table' if is_table else 'not one'}. Save it with a JSON object on each "

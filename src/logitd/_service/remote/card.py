@@ -14,6 +14,9 @@ from logitd._service.remote.upstream import Upstream
 _LLAMA_CPP_WEIGHTS = ("vocab_type", "n_vocab", "n_embd", "n_params", "size", "ftype")
 _MOST_MARKS = 1024
 
+_Marks = dict[tuple[object, str], str]
+"""What a reply says of its model, by the model that was asked for and the field."""
+
 logger = logging.getLogger("logitd")
 
 
@@ -66,39 +69,40 @@ class CardKeeper:
         self._options = options
         self._adopt = adopt
         self._reading = asyncio.Lock()
-        self._read_at = self._marked_at = 0
-        """The count of interruptions when the card was read, and when the last mark was new."""
+        self._read_at = 0
+        """The upstream's epoch when the card was read."""
+        self._marked_at = 0
+        """Its count of interruptions when a mark was last new."""
         self._marks: dict[tuple[object, str], set[str]] = {}
-        """The values that replies have had, by the model asked for and the field."""
         self._clues: list[str] = []
 
     async def read(self) -> None:
-        interruptions = self._upstream.interruptions
+        epoch = self._upstream.epoch
         cards = await self._upstream.models()
         card = _read_card(cards, self._upstream.address, self._options, self._clues)
         if hasattr(self, "card") and card.identity != self.card.identity:
             logger.warning("The remote engine has changed its model, and now has %s.", card.name)
             self._marks.clear()
-        self.card, self._read_at = card, interruptions
+        self.card, self._read_at = card, epoch
         self._adopt(card)
 
-    async def check(self, body: Json, reply: Json) -> None:
-        """Once this returns, the card is that of the server that gave the reply."""
+    async def check(self, body: Json, reply: Json, epoch: int) -> None:
+        """Make the card that of the server which gave this reply, begun by that epoch."""
         asked = body.get("model") if body.get("model") in self.card.names else None
         marks = {
             (asked, name): value
             for name in ("model", "system_fingerprint")
             if isinstance(value := reply.get(name), str)
         }
-        if self._is_current(marks):
+        if self._is_current(marks, epoch):
             return
         async with self._reading:
-            if self._is_current(marks):
+            if self._is_current(marks, epoch):
                 return
             new = self._new(marks)
             # A pool of servers has several fingerprints, but none that comes only after an outage.
-            is_after_outage = self._upstream.interruptions != self._marked_at
-            identity = self.card.identity
+            interruptions, identity = self._upstream.interruptions, self.card.identity
+            is_after_outage = interruptions != self._marked_at
             await self.read()
             is_unexplained = self.card.identity == identity and self.card.owner != "logitd"
             if is_after_outage and is_unexplained and new.keys() & self._marks.keys():
@@ -108,10 +112,14 @@ class CardKeeper:
                 if len(seen := self._marks.setdefault(key, set())) >= _MOST_MARKS:
                     seen.pop()
                 seen.add(value)
-                self._marked_at = self._read_at
+                self._marked_at = interruptions
 
-    def _new(self, marks: dict[tuple[object, str], str]) -> dict[tuple[object, str], str]:
+    def _new(self, marks: _Marks) -> _Marks:
         return {key: value for key, value in marks.items() if value not in self._marks.get(key, ())}
 
-    def _is_current(self, marks: dict[tuple[object, str], str]) -> bool:
-        return self._read_at == self._upstream.interruptions and not self._new(marks)
+    def _is_current(self, marks: _Marks, epoch: int) -> bool:
+        # Another logitd's fingerprint says all that its card would.
+        is_signed = self.card.owner == "logitd" and any(
+            "system_fingerprint" in key for key in marks
+        )
+        return (is_signed or self._read_at >= epoch) and not self._new(marks)

@@ -31,7 +31,7 @@ class RemoteEngine:
     async def post(self, route: Route, body: Json) -> Json:
         async with self._watching():
             reply = await self.upstream.post(route.value, body)
-        await self.keeper.check(body, reply)
+        await self.keeper.check(body, reply, self.upstream.epoch)
         self._count(reply)
         return self._signed(reply) if "choices" in reply else reply
 
@@ -63,9 +63,11 @@ class RemoteEngine:
     ) -> Json:
         route, reply_id, outline = _route_of(request), _new_id(), incoming.Outline()
         body = self._addressed(body) | {"stream_options": {"include_usage": True}}
+        epoch = 0
         async with self._watching(), aclosing(self.upstream.events(route.value, body)) as events:
             async for event in events:
-                await self.keeper.check(body, event)
+                epoch = epoch or self.upstream.epoch
+                await self.keeper.check(body, event, epoch)
                 chunk = self._signed(self._completed(route, event, reply_id, warnings, ".chunk"))
                 warnings = []
                 outline.add(chunk)
@@ -87,7 +89,7 @@ class RemoteEngine:
         except RequestError:
             if self.upstream.is_answering:
                 with suppress(RequestError):
-                    await self.keeper.check({}, {})
+                    await self.keeper.check({}, {}, self.upstream.epoch)
             raise
 
     def _addressed(self, body: Json) -> Json:

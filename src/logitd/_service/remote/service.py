@@ -1,7 +1,6 @@
 """The service whose engine is another server."""
 
 import asyncio
-import functools
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -82,24 +81,23 @@ class RemoteService(Service):
         known = {name: body[name] for name in body if name in request.model_fields_set}
         self._check_limits(request)
         if isinstance(request, CompletionRequest | ChatRequest):
-            outgoing.refuse_steering(request)
-            warnings = Warnings()
-            if not self._engine.is_logitd:
-                known = outgoing.for_other_engine(
-                    request, known, self._engine.keeper.card, warnings
-                )
-            listed = warnings.field().get("warnings", [])
-            if request.stream:
-                return self._start(
-                    functools.partial(self._engine.stream, request, known, listed), True
-                )
-            return self._start(lambda _: self._engine.generate(request, known, listed))
+            return self._generate(request, known)
         if self._engine.is_logitd:
             return self._start(lambda _: self._engine.post(route, known))
         if isinstance(request, LoglikelihoodRequest):
             scoring = loglikelihood.as_completion(request) | {"model": request.model}
             return self._start(lambda _: self._loglikelihood(request, scoring))
         raise _no_tokenizer()
+
+    def _generate(self, request: CompletionRequest | ChatRequest, body: Json) -> Call[Json]:
+        outgoing.refuse_steering(request)
+        engine, warnings = self._engine, Warnings()
+        if not engine.is_logitd:
+            body = outgoing.for_other_engine(request, body, engine.keeper.card, warnings)
+        listed = warnings.field().get("warnings", [])
+        if request.stream:
+            return self._start(lambda emit: engine.stream(request, body, listed, emit), True)
+        return self._start(lambda _: engine.generate(request, body, listed))
 
     def score(self, passages: Sequence[Passage], k: int) -> Call[list[Scores]]:
         if k:  # A reply spells its alternatives out, and has no ids for them.

@@ -55,6 +55,7 @@ class Upstream:
         self.active = 0
         self.interruptions = 0
         """Counts the failures that a restart of the server would explain."""
+        self._connections = 0
         self.is_answering = True
         self._slots = asyncio.Semaphore(self.concurrency)
         # OPENAI_API_KEY is not a fallback: that would send it to whatever server is named.
@@ -71,6 +72,11 @@ class Upstream:
             timeout=httpx.Timeout(silence, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=self.concurrency),
         )
+
+    @property
+    def epoch(self) -> int:
+        """Grows whenever another process may have begun to answer, as on a new connection."""
+        return self.interruptions + self._connections
 
     async def models(self) -> list[Json]:
         """What it says that it serves. Some servers have no such list."""
@@ -130,6 +136,8 @@ class Upstream:
     async def _send(self, method: str, path: str, body: Json | None) -> httpx.Response:
         content = None if body is None else dumps(body)
         request = self._client.build_request(method, path, content=content)
+        if method == "POST":
+            request.extensions["trace"] = self._trace
         for attempt in itertools.count(1):
             pause = _FIRST_PAUSE * 2 ** (attempt - 1) * random.uniform(0.5, 1)
             try:
@@ -148,6 +156,9 @@ class Upstream:
                 await response.aclose()
             await asyncio.sleep(pause)
         return response
+
+    async def _trace(self, event: str, _: object) -> None:
+        self._connections += event == "connection.connect_tcp.complete"
 
     def _refusal(self, response: httpx.Response, data: bytes) -> RequestError:
         status = response.status_code
