@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from logitd._budget.memory import Lease, MemoryBudget
 from logitd._budget.turns import SLICE_SECONDS, Turns
@@ -18,6 +18,7 @@ _LONG_WORK_BYTES = 4 << 20
 # get as long again to finish.
 _LONG_STEP_SECONDS = 0.2
 _SHORT_REQUEST_SECONDS = 2
+_CANCELLED = cancelled()
 
 
 class Budget:
@@ -86,9 +87,12 @@ class Account:
         if self.held + _GRAIN < self._lease.size:
             self._memory.resize(self._lease, self.held + _GRAIN, _ignore)
 
-    @contextmanager
-    def borrowing(self, size: int) -> Iterator[None]:
+    def borrowing(self, size: int) -> AbstractContextManager[None]:
         """For a step that needs memory only while it runs."""
+        return self._borrowed(size) if size and self._waits else nullcontext()
+
+    @contextmanager
+    def _borrowed(self, size: int) -> Iterator[None]:
         self.take(size)
         yield
         self.give_back(size)
@@ -125,7 +129,7 @@ class Account:
 
     def cancel(self, error: RequestError | None = None) -> None:
         """From any thread. Whatever works or waits under this account raises the error."""
-        self._memory.refuse(self._holder, error or cancelled())
+        self._memory.refuse(self._holder, error or _CANCELLED)
         if called := self._called:
             called.set()
 
@@ -135,8 +139,8 @@ class Account:
             self.close()
 
     def close(self) -> None:
-        self.cancel()
         self._short.pop(self, None)
+        self.cancel()
         self._memory.release(self._lease)
 
     def _await_turn(self) -> None:

@@ -38,7 +38,7 @@ class GeneratingTask(Task[Json]):
         largest = self._largest_choice(outputs)
         count = len(outputs) if self.plan.request.aggregate else self._listed_count
         entries = max(largest, min(largest * count, _SLICE_ENTRIES))
-        return entries * self._style.entry_bytes + 100 * len(outputs) + 4 * count * bool(outputs)
+        return entries * self._style.entry_bytes + 100 * len(outputs) + 48 * count * bool(outputs)
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
         if self.streamed:
@@ -92,11 +92,12 @@ class GeneratingTask(Task[Json]):
 
     def _listed(self, outputs: _Outputs, step: int) -> Iterator[list[Json]]:
         # A program may hand in fewer than n.
-        output_of = np.full(self._listed_count, -1, np.int32)
+        output_of, n = [-1] * self._listed_count, self.plan.request.n
         for place, (prompt, output) in enumerate(outputs):
-            output_of[prompt * self.plan.request.n :][output.choices] = place
+            for number in np.asarray(output.choices).tolist():
+                output_of[prompt * n + number] = place
         for start in range(0, len(output_of), step):
-            yield self._some_listed(outputs, output_of[start : start + step].tolist(), start)
+            yield self._some_listed(outputs, output_of[start : start + step], start)
 
     def _some_listed(self, outputs: _Outputs, places: list[int], start: int) -> list[Json]:
         distinct = [place for place in dict.fromkeys(places) if place >= 0]

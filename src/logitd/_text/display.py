@@ -54,9 +54,13 @@ class OffsetCounter:
     def add(self, data: bytes) -> int:
         if not data:
             return self._characters + bool(self._partial)
+        if not self._partial and data.isascii():
+            self._characters += len(data)
+            return self._characters - len(data)
         self._read(data[:1])
         offset = self._characters - (not self._partial)
-        self._read(data[1:])
+        if len(data) > 1:
+            self._read(data[1:])
         return offset
 
     def _read(self, data: bytes) -> None:
