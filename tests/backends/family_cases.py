@@ -50,6 +50,16 @@ PHI4_MINI = {
     "original_max_position_embeddings": 320,
     "rope_parameters": LONGROPE,
 }
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 13,
+    "linear_value_head_dim": 53,
+}
+QWEN3_5_MOE = QWEN3_5 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 19}
 SMOLLM3 = WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2}
 
 
@@ -86,5 +96,7 @@ CASES = {
     "qwen2": Case("9e11f63273b6", "qwen2", QWEN_WINDOW),
     "qwen3": Case("38704d2ebabd", "qwen3", QWEN_WINDOW | {"head_dim": 64}),
     "qwen3-moe": Case("edfd2c0d5c33", "qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3.5": Case("a924746468e2", "qwen3_5_text", QWEN3_5),
+    "qwen3.5-moe": Case("9d708e584c93", "qwen3_5_moe_text", QWEN3_5_MOE),
     "smollm3": Case("951b4cbf5074", "smollm3", SMOLLM3),
 }

@@ -111,7 +111,7 @@ def test_the_portable_build_gives_the_pinned_hashes(folder_of):
 def test_same_bits_across_order_threads_eviction_and_drafts(name, folder_of):
     order = list(reversed(range(len(FORKS))))
     stats = assert_same_bits_in_a_crowd(
-        folder_of(name), order, group=4, threads=3, batch_tokens=13, slots=100
+        folder_of(name), order, group=4, threads=3, batch_tokens=13, slots=100, states=5
     )
     assert stats["cache_used"] == stats["cache_capacity"]
     assert 0 < stats["drafts_accepted"] < stats["tokens_drafted"]
@@ -126,8 +126,8 @@ def test_same_bits_across_order_threads_eviction_and_drafts(name, folder_of):
     threads=st.integers(1, 5),
     batch_tokens=st.sampled_from([1, 2, 5, 16, 96, 500]),
     slots=st.sampled_from([90, 130, 4096]),
+    states=st.sampled_from([1, 2, 5, 40]),
     draft=st.booleans(),
 )
-def test_same_bits_in_any_crowd(name, folder_of, order, group, threads, batch_tokens, slots, draft):
-    options = {"threads": threads, "batch_tokens": batch_tokens, "slots": slots, "draft": draft}
+def test_same_bits_in_any_crowd(name, folder_of, order, group, **options):
     assert_same_bits_in_a_crowd(folder_of(name), order, group, **options)

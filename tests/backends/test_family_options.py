@@ -43,6 +43,7 @@ OPTIONS = [
     ("qwen3-moe", cases.WINDOW | {"use_sliding_window": True, "decoder_sparse_step": 2}),
     ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False}),
     ("lfm2", {"hidden_size": 264, "conv_L_cache": 1, "block_ffn_dim_multiplier": 1.4}),
+    ("qwen3.5", {"dtype": "bfloat16", "linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
 ]
 
 
@@ -57,6 +58,7 @@ OLDER_CONFIGS = {
     "neox": {"rotary_pct": 0.5, "rotary_emb_base": 300},
     "qwen2": {"rope_theta": 500.0, "rope_scaling": YARN},
     "qwen3-moe": {"rope_scaling": None, "num_experts": 5, "head_dim": 12},
+    "qwen3.5": {"full_attention_interval": 2, "rope_theta": 500.0},
     "gemma2": {},
     "gemma3": {"rope_local_base_freq": 70.0, "rope_scaling": LINEAR, "sliding_window_pattern": 2},
     "gemma4-moe": {"global_head_dim": 24, "num_global_key_value_heads": 1},
@@ -91,6 +93,7 @@ TOWER = {
     "num_hidden_layers": 1,
 }
 PATCHES = TOWER | {"image_size": 16, "patch_size": 8}
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "out_hidden_size": 48}
 MULTIMODAL = {
     "gemma3": ("gemma3", {"vision_config": PATCHES, "mm_tokens_per_image": 4}),
     "gemma4": (
@@ -103,6 +106,8 @@ MULTIMODAL = {
     "gemma4_unified": ("gemma4-unified", {"vision_config": {"mm_embed_dim": 8}}),
     "lfm2_vl": ("lfm2", {"vision_config": TOWER, "projector_hidden_size": 8}),
     "mistral3": ("ministral3", {"vision_config": PATCHES, "image_token_index": 419}),
+    "qwen3_5": ("qwen3.5", {"vision_config": QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3.5-moe", {"vision_config": QWEN_TOWER}),
 }
 
 
@@ -164,7 +169,7 @@ def test_gemma4_may_store_keys_for_the_layers_that_share_them(tmp_path):
     assert short_hash(tmp_path) == CASES["gemma4"].pinned
 
 
-@pytest.mark.parametrize("backend", ["cpu"])
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize(
     ("name", "config", "context"),
     [

@@ -26,8 +26,12 @@ class MadeUp {
     add(op::RopeTable{{1, 0.3f, 0.01f}, 1.1f, rope});
     attention({3, 1, 40}, rope, 0, 0);
     attention({2, 2, 7}, std::nullopt, 21, 4);
-    for (Activation activation :
-         {Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu}) {
+    experts(Activation::Silu, false);
+    experts(ClampedSwiglu{1.7f, 2}, true);
+    add_to_hidden(convolve(19, true));
+    delta_net();
+    for (Activation activation : {Activation::Silu, Activation::Gelu, Activation::GeluTanh,
+                                  Activation::Relu, Activation::Identity}) {
       const int inner = activation == Activation::Silu ? 777 : 21;
       const View both = linear(normed(), 2 * inner), gate = part(both, 0, inner);
       add(op::Activate{activation, gate, part(both, inner, inner), gate});
@@ -67,13 +71,52 @@ class MadeUp {
 
   void add_to_hidden(View in) { add(op::Linear{projection(kWidth, in.width), in, graph.hidden, true}); }
 
+  // A second layer attends to the same keys and values, and has sinks.
   void attention(Heads heads, std::optional<View> rope, int window, float cap) {
-    const int queries = heads.queries * heads.size, keys = heads.key_values * heads.size;
-    const View qkv = linear(normed(), queries + 2 * keys), out = buffer(queries);
+    const int width = heads.queries * heads.size, keys = heads.key_values * heads.size;
+    const View qkv = linear(normed(), width + 2 * keys), queries = part(qkv, 0, width);
+    const View out = buffer(width);
+    const int layer = int(graph.kv_layers.size());
     graph.kv_layers.push_back(heads);
-    add(op::Attention{int(graph.kv_layers.size()) - 1, part(qkv, 0, queries),
-                      part(qkv, queries, keys), part(qkv, queries + keys, keys), rope, 0.2f, window,
-                      cap, out});
+    add(op::ScaleByPosition{0.1f, 50, queries});
+    add(op::Attention{layer, queries, part(qkv, width, keys), part(qkv, width + keys, keys), rope,
+                      0.2f, window, cap, {}, out});
+    add_to_hidden(out);
+    add(op::Attention{layer, queries, {}, {}, {}, 0.1f, 5, 0, noise_.numbers(heads.queries), out});
+    add_to_hidden(out);
+  }
+
+  void experts(std::variant<Activation, ClampedSwiglu> activation, bool renormalise) {
+    const View in = normed();
+    op::Experts op{{}, {}, noise_.numbers(5), activation, 2, renormalise, linear(in, 5), in,
+                   graph.hidden, true};
+    for (int expert = 0; expert < 5; ++expert) {
+      op.gate_and_up.push_back(projection(2 * 11, kWidth));
+      op.down.push_back(projection(kWidth, 11));
+    }
+    add(op);
+  }
+
+  View convolve(int width, bool by_token) {
+    size_t& state = by_token ? graph.token_floats : graph.recurrent_floats;
+    const op::Convolve op{noise_.numbers(3 * width), noise_.numbers(by_token * width), by_token,
+                          state, linear(normed(), width), buffer(width)};
+    state += op.state_floats();
+    add(op);
+    return op.out;
+  }
+
+  void delta_net() {
+    constexpr int kKey = 9, kValues = 2 * 125;
+    const View qkv = convolve(2 * kKey + kValues, false), gates = linear(normed(), 5);
+    const View both = part(qkv, 0, 2 * kKey), out = buffer(kValues);
+    add(op::Normalise{std::vector<float>(kKey, 1.f / 3), {}, 1e-6f, false, both, both, false});
+    const op::DeltaRule op{kKey, noise_.numbers(2), noise_.numbers(2), graph.recurrent_floats,
+                           part(qkv, 0, kKey), part(qkv, kKey, kKey), part(qkv, 2 * kKey, kValues),
+                           part(gates, 0, 2), part(gates, 2, 2), out};
+    graph.recurrent_floats += op.state_floats();
+    add(op);
+    add(op::Activate{Activation::Sigmoid, part(gates, 4, 1), out, out});
     add_to_hidden(out);
   }
 
@@ -90,16 +133,18 @@ void absorb(uint64_t& hash, const std::vector<T>& values) {
 // Each inner list is a step, and gives the ends of its segments.
 uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<int>>& steps) {
   Network network(graph, std::make_shared<Pool>(threads));
-  network.allocate(kLength);
+  network.allocate(kLength, 1);
   std::vector<int32_t> tokens(kLength), slots(kLength), top_ids(kLength * kTop);
   for (int i = 0; i < kLength; ++i) tokens[i] = int(uniform(2, i, 0) * kVocabulary);
   std::iota(slots.rbegin(), slots.rend(), 0);
-  int start = 0;
+  int cached = 0, saved = 0;
   for (const std::vector<int>& ends : steps) {
     std::vector<Segment> segments;
     for (int end : ends) {
-      segments.push_back({tokens.data(), slots.data(), end, start});
-      start = end;
+      segments.push_back({tokens.data(), slots.data(), end, saved, cached - saved, 0});
+      // After an odd number of tokens no state is kept, so the next segment repeats some.
+      if (end % 2 == 0) segments.back().saves = {{saved = end, 0}};
+      cached = end;
     }
     network.forward(segments);
   }
@@ -128,8 +173,9 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
 TEST(a_network_gives_the_same_bits_however_it_is_run) {
   const Graph graph = MadeUp().graph;
   const uint64_t hash = hash_of(graph, 1, {{kLength}});
+  const std::vector<std::vector<int>> steps{{1, 100, 260}, {261}, {262}, {265}, {266}, {271}, {kLength}};
   for (int threads = 3; threads < 3 + effort; ++threads) {
-    CHECK(hash == hash_of(graph, threads, {{1, 100, 259}, {260}, {262}, {265}, {269}, {274}, {kLength}}));
+    CHECK(hash == hash_of(graph, threads, steps));
   }
   std::printf("%s %016llx\n", kernels().name, (unsigned long long)hash);
 }

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import numpy as np
 
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.cpu.backend import CpuBackend
 from logitd._backends.cpu.source import SafetensorsSource
-from logitd._engine.cache import token_bytes
+from logitd._engine.cache import CachePlan
 from logitd._engine.loop import Engine
 from logitd._jobs.generation import Generation
 from logitd._jobs.group import Group
@@ -32,10 +33,16 @@ def cpu_backend(model, threads=1):
 
 
 @contextlib.contextmanager
-def running_engine(model, *, threads=1, slots=4096, batch_tokens=None, backend=None, **options):
+def running_engine(
+    model, *, threads=1, slots=4096, states=16, batch_tokens=None, backend=None, **options
+):
+    """`states` counts only for a model that has recurrent state."""
     backend = backend or cpu_backend(model, threads)
     backend.batch_tokens = batch_tokens or backend.batch_tokens
-    engine = Engine(backend, cache_memory=slots * token_bytes(backend), **options)
+    context = min(slots, options.pop("max_context", backend.max_context))
+    plan = CachePlan(slots, states if backend.state_bytes else 0, context)
+    with mock.patch("logitd._engine.loop.plan_cache", return_value=plan):
+        engine = Engine(backend, **options)
     try:
         yield engine
     finally:

@@ -51,6 +51,8 @@ class Backend(Protocol):
     max_context: int
     slot_bytes: int
     """Memory that one cached token takes."""
+    state_bytes: int
+    """Memory of one recurrent state. 0 if a path can go on from any cached token."""
     batch_tokens: int
     """Tokens in a batch that is all prefill."""
     decode_tokens: int
@@ -61,7 +63,7 @@ class Backend(Protocol):
     def free_memory(self) -> int:
         """Bytes still available where the cache lives."""
 
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int = 0) -> None:
         """Make the cache. Called once, before anything runs."""
 
     def forward(self, segments: Sequence[Segment]) -> None:

@@ -38,33 +38,48 @@ class Batch:
         self._unsummarised: list[Ids] = []
         self._dense: list[Reading] = []
         self._rows: dict[Query, Floats] = {}
-        self.new_tokens = 0
+        self.computed = 0
 
     def add(self, query: Query, quota: int) -> tuple[int, Reading | None]:
         """Take the query as far as `quota` tokens go, and say how many that was."""
         cache, path = self._cache, query.path
-        slots, cached = cache.tree.extend(path, quota)
-        reached = len(slots)
-        new = reached - cached
-        if new:
-            cache.summarised[slots[cached:]] = False
-            self._segments.append(Segment(path[:reached], slots, cached))
-            self.new_tokens += new
-            query.progress.computed += max(0, min(reached, query.given) - max(cached, query.seen))
+        slots, segment = self._extend(query, quota)
+        ran = 0
+        if segment:
+            start, end = segment.start, len(segment.slots)
+            cache.summarised[slots[start + segment.repeated : end]] = False
+            self._segments.append(segment)
+            self.computed += (ran := end - start)
+            query.progress.computed += max(0, min(end, query.given) - max(start, query.seen))
 
         if isinstance(query, ScoreQuery):
             slots = slots[query.start - 1 + query.progress.scored :]
             slots, heads = self._summarise(slots, query.k, quota)
-            return max(new, heads, 1), Reading(query, slots) if len(slots) else None
-        if reached < len(path):
-            return new, None
+            return max(ran, heads, 1), Reading(query, slots) if len(slots) else None
+        if len(slots) < len(path):
+            return ran, None
         reading = Reading(query, slots[-query.positions :])
         if query.dense:
             self._dense.append(reading)
             cache.summarised[reading.slots] = True
         else:
             self._summarise(reading.slots, query.k, query.positions)
-        return max(new, query.positions), reading
+        return max(ran, query.positions), reading
+
+    def _extend(self, query: Query, quota: int) -> tuple[Ids, Segment | None]:
+        """The query's slots as far as it will be cached, and what has to run for that."""
+        tree, states, path = self._cache.tree, self._cache.states, query.path
+        if states is None:
+            slots, cached = tree.extend(path, quota)
+            return slots, Segment(path[: len(slots)], slots, cached) if len(
+                slots
+            ) > cached else None
+        slots, cached = tree.extend(path, 0)
+        if cached == len(path):
+            return slots, None
+        start = states.resume_point(slots)
+        slots, _ = tree.extend(path, max(0, start + quota - cached))
+        return slots, states.segment(query, slots[: start + quota], start, cached)
 
     def _summarise(self, slots: Ids, k: int, limit: int) -> tuple[Ids, int]:
         """Orders the summaries of as many leading slots as `limit` runs of the head allow."""

@@ -1,12 +1,14 @@
 """The token tree, with a summary of the distribution that follows each node."""
 
 import logging
+from typing import NamedTuple
 
 import numpy as np
 
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends.base import Backend, Summary
+from logitd._engine.states import States
 from logitd._protocol.errors import LoadError
 
 SUMMARY_TOKENS = 20
@@ -18,6 +20,7 @@ _SHARE_OF_FREE_MEMORY = 0.25
 _DEFAULT_MOST_TOKENS = 1 << 17
 _MOST_TOKENS = 1 << 24
 _SMALLEST_CONTEXT = 2
+_MOST_STATES = 384
 
 _log = logging.getLogger("logitd")
 
@@ -26,8 +29,28 @@ def token_bytes(backend: Backend) -> int:
     return backend.slot_bytes + _NODE_BYTES
 
 
-def plan_cache(backend: Backend, memory: int | None, context: int | None) -> tuple[int, int]:
-    """The tokens that the cache holds, and the context, which always fits in it."""
+class CachePlan(NamedTuple):
+    tokens: int
+    states: int
+    context: int
+    """Always fits in the cache."""
+
+
+def _plan_states(state_bytes: int, memory: int) -> tuple[int, int]:
+    """The number of recurrent states, which get up to half, and the memory that they leave."""
+    if not state_bytes:
+        return 0, memory
+    if count := min(memory // 2 // state_bytes, _MOST_STATES):
+        return count, memory - count * state_bytes
+    _log.warning(
+        "This model needs one recurrent state of %d MB, which is more than half of the cache, so "
+        "the cache takes more than it was given and shares little. Raise --cache-memory.",
+        state_bytes // 10**6 + 1,
+    )
+    return 1, memory // 2
+
+
+def plan_cache(backend: Backend, memory: int | None, context: int | None) -> CachePlan:
     if context is None:
         context = backend.max_context
     elif not 1 <= context <= backend.max_context:
@@ -39,32 +62,35 @@ def plan_cache(backend: Backend, memory: int | None, context: int | None) -> tup
     if memory is None:
         memory = int(backend.free_memory() * _SHARE_OF_FREE_MEMORY)
         most = max(_DEFAULT_MOST_TOKENS, 2 * context)
-    capacity = min(memory // size, most)
+    states, for_tokens = _plan_states(backend.state_bytes, memory)
+    capacity = min(for_tokens // size, most)
     if capacity < _SMALLEST_CONTEXT:
         raise LoadError(
             f"A cache of {memory:,} bytes is too small: each token of this model takes "
             f"{size:,}. Raise --cache-memory."
         )
     if capacity < context:
+        needed = context * size + min(context * size, _MOST_STATES * backend.state_bytes)
         _log.warning(
             "The cache holds %d tokens, so the context is lowered from %d to that. "
             "--cache-memory %dMB would hold all of it.",
             capacity,
             context,
-            context * size // 10**6 + 1,
+            needed // 10**6 + 1,
         )
-    return capacity, min(context, capacity)
+    return CachePlan(capacity, states, min(context, capacity))
 
 
 class Cache:
-    def __init__(self, backend: Backend, capacity: int) -> None:
+    def __init__(self, backend: Backend, capacity: int, states: int) -> None:
         try:
-            backend.allocate(capacity)
+            backend.allocate(capacity, states)
         except MemoryError as error:
             raise LoadError("The cache does not fit in memory. Lower --cache-memory.") from error
         self.backend = backend
         self.k = min(SUMMARY_TOKENS, backend.vocab_size)
         self.tree = _native.Tree(capacity)
+        self.states = States(states, capacity) if states else None
         self.summarised = np.zeros(capacity, np.bool_)
         self._summaries = Summary(
             np.zeros(capacity, np.float64),
@@ -74,6 +100,8 @@ class Cache:
 
     def clear(self) -> None:
         self.tree = _native.Tree(self.tree.capacity)
+        if self.states:
+            self.states = States(self.states.count, self.tree.capacity)
 
     def store(self, slots: Ids, summary: Summary) -> None:
         log_sum_exp, top_ids, top_logprobs = self._summaries

@@ -39,9 +39,9 @@ class Engine:
         max_active: int | None = None,
         fair: bool = True,
     ) -> None:
-        capacity, self.max_context = plan_cache(backend, cache_memory, max_context)
+        capacity, states, self.max_context = plan_cache(backend, cache_memory, max_context)
         self.failure: str | None = None
-        self._cache = Cache(backend, capacity)
+        self._cache = Cache(backend, capacity, states)
         self._line = Line(self.max_context if fair else 0)
         self._scheduler = Scheduler(self._cache, self._line, draft)
         self._max_active = max_active or MOST_RUNNING
@@ -148,7 +148,7 @@ class Engine:
                     ticket.error = error
             return True
         self._cache.tree.release()
-        self._counts["tokens_computed"] += batch.new_tokens
+        self._counts["tokens_computed"] += batch.computed
         self._answer(batch, readings, max(_THINKING_SECONDS, time.perf_counter() - began))
         return True
 

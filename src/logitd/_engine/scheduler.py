@@ -1,6 +1,7 @@
 """Decides whose queries go into the next batch."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterator
 
 from logitd._engine.batch import Batch, Reading, head_positions
 from logitd._engine.cache import Cache
@@ -16,6 +17,8 @@ _SMALLEST_DECODE = 8
 # Whole rows of logprobs for prefill, and as many for decoding. The head takes 96 at a time.
 _MOST_DENSE_BYTES = 32 << 20
 _FEWEST_DENSE_ROWS = 96
+# A hybrid reads this far ahead in a job's queries, to keep states where they will fork.
+_FORESEEN_QUERIES = 32
 
 
 class Scheduler:
@@ -35,6 +38,8 @@ class Scheduler:
     def fill(self, batch: Batch, most_running: int) -> list[tuple[Ticket, Reading]] | None:
         """Returns what can be answered once the batch has run, or None if no job is ready."""
         self._room = self._cache.tree.capacity
+        if self._cache.states:
+            self._cache.states.begin()
         tickets = [ticket for ticket in self._line.tickets if not ticket.future.cancelled()]
         spare_tokens = self._spare_tokens(len(tickets))
         ready: list[Ticket] = []
@@ -43,7 +48,7 @@ class Scheduler:
             ticket.queries, ticket.tokens, ticket.decoding = [], 0, False
             try:
                 if len(ready) >= most_running or not self._admit(
-                    ticket, ticket.job.queries(spare_tokens)
+                    ticket, iter(ticket.job.queries(spare_tokens))
                 ):
                     left_out.append(ticket)
             except Exception as error:
@@ -73,32 +78,40 @@ class Scheduler:
             return -1
         return self._backend.draft_tokens // max(jobs, 1) if self._draft else 0
 
-    def _admit(self, ticket: Ticket, queries: Iterable[Query]) -> bool:
+    def _admit(self, ticket: Ticket, queries: Iterator[Query]) -> bool:
         """Holds the cached part of each query, and sets room aside for the rest of it.
 
         Returns False if not even the first fits. Nothing stays held between batches, so such a
         job's nodes may be evicted while it waits. The cache holds one context, so the first job
         in the line always advances.
         """
-        tree = self._cache.tree
+        cache, states = self._cache, self._cache.states
+        fits = True
         for query in queries:
             path = query.path
-            size, missing = tree.admit(path, self._room)
-            if size > self._room:
-                if len(path) > tree.capacity:
-                    raise ValueError("a job asked for a path that is longer than the cache")
-                return bool(ticket.queries)
+            size, missing = cache.tree.admit(path, self._room)
+            if len(path) > cache.tree.capacity:
+                raise ValueError("a job asked for a path that is longer than the cache")
+            if size > self._room or (states and missing and not states.has_seat):
+                if size <= self._room:
+                    self._room -= size - missing  # The tree holds its cached part all the same.
+                fits, queries = False, itertools.chain([query], queries)
+                break
             self._room -= size
+            heads = head_positions(cache, query, len(path) - missing)
+            if states and missing:
+                missing += states.admit(query, cache.tree.extend(path, 0)[0])
             if ticket.overtook:
                 self._line.charge(ticket, missing)
             ticket.queries.append(query)
-            ticket.tokens += max(
-                1, missing + head_positions(self._cache, query, len(path) - missing)
-            )
+            ticket.tokens += max(1, missing + heads)
             ticket.decoding |= isinstance(query, NextQuery) and query.seen >= query.given
             if ticket.tokens >= self._backend.batch_tokens:
                 break
-        return True
+        if states and ticket.queries:
+            for query in itertools.islice(queries, _FORESEEN_QUERIES):
+                states.foresee(query.path)
+        return fits or bool(ticket.queries)
 
     def _batch_tokens(self, ready: list[Ticket]) -> int:
         """Those who wait for a first answer or a next token get half of the batch."""

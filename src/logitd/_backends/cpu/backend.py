@@ -52,6 +52,7 @@ class CpuBackend:
         self.vocab_size = decoder.vocab_size
         self.max_context = decoder.max_context
         self.slot_bytes = self._network.slot_bytes
+        self.state_bytes = self._network.state_bytes
         blocks = int(_BATCH_WORK * threads / graph.active_weights / _BLOCK_TOKENS)
         # Each expert gets only a share of a batch's tokens, and needs enough to pay for reading it.
         sparsity = 1 + graph.idle_weights // graph.active_weights
@@ -69,8 +70,8 @@ class CpuBackend:
     def free_memory(self) -> int:
         return machine.free_memory()
 
-    def allocate(self, slots: int) -> None:
-        self._network.allocate(slots, 0)
+    def allocate(self, slots: int, states: int = 0) -> None:
+        self._network.allocate(slots, states)
 
     def forward(self, segments: Sequence[Segment]) -> None:
         self._network.forward(segments)

@@ -53,6 +53,8 @@ def open_torch(
 
 class TorchBackend:
     name = "torch"
+    # The plain path keeps a hybrid's state in the model's own cache.
+    state_bytes = 0
 
     @_inference
     def __init__(self, model: transformers.PreTrainedModel) -> None:
@@ -101,7 +103,7 @@ class TorchBackend:
         return available
 
     @_inference
-    def allocate(self, slots: int) -> None:
+    def allocate(self, slots: int, states: int = 0) -> None:
         try:
             self._states = self._states.new_empty(
                 (slots, self._network.state_width), device=self._device

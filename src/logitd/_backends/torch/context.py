@@ -30,4 +30,8 @@ def find_context(model_config: Any) -> Context:
                 f" The context is {short:,} tokens, because in longer sequences this model's "
                 "rotary embedding changes for the earlier tokens too.",
             )
+        if settings.get("rope_type") == "yarn" and settings.get("factor"):
+            # Users turn YaRN on without raising max_position_embeddings.
+            trained = settings["original_max_position_embeddings"]
+            length = max(length, int(trained * settings["factor"]))
     return Context(length)

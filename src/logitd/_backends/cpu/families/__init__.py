@@ -18,6 +18,7 @@ from logitd._backends.cpu.families import (
     olmo,
     phi,
     qwen,
+    qwen3_5,
 )
 
 FAMILIES: dict[str, Callable[[Config], Decoder]] = {
@@ -40,6 +41,8 @@ FAMILIES: dict[str, Callable[[Config], Decoder]] = {
     "phi3": phi.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "qwen3_5_text": qwen3_5.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
     "smollm3": llama.smollm3,
 }
@@ -49,6 +52,8 @@ MULTIMODAL = {
     "gemma4_unified": "gemma4_unified_text",
     "lfm2_vl": "lfm2",
     "mistral3": None,
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 """The family of each one's `text_config`, or None where that names it."""
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "ForConditionalGeneration")
