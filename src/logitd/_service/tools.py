@@ -28,7 +28,6 @@ def with_tool_choice(form: ReplyForm, request: ChatRequest) -> ReplyForm:
 def reply_grammar(
     model: Model, request: ChatRequest, form: ReplyForm, warnings: Warnings
 ) -> Constraint | None:
-    form = with_tool_choice(form, request)
     # A format is checked even where a call must come, so that a bad one is refused in every turn.
     content = model.steering.grammar(request.language, form)
     if form.calls is None:

@@ -16,7 +16,14 @@ from logitd._text.forms import ReplyForm, Thinking
 from logitd._text.reply import ReplySplitter
 from logitd._text.tokenizer import Tokenizer
 from logitd._text.tools import FALLBACK_FORM
-from tests.steering.grammar.walks import accepted, accepts, allowed, can_produce, random_walk
+from tests.steering.grammar.walks import (
+    accepted,
+    accepts,
+    allowed,
+    can_produce,
+    check_retreats,
+    random_walk,
+)
 from tests.support.tiny import CHAT_TEMPLATE, EOS, write_byte_level_tokenizer
 from tests.text.templates import BARE, CLOCK, QUESTION, SPECIAL, TAGGED, WEATHER
 
@@ -226,19 +233,8 @@ def test_a_reply_is_calls_or_content_in_the_format(grammars, tokenizer, form):
 
 def test_the_choice_between_calls_and_content_can_be_taken_back(grammars, tokenizer, form):
     start, _ = calls_or_json(grammars, form, {"enum": [{"name": "Ann"}, [1]]})
-    constraint, tokens, rng = start.copy(), [], random.Random(0)
-    for _ in range(120):
-        if tokens and (constraint.exhausted or rng.random() < 0.25):
-            count = rng.randint(1, len(tokens))
-            constraint.retreat(count)
-            del tokens[-count:]
-        else:
-            tokens.append(rng.choice(allowed(constraint, tokenizer)))
-            constraint.advance(tokens[-1])
-        fresh = start.copy()
-        for token in tokens:
-            fresh.advance(token)
-        assert allowed(constraint, tokenizer) == allowed(fresh, tokenizer)
+    for seed in range(6):
+        check_retreats(start, tokenizer, seed, 30)
 
 
 @pytest.fixture(scope="module", params=["text", "added", "special"])

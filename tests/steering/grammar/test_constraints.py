@@ -14,7 +14,14 @@ from logitd._protocol.limits import Limits
 from logitd._steering.grammar import Grammars, builder
 from logitd._text.forms import ReplyForm, Thinking
 from logitd._text.tokenizer import Tokenizer
-from tests.steering.grammar.walks import accepts, allowed, can_produce, random_walk, spelled
+from tests.steering.grammar.walks import (
+    accepts,
+    allowed,
+    can_produce,
+    check_retreats,
+    random_walk,
+    spelled,
+)
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
 from tests.support.tiny import EOS, write_byte_level_tokenizer
 
@@ -150,26 +157,12 @@ def test_allowed_logprobs_are_untouched_and_ids_without_text_are_masked(tokenize
 
 @pytest.mark.parametrize("seed", range(8))
 def test_retreating_gives_the_state_of_a_fresh_walk(grammars, tokenizer, seed):
-    rng = random.Random(seed)
     start = [
         grammars.json_schema(PERSON, "p"),
         grammars.regex("(ab|[a-e]x){1,3}", "p"),
         grammars.grammar('start: ("the keeper" | "sea" <|im_start|> /[a-c]+/ "."){2}', "p"),
     ][seed % 3]
-    constraint, tokens = start.copy(), []
-    for _ in range(150):
-        if tokens and (tokens[-1] == EOS or rng.random() < 0.15):
-            count = rng.randint(1, min(4, len(tokens)))
-            constraint.retreat(count)
-            del tokens[-count:]
-        else:
-            tokens.append(rng.choice(allowed(constraint, tokenizer)))
-            constraint.advance(tokens[-1])
-        fresh = start.copy()
-        for token in tokens:
-            fresh.advance(token)
-        assert allowed(constraint, tokenizer) == allowed(fresh, tokenizer)
-        assert (constraint.complete, constraint.exhausted) == (fresh.complete, fresh.exhausted)
+    check_retreats(start, tokenizer, seed, 150)
 
 
 def test_a_grammar_whose_lexer_ran_out_of_room_is_compiled_again(tokenizer, monkeypatch):
@@ -228,6 +221,7 @@ LENIENT = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}
         ("grammar", "start: a\na[temperature=2]: /a+/", "`temperature=`"),
         ("grammar", "start: a\na[max_tokens=2]: /a+/", "`max_tokens=`"),
         ("grammar", "", "start"),
+        ("grammar", "start: " + '"a" "b" | ' * 30_000 + '"c"', "too many parts"),
         ("grammar", 'start: "a" <|im_end|> "b"', "names an end-of-sequence token"),
         ("grammar", "start: " + '("a")' * 20_000, "20,000 rules and groups"),
         ("grammar", 'root ::= "a"' + "?" * 20_000, "20,000 rules and groups"),

@@ -6,7 +6,7 @@ import pytest
 from logitd._protocol.errors import RequestError
 from logitd._steering.grammar import gbnf
 from logitd._steering.grammar.vocabulary import Vocabulary
-from tests.steering.grammar.walks import accepts, allowed, can_produce, random_walk
+from tests.steering.grammar.walks import accepts, allowed, can_produce, check_retreats, random_walk
 from tests.support.tiny import EOS
 
 LONGEST = 5
@@ -175,23 +175,9 @@ def test_a_negated_token_is_any_other_that_does_not_end_the_text(grammars, token
 
 @pytest.mark.parametrize("seed", range(4))
 def test_token_terms_can_be_taken_back(grammars, tokenizer, seed):
-    the, rng = tokenizer.token_bytes.index(b"the"), random.Random(seed)
+    the = tokenizer.token_bytes.index(b"the")
     text = f'root ::= ([0-9]+ <[{the}]> "!" <|im_start|> !<[{the}]>{{0,2}} <[{the}]>)+'
-    start = grammars.grammar(text, "grammar")
-    constraint, tokens = start.copy(), []
-    for _ in range(80):
-        if tokens and rng.random() < 0.2:
-            constraint.retreat(1)
-            tokens.pop()
-        else:
-            choices = [token for token in allowed(constraint, tokenizer) if token != EOS]
-            assert all(map(constraint.allows, choices[:3]))
-            tokens.append(the if the in choices and rng.random() < 0.5 else rng.choice(choices))
-            constraint.advance(tokens[-1])
-        fresh = start.copy()
-        for token in tokens:
-            fresh.advance(token)
-        assert allowed(constraint, tokenizer) == allowed(fresh, tokenizer)
+    check_retreats(grammars.grammar(text, "grammar"), tokenizer, seed, 80)
 
 
 def test_json_grammar_writes_json(grammars, tokenizer):

@@ -11,11 +11,12 @@ import pytest
 
 from logitd._protocol.streams import fold
 from logitd._service.base import Route
+from logitd._steering.grammar import metered
 from tests.service.helpers import ask, load, read_stream, refusal, serve
 from tests.steering.grammar.test_constraints import PERSON
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
 from tests.support.tiny import EOS, write_llama
-from tests.text.templates import QUESTION, WEATHER
+from tests.text.templates import CLOCK, QUESTION, WEATHER
 
 PROMPT = "The keeper wrote:"
 FORCED_TOOL = {
@@ -167,6 +168,63 @@ def test_tool_calls_stream_to_the_unstreamed_reply(roomy_model):
         assert (choice["finish_reason"], call["function"]["name"]) == ("tool_calls", "weather")
         arguments = json.loads(call["function"]["arguments"])
         jsonschema.validate(arguments, WEATHER["function"]["parameters"])
+
+
+def called(reply):
+    return {call.function.name for c in reply.choices for call in c.message.tool_calls or ()}
+
+
+@pytest.mark.parametrize("mode", ["required", "auto"])
+def test_only_allowed_tools_are_called(lm, mode):
+    body = {"messages": [QUESTION], "tools": [WEATHER, CLOCK], "n": 30, "seed": 1, "max_tokens": 60}
+    body |= {"response_format": {"type": "json_object"}}
+    allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "clock"}}]}
+    reply = lm.chat(tool_choice={"type": "allowed_tools", "allowed_tools": allowed}, **body)
+    assert called(reply) == {"clock"}
+    assert called(lm.chat(tool_choice=mode, **body)) == {"weather", "clock"}
+
+
+def test_tools_with_a_format_give_a_call_or_content_in_it(lm):
+    answer = {
+        "type": "json_schema",
+        "json_schema": {"name": "a", "schema": {"const": "<tool_call>"}},
+    }
+    reply = lm.chat(
+        messages=[QUESTION],
+        tools=[CLOCK],
+        response_format=answer,
+        parallel_tool_calls=False,
+        n=30,
+        seed=1,
+    )
+    outcomes = {
+        (c.finish_reason, c.message.content or None, len(c.message.tool_calls or ()))
+        for c in reply.choices
+    }
+    assert outcomes == {("tool_calls", None, 1), ("stop", '"<tool_call>"', 0)}
+
+
+@pytest.mark.parametrize("cut", [{"stop": ["\n"]}, {"stop": ["call"]}, {"max_tokens": 2}], ids=str)
+@pytest.mark.parametrize("choice", ["required", FORCED_TOOL["tool_choice"]], ids=["any", "named"])
+def test_a_required_call_that_is_cut_short_leaves_no_markup(lm, choice, cut):
+    reply = lm.chat(messages=[QUESTION], tools=[WEATHER], tool_choice=choice, **cut)
+    assert not reply.choices[0].message.content
+    assert reply.choices[0].finish_reason == ("stop" if "stop" in cut else "length")
+
+
+def test_a_reply_warns_of_what_a_tool_is_not_held_to(lm):
+    parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    tool = {"type": "function", "function": {"name": "tag", "parameters": parameters}}
+    (warning,) = lm.chat(messages=[QUESTION], tools=[tool], max_tokens=1).model_dump()["warnings"]
+    assert (warning["code"], "`uniqueItems`" in warning["message"]) == ("schema_not_enforced", True)
+
+
+def test_the_work_of_an_ambiguous_grammar_is_counted_over_all_prompts(lm, tokenizer, monkeypatch):
+    monkeypatch.setattr(metered, "MAX_COSTLY_TOKENS", 50)
+    body = {"grammar": 'root ::= s "!"\ns ::= s s | "a"', "max_tokens": 80, "seed": 1}
+    body["logit_bias"] = bias(tokenizer, -100, "!")
+    assert lm.complete(prompt="a", **body).choices[0].text == "a" * 80
+    assert "too many ways" in refusal(lm.complete, prompt=list("abcdef"), **body).message
 
 
 def test_a_grammar_waits_for_an_open_reasoning_block(lm, tokenizer):

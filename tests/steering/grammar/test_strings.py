@@ -34,6 +34,8 @@ PATTERNS = [
     (r'^[^"]+$', ["a\\\n"], ['"']),
     (r"^[^\\]+$", ['a"'], ["\\"]),
     (r"b+?|^a|(^|,)c$", ["xbx", "ax", "c", "x,c"], ["xa", "xc"]),
+    (r"[a-c]{2,255}", ["xabx", "a" * 300], ["axb"]),
+    (r"a*b{2,}c?", ["bb", "xabbb"], ["abc"]),
     (r"^(?<n>a)\ud83d\ude42$", ["a🙂"], ["a"]),
     # With the `u` flag, or from Python and Rust.
     (r"^\p{Lu}\u{1F642}.$", ["É🙂🙂"], ["é🙂🙂"]),

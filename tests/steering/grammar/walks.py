@@ -1,6 +1,7 @@
 """Drives a constraint without a model."""
 
 from functools import cache
+from random import Random
 
 import numpy as np
 
@@ -77,3 +78,22 @@ def finished_walks(constraint, tokenizer, count, **options):
 
 def accepted(constraint, tokenizer, texts):
     return [text for text in texts if accepts(constraint, tokenizer, text)]
+
+
+def check_retreats(start, tokenizer, seed, steps):
+    """Walks back and forth at random, and compares each state with one reached directly."""
+    random, constraint, tokens = Random(seed), start.copy(), []
+    for _ in range(steps):
+        if tokens and (tokens[-1] == EOS or random.random() < 0.15):
+            count = random.randint(1, min(4, len(tokens)))
+            constraint.retreat(count)
+            del tokens[-count:]
+        else:
+            tokens.append(random.choice(allowed(constraint, tokenizer)))
+            assert constraint.allows(tokens[-1])
+            constraint.advance(tokens[-1])
+        fresh = start.copy()
+        for token in tokens:
+            fresh.advance(token)
+        assert allowed(constraint, tokenizer) == allowed(fresh, tokenizer)
+        assert (constraint.complete, constraint.exhausted) == (fresh.complete, fresh.exhausted)

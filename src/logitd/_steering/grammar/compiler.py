@@ -173,8 +173,9 @@ class Grammars:
         build = partial(self._builder().build, translation.parts, param, translation.users_lark)
         if not translation.may_be_ambiguous:
             return _Compiled(build(None).copy, translation.warnings)
-        for_request = partial(MeteredConstraint, cache(build), param)
-        for_request()
+        names_ids = "<[" in translation.parts["answer"]
+        for_request = partial(MeteredConstraint, cache(build), param, names_ids)
+        for_request()  # Compiles it, or fails.
         return _Compiled(for_request, translation.warnings)
 
     def _builder(self) -> Builder:

@@ -6,9 +6,9 @@ _MAX_LINE = 200
 _MAX_LINES = 8
 _TOO_LARGE = "it is too large or too intricate to compile."
 _REWORDED = {
-    "panic": _TOO_LARGE,
+    "panic: ": _TOO_LARGE,
     "schema too large": _TOO_LARGE,
-    "fuel": _TOO_LARGE,
+    "too big (limit": _TOO_LARGE,
     "NoExtensionBias": "it allows no text here that this model's tokens can spell.",
 }
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")

@@ -3,8 +3,10 @@
 import json
 
 from logitd._steering.grammar import lark, schema
-from logitd._steering.grammar.errors import GrammarError
+from logitd._steering.grammar.errors import GrammarError, TooLargeError
 
+# llguidance numbers symbols in 16 bits, and takes seconds to find that they do not fit.
+_MOST_ITEMS = 2 * 2**16
 _INSTEAD = {
     "temperature": "the request's `temperature`",
     "max_tokens": "a bounded repetition such as {0,100}",
@@ -34,5 +36,8 @@ def with_inline_schemas(source: str) -> tuple[str, dict[str, str]]:
             reference = f"%lark {{ start: @{name}{lines}}}" if lines else f"@{name} "
             parts += [source[copied : token.start()], reference]
             copied = at = end
+    answer = "".join(parts) + source[copied:]
+    if lark.items(answer) > _MOST_ITEMS:
+        raise TooLargeError("its rules have too many parts. Put long lists of words in terminals.")
     grammars = dict(zip(names.values(), schema.to_lark(*names), strict=True))
-    return "".join(parts) + source[copied:], grammars
+    return answer, grammars

@@ -9,6 +9,7 @@ at then depends on its tokens alone.
 import copy
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, Self, TypeVar
 
 from logitd._arrays import Floats
@@ -45,15 +46,22 @@ class _Meter:
 
 
 class MeteredConstraint:
-    """A `Constraint`. `start` gives the grammar's first state under a level's limits."""
+    """A `Constraint`. `start` gives the grammar's first state under a level's limits.
 
-    def __init__(self, start: Callable[[Level], GrammarConstraint], param: str) -> None:
+    llguidance takes back a token that was forced by its id wrongly. So if the grammar `names_ids`,
+    going back is parsing again too.
+    """
+
+    def __init__(
+        self, start: Callable[[Level], GrammarConstraint], param: str, names_ids: bool
+    ) -> None:
         self._start = start
+        self._names_ids = names_ids
         self._param = param
         self._meter = _Meter()
         self._past: _Past = None
-        self._level = -1
-        self._inner = self._climb()
+        self._level = 0
+        self._inner = self._parsed_again(0)
 
     @property
     def size(self) -> int:
@@ -83,9 +91,12 @@ class MeteredConstraint:
             raise self._refusal()
 
     def retreat(self, count: int) -> None:
-        self._inner.retreat(count)
         for _ in range(count):
             self._past = self._past and self._past[1]
+        if self._names_ids:
+            self._inner = self._parsed_again(self._level)
+        else:
+            self._inner.retreat(count)
 
     def copy(self) -> Self:
         twin = copy.copy(self)
@@ -97,22 +108,21 @@ class MeteredConstraint:
             try:
                 return step(self._inner)
             except TooManyItemsError:
-                self._inner = self._climb()
+                self._inner = self._parsed_again(self._level + 1)
 
-    def _climb(self) -> GrammarConstraint:
+    def _parsed_again(self, lowest: int) -> GrammarConstraint:
+        """The present state, at the first level from `lowest` on that has room for it."""
         tokens, past = [], self._past
         while past:
             token, past = past
             tokens.append(token)
-        while self._level + 1 < len(LEVELS):
-            self._level += 1
-            try:
-                inner = self._start(LEVELS[self._level]).copy()
+        for level in range(lowest, len(LEVELS)):
+            with suppress(TooManyItemsError):
+                inner = self._start(LEVELS[level]).copy()
                 for token in reversed(tokens):
                     inner.advance(token)
-            except TooManyItemsError:
-                continue
-            return inner
+                self._level = level
+                return inner
         raise self._refusal()
 
     def _refusal(self) -> RequestError:

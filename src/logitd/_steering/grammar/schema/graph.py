@@ -158,7 +158,7 @@ def _needed(shape: Array | Members) -> Iterable[Schema]:
 
 def _children(union: Union) -> Iterable[Schema]:
     for array in union.arrays:
-        yield from (*array.prefix, array.items)
+        yield from (*array.prefix, array.items)[: array.length.most]
     for members in union.objects:
         yield from members.listed.values()
         yield from (schema for _, schema in members.others)

@@ -182,6 +182,12 @@ class _Parser:
         return _CONTROLS.get(letter, ord(letter))
 
 
+def _fewest(quantifier: str) -> str:
+    """Beside any text, more repeats allow nothing more, and would cost the lexer many states."""
+    least = {"": "", "*": "0", "?": "0", "+": "1"}.get(quantifier, quantifier[1:-1].split(",")[0])
+    return least and f"{{{least}}}"
+
+
 def _written(
     alternatives: _Alternatives, before: str | None, after: str | None, spell: Callable[[str], str]
 ) -> str:
@@ -196,6 +202,8 @@ def _written(
         parts = []
         for index in range(first, last):
             atom, quantifier = terms[index]
+            if (index == first and left) or (index == last - 1 and right):
+                quantifier = _fewest(quantifier)
             if isinstance(atom, _Anchor):
                 raise GrammarError("has a `^` or `$` that is not at one of its ends")
             if isinstance(atom, str):
