@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import decoding, files, machine, overheads, scoring
+from benchmarks import comparing, decoding, files, machine, overheads, scoring
 from benchmarks.harness import HEADER, Setup
 from logitd._service.options import DEFAULT_MODEL
 
@@ -28,6 +28,7 @@ WORKLOADS = {
     "memory": files.memory,
     "scaling": files.scaling,
     "piqa": files.piqa,
+    "compare": comparing.compare,
 }
 
 

@@ -35,7 +35,7 @@ def _measure(arguments: list[str]) -> Usage:
     return Usage(time.perf_counter() - start, usage.ru_maxrss * unit / MB)
 
 
-def _run(*arguments: object) -> Usage:
+def run_python(*arguments: object) -> Usage:
     # A child's peak starts from its parent's size, so the parent must be small.
     return apart(_measure, list(map(str, arguments)))
 
@@ -48,7 +48,7 @@ def _replay(setup: Setup, lines: Iterable[dict[str, Any]], *flags: str) -> Usage
     source = setup.scratch / "requests.jsonl"
     source.write_text("".join(json.dumps(line) + "\n" for line in lines))
     output = ["-o", _results(setup), "--overwrite"]
-    return _run("-m", "logitd", "replay", source, *output, *setup.flags(), *flags)
+    return run_python("-m", "logitd", "replay", source, *output, *setup.flags(), *flags)
 
 
 def start(setup: Setup) -> Iterator[Row]:
@@ -56,7 +56,7 @@ def start(setup: Setup) -> Iterator[Row]:
     peer = ["-c", torch_peers.FIRST_RESULT, setup.model, setup.threads, text]
     trials = {
         "ours": lambda _: _replay(setup, [{"completion": {"prompt": text}}]).seconds,
-        "peer": lambda _: _run(*peer).seconds,
+        "peer": lambda _: run_python(*peer).seconds,
     }
     times = in_turn(3, trials)
     yield Row("start to first result", times["ours"], "s", "transformers", times["peer"], 2)

@@ -118,6 +118,28 @@ double exponentials(const float* x, int n, float shift, float divisor, float* ou
   return sum_exponentials(x, n, out, [&](Vec v) { return (v - origin) / unit; });
 }
 
+// With u = log(q / p), KL is the sum of p (e^u - 1 - u), as p and q each add up to one. No term is
+// negative, so none cancels another, and an error in either total counts only by its square.
+double divergence(const float* from, double from_total, const float* to, double to_total, int n) {
+  constexpr int kRun = 256;
+  constexpr float kTaylor[] = {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f};
+  const Vec from_shift = splat(float(from_total)), to_shift = splat(float(to_total));
+  const Vec shift = splat(float(to_total - from_total));
+  double total = 0;
+  for (int first = 0; first < n; first += kRun) {
+    Vec sum = splat(0);
+    for_vectors(lesser(kRun, n - first), [&](int i, int count) __attribute__((always_inline)) {
+      const Vec x = load_some(from + first + i, count, -kInfinity);
+      const Vec y = load_some(to + first + i, count, -kInfinity);
+      const Vec p = exp_negative(x - from_shift), q = exp_negative(y - to_shift), u = y - x - shift;
+      const Vec near = p * (u * u) * polynomial(u, kTaylor), far = q - p * (splat(1) + u);
+      sum = sum + if_less(magnitude(u), splat(0.5f), near, if_less(splat(0), p, far, q));
+    });
+    total += sum_lanes(sum);
+  }
+  return total;
+}
+
 void subtract(const float* x, int n, double amount, float* out) {
   for (int i = 0; i < n; ++i) out[i] = float(double(x[i]) - amount);
 }

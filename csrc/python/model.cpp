@@ -16,6 +16,7 @@ using namespace nb::literals;
 using Numbers = std::vector<float>;
 using MaybeView = std::optional<View>;
 using Projections = std::vector<Projection>;
+using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves)>;
 
 void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>> rows) {
@@ -94,7 +95,8 @@ void forward(Network& network, const std::vector<Path>& paths) {
   network.forward(segments);
 }
 
-auto read_head(Network& network, Ids slots, size_t k, bool whole_rows) {
+auto read_head(Network& network, Ids slots, size_t k, bool whole_rows,
+               std::optional<Table> reference) {
   const size_t rows = slots.size();
   auto totals = new_array<double>({rows});
   auto ids = new_array<int32_t>({rows, k});
@@ -102,11 +104,37 @@ auto read_head(Network& network, Ids slots, size_t k, bool whole_rows) {
   auto logprobs = new_array<float>({whole_rows ? rows : 0, size_t(network.head().vocabulary())});
   std::vector<Readout> readouts{readout::TopTokens{int(k), ids.data(), top.data()}};
   if (whole_rows) readouts.push_back(readout::WholeRow{logprobs.data()});
+  auto divergences = new_array<float>({reference ? rows : 0});
+  if (reference) {
+    require(reference->shape(0) == rows && reference->shape(1) == logprobs.shape(1),
+            "each slot needs a whole row of the reference's logits");
+    readouts.push_back(readout::Divergence{reference->data(), divergences.data()});
+  }
   {
     nb::gil_scoped_release unlocked;
     network.head().read(slots.data(), int(rows), totals.data(), readouts);
   }
-  return std::tuple(totals, ids, top, logprobs);
+  return std::tuple(totals, ids, top, logprobs, divergences);
+}
+
+auto hidden_states(Network& network, Ids slots) {
+  const Head& head = network.head();
+  head.check_slots(slots.data(), int(slots.size()));
+  auto states = new_array<float>({slots.size(), size_t(head.width())});
+  for (size_t i = 0; i < slots.size(); ++i) {
+    std::copy_n(head.hidden_state(slots(i)), head.width(), states.data() + i * head.width());
+  }
+  return states;
+}
+
+auto head_logits(Head& head, Table states) {
+  require(states.shape(1) == size_t(head.width()), "the hidden states do not fit the head");
+  auto logits = new_array<float>({states.shape(0), size_t(head.vocabulary())});
+  {
+    nb::gil_scoped_release unlocked;
+    head.logits(states.data(), int(states.shape(0)), logits.data());
+  }
+  return logits;
 }
 
 auto token_logits(Network& network, Ids slots, Ids tokens) {
@@ -137,13 +165,17 @@ void bind_graph(nb::module_& m) {
 
 void bind_network(nb::module_& m) {
   nb::class_<Pool>(m, "Pool", nb::is_weak_referenceable()).def(nb::init<int>());
+  nb::class_<Head>(m, "Head").def("logits", &head_logits);
   nb::class_<Network>(m, "Network")
       .def(nb::init<Graph, std::shared_ptr<Pool>>())
       .def_prop_ro("slot_bytes", &Network::slot_bytes)
       .def_prop_ro("state_bytes", &Network::state_bytes)
       .def("allocate", &Network::allocate)
       .def("forward", &forward)
-      .def("read_head", &read_head)
+      .def("read_head", &read_head, "slots"_a, "k"_a, "whole_rows"_a, "reference"_a = nb::none())
+      .def("hidden_states", &hidden_states)
+      .def("head", [](Network& network, Pool& pool) { return network.head().without_slots(pool); },
+           nb::keep_alive<0, 2>())
       .def("token_logits", &token_logits);
 }
 

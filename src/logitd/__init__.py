@@ -8,11 +8,13 @@ from logitd._version import __version__
 
 if TYPE_CHECKING:
     from logitd._api import LanguageModel, load
+    from logitd._compare.api import Comparison, compare
     from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
     from logitd._service.perplexity import Perplexity
 
 __all__ = [
     "ChatCompletion",
+    "Comparison",
     "Completion",
     "LanguageModel",
     "LoadError",
@@ -21,6 +23,7 @@ __all__ = [
     "Perplexity",
     "RequestError",
     "__version__",
+    "compare",
     "load",
 ]
 
@@ -28,7 +31,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Every command imports this package, and most never need NumPy or pydantic from it.
     if name in __all__:
-        return getattr(importlib.import_module("logitd._api"), name)
+        module = "_compare.api" if name in ("Comparison", "compare") else "_api"
+        return getattr(importlib.import_module(f"logitd.{module}"), name)
     raise AttributeError(f"module 'logitd' has no attribute {name!r}")
 
 

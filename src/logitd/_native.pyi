@@ -162,6 +162,9 @@ class Graph:
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
 
+class Head:
+    def logits(self, hidden_states: Floats, /) -> Floats: ...
+
 class Network:
     slot_bytes: Final[int]
     state_bytes: Final[int]
@@ -171,8 +174,11 @@ class Network:
         self, segments: Sequence[tuple[Ids, Ids, int, int, int, Sequence[tuple[int, int]]]], /
     ) -> None: ...
     def read_head(
-        self, slots: Ids, k: int, whole_rows: bool, /
-    ) -> tuple[Doubles, Ids, Floats, Floats]: ...
+        self, slots: Ids, k: int, whole_rows: bool, reference: Floats | None = None
+    ) -> tuple[Doubles, Ids, Floats, Floats, Floats]:
+        """The summary, the whole rows, and the KL from each row of the reference's logits."""
+    def hidden_states(self, slots: Ids, /) -> Floats: ...
+    def head(self, pool: Pool, /) -> Head: ...
     def token_logits(self, slots: Ids, tokens: Ids, /) -> Floats: ...
 
 class Tree:

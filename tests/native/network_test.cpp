@@ -159,6 +159,11 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
     CHECK(std::isfinite(totals[i]));
     CHECK(float(logits[i] - totals[i]) == rows[i * kVocabulary + tokens[i]]);
   }
+  // The slots run backwards, so each position is held against its mirror image.
+  std::vector<float> own(kLength * kVocabulary), nats(kLength);
+  network.head().logits(network.head().hidden_state(0), kLength, own.data());
+  network.head().read(slots.data(), kLength, totals.data(), {readout::Divergence{own.data(), nats.data()}});
+  for (int i = 0; i < kLength; ++i) CHECK(slots[i] == i ? nats[i] == 0 : nats[i] > 0);
   std::vector<float> shaped(kVocabulary);
   const Distribution distribution(rows.data(), kVocabulary, {0.8, 0, 0.9, 0.01, true});
   distribution.write_logprobs(shaped.data());
@@ -166,7 +171,7 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
   uint64_t hash = 14695981039346656037u;
   absorb(hash, totals), absorb(hash, top_ids), absorb(hash, top), absorb(hash, rows);
   absorb(hash, distribution.split(3, slots.data(), kLength, 4, tokens.data()).ends);
-  absorb(hash, shaped), absorb(hash, tokens);
+  absorb(hash, shaped), absorb(hash, tokens), absorb(hash, nats);
   return hash;
 }
 

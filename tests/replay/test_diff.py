@@ -72,6 +72,21 @@ def test_a_changed_winner_differs_at_any_tolerance(diff):
     assert (found["same"], found["changed_winners"], found["differing"]) == (False, 1, 1)
 
 
+def test_changed_winners_are_listed_first_or_alone(cli, diff):
+    a = [ranked(-1, -2, id=n) for n in range(60)]
+    b = [ranked(-3 if n >= 35 else -1.5, -2, id=n) for n in range(60)]
+
+    def listed(*arguments):
+        return [difference["id"] for difference in diff(*arguments)["differences"]]
+
+    assert listed(a[:38], b[:38]) == [35, 36, 37, *range(17)]
+    assert listed(a[:35], b[:35], "--flips") == []
+    assert listed(a, b) == list(range(35, 55))
+    assert listed(a, b, "--flips") == list(range(35, 60))
+    table = cli("diff", "a", "b", "--flips").out
+    assert (table.count("the winner is"), table.count("a logprob changed")) == (25, 0)
+
+
 def test_logprobs_after_a_differing_token_are_not_compared(diff):
     a = completion(["a", "b", "c"], [-1.0, -1.0, -1.0], line=4)
     found = diff([a], [completion(["a", "x", "c"], [-1.0, -5.0, -9.0], line=4)])

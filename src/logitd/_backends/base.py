@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from logitd._arrays import Doubles, Floats, Ids
 
 
@@ -36,6 +38,20 @@ class Summary(NamedTuple):
     log_sum_exp: Doubles
     top_ids: Ids
     top_logprobs: Floats
+
+    @classmethod
+    def empty(cls, rows: int, k: int) -> "Summary":
+        return cls(np.empty(rows), np.empty((rows, k), np.int32), np.empty((rows, k), np.float32))
+
+    def fill(self, rows: slice, part: "Summary") -> None:
+        self.log_sum_exp[rows], self.top_ids[rows], self.top_logprobs[rows] = part
+
+
+class Head(Protocol):
+    """A model's output head alone, which gives its distributions back from its hidden states."""
+
+    def logits(self, hidden_states: Floats, /) -> Floats:
+        """A whole row for each, so ask for few at a time."""
 
 
 class Backend(Protocol):
@@ -77,5 +93,16 @@ class Backend(Protocol):
 
     def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
         """The logit of `tokens[i]` after `slots[i]`, without running the whole head."""
+
+    def hidden_states(self, slots: Ids) -> Floats:
+        """What the head takes in at each slot."""
+
+    def divergences(
+        self, slots: Ids, k: int, reference: Head, hidden_states: Floats
+    ) -> tuple[Floats, Summary]:
+        """As `summarise`, with KL(reference || this model), given the reference's states."""
+
+    def detach_head(self) -> Head:
+        """The head, which outlives the rest. Only `close` may follow."""
 
     def close(self) -> None: ...

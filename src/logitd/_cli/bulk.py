@@ -1,4 +1,4 @@
-"""What `replay` and `perplexity` share: their flags, and a run from the input to the summary."""
+"""What the batch commands share: their flags, and a run from the input to the summary."""
 
 import json
 import logging
@@ -62,12 +62,14 @@ def is_standard_output(path: Path | None) -> bool:
     return str(path) in (STANDARD_STREAM, "/dev/stdout")
 
 
-def inputs_of(sources: Sequence[Source], options: Options) -> Inputs:
+def inputs_of(sources: Sequence[Source], *models: Options) -> Inputs:
     """All that a run reads, and so must not write."""
     inputs = {source.name: source.status for source in sources}
-    paths = [] if options.content_filter is None else [options.content_filter]
-    if os.path.isdir(options.model):
-        paths += (path for pattern in _MODEL_FILES for path in Path(options.model).glob(pattern))
+    paths = [options.content_filter for options in models if options.content_filter]
+    for model in (Path(os.path.expanduser(options.model)) for options in models):
+        paths.append(model)  # It may be one file.
+        if os.path.isdir(model):
+            paths += (path for pattern in _MODEL_FILES for path in model.glob(pattern))
     for path in paths:
         with suppress(OSError):
             inputs[str(path)] = path.stat()

@@ -24,6 +24,9 @@ def diff(
         float,
         typer.Option(min=0, metavar="T", help="The largest change in a logprob that is the same."),
     ] = 0.0,
+    flips: Annotated[
+        bool, typer.Option("--flips", help="List every changed winner, and nothing else.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Compare the results of two replays."""
@@ -32,15 +35,15 @@ def diff(
     if not math.isfinite(tolerance):
         raise LoadError("--tolerance must be a finite number.")
     with closing(Source(a)) as source_a, closing(Source(b)) as source_b:
-        comparison = compare(source_a, source_b, tolerance)
+        comparison = compare(source_a, source_b, tolerance, flips=flips)
     if as_json:
         write_json(wire.dumps({"same": comparison.same} | asdict(comparison)) + b"\n")
     else:
-        _print_table(comparison)
+        _print_table(comparison, flips)
     raise typer.Exit(0 if comparison.same else 1)
 
 
-def _print_table(found: Comparison) -> None:
+def _print_table(found: Comparison, flips: bool) -> None:
     largest = _change(found.largest_change)
     if found.largest_change_at:
         largest += f" at {_place(found.largest_change_at)}"
@@ -64,7 +67,8 @@ def _print_table(found: Comparison) -> None:
     for name, value in rows.items():
         print(f"  {name:<23}{printable(value)}")
     if found.differences:
-        print_heading(f"\nDifferences ({len(found.differences)} of {found.differing:,})")
+        title = "Changed winners" if flips else "Differences"
+        print_heading(f"\n{title} ({len(found.differences):,} of {found.differing:,})")
         for difference in found.differences:
             print(printable(f"  {_place(difference)}, {difference['reason']}"))
 

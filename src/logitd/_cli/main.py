@@ -18,6 +18,7 @@ _COMMANDS = {
     "serve": "serve",
     "replay": "replay",
     "perplexity": "perplexity",
+    "compare": "compare",
     "diff": "diff",
     "lm-eval": "lm_eval",
     "sampler": "app",

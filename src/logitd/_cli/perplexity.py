@@ -34,38 +34,47 @@ _COLUMNS = {
     "bits_per_byte": "bits/byte",
 }
 
+FilesArgument = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="FILE...", help="Text files, or .jsonl files with a document on each line."
+    ),
+]
+WindowFlag = Annotated[
+    int | None,
+    typer.Option(
+        min=1, metavar="W", help="Tokens in a window. By default the context, at most 2048."
+    ),
+]
+StrideFlag = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="S", help="Tokens that a later window predicts. By default W."),
+]
+FieldFlag = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The field that holds a line's text.", show_default="text"),
+]
+PrefixTokenFlag = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TEXT|ID", help="The token that each document starts from. By default BOS."
+    ),
+]
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def text_or_id(prefix_token: str | None) -> str | int | None:
+    return int(prefix_token) if prefix_token and prefix_token.isdecimal() else prefix_token
+
 
 @with_options
 def perplexity(
-    files: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="FILE...", help="Text files, or .jsonl files with a document on each line."
-        ),
-    ],
-    window: Annotated[
-        int | None,
-        typer.Option(
-            min=1, metavar="W", help="Tokens in a window. By default the context, at most 2048."
-        ),
-    ] = None,
-    stride: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="S", help="Tokens that a later window predicts. By default W."),
-    ] = None,
-    field: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="The field that holds a line's text.", show_default="text"
-        ),
-    ] = None,
-    prefix_token: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TEXT|ID", help="The token that each document starts from. By default BOS."
-        ),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    files: FilesArgument,
+    window: WindowFlag = None,
+    stride: StrideFlag = None,
+    field: FieldFlag = None,
+    prefix_token: PrefixTokenFlag = None,
+    as_json: JsonFlag = False,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT", help="Write a JSON line for each document."),
@@ -95,7 +104,7 @@ def perplexity(
         windows = Windows.choose(runner.model.max_context, window, stride)
         scoring = Scoring(
             windows,
-            int(prefix_token) if prefix_token and prefix_token.isdecimal() else prefix_token,
+            text_or_id(prefix_token),
             None if html is None else report.ALTERNATIVES,
         )
         prefix = _prefix_labels(runner, scoring)

@@ -5,9 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd._arrays import Floats, Ids
-from logitd._backends.base import Segment, Summary
+from logitd._backends.base import Head, Segment, Summary
 from logitd._engine.cache import Cache
-from logitd._engine.job import Distributions, NextQuery, Query, ScoreQuery, Scores
+from logitd._engine.job import (
+    Distributions,
+    Divergences,
+    HiddenStates,
+    NextQuery,
+    Query,
+    ScoreQuery,
+    Scores,
+)
 from logitd._protocol.errors import RequestError
 
 _LONGEST_CONTINUATION = 16
@@ -25,7 +33,7 @@ def head_positions(cache: Cache, query: Query, cached: int) -> int:
     if isinstance(query, NextQuery):
         return max(0, cached - len(query.tokens) + query.positions)
     first = query.start - 1 + query.progress.scored
-    if first >= cached or query.k > cache.k:
+    if first >= cached or query.k > cache.k or query.readout:
         return max(0, cached - first)
     slots, _ = cache.tree.extend(query.path, 0)
     return cached - first - int(np.count_nonzero(cache.summarised[slots[first:]]))
@@ -37,6 +45,7 @@ class Batch:
         self._segments: list[Segment] = []
         self._unsummarised: list[Ids] = []
         self._dense: list[Reading] = []
+        self._compared: dict[Head, list[tuple[Reading, Divergences]]] = {}
         self._rows: dict[Query, Floats] = {}
         self.computed = 0
 
@@ -54,7 +63,10 @@ class Batch:
 
         if isinstance(query, ScoreQuery):
             slots = slots[query.start - 1 + query.progress.scored :]
-            slots, heads = self._summarise(slots, query.k, quota)
+            if query.readout:
+                slots, heads = self._read_out(query, slots[:quota]), min(len(slots), quota)
+            else:
+                slots, heads = self._summarise(slots, query.k, quota)
             return max(ran, heads, 1), Reading(query, slots) if len(slots) else None
         if len(slots) < len(path):
             return ran, None
@@ -93,6 +105,18 @@ class Batch:
             self._cache.summarised[slots] = True
         return slots, len(lacking)
 
+    def _read_out(self, query: ScoreQuery, slots: Ids) -> Ids:
+        """Orders the head at every slot, as no readout is cached."""
+        if len(slots):
+            self._cache.summarised[slots] = True
+            if isinstance(query.readout, Divergences):
+                readout = query.readout.after(query.progress.scored)
+                alike = self._compared.setdefault(readout.reference, [])
+                alike.append((Reading(query, slots), readout))
+            else:
+                self._unsummarised.append(slots)
+        return slots
+
     def run(self) -> None:
         cache, backend = self._cache, self._cache.backend
         if self._segments:
@@ -104,8 +128,17 @@ class Batch:
             slots = np.concatenate([reading.slots for reading in self._dense])
             rows, summary = backend.logprobs(slots, cache.k)
             cache.store(slots, summary)
-            for query, read in self._dense:
-                self._rows[query], rows = rows[: len(read)], rows[len(read) :]
+            self._deal(rows, self._dense)
+        for reference, compared in self._compared.items():
+            slots = np.concatenate([reading.slots for reading, _ in compared])
+            states = [out.hidden_states(out.first, len(read)) for (_, read), out in compared]
+            rows, summary = backend.divergences(slots, cache.k, reference, np.concatenate(states))
+            cache.store(slots, summary)
+            self._deal(rows, [reading for reading, _ in compared])
+
+    def _deal(self, rows: Floats, readings: list[Reading]) -> None:
+        for query, read in readings:
+            self._rows[query], rows = rows[: len(read)], rows[len(read) :]
 
     def answer(self, reading: Reading) -> bool:
         """Hands over what the step found. Returns whether that completed the query."""
@@ -119,6 +152,10 @@ class Batch:
             return True
 
         summary = _finite(cache.summary(slots, max(query.k, cache.k)))
+        if readout := query.readout:
+            is_hidden = isinstance(readout, HiddenStates)
+            rows = cache.backend.hidden_states(slots) if is_hidden else self._rows[query]
+            readout.write(readout.first + query.progress.scored, rows)
         first = query.start + query.progress.scored
         logprobs = cache.logprobs_of(slots, query.tokens[first : first + len(slots)], summary)
         top_ids, top_logprobs = summary.top_ids[:, : query.k], summary.top_logprobs[:, : query.k]

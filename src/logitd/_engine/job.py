@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from logitd._arrays import Doubles, Floats, Ids
+from logitd._backends.base import Head
 
 
 class Scores(NamedTuple):
@@ -31,6 +32,36 @@ class Distributions(NamedTuple):
     """Whole rows if the query was `dense`. They are the job's own, to edit in place."""
     cached_next: list[int]
     """The tokens that last followed this path, as far as the tree still has them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Readout:
+    """One more row for each scored token. It is handed over batch by batch, and never gathered."""
+
+    write: Callable[[int, Floats], None]
+    """Takes the number of a row, and the rows from there on."""
+    first: int = 0
+    """The number of the first scored token's row."""
+
+    def after(self, tokens: int) -> Self:
+        return replace(self, first=self.first + tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HiddenStates(_Readout):
+    """The final hidden state from which each token was predicted."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergences(_Readout):
+    """KL(reference || this model) in each token's place."""
+
+    reference: Head
+    hidden_states: Callable[[int, int], Floats]
+    """The reference's, given the number of a row and a count."""
+
+
+Readout = HiddenStates | Divergences
 
 
 @dataclass(slots=True)
@@ -67,6 +98,7 @@ class ScoreQuery(_Query):
 
     start: int
     answer: Callable[[Scores], None]
+    readout: Readout | None = None
 
     @property
     def path(self) -> Ids:

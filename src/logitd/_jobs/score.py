@@ -3,15 +3,22 @@
 from collections.abc import Callable, Iterable
 
 from logitd._arrays import Ids
-from logitd._engine.job import Job, Query, ScoreQuery, Scores
+from logitd._engine.job import Job, Query, Readout, ScoreQuery, Scores
 
 
 class ScoreJob(Job):
     """Calls `emit` once with the logprobs of `tokens[start:]`, where 1 <= start < len(tokens)."""
 
-    def __init__(self, tokens: Ids, start: int, k: int, emit: Callable[[Scores], None]) -> None:
+    def __init__(
+        self,
+        tokens: Ids,
+        start: int,
+        k: int,
+        emit: Callable[[Scores], None],
+        readout: Readout | None = None,
+    ) -> None:
         self._query: ScoreQuery | None = ScoreQuery(
-            tokens=tokens, start=start, k=k, answer=self._take
+            tokens=tokens, start=start, k=k, answer=self._take, readout=readout
         )
         self._emit = emit
         # Its parts, and the whole that they are joined into.
@@ -29,7 +36,7 @@ class ScoreJob(Job):
         return (self._query,) if self._query else ()
 
     def close(self) -> None:
-        self._want = None
+        self._query = None
 
     def _take(self, scores: Scores) -> None:
         assert self._query

@@ -4,7 +4,7 @@ import math
 import sys
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -51,6 +51,12 @@ class Comparison:
     only_in_a: list[Json] = field(default_factory=list)
     only_in_b: list[Json] = field(default_factory=list)
     differences: list[Json] = field(default_factory=list)
+    """Changed winners first."""
+    flips: InitVar[bool] = False
+    """List every changed winner, and nothing else."""
+
+    def __post_init__(self, flips: bool) -> None:
+        self._only_flips = flips
 
     @property
     def same(self) -> bool:
@@ -58,11 +64,17 @@ class Comparison:
 
     def add(self, a: Result, b: Result) -> None:
         self.matched += 1
-        reasons = list(self._reasons(a, b))
-        if reasons:
-            self.differing += 1
-            if len(self.differences) < LISTED_DIFFERENCES:
-                self.differences.append(a.label | {"reason": reasons[0]})
+        flips = self.changed_winners
+        if not (reasons := list(self._reasons(a, b))):
+            return
+        self.differing += 1
+        difference = a.label | {"reason": reasons[0]}
+        if self.changed_winners > flips:
+            self.differences.insert(flips, difference)
+        elif not self._only_flips:
+            self.differences.append(difference)
+        if not self._only_flips:
+            del self.differences[LISTED_DIFFERENCES:]
 
     def _reasons(self, a: Result, b: Result) -> Iterator[str]:
         if a.failure or b.failure:
@@ -132,9 +144,9 @@ def _largest_move(a: dict[str, float], b: dict[str, float]) -> float:
     return max([abs(max(a.values()) - max(b.values())), *moves])
 
 
-def compare(a: Source, b: Source, tolerance: float) -> Comparison:
+def compare(a: Source, b: Source, tolerance: float, *, flips: bool = False) -> Comparison:
     """Only lines whose partner has not come yet are held, so files in one order cost nothing."""
-    comparison = Comparison(tolerance)
+    comparison = Comparison(tolerance, flips=flips)
     unmatched: tuple[dict[bytes, deque[Result]], ...] = {}, {}
     for pair in zip_longest(_read_results(a), _read_results(b)):
         for side, result in enumerate(pair):

@@ -11,7 +11,8 @@ from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._replay.report import ScoredDocument
 from logitd._replay.source import STANDARD_STREAM, Line, Source, check_utf8, json_name
-from logitd._replay.work import Outcome, Work
+from logitd._replay.work import Outcome, Work, failure
+from logitd._service import base
 from logitd._service.base import Json, Service
 from logitd._service.perplexity import Tally, Windows
 from logitd._service.steps import Steps
@@ -48,7 +49,7 @@ class Corpus:
             self.count += 1
         self.digest = digest.hexdigest()
 
-    def documents(self, scoring: Scoring) -> Iterator[Work]:
+    def documents(self, scoring: Scoring) -> Iterator["Document"]:
         for source, line in self._lines():
             # A file's name may hold bytes that JSON cannot.
             name = source.path.encode(errors="backslashreplace").decode()
@@ -146,15 +147,17 @@ class Document(Work):
             raise RequestError(f"{name} must be a string, and is {json_name(fields[name])}.", name)
         self.prompt = fields[name].encode()
 
-    def run(self, service: Service) -> Steps[Outcome]:
+    def encode(self, service: Service) -> base.Document:
         if self.refusal is not None:
             raise self.refusal
-        windows, prefix_token, alternatives = self._scoring
-        text = self.prompt.decode()
-        encoded = service.encode_document(text, prefix_token)
-        encoded = encoded._replace(warnings=self.warnings + encoded.warnings)
+        encoded = service.encode_document(self.prompt.decode(), self._scoring.prefix_token)
+        return encoded._replace(warnings=self.warnings + encoded.warnings)
+
+    def run(self, service: Service) -> Steps[Outcome]:
+        windows, _, alternatives = self._scoring
+        encoded = self.encode(service)
         scores = yield from windows.score(service, encoded.ids, alternatives or 0)
-        tally = Tally.of(text, encoded.scored_bytes, scores.logprobs)
+        tally = Tally.of(self.prompt.decode(), encoded.scored_bytes, scores.logprobs)
         result = self.labels | tally.figures() | encoded.labels()
         detail = None
         if alternatives is not None and tally.tokens:
@@ -166,8 +169,7 @@ class Document(Work):
         return Outcome(data, prompt_tokens=tally.tokens, warnings=encoded.warnings, detail=detail)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
-        result = self.labels | {"error": error.message, "status": error.status, "code": error.code}
-        return Outcome(wire.dumps(result) + b"\n", failed=True)
+        return failure(self.labels, error)
 
     def is_answered_by(self, result: Json) -> bool:
         is_whole = "error" in result or result.keys() >= Tally().figures().keys()

@@ -60,6 +60,11 @@ def run_one(runner: Runner, work: Work) -> Outcome:
     return outcome
 
 
+def for_batches(options: Options) -> Options:
+    """A line waits for its turn in the runner, so the service's queue must never turn one away."""
+    return replace(options, limits=replace(options.limits, max_queue_depth=sys.maxsize), fair=False)
+
+
 class LocalRunner:
     """Runs lines on a service in this process."""
 
@@ -74,9 +79,7 @@ class LocalRunner:
     def open(cls, options: Options, in_flight: int = IN_FLIGHT) -> "LocalRunner":
         from logitd._service.opening import open_service
 
-        # A line waits for its turn here, so the service's queue must never turn one away.
-        limits = replace(options.limits, max_queue_depth=sys.maxsize)
-        service = open_service(replace(options, limits=limits, fair=False))
+        service = open_service(for_batches(options))
         return cls(service, max(min(in_flight, options.limits.max_queue_depth), 1))
 
     def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:

@@ -1,16 +1,14 @@
 """The page that `logitd perplexity --html` writes: one file, with no script and nothing fetched."""
 
-import codecs
 import heapq
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
-from importlib import resources
-from itertools import pairwise
 from typing import NamedTuple
 
 from logitd._arrays import Ids
 from logitd._engine.job import Scores
+from logitd._replay import markup
 from logitd._service.perplexity import Tally
 
 ALTERNATIVES = 5
@@ -18,7 +16,6 @@ ALTERNATIVES = 5
 
 _SURPRISES = 10
 _CONTEXT = 8
-_STYLES = ("_http/static/theme.css", "_replay/report.css")
 _FIGURES = {
     "tokens": "tokens",
     "logprob": "logprob",
@@ -26,12 +23,6 @@ _FIGURES = {
     "word_perplexity": "per word",
     "bits_per_byte": "bits per byte",
 }
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-"""
 _LEGEND = "".join(
     f'<span class="token one-in-{odds}">{100 / odds:g}%</span>'
     for odds in (2, 10, 100, 1000, 10000)
@@ -56,16 +47,10 @@ def page(
     warnings: Sequence[str],
 ) -> Iterator[str]:
     """`documents` leaves out the empty ones, and those `failed`, each a name and its error."""
-    package = resources.files("logitd")
-    style = "\n".join(package.joinpath(name).read_text(encoding="utf-8") for name in _STYLES)
-    yield f"{_HEAD}<title>Perplexity under {escape(model)}</title>\n<style>\n{style}</style>\n"
+    yield markup.opening(f"Perplexity under {model}")
     yield f'<header>\n<h1>Perplexity</h1>\n<p class="faint">{escape(model)}</p>\n'
     yield _figures(total)
-    if failed:
-        yield '<div class="error card"><strong>Failed, and left out of these figures</strong><ul>'
-        yield from (f"<li><b>{escape(name)}</b>: {escape(error)}" for name, error in failed)
-        yield "</ul></div>\n"
-    yield from (f'<p class="warning card">{escape(message)}</p>\n' for message in warnings)
+    yield from markup.problems(failed, warnings)
     yield f'<p class="legend">Probability{_LEGEND}'
     yield "<span>Point at a token to see its alternatives.</span></p>\n</header>\n<main>\n"
     for number, document in enumerate(documents):
@@ -94,42 +79,8 @@ def _figure(value: float | None) -> str:
     return f"{value:,.3f}" if abs(value) < 1e9 else f"{value:.3e}"
 
 
-def _percent(logprob: float) -> str:
-    value = 100 * math.exp(logprob)
-    if value < 0.001:
-        return "<0.001%"
-    if value > 99.9:
-        return ">99.9%"
-    return f"{value:.1f}%" if value >= 1 else f"{value:.{2 if value >= 0.1 else 1}g}%"
-
-
 def _bits(logprob: float) -> float:
     return min(abs(logprob) / math.log(2), 9999)
-
-
-def _name(token: int, data: bytes) -> str:
-    """A token with its spaces, control characters and partial characters made visible."""
-    text = data.decode(errors="backslashreplace").replace(" ", "␣")
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) or f"token_id:{token}"
-
-
-def _clusters(pieces: Sequence[bytes]) -> list[range]:
-    """The shortest runs of tokens that split no character, as a reader counts characters."""
-    import regex  # type: ignore[import-untyped]  # Late, so that other commands start sooner.
-
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    text, length = [], 0
-    offsets = {}
-    for place, piece in enumerate(pieces):
-        unfinished, _ = decoder.getstate()
-        if not unfinished:
-            offsets[place] = length
-        text.append(decoder.decode(piece))
-        length += len(text[-1])
-    whole = "".join(text) + decoder.decode(b"", final=True)
-    breaks = {grapheme.start() for grapheme in regex.finditer(r"\X", whole)} | {len(whole)}
-    starts = [place for place, offset in offsets.items() if offset in breaks]
-    return [range(*ends) for ends in pairwise([*starts, len(pieces)])]
 
 
 class _Passage:
@@ -139,9 +90,11 @@ class _Passage:
         self._ids: list[int] = document.ids.tolist()
         self._scores = document.scores
         self._logprobs: list[float] = document.scores.logprobs.tolist()
-        self._names = {token: _name(token, data) for token, data in document.spellings.items()}
+        self._names = {
+            token: markup.token_name(token, data) for token, data in document.spellings.items()
+        }
         self._pieces = [document.spellings[token] for token in self._ids]
-        self._clusters = _clusters(self._pieces)
+        self._clusters = markup.clusters(self._pieces)
         surprises = heapq.nlargest(_SURPRISES, self._clusters, key=self._bits)
         self._anchors = {cluster: f"d{number}-t{cluster.start}" for cluster in surprises}
 
@@ -168,28 +121,23 @@ class _Passage:
             text = self._text(cluster)
             # Escapes would take an emoji apart, but what has no visible part needs them.
             is_visible = any(map(str.isprintable, text.strip()))
-            name = text.replace(" ", "␣") if is_visible else _name(self._ids[first], text.encode())
+            name = (
+                text.replace(" ", "␣")
+                if is_visible
+                else markup.token_name(self._ids[first], text.encode())
+            )
         expected = self._names[self._scores.top_ids[first, 0]]
         return (
             f'<tr><td class="faint">{escape(context)}'
             f'<td><a href="#{self._anchors[cluster]}"><code>{escape(name)}</code></a>'
             f'<td class="number">{self._bits(cluster):.1f}'
             f"<td><code>{escape(expected)}</code> "
-            f"{escape(_percent(self._scores.top_logprobs[first, 0]))}\n"
+            f"{escape(markup.percent(self._scores.top_logprobs[first, 0]))}\n"
         )
 
     def _span(self, cluster: range) -> str:
-        text = self._text(cluster)
-        kind = "token breaks" if text.startswith(("\n", "\r\n")) else "token"
-        # As in the playground, a word's leading space stays outside the shade.
-        space = " " if text.startswith(" ") and text[1:2].strip() else ""
-        # A browser would read a bare carriage return as a second line break.
-        shown = escape(text.removeprefix(space)).replace("\r", "&#13;").replace("\0", "␀")
         anchor = f' id="{self._anchors[cluster]}"' if cluster in self._anchors else ""
-        return (
-            f'{space}<span{anchor} class="{kind}" style="--bits:{self._bits(cluster):.2f}" '
-            f'data-top="{escape(self._popup(cluster))}">{shown}</span>'
-        )
+        return markup.token(self._text(cluster), self._bits(cluster), self._popup(cluster), anchor)
 
     def _popup(self, cluster: range) -> str:
         """The alternatives to a cluster's first token, and what each further token adds."""
@@ -206,4 +154,4 @@ class _Passage:
         return "\n".join(lines)
 
     def _line(self, sign: str, token: int, logprob: float) -> str:
-        return f"{sign}{_percent(logprob):>8}  {self._names[token]}"
+        return markup.odds_line(sign, logprob, self._names[token])

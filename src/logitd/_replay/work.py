@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 from logitd._service.base import Json, Service
 from logitd._service.steps import Steps
@@ -46,6 +47,12 @@ class Work(ABC):
     def repeating(self, result: Json) -> "Work":
         """This work, with whatever was left to chance set as it was for `result`."""
         return self
+
+
+def failure(labels: Json, error: RequestError) -> Outcome:
+    """The outcome of a document that could not be scored."""
+    result = labels | {"error": error.message, "status": error.status, "code": error.code}
+    return Outcome(wire.dumps(result) + b"\n", failed=True)
 
 
 def reply_in(result: Json) -> Json:

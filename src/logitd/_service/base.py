@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 from logitd._arrays import Ids
 from logitd._budget.account import Account, Budget
-from logitd._engine.job import Scores
+from logitd._engine.job import Readout, Scores
 from logitd._protocol.wire import in_pieces
 from logitd._service.options import Options
 
@@ -146,8 +146,13 @@ class Service(ABC):
         """
 
     @abstractmethod
-    def score(self, passages: Sequence[Passage], k: int) -> Call[list[Scores]]:
-        """Score ids without rendering a reply. The limits on a request's size do not apply."""
+    def score(
+        self, passages: Sequence[Passage], k: int, readout: Readout | None = None
+    ) -> Call[list[Scores]]:
+        """Score ids without rendering a reply. The limits on a request's size do not apply.
+
+        A readout's rows are numbered through the scored tokens of all the passages, in order.
+        """
 
     @abstractmethod
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:

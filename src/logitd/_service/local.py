@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import xxhash
 
+from logitd._backends.base import Head
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.select import open_backend
 from logitd._budget.account import Account, Budget
-from logitd._engine.job import Scores
+from logitd._engine.job import Readout, Scores
 from logitd._engine.loop import Engine
 from logitd._protocol import requests, validation
 from logitd._protocol.errors import RequestError, queue_full
@@ -47,14 +48,19 @@ from logitd._version import __version__
 _DECODING_BYTES = 100
 
 
+def find_model(options: Options) -> tuple[Checkpoint, Tokenizer]:
+    """It reads no weights."""
+    checkpoint = Checkpoint.resolve(options.model, options.revision)
+    trusted = options.trust_remote_code
+    return checkpoint, Tokenizer.load(checkpoint.folder, trust_remote_code=trusted)
+
+
 class LocalService(Service):
     def __init__(self, options: Options) -> None:
         self.options = options
         phrases = options.content_filter
         content_filter = None if phrases is None else ContentFilter.load(phrases)
-        checkpoint = Checkpoint.resolve(options.model, options.revision)
-        trusted = options.trust_remote_code
-        tokenizer = Tokenizer.load(checkpoint.folder, trust_remote_code=trusted)
+        checkpoint, tokenizer = find_model(options)
         template = ChatTemplate.load(tokenizer)
         backend = open_backend(
             checkpoint,
@@ -62,7 +68,7 @@ class LocalService(Service):
             device=options.device,
             dtype=options.dtype,
             threads=options.threads,
-            trust_remote_code=trusted,
+            trust_remote_code=options.trust_remote_code,
         )
         try:
             self.identity = _digest(
@@ -89,6 +95,8 @@ class LocalService(Service):
             raise
         self.model_name = options.served_name or checkpoint.name
         self.max_context = self._engine.max_context
+        self.backend_name = backend.name
+        self._backend = backend
         self._model = Model(
             name=self.model_name,
             fingerprint=self.fingerprint,
@@ -122,10 +130,13 @@ class LocalService(Service):
         except Exception as error:
             raise request_error(error) from None
 
-    def score(self, passages: Sequence[Passage], k: int) -> Call[list[Scores]]:
+    def score(
+        self, passages: Sequence[Passage], k: int, readout: Readout | None = None
+    ) -> Call[list[Scores]]:
         self._check_running()
         timing, unlimited = Timing(time.perf_counter()), Budget(sys.maxsize).open(waits=False)
-        return EngineCall(PassageTask(self._model, passages, k), self._engine, timing, unlimited)
+        task = PassageTask(self._model, passages, k, readout)
+        return EngineCall(task, self._engine, timing, unlimited)
 
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
         return self._model.document(text, prefix_token)
@@ -133,6 +144,12 @@ class LocalService(Service):
     def token_bytes(self, token: int) -> bytes:
         tokenizer = self._model.tokenizer
         return tokenizer.token_bytes[token] if token < tokenizer.size else b""
+
+    def close_but_for_head(self) -> Head:
+        """Free all of the model but its head. No request may be in progress."""
+        head = self._backend.detach_head()
+        self.close()
+        return head
 
     def stats(self) -> Json:
         return {"model": self.model_name, "max_context": self.max_context, **self._engine.stats()}

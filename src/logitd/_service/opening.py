@@ -4,9 +4,13 @@ from logitd._service.base import Service
 from logitd._service.options import Options
 
 
+def is_remote(model: str) -> bool:
+    return model.lower().startswith(("http://", "https://"))
+
+
 def open_service(options: Options) -> Service:
     """Raises `LoadError`. Each form imports only what it needs, which keeps start-up short."""
-    if options.model.lower().startswith(("http://", "https://")):
+    if is_remote(options.model):
         from logitd._service.remote import RemoteService
 
         return RemoteService(options)

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from logitd._arrays import Floats, Ids
-from logitd._engine.job import Scores
+from logitd._engine.job import Readout, Scores
 from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.replies import Reply, ReplyWarning
 from logitd._service.base import Json, Passage, Service
@@ -75,12 +75,15 @@ class Windows(NamedTuple):
             yield Passage(ids[begin : end + 1], scored + 1 - begin)
             scored = end
 
-    def score(self, service: Service, ids: Ids, k: int = 0) -> Steps[Scores]:
+    def score(
+        self, service: Service, ids: Ids, k: int = 0, readout: Readout | None = None
+    ) -> Steps[Scores]:
         """The scores of `ids[1:]`, with the k likeliest tokens at each."""
         passages = self.over(ids)
         parts = []
         while part := list(islice(passages, max(_PART_BYTES // self._window_bytes, 1))):
-            parts.append(_joined((yield from result_of(service.score(part, k)))))
+            parts.append(_joined((yield from result_of(service.score(part, k, readout)))))
+            readout = readout and readout.after(len(parts[-1].logprobs))
         if not parts:
             none = np.empty((0, k), np.float32)
             return Scores(np.empty(0, np.float32), none.astype(np.int32), none)

@@ -4,12 +4,13 @@ import decimal
 import math
 from collections.abc import Iterator, Sequence, Sized
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
 from logitd._arrays import Ids
 from logitd._budget.account import Account
-from logitd._engine.job import Job, Scores
+from logitd._engine.job import Job, Readout, Scores
 from logitd._jobs.group import prefix_order
 from logitd._jobs.score import ScoreJob
 from logitd._protocol.errors import RequestError
@@ -29,7 +30,9 @@ def _scores_by_number(events: Sequence[Event]) -> dict[int, Scores]:
 
 
 class PassageTask(Task[list[Scores]]):
-    def __init__(self, model: Model, passages: Sequence[Passage], k: int) -> None:
+    def __init__(
+        self, model: Model, passages: Sequence[Passage], k: int, readout: Readout | None
+    ) -> None:
         for tokens, _ in passages:
             if len(tokens) > model.max_context + 1:
                 raise model.too_long(f"A passage has {len(tokens)} tokens", "prompt")
@@ -37,12 +40,15 @@ class PassageTask(Task[list[Scores]]):
                 model.check_ids([int(tokens.min()), int(tokens.max())], "prompt")
         self._passages = passages
         self._k = min(k, model.vocab_size)
+        self._readout = readout
 
     def jobs(self, emit: Emit) -> Iterator[Job]:
+        earlier = [0, *accumulate(len(tokens[start:]) for tokens, start in self._passages)]
         for number in prefix_order([passage.tokens for passage in self._passages]):
             tokens, start = self._passages[number]
             if start < len(tokens):
-                yield ScoreJob(tokens, start, self._k, partial(emit, number))
+                readout = self._readout and self._readout.after(earlier[number])
+                yield ScoreJob(tokens, start, self._k, partial(emit, number), readout)
 
     def reply(self, events: Sequence[Event], reused: int) -> list[Scores]:
         scores = _scores_by_number(events)

@@ -4,10 +4,12 @@ import os
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
+
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Segment, Summary
+from logitd._backends.base import Head, Segment, Summary
 from logitd._backends.cpu.families import describe
 from logitd._backends.cpu.graph import GraphBuilder
 from logitd._backends.cpu.source import ModelSource
@@ -43,7 +45,8 @@ class CpuBackend:
         try:
             instruction_set = _native.instruction_set()
             graph = GraphBuilder(Weights(source, decoder.transposed))
-            self._network = _native.Network(decoder.build(graph), _pool(threads))
+            self._pool = _pool(threads)
+            self._network = _native.Network(decoder.build(graph), self._pool)
         except MemoryError as error:
             raise LoadError(f"There is not enough memory for {name}.") from error
         except (ValueError, RuntimeError) as error:
@@ -80,11 +83,31 @@ class CpuBackend:
         return Summary(*self._network.read_head(slots, k, False)[:3])
 
     def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
-        log_sum_exp, top_ids, top_logprobs, rows = self._network.read_head(slots, k, True)
+        log_sum_exp, top_ids, top_logprobs, rows, _ = self._network.read_head(slots, k, True)
         return rows, Summary(log_sum_exp, top_ids, top_logprobs)
 
     def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
         return self._network.token_logits(slots, tokens)
 
+    def hidden_states(self, slots: Ids) -> Floats:
+        return self._network.hidden_states(slots)
+
+    def divergences(
+        self, slots: Ids, k: int, reference: Head, hidden_states: Floats
+    ) -> tuple[Floats, Summary]:
+        nats, summary = np.empty(len(slots), np.float32), Summary.empty(len(slots), k)
+        for first in range(0, len(slots), _BLOCK_TOKENS):
+            rows = slice(first, first + _BLOCK_TOKENS)
+            read = self._network.read_head(
+                slots[rows], k, False, reference.logits(hidden_states[rows])
+            )
+            summary.fill(rows, Summary(*read[:3]))
+            nats[rows] = read[4]
+        return nats, summary
+
+    def detach_head(self) -> Head:
+        return self._network.head(self._pool)
+
     def close(self) -> None:
-        vars(self).pop("_network", None)
+        for name in ("_network", "_pool"):
+            vars(self).pop(name, None)

@@ -10,15 +10,16 @@ from torch import Tensor
 
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Segment, Summary
+from logitd._backends.base import Head, Segment, Summary
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.torch.context import find_context
+from logitd._backends.torch.head import TorchHead
 from logitd._backends.torch.loading import find_device, load_model, quiet_transformers
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.runner import indices
 from logitd._backends.torch.self_test import choose_attention, choose_runner
-from logitd._backends.torch.summary import summarise, to_logprobs
-from logitd._protocol.errors import LoadError
+from logitd._backends.torch.summary import divergence, summarise, to_logprobs
+from logitd._protocol.errors import LoadError, RequestError
 
 # The head runs on as many rows at a time as give this many logits, within a cap.
 _HEAD_LOGITS = 1 << 23
@@ -125,7 +126,7 @@ class TorchBackend:
     def summarise(self, slots: Ids, k: int) -> Summary:
         summary = self._empty_summary(len(slots), k)
         for rows, states in self._slices(slots):
-            _fill(summary, rows, summarise(self._network.logits(states), k))
+            summary.fill(rows, summarise(self._network.logits(states), k))
         return summary
 
     @_inference
@@ -134,7 +135,7 @@ class TorchBackend:
         summary = self._empty_summary(len(slots), k)
         for rows, states in self._slices(slots):
             logits = self._network.logits(states)
-            _fill(summary, rows, summarise(logits, k))
+            summary.fill(rows, summarise(logits, k))
             logprobs[rows] = to_logprobs(logits, summary.log_sum_exp[rows])
         return logprobs, summary
 
@@ -145,6 +146,34 @@ class TorchBackend:
             chosen = indices(tokens[rows], self._device)
             logits[rows] = self._network.token_logits(states, chosen).cpu().numpy()
         return logits
+
+    @_inference
+    def hidden_states(self, slots: Ids) -> Floats:
+        if not self._network.is_cut:
+            raise RequestError(
+                "This model's head cannot be run apart from its layers, so it can be a candidate "
+                "but not the reference.",
+                code="cannot_record",
+            )
+        return np.asarray(self._states[indices(slots, self._device)].float().cpu().numpy())
+
+    @_inference
+    def divergences(
+        self, slots: Ids, k: int, reference: Head, hidden_states: Floats
+    ) -> tuple[Floats, Summary]:
+        nats, summary = np.empty(len(slots), np.float32), self._empty_summary(len(slots), k)
+        expect = reference.on_device if isinstance(reference, TorchHead) else reference.logits
+        for rows, states in self._slices(slots):
+            logits = self._network.logits(states)
+            summary.fill(rows, summarise(logits, k))
+            expected = torch.as_tensor(expect(hidden_states[rows]), device=self._device)
+            nats[rows] = divergence(expected, logits)
+        return nats, summary
+
+    @_inference
+    def detach_head(self) -> Head:
+        self._network.drop_layers()
+        return TorchHead(self._network)
 
     def close(self) -> None:
         for name in ("_network", "_runner", "_states"):
@@ -158,12 +187,7 @@ class TorchBackend:
             yield rows, self._states[indices(slots[rows], self._device)]
 
     def _empty_summary(self, rows: int, k: int) -> Summary:
-        shape = rows, min(k, self.vocab_size)
-        return Summary(np.empty(rows), np.empty(shape, np.int32), np.empty(shape, np.float32))
-
-
-def _fill(whole: Summary, rows: slice, part: Summary) -> None:
-    whole.log_sum_exp[rows], whole.top_ids[rows], whole.top_logprobs[rows] = part
+        return Summary.empty(rows, min(k, self.vocab_size))
 
 
 def _hardware(device: torch.device) -> str:

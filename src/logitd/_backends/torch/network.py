@@ -53,6 +53,22 @@ class Network:
         self.cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         self.takes_positions = "position_ids" in parameters
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether a state is a hidden state, rather than the logits themselves."""
+        return self._body is not self.model
+
+    def drop_layers(self) -> None:
+        """Free the weights that `logits` does not read. Nothing else works afterwards."""
+        embedding = self.model.get_input_embeddings()
+        head = self.model.get_output_embeddings()
+        # A head with no module of its own may read the embedding's weights.
+        kept = set((embedding if head is None else head).modules())
+        for module in set(self._body.modules()) - kept:
+            for name, weight in list(module.named_parameters(recurse=False)):
+                # Not in place, since the head may be tied to it.
+                setattr(module, name, torch.nn.Parameter(weight.new_empty(0), requires_grad=False))
+
     def own_logits(self, tokens: Tensor) -> Tensor:
         """The model's forward, untouched: what every other route must agree with."""
         return self.model(input_ids=tokens[None], use_cache=False).logits[0].float()

@@ -1,6 +1,7 @@
 """Reduces rows of logits where they lie, so that only a few numbers a row leave the device."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from logitd._arrays import Doubles, Floats, Ids
@@ -23,6 +24,17 @@ def to_logprobs(logits: Tensor, log_sum_exp: Doubles) -> Floats:
     with np.errstate(invalid="ignore", over="ignore"):
         np.subtract(logits.cpu().numpy(), log_sum_exp[:, None], out=logprobs, dtype=np.float64)
     return logprobs
+
+
+def divergence(reference: Tensor, logits: Tensor) -> Floats:
+    """KL(reference || logits) for each row, by the sum that csrc/kernels/rows.h explains."""
+    # Large logits would leave too few digits for their log-sum-exp.
+    reference, logits = (each - each.amax(1, keepdim=True) for each in (reference, logits))
+    shift = logits.logsumexp(1, keepdim=True) - reference.logsumexp(1, keepdim=True)
+    p, q, u = reference.softmax(1), logits.softmax(1), logits - reference - shift
+    near = p * u.square() * (1 / 2 + u * (1 / 6 + u / 24))
+    far = torch.where(p > 0, q - p * (1 + u), q)
+    return np.asarray(torch.where(u.abs() < 0.1, near, far).sum(1).cpu().numpy())
 
 
 def _likeliest(logits: Tensor, log_sum_exp: Doubles, k: int) -> tuple[Ids, Floats]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from logitd._budget.account import Account, Budget
-from logitd._engine.job import Scores
+from logitd._engine.job import Readout, Scores
 from logitd._protocol import requests
 from logitd._protocol.errors import LoadError, RequestError, queue_full
 from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
@@ -99,8 +99,10 @@ class RemoteService(Service):
             return self._start(lambda emit: engine.stream(request, body, listed, emit), True)
         return self._start(lambda _: engine.generate(request, body, listed))
 
-    def score(self, passages: Sequence[Passage], k: int) -> Call[list[Scores]]:
-        if k:  # A reply spells its alternatives out, and has no ids for them.
+    def score(
+        self, passages: Sequence[Passage], k: int, readout: Readout | None = None
+    ) -> Call[list[Scores]]:
+        if k or readout:  # A reply spells its alternatives out, and has no ids for them.
             raise outgoing.needs_logits(None)
         return self._start(lambda _: self._score(passages), bounded=False)
 

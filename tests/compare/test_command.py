@@ -1,0 +1,133 @@
+"""`logitd compare`."""
+
+import errno
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import logitd
+from logitd._compare.report import short_names
+from tests.compare.support import SMALL
+from tests.replay.support import on_a_terminal, write
+from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama
+
+TEXTS = [CORPUS[:400], "", CORPUS[400:]]
+
+
+@pytest.fixture
+def compare(cli, far):
+    write("in.jsonl", [{"id": n, "text": text} for n, text in enumerate(TEXTS)])
+    return lambda *flags: cli("compare", "in.jsonl", "--against", far, "--window", 64, *flags)
+
+
+def test_every_output_has_the_figures_of_python(compare, tiny_model, far):
+    finished = compare("--against", tiny_model, "--json", "-o", "out.jsonl")
+    expected = logitd.compare(tiny_model, [far, tiny_model], TEXTS, window=64, **SMALL)
+    assert (finished.status, finished.results) == (0, [expected.model_dump()])
+
+    rows = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
+    assert [(row["model"], row["id"]) for row in rows] == [
+        (str(model), n) for model in (far, tiny_model) for n in range(3)
+    ]
+    alone = logitd.compare(tiny_model, far, TEXTS[2], window=64, **SMALL).candidates[0]
+    assert rows[2].items() >= alone.model_dump(exclude={"bytes"}).items()
+    assert compare("-o", "-").results == rows[:3]
+
+    heading, reference, candidate, _ = compare().out.splitlines()
+    found = expected.candidates[0]
+    assert heading.split()[:3] == ["size", "mean", "KL"]
+    assert f" {expected.reference_perplexity:.3f} " in reference
+    cells = candidate.split()
+    assert float(cells[2]) == pytest.approx(found.kl.mean, rel=0.01)
+    assert cells[-3:] == [f"{found.perplexity_ratio:.4f}", f"{found.top_agreement:.1%}", str(far)]
+
+
+def test_a_bad_line_fails_alone(cli, far):
+    write("in.jsonl", [{"text": "the sea"}, {"text": 7}, {"text": "a ship"}])
+    finished = cli("compare", "in.jsonl", "--against", far, "--against", far, "-o", "-")
+    assert finished.status == 1
+    assert [row.get("status") for row in finished.results] == [None, 400, None] * 2
+    assert {row["model"] for row in finished.results} == {str(far)}
+    assert f"in.jsonl:2 with {far} failed: text must be a string" in finished.err
+
+
+def swap_two_tokens(folder):
+    settings = json.loads((folder / "tokenizer.json").read_text())
+    ids = settings["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (folder / "tokenizer.json").write_text(json.dumps(settings))
+    return folder
+
+
+def test_other_vocabularies_are_refused_before_any_model_loads(compare):
+    for other, cause in (
+        (write_llama("larger", vocab_size=VOCAB_SIZE + 4), "420 tokens and 424"),
+        (swap_two_tokens(write_llama("swapped")), "is 'a' and 'b'"),
+    ):
+        finished = compare("--against", other)
+        assert (finished.status, finished.out) == (2, "")
+        assert cause in finished.err
+        assert "bits_per_byte" in finished.err
+        assert "Backend" not in finished.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--resume"], "does not take --resume"),
+        (["--ray", "local"], "does not take --ray"),
+        (["--workers", 2], "does not take --workers"),
+        (["--against", "./missing"], "does not exist"),
+        (["--against", "http://"], "is a server"),
+        (["--prefix-token", "two tokens"], "--prefix-token"),
+        (["--stride", 65], "would skip tokens"),
+        (["--json", "-o", "-"], "Pass one"),
+        (["-o", "in.jsonl", "--overwrite"], "overwrite the input"),
+        (["--against", "m", "--html", "m/config.json", "--overwrite"], "overwrite the input"),
+        (["-o", "notes"], "Pass --overwrite"),
+        (["--html", "notes"], "not an earlier report"),
+        (["-o", "x", "--html", "x"], "the same file"),
+        (["-o", "no/folder"], "folder that exists"),
+    ],
+)
+def test_refusals_name_their_cause_and_change_nothing(compare, flags, cause):
+    Path("m").mkdir()
+    for name in "notes", "m/config.json":
+        Path(name).write_text("mine")
+    before = {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
+    finished = compare(*flags)
+    assert (finished.status, finished.out) == (2, "")
+    assert cause in finished.err
+    assert before == {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
+
+
+def test_a_candidate_that_cannot_run_keeps_the_results_before_it(compare):
+    short = write_llama("short", max_position_embeddings=32)
+    finished = compare("--against", short, "--json", "-o", "out")
+    assert finished.status == 2
+    assert "the context of short holds 32" in finished.err
+    assert len(finished.results[0]["candidates"]) == 1
+    assert Path("out").read_text().count("\n") == len(TEXTS)
+
+
+def test_a_full_disk_stops_the_run(compare, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "pwrite", full)
+    finished = compare()
+    assert finished.status == 2
+    assert "No space left on device. Set TMPDIR" in finished.err
+
+
+@pytest.mark.slow
+def test_a_terminal_shows_progress(compare, far):
+    assert "3/3" in on_a_terminal("compare", "in.jsonl", "--against", str(far))
+
+
+def test_plots_label_models_by_what_tells_them_apart():
+    assert short_names(["a/m-Q4_K_M.gguf", "a/m-Q3_K_M.gguf"]) == ["Q4_K_M", "Q3_K_M"]
+    assert short_names(["org/m", "org/m-Instruct/"]) == ["m", "m-Instruct"]
+    assert short_names(["a/one"]) == ["one"]
