@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the hub."""
+"""Finds the files of a transformers checkpoint, in a folder or on the hub."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import xxhash
 
+from logitd._backends.hub import download, is_hub_id
 from logitd._protocol.errors import LoadError
 from logitd._text.files import read_settings
 
@@ -24,7 +25,7 @@ _ALWAYS_READ = [
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
 ]
-_WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
 
 
 class UnsupportedModelError(LoadError):
@@ -44,11 +45,6 @@ class Checkpoint:
     @classmethod
     def resolve(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
         name = os.fspath(model)
-        if name.lower().endswith(".gguf"):
-            raise LoadError(
-                f"{name} is a GGUF file, which logitd does not run. Give the model that it was "
-                "made from, or serve it with llama.cpp and give that server's URL."
-            )
         folder = Path(name).expanduser()
         if folder.is_dir():
             if revision is not None:
@@ -56,23 +52,23 @@ class Checkpoint:
             return cls(name, folder, _read_config(name, folder), None)
         if folder.exists():
             raise LoadError(f"{name} is a file. Give the folder that holds config.json.")
-        if not name or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        if not is_hub_id(name):
             raise LoadError(f"The model folder '{name}' does not exist.")
-        folder = _small_files(name, revision)
+        folder = small_files(name, revision)
         return cls(name, folder, _read_config(name, folder), folder.name)
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        for name in _WEIGHT_NAMES:
+        for name in WEIGHT_NAMES:
             files = [self.folder / shard for shard in self._shards(name) or [name]]
             if self.commit and not all(file.exists() for file in files):
-                _download(self.name, self.commit, [file.name for file in files])
+                download(self.name, self.commit, [file.name for file in files])
             missing = [file.name for file in files if not file.is_file()]
             if not missing:
                 return files
             if missing != [name]:
                 raise LoadError(f"{self.name} lacks {missing[0]}, which its index lists.")
-        raise LoadError(f"{self.name} has no weights: found no {' or '.join(_WEIGHT_NAMES)}.")
+        raise LoadError(f"{self.name} has no weights: found no {' or '.join(WEIGHT_NAMES)}.")
 
     def _shards(self, name: str) -> list[str]:
         index = self.folder / f"{name}.index.json"
@@ -88,13 +84,17 @@ class Checkpoint:
     @cached_property
     def digest(self) -> str:
         """Of the content, so that a copy has the same one and an edit in place does not."""
-        digest = xxhash.xxh3_128(json.dumps(self.config, sort_keys=True).encode())
-        block = memoryview(bytearray(1 << 20))
-        for path in self.weight_files:
-            with path.open("rb", buffering=0) as file:
-                while size := file.readinto(block):
-                    digest.update(block[:size])
-        return digest.hexdigest()
+        return content_digest(self.config, self.weight_files)
+
+
+def content_digest(config: dict[str, Any], paths: list[Path]) -> str:
+    digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
+    block = memoryview(bytearray(1 << 20))
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            while size := file.readinto(block):
+                digest.update(block[:size])
+    return digest.hexdigest()
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -117,17 +117,19 @@ def _read_config(name: str, folder: Path) -> dict[str, Any]:
             "(merge_and_unload, then save_pretrained), save the tokenizer beside it, and give "
             "that folder."
         )
+    if files := sorted(folder.glob("*.gguf")):
+        raise LoadError(f"{name} is a folder of GGUF files. Give one of them, such as {files[0]}.")
     raise LoadError(f"{name} has no config.json, so it is not a transformers checkpoint.")
 
 
-def _small_files(name: str, revision: str | None) -> Path:
+def small_files(name: str, revision: str | None) -> Path:
     """Without the hub, a cache will do that has each file whose absence would go unnoticed."""
     try:
-        return _download(name, revision, _SMALL_FILES)
+        return download(name, revision, _SMALL_FILES)
     except LoadError:
         with suppress(LoadError):
-            folder = _download(name, revision, _ALWAYS_READ, offline=True)
-            return _download(name, revision, ["config.json", *_also_read(folder)], offline=True)
+            folder = download(name, revision, _ALWAYS_READ, offline=True)
+            return download(name, revision, ["config.json", *_also_read(folder)], offline=True)
         raise
 
 
@@ -138,34 +140,3 @@ def _also_read(folder: Path) -> Iterator[str]:
         yield from ("special_tokens_map.json", "added_tokens.json")
     if not settings.get("chat_template") and not (folder / "chat_template.jinja").exists():
         yield "chat_template.json"
-
-
-def _download(name: str, revision: str | None, patterns: list[str], offline: bool = False) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class TerminalBar(tqdm):
-        """Shows only on a terminal, and only for a download that takes a while."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            options |= {"disable": not os.isatty(2), "delay": 1.0}
-            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
-
-    try:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=["onnx/*", "original/*", "runs/*", "checkpoint-*"],
-                local_files_only=offline,
-                tqdm_class=TerminalBar,
-            )
-        )
-    except Exception as error:  # the hub's client raises many unrelated types
-        at = f" at revision '{revision}'" if revision else ""
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise LoadError(
-            f"The model '{name}' is not a folder, and could not be fetched from the hub{at}. "
-            f"Check the name, and log in (hf auth login) if it is gated. The hub said: {cause}"
-        ) from error

@@ -8,7 +8,10 @@ from pathlib import Path
 from logitd._backends.base import Backend
 from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._backends.cpu.backend import CpuBackend
-from logitd._backends.cpu.source import SafetensorsSource
+from logitd._backends.cpu.families import describe
+from logitd._backends.cpu.source import ModelSource, SafetensorsSource
+from logitd._backends.footprint import check_cpu_fits
+from logitd._backends.gguf.checkpoint import GgufCheckpoint, GgufSource
 from logitd._protocol.errors import LoadError, missing_extra
 
 _BACKENDS = ("auto", "cpu", "torch")
@@ -19,7 +22,7 @@ _log = logging.getLogger("logitd")
 
 
 def open_backend(
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint | GgufCheckpoint,
     *,
     backend: str = "auto",
     device: str | None = None,
@@ -32,6 +35,10 @@ def open_backend(
     if threads is not None and not 1 <= threads <= _MAX_THREADS:
         raise LoadError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads}.")
     device, dtype = (None if value == "auto" else value for value in (device, dtype))
+    if isinstance(checkpoint, GgufCheckpoint):
+        if backend == "torch":
+            raise LoadError(f"{checkpoint.name} is a GGUF file, which only --backend cpu runs.")
+        return _announce(_open_cpu(checkpoint, device, dtype, threads))
     if backend == "auto" and device is None and _torch_sees_gpu():
         backend = "torch"
 
@@ -59,13 +66,23 @@ def _announce(backend: Backend) -> Backend:
 
 
 def _open_cpu(
-    checkpoint: Checkpoint, device: str | None, dtype: str | None, threads: int | None
+    checkpoint: Checkpoint | GgufCheckpoint,
+    device: str | None,
+    dtype: str | None,
+    threads: int | None,
 ) -> Backend:
     if device not in (None, "cpu"):
         raise UnsupportedModelError(f"The cpu backend does not run on --device {device}.")
     if dtype not in (None, "float32"):
         raise UnsupportedModelError(f"The cpu backend computes in float32, not --dtype {dtype}.")
-    return CpuBackend(SafetensorsSource(checkpoint), threads)
+    source: ModelSource = (
+        SafetensorsSource(checkpoint)
+        if isinstance(checkpoint, Checkpoint)
+        else GgufSource(checkpoint)
+    )
+    tied = describe(source.config).tied  # A refusal need not wait for a download.
+    check_cpu_fits(checkpoint.name, source.tensors(), tied)
+    return CpuBackend(source, threads)
 
 
 def _torch_is_installed() -> bool:

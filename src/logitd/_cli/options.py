@@ -56,7 +56,10 @@ def _flag(name: str, kind: Any, text: str, **settings: Any) -> inspect.Parameter
 
 
 _FLAGS = [
-    _flag("model", str, "A hub id, a folder, or the URL of another server.", metavar="MODEL"),
+    _flag(
+        "model", str, "A hub id, a folder, a GGUF file, or another server's URL.", metavar="MODEL"
+    ),
+    _flag("tokenizer", str | None, "Use this tokenizer for the model.", metavar="FOLDER_OR_ID"),
     _flag("revision", str | None, "A branch, tag or commit on the hub.", metavar="REVISION"),
     _flag("backend", _Backend, "What runs the model."),
     _flag("device", str | None, "For torch: cpu, cuda, cuda:1, mps.", metavar="DEVICE"),

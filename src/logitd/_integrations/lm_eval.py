@@ -11,23 +11,24 @@ from typing import Any, Self, TypeVar
 
 import jinja2
 import numpy as np
+import tokenizers
 from lm_eval import utils
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models import utils as conventions
 from tqdm import tqdm
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from logitd._api import make_options
 from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.locate import load_text, locate
 from logitd._integrations.lm_eval_sampling import Sampling
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._service.base import Call, Json, Passage, Route
 from logitd._service.opening import open_service
 from logitd._service.options import DEFAULT_MODEL, Options
 from logitd._text.files import read_settings
-from logitd._text.tokenizer import Tokenizer
 from logitd._text.vocabulary import describe_dropped
 
 _log = logging.getLogger("logitd")
@@ -42,6 +43,7 @@ _MODEL_OPTIONS = (
     "max_context",
     "revision",
     "threads",
+    "tokenizer",
     "trust_remote_code",
 )
 # Passages go in prefix order, so the cache carries all sharing from one portion to the next.
@@ -69,11 +71,21 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         self._service = open_service(options)
         self.close = weakref.finalize(self, self._service.close)
 
-        folder = Checkpoint.resolve(options.model, options.revision).folder
+        checkpoint = locate(options.model, options.revision)
+        encoder, template = load_text(checkpoint, options.tokenizer, options.trust_remote_code)
+        self._encoder = encoder
         how = {"trust_remote_code": options.trust_remote_code}
         # The harness wants transformers' tokenizer, but its ids may not be tokenizer.json's.
-        self.tokenizer = AutoTokenizer.from_pretrained(folder, **how)
-        self._encoder = encoder = Tokenizer.load(folder, **how)
+        if encoder.folder:
+            self.tokenizer = AutoTokenizer.from_pretrained(encoder.folder, **how)
+        else:
+            pipeline = tokenizers.Tokenizer.from_str(encoder.to_json())
+            self.tokenizer = PreTrainedTokenizerFast(
+                tokenizer_object=pipeline, **encoder.named_tokens
+            )
+        self.tokenizer.chat_template = self.tokenizer.chat_template or template.sources.get(
+            "default"
+        )
         self._bos = encoder.start_ids if encoder.adds_bos else []
         if add_bos_token is not None:
             self._bos = [encoder.bos_id] if add_bos_token and encoder.bos_id is not None else []
@@ -85,12 +97,14 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         assert context is not None
         if max_length is not None and not (type(max_length) is int and 0 < max_length <= context):
             raise LoadError(f"max_length should be from 1 to {context}, not {max_length!r}.")
-        config = AutoConfig.from_pretrained(folder, **how)
-        self.max_length = max_length or min(
-            conventions.resolve_max_length(config, self.tokenizer), context
-        )
+        generation: Json = {}
+        if isinstance(checkpoint, Checkpoint):
+            config = AutoConfig.from_pretrained(checkpoint.folder, **how)
+            context = min(conventions.resolve_max_length(config, self.tokenizer), context)
+            generation = read_settings(checkpoint.folder / "generation_config.json")
+        self.max_length = max_length or context
 
-        self._sampling = Sampling(read_settings(folder / "generation_config.json"), seed)
+        self._sampling = Sampling(generation, seed)
         self._think_end_token = think_end_token
         self._template_arguments = dict(chat_template_args or {})
         if enable_thinking is not None:

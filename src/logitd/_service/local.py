@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import xxhash
 
 from logitd._backends.base import Head
-from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.locate import AnyCheckpoint, load_text, locate
 from logitd._backends.select import open_backend
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
@@ -39,7 +39,6 @@ from logitd._service.scoring import LoglikelihoodTask, PassageTask
 from logitd._service.steering import Steering
 from logitd._service.task import Task
 from logitd._steering.grammar import library_version
-from logitd._text.chat import ChatTemplate
 from logitd._text.stops import ContentFilter
 from logitd._text.tokenizer import Tokenizer
 from logitd._version import __version__
@@ -48,11 +47,10 @@ from logitd._version import __version__
 _DECODING_BYTES = 100
 
 
-def find_model(options: Options) -> tuple[Checkpoint, Tokenizer]:
+def find_model(options: Options) -> tuple[AnyCheckpoint, Tokenizer]:
     """It reads no weights."""
-    checkpoint = Checkpoint.resolve(options.model, options.revision)
-    trusted = options.trust_remote_code
-    return checkpoint, Tokenizer.load(checkpoint.folder, trust_remote_code=trusted)
+    checkpoint = locate(options.model, options.revision)
+    return checkpoint, load_text(checkpoint, options.tokenizer, options.trust_remote_code)[0]
 
 
 class LocalService(Service):
@@ -60,8 +58,8 @@ class LocalService(Service):
         self.options = options
         phrases = options.content_filter
         content_filter = None if phrases is None else ContentFilter.load(phrases)
-        checkpoint, tokenizer = find_model(options)
-        template = ChatTemplate.load(tokenizer)
+        checkpoint = locate(options.model, options.revision)
+        tokenizer, template = load_text(checkpoint, options.tokenizer, options.trust_remote_code)
         backend = open_backend(
             checkpoint,
             backend=options.backend,

@@ -13,7 +13,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @dataclass(frozen=True, kw_only=True)
 class Options:
     model: str = DEFAULT_MODEL
-    """A hub id, a folder or the URL of another server."""
+    """A hub id, a folder, a GGUF file or the URL of another server."""
+    tokenizer: str | Path | None = None
+    """A hub id or a folder, in place of the model's own."""
     revision: str | None = None
     backend: str = "auto"
     device: str | None = None

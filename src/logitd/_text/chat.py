@@ -32,7 +32,7 @@ class ChatPrompt(NamedTuple):
     form: ReplyForm
 
 
-def _read_sources(folder: Path) -> dict[str, str]:
+def read_sources(folder: Path) -> dict[str, str]:
     sources = {p.stem: read_text(p) for p in folder.glob("additional_chat_templates/*.jinja")}
     if (path := folder / "chat_template.jinja").is_file():
         sources["default"] = read_text(path)
@@ -175,6 +175,7 @@ class ChatTemplate:
     """A model's templates. Their text is the same as transformers renders."""
 
     def __init__(self, sources: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        self.sources = sources
         self._tokenizer = tokenizer
         self._templates = {name: _Template(text, tokenizer) for name, text in sources.items()}
         self.digest = xxhash.xxh3_128_hexdigest(json.dumps(sorted(sources.items())).encode())
@@ -182,7 +183,7 @@ class ChatTemplate:
     @classmethod
     def load(cls, tokenizer: Tokenizer) -> Self:
         """A model without a template loads too, and refuses only when asked to render."""
-        return cls(_read_sources(tokenizer.folder), tokenizer)
+        return cls(read_sources(tokenizer.folder) if tokenizer.folder else {}, tokenizer)
 
     @cached_property
     def end_of_turn(self) -> int | None:

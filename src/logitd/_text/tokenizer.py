@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import tokenizers
@@ -62,11 +62,20 @@ def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
     return ids
 
 
+def stated_ends(folder: Path) -> list[int]:
+    """The end-of-sequence tokens in a checkpoint's config and generation config."""
+    config = read_settings(folder / "config.json")
+    generation = read_settings(folder / "generation_config.json")
+    places = config, config.get("text_config") or {}, generation
+    return [token for place in places for token in listed_ids(place.get("eos_token_id"))]
+
+
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, folder: Path, loaded: loading.Loaded, config: dict[str, Any]) -> None:
+    def __init__(self, folder: Path | None, loaded: loading.Loaded, ends: Sequence[int]) -> None:
         self.folder = folder
+        """None if it came from a GGUF file."""
         self._pipeline, self.named_tokens = loaded
         self.token_bytes = vocabulary.token_bytes(self._pipeline)
         """Each id's bytes. A special token has its text, and an id with no text has none."""
@@ -75,15 +84,8 @@ class Tokenizer:
         self._lacking = vocabulary.lacking_bytes(self.token_bytes)
 
         named = {name: self.token_id(text) for name, text in self.named_tokens.items()}
-        ends = [
-            named.get("eos_token"),
-            config.get("eos_token_id"),
-            (config.get("text_config") or {}).get("eos_token_id"),
-            read_settings(folder / "generation_config.json").get("eos_token_id"),
-        ]
-        self.eos_ids = tuple(
-            dict.fromkeys(t for value in ends for t in listed_ids(value) if t < self.size)
-        )
+        ends = [*listed_ids(named.get("eos_token")), *ends]
+        self.eos_ids = tuple(dict.fromkeys(token for token in ends if token < self.size))
         """The tokenizer's own first, then those of the config and the generation config."""
         added = self._pipeline.get_added_tokens_decoder()
         self.special_ids = frozenset[int](t for t, entry in added.items() if entry.special)
@@ -97,12 +99,16 @@ class Tokenizer:
         self._pipeline.post_processor = None
 
     @classmethod
-    def load(cls, folder: Path | str, *, trust_remote_code: bool = False) -> Self:
+    def load(
+        cls, folder: Path | str, *, trust_remote_code: bool = False, ends: Sequence[int] = ()
+    ) -> Self:
+        """`ends` are further end-of-sequence tokens, of a model that is kept elsewhere."""
         folder = Path(folder)
         if not folder.is_dir():
             raise LoadError(f"Cannot load a tokenizer from {folder}: it is not a folder.")
         config = read_settings(folder / "config.json")
-        tokenizer = cls(folder, loading.load(folder, config, trust_remote_code), config)
+        loaded = loading.load(folder, config, trust_remote_code)
+        tokenizer = cls(folder, loaded, [*stated_ends(folder), *ends])
         stated = read_settings(folder / "tokenizer_config.json").get("add_bos_token")
         if isinstance(stated, bool) and stated != tokenizer.adds_bos:
             logging.getLogger("logitd").warning(
@@ -199,7 +205,7 @@ class Tokenizer:
     @cached_property
     def digest(self) -> str:
         """Changes whenever ids, bytes or the end of a sequence may, and with no unused file."""
-        pipeline, path = self._pipeline, self.folder / "tokenizer.json"
+        pipeline, path = self._pipeline, self.folder and self.folder / "tokenizer.json"
         added = sorted(
             (token, t.content, t.special, t.lstrip, t.rstrip, t.single_word, t.normalized)
             for token, t in pipeline.get_added_tokens_decoder().items()
@@ -207,8 +213,13 @@ class Tokenizer:
         facts = [added, pipeline.encode_special_tokens, self.named_tokens]
         settings = json.dumps([*facts, self.eos_ids, self.start_ids], sort_keys=True)
         digest = xxhash.xxh3_128(settings.encode())
-        digest.update(path.read_bytes() if path.is_file() else pipeline.to_str().encode())
+        digest.update(path.read_bytes() if path and path.is_file() else self.to_json().encode())
         return digest.hexdigest()
+
+    def to_json(self) -> str:
+        """A tokenizer.json with the same ids, which adds no BOS."""
+        saved: str = self._pipeline.to_str()
+        return saved
 
     @cached_property
     def _fragment_pipeline(self) -> tokenizers.Tokenizer:

@@ -44,7 +44,7 @@ class RemoteService(Service):
     """Its name, fingerprint and identity follow a server that comes back with another model."""
 
     def __init__(self, options: Options) -> None:
-        for name in ("revision", "device", "dtype", "max_context", "content_filter"):
+        for name in ("tokenizer", "revision", "device", "dtype", "max_context", "content_filter"):
             if getattr(options, name) is not None:
                 flag = name.replace("_", "-")
                 raise LoadError(f"--{flag} cannot be applied to a remote engine. Set it there.")

@@ -1,0 +1,1 @@
+"""Opens a GGUF file as the transformers checkpoint that it was converted from."""

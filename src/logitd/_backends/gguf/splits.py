@@ -1,0 +1,58 @@
+"""How each byte-level tokenizer cuts a text before it merges. A GGUF file holds only the name."""
+
+from typing import NamedTuple
+
+
+class Splits(NamedTuple):
+    patterns: tuple[str, ...]
+    """Each cuts the pieces that the one before it left."""
+    whole_words: bool = False
+    """A piece that is in the vocabulary is one token, whatever the merges would make of it."""
+    adds_bos: bool = False
+    composes: bool = False
+    """The text is first put in Unicode's form NFC."""
+
+
+_SUFFIX = "'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ONE_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_GPT2 = rf"{_SUFFIX}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+
+
+def _like_gpt4(number: str, letter: str = r"\p{L}") -> tuple[str]:
+    others = rf" ?[^\s{letter}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_SPACES}"
+    return (rf"(?i:{_SUFFIX})|{_LEAD}[{letter}]+|{number}|{others}",)
+
+
+def _by_case(number: str, suffix: str = "") -> tuple[str]:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{suffix}|{_LEAD}{_UPPER}+{_LOWER}*{suffix}"
+    return (rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_SPACES}",)
+
+
+# DeepSeek's list of the letters that have a case leaves out a few blocks.
+_CASED = (
+    r"[\p{Lu}\p{Ll}\p{Lt}\x{295}&&[^\x{560}\x{588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C8A}"
+    r"\x{2D00}-\x{2D2D}\x{A790}-\x{A7FA}\x{AB30}-\x{AB6D}\x{10570}-\x{105BC}\x{10D50}-\x{10D85}"
+    r"\x{16E40}-\x{16ED3}\x{1D400}-\x{1DFFF}]]"
+)
+_MARKS = r"[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]"
+_EAST_ASIAN = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
+
+_BY_NAMES = {
+    "gpt-2 phi-2 granite-docling": Splits((_GPT2,)),
+    "mpt olmo": Splits((_GPT2,), composes=True),
+    "smollm starcoder refact command-r minerva-7b": Splits((_ONE_DIGIT, _GPT2)),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": Splits(_like_gpt4(_THREE_DIGITS), True, True),
+    "dbrx smaug-bpe": Splits(_like_gpt4(_THREE_DIGITS)),
+    "qwen2 deepseek-r1-qwen": Splits(_like_gpt4(_ONE_DIGIT), composes=True),
+    "qwen35": Splits(_like_gpt4(_ONE_DIGIT, r"\p{L}\p{M}"), composes=True),
+    "tekken pixtral": Splits(_by_case(_ONE_DIGIT), True, True),
+    "gpt-4o": Splits(_by_case(_THREE_DIGITS, f"(?i:{_SUFFIX})?"), True),
+    "deepseek-coder": Splits((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, _ONE_DIGIT)),
+    "deepseek-llm": Splits(
+        (r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_MARKS}+", r"\s+$", _EAST_ASIAN, r"\p{N}+")
+    ),
+}
+SPLITS = {name: splits for names, splits in _BY_NAMES.items() for name in names.split()}
