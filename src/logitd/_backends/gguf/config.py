@@ -295,11 +295,13 @@ def _qwen3_moe(model: _Model) -> Settings:
 def _qwen3_5(model: _Model) -> Settings:
     keys = model.keys
     value_heads = keys.count("ssm.time_step_rank")
+    if value_heads % (key_heads := keys.count("ssm.group_count")):
+        keys.reject("ssm.group_count", "a divisor of ssm.time_step_rank")
     settings = model.like_llama("qwen3_5_text") | {
         "partial_rotary_factor": 1,
         "full_attention_interval": keys.count("full_attention_interval", 4),
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
-        "linear_num_key_heads": keys.count("ssm.group_count", most=value_heads),
+        "linear_num_key_heads": key_heads,
         "linear_key_head_dim": keys.count("ssm.state_size"),
         "linear_num_value_heads": value_heads,
         "linear_value_head_dim": keys.count("ssm.inner_size") // value_heads,

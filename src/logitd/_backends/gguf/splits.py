@@ -47,7 +47,7 @@ _BY_NAMES = {
     "llama-bpe llama3 llama-v3 falcon3 lfm2": Splits(_like_gpt4(_THREE_DIGITS), True, True),
     "dbrx smaug-bpe": Splits(_like_gpt4(_THREE_DIGITS)),
     "qwen2 deepseek-r1-qwen": Splits(_like_gpt4(_ONE_DIGIT), composes=True),
-    "qwen35": Splits(_like_gpt4(_ONE_DIGIT, r"\p{L}\p{M}"), composes=True),
+    "qwen35": Splits(_like_gpt4(_ONE_DIGIT, r"\p{L}\p{M}")),
     "tekken pixtral": Splits(_by_case(_ONE_DIGIT), True, True),
     "gpt-4o": Splits(_by_case(_THREE_DIGITS, f"(?i:{_SUFFIX})?"), True),
     "deepseek-coder": Splits((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, _ONE_DIGIT)),

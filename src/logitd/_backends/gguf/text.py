@@ -97,6 +97,8 @@ class Vocabulary:
             pipeline = self._sentencepiece(self._listed_merges(), stated, prefixed=False)
         elif model != "gpt2":
             keys.refuse("model", _ADVICE)
+        elif not split:
+            raise LoadError(f"{keys.model} names no pre-tokenizer (tokenizer.ggml.pre). {_ADVICE}")
         elif split not in SPLITS:
             keys.refuse("pre", _ADVICE)
         else:

@@ -1,12 +1,14 @@
 """Granite and GraniteMoE: Llama with four multipliers."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from logitd._backends.cpu.config import Config
 from logitd._backends.cpu.decoder import Decoder
 from logitd._backends.cpu.families import common
 from logitd._backends.cpu.parts.base import Chain, Part, Times
-from logitd._backends.cpu.parts.experts import stacked
+from logitd._backends.cpu.parts.experts import Expert, separate, stacked
+from logitd._backends.cpu.weights import Weights
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
@@ -29,12 +31,18 @@ def granite(config: Config) -> Decoder:
     return _decoder(config, common.mlp(config))
 
 
+def _stacked_or_separate(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
+    names = "input_linear.weight", "output_linear.weight"
+    layout = separate() if "experts.0.gate_proj.weight" in weights else stacked(*names)
+    return layout(weights, count, width, inner)
+
+
 def granite_moe(config: Config) -> Decoder:
     config = config.with_defaults(common.DEFAULTS | _EXPERTS)
     experts = replace(
         common.experts(config, "intermediate_size"),
         name="block_sparse_moe",
         router="router.layer",
-        layout=stacked("input_linear.weight", "output_linear.weight"),
+        layout=_stacked_or_separate,
     )
     return _decoder(config, experts)

@@ -65,6 +65,7 @@ def _decoder(config: Config, feed_forward: Part) -> Decoder:
             taps=config.count("linear_conv_kernel_dim"),
             activation=config.activation("hidden_act"),
             epsilon=config.number("rms_norm_eps"),
+            tiled=config.flag("linear_value_heads_tiled"),
         ),
     }
     interval = config.count("full_attention_interval")

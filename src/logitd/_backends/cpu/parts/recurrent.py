@@ -50,6 +50,8 @@ class GatedDeltaNet:
     taps: int
     activation: Activation
     epsilon: float
+    tiled: bool = False
+    """Value heads take the key heads in turn, as in GGUF, where otherwise neighbours share one."""
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
         weights, heads = graph.weights, self.value_heads
@@ -65,20 +67,23 @@ class GatedDeltaNet:
             self._scale_to_length(graph, queries, 1 / math.sqrt(self.key_size))
             self._scale_to_length(graph, keys, 1)
             mixed = graph.buffer(value_width)
-            operation = _native.DeltaRule(
-                key_size=self.key_size,
-                log_rates=weights.floats("A_log", heads).tolist(),
-                step_biases=weights.floats("dt_bias", heads).tolist(),
-                state=graph.recurrent_floats,
-                queries=queries,
-                keys=keys,
-                values=values,
-                steps=steps,
-                betas=betas,
-                out=mixed,
-            )
-            graph.add(operation)
-            graph.recurrent_floats += operation.state_floats
+            log_rates, biases = (weights.floats(name, heads) for name in ("A_log", "dt_bias"))
+            run = self.key_heads if self.tiled else heads
+            for first in range(0, heads, run):
+                operation = _native.DeltaRule(
+                    key_size=self.key_size,
+                    log_rates=log_rates[first : first + run].tolist(),
+                    step_biases=biases[first : first + run].tolist(),
+                    state=graph.recurrent_floats,
+                    queries=queries,
+                    keys=keys,
+                    values=split(values, first * self.value_size, run * self.value_size)[1],
+                    steps=split(steps, first, run)[1],
+                    betas=split(betas, first, run)[1],
+                    out=split(mixed, first * self.value_size, run * self.value_size)[1],
+                )
+                graph.add(operation)
+                graph.recurrent_floats += operation.state_floats
             RmsNorm("norm", self.epsilon, self.value_size).build(graph, mixed, mixed, False)
             graph.add(_native.Activate(Activation.SILU, gate, mixed, mixed))
             graph.project("out_proj", mixed, out, accumulate)

@@ -1,0 +1,39 @@
+"""Runs llama.cpp's converter on tiny models: `converter.py LLAMA_CPP FOLDER...`.
+
+It needs its own version of `gguf`, and so a process of its own.
+"""
+
+import copy
+import json
+import sys
+from pathlib import Path
+
+
+def main(source, *folders):
+    sys.path[:1] = [source, f"{source}/gguf-py"]
+    import conversion
+    import gguf
+
+    # It knows a tokenizer by a hash, and for some families insists on the publisher's.
+    conversion.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    for folder in map(Path, folders):
+        # It loads a config through transformers, which drops old keys that it goes on to read.
+        settings = json.loads((folder / "config.json").read_text())
+        settings |= conversion.ModelBase.load_hparams(folder, False)
+        name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
+        for stem, fused in ("plain", False), ("fused", True):
+            model = conversion.get_model_class(name)(
+                folder,
+                gguf.LlamaFileType.ALL_F32,
+                folder / f"{stem}.gguf",
+                hparams=copy.deepcopy(settings),
+                fuse_qkv=fused,
+                fuse_gate_up_exps=fused and "Qwen3_5" in name,
+            )
+            writing = getattr(model, "impl", model)
+            writing.set_vocab = writing._set_vocab_gpt2
+            model.write()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
