@@ -6,18 +6,20 @@ from unittest import mock
 
 import numpy as np
 
-from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.cpu.backend import CpuBackend
-from logitd._backends.cpu.source import SafetensorsSource
+from logitd._backends.locate import load_text, locate
+from logitd._backends.select import cpu_source
 from logitd._engine.cache import CachePlan
 from logitd._engine.loop import Engine
 from logitd._jobs.generation import Generation
 from logitd._jobs.group import Group
 from logitd._jobs.sample import SampleJob
 from logitd._jobs.score import ScoreJob
-from logitd._text.tokenizer import Tokenizer
 
-tokenizer_of = functools.cache(Tokenizer.load)
+
+@functools.cache
+def tokenizer_of(model):
+    return load_text(locate(model, None), None, False)[0]
 
 
 def ids(tokens):
@@ -29,7 +31,7 @@ def random_ids(length, seed=0):
 
 
 def cpu_backend(model, threads=1):
-    return CpuBackend(SafetensorsSource(Checkpoint.resolve(model)), threads)
+    return CpuBackend(cpu_source(locate(model, None)), threads)
 
 
 @contextlib.contextmanager

@@ -20,12 +20,13 @@ def cached_files(name: str, revision: str | None) -> list[str]:
 
 
 def listed_files(name: str, revision: str | None) -> list[str]:
-    from huggingface_hub import model_info
+    from huggingface_hub import HfApi
 
     try:
-        return sorted(file.rfilename for file in model_info(name, revision=revision).siblings or [])
+        files = HfApi().model_info(name, revision=revision).siblings or []
     except Exception as error:
         raise _not_fetched(name, revision, error) from error
+    return sorted(file.rfilename for file in files)
 
 
 def download(name: str, revision: str | None, patterns: list[str], offline: bool = False) -> Path:

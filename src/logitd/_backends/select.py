@@ -75,14 +75,16 @@ def _open_cpu(
         raise UnsupportedModelError(f"The cpu backend does not run on --device {device}.")
     if dtype not in (None, "float32"):
         raise UnsupportedModelError(f"The cpu backend computes in float32, not --dtype {dtype}.")
-    source: ModelSource = (
-        SafetensorsSource(checkpoint)
-        if isinstance(checkpoint, Checkpoint)
-        else GgufSource(checkpoint)
-    )
+    source = cpu_source(checkpoint)
     tied = describe(source.config).tied  # A refusal need not wait for a download.
     check_cpu_fits(checkpoint.name, source.tensors(), tied)
     return CpuBackend(source, threads)
+
+
+def cpu_source(checkpoint: Checkpoint | GgufCheckpoint) -> ModelSource:
+    if isinstance(checkpoint, GgufCheckpoint):
+        return GgufSource(checkpoint)
+    return SafetensorsSource(checkpoint)
 
 
 def _torch_is_installed() -> bool:

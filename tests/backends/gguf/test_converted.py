@@ -64,7 +64,7 @@ def converted(llama_cpp, tmp_path_factory):
 @pytest.mark.parametrize("stem", ["plain", "fused"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_converted_family_computes_what_its_safetensors_do(name, stem, converted):
-    expected = logprobs(converted[name], backend="cpu")
+    expected = logprobs(converted[name])
     np.testing.assert_allclose(logprobs(converted[name] / f"{stem}.gguf"), expected, atol=5e-5)
 
 

@@ -11,7 +11,7 @@ import logitd
 from tests.support.engine import random_ids
 from tests.support.tiny import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS
 
-OPTIONS = {"threads": 1, "cache_memory": "8MB"}
+OPTIONS = {"backend": "cpu", "threads": 1, "cache_memory": "8MB"}
 
 
 def llama_keys(folder):
