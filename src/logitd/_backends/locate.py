@@ -15,8 +15,10 @@ from logitd._protocol.errors import LoadError
 from logitd._text.chat import ChatTemplate, read_sources
 from logitd._text.tokenizer import Tokenizer, stated_ends
 
+AnyCheckpoint = Checkpoint | GgufCheckpoint
 
-def locate(model: str | os.PathLike[str], revision: str | None) -> Checkpoint | GgufCheckpoint:
+
+def locate(model: str | os.PathLike[str], revision: str | None) -> AnyCheckpoint:
     name = os.fspath(model)
     path = Path(name).expanduser()
     on_hub = hub.is_hub_id(name) and not path.exists()
@@ -51,7 +53,7 @@ def _has_weights(files: list[str]) -> bool:
 
 
 def load_text(
-    checkpoint: Checkpoint | GgufCheckpoint,
+    checkpoint: AnyCheckpoint,
     supplied: str | os.PathLike[str] | None,
     trust_remote_code: bool,
 ) -> tuple[Tokenizer, ChatTemplate]:

@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 
 from logitd._backends.base import Backend
-from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
+from logitd._backends.checkpoint import UnsupportedModelError
 from logitd._backends.cpu.backend import CpuBackend
 from logitd._backends.cpu.families import describe
 from logitd._backends.cpu.source import ModelSource, SafetensorsSource
 from logitd._backends.footprint import check_cpu_fits
 from logitd._backends.gguf.checkpoint import GgufCheckpoint, GgufSource
+from logitd._backends.locate import AnyCheckpoint
 from logitd._protocol.errors import LoadError, missing_extra
 
 _BACKENDS = ("auto", "cpu", "torch")
@@ -22,7 +23,7 @@ _log = logging.getLogger("logitd")
 
 
 def open_backend(
-    checkpoint: Checkpoint | GgufCheckpoint,
+    checkpoint: AnyCheckpoint,
     *,
     backend: str = "auto",
     device: str | None = None,
@@ -66,7 +67,7 @@ def _announce(backend: Backend) -> Backend:
 
 
 def _open_cpu(
-    checkpoint: Checkpoint | GgufCheckpoint,
+    checkpoint: AnyCheckpoint,
     device: str | None,
     dtype: str | None,
     threads: int | None,
@@ -81,7 +82,7 @@ def _open_cpu(
     return CpuBackend(source, threads)
 
 
-def cpu_source(checkpoint: Checkpoint | GgufCheckpoint) -> ModelSource:
+def cpu_source(checkpoint: AnyCheckpoint) -> ModelSource:
     if isinstance(checkpoint, GgufCheckpoint):
         return GgufSource(checkpoint)
     return SafetensorsSource(checkpoint)

@@ -22,6 +22,7 @@ from tests.support.reference import SMOLLM2
 
 pytestmark = pytest.mark.slow
 
+SEPARATOR = "\n__ggml_vocab_test__\n"
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | TRAINED
 MINISTRAL3 = YARN | {"llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 0.7}
@@ -83,7 +84,7 @@ def test_every_family_is_converted(converted):
 def test_tokens_are_those_that_llama_cpp_expects(name, llama_cpp):
     path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = Vocabulary(GgufFile.read(path, name).metadata).tokenizer()
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = Path(f"{path}.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
