@@ -12,8 +12,11 @@ from tokenizers import Tokenizer
 
 import logitd
 from logitd._backends.base import Segment
+from logitd._compare.departures import Departures
 from logitd._compare.spool import Records
 from logitd._compare.statistics import Mean, Quantiles
+from logitd._compare.works import Compared, Recorded
+from logitd._engine.job import Scores
 from logitd._service import perplexity
 from tests.backends.family_cases import CASES
 from tests.compare.support import SMALL, divergence, edited, with_noise
@@ -210,6 +213,26 @@ def test_quantiles_are_exact(count):
             quantiles.add(part)
         found = list(quantiles.at(shares).values())
     assert found == pytest.approx(np.quantile(values.astype(float), shares), rel=1e-12, abs=0)
+
+
+def test_the_passages_hold_the_highest_kl_of_all_documents_and_do_not_overlap():
+    departures = Departures([b"a", b"\xc3", b"\xa9"])
+    for name, peaks in enumerate([{5: 1, 100: 9, 102: 8.5, 114: 7}, {0: 2, 70: 8, 199: 3, 140: 4}]):
+        kl, ids = np.zeros(200, np.float32), np.zeros(201, np.int32)
+        kl[list(peaks)] = list(peaks.values())
+        ids[1:][69:71] = 1, 2
+        scores = Scores(kl, ids[1:, None], kl[:, None])
+        recorded = Recorded({"id": name}, ids, scores, None, 0)
+        departures.add(Compared(recorded, scores, None, kl, 0))
+    found = [(e.labels["id"], e.start, e.start + e.peak, len(e.kl)) for e in departures.greatest]
+    # The first would start at 70, in the middle of a character.
+    assert found == [
+        (0, 71, 100, 42),
+        (1, 40, 70, 43),
+        (0, 113, 114, 14),
+        (1, 110, 140, 43),
+        (1, 169, 199, 31),
+    ]
 
 
 def test_tokens_that_move_together_count_as_one():

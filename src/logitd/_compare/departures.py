@@ -10,6 +10,7 @@ from logitd._service.base import Json
 _KEPT = 5
 _BEFORE = 30
 _AFTER = 12
+_SHOWN = -1
 
 
 class Departure(NamedTuple):
@@ -32,12 +33,16 @@ class Departures:
         self._vocabulary = vocabulary
 
     def add(self, document: Compared) -> None:
-        unseen = document.kl.copy()
-        while unseen.max(initial=0) > self._threshold:
-            peak = int(unseen.argmax())
-            reach = _BEFORE + _AFTER
-            unseen[max(peak - reach, 0) : peak + reach + 1] = 0
-            self.greatest.append(self._around(document, peak))
+        kl = document.kl.copy()
+        while kl.max(initial=0) > self._threshold:
+            peak = int(kl.argmax())
+            start, end = peak, peak + 1
+            while start > max(peak - _BEFORE, 0) and kl[start - 1] != _SHOWN:
+                start -= 1
+            while end < min(peak + 1 + _AFTER, len(kl)) and kl[end] != _SHOWN:
+                end += 1
+            kl[start:end] = _SHOWN
+            self.greatest.append(self._excerpt(document, start, peak, end))
             self.greatest.sort(key=lambda each: -each.kl[each.peak])
             del self.greatest[_KEPT:]
 
@@ -45,9 +50,8 @@ class Departures:
     def _threshold(self) -> float:
         return min(e.kl[e.peak] for e in self.greatest) if len(self.greatest) == _KEPT else 0
 
-    def _around(self, document: Compared, peak: int) -> Departure:
+    def _excerpt(self, document: Compared, start: int, peak: int, end: int) -> Departure:
         ids = document.recorded.ids[1:]
-        start, end = max(peak - _BEFORE, 0), min(peak + _AFTER + 1, len(ids))
         while start < peak and self._is_mid_character(ids[start]):
             start += 1
         while peak + 1 < end < len(ids) and self._is_mid_character(ids[end]):

@@ -125,7 +125,7 @@ def _beside(x: float, y: float, label: str, taken: list[tuple[float, float, floa
 
 
 def spread_of_kl(points: Sequence[Point]) -> str:
-    left, right, pitch = 7, 94, 42
+    left, right, pitch = 7, 94, 48
     axis = _Decades([nats for point in points for nats in point.spread.values()])
     bottom = pitch * len(points) + 6
     parts: list[str] = []
@@ -137,8 +137,9 @@ def spread_of_kl(points: Sequence[Point]) -> str:
         low, lower, median, upper, high, most = (
             left + (right - left) * axis.place(point.spread[share]) for share in SPREAD
         )
+        anchor = "start" if median < 35 else "end" if median > 65 else "middle"
         parts += (
-            _text(left, y - 19, f"{point.number}  {_short(point.label)}", "start", 'dx="4"'),
+            _text(median, y - 17, f"{point.number} · {_short(point.label)}", anchor),
             '<g class="point">',
             _line(low, y, high, y, f'stroke="{_INK}" stroke-width="2"'),
             _line(lower, y, upper, y, f'stroke="{_INK}" stroke-width="12"'),

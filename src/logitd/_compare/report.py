@@ -93,11 +93,11 @@ def _departures(departures: Sequence[Departure], vocabulary: list[bytes]) -> Ite
         yield '<p class="faint">No token has a KL above 0.</p>\n'
         return
     largest = float(departures[0].kl.max())
-    yield '<p class="legend">Where it departs most. KL'
+    yield '<p class="legend">KL'
     for nats in largest / 30, largest / 10, largest / 3, largest:
         yield f'<span class="token" style="--bits:{_shade(nats, largest):.2f}">'
         yield f"{kl_text(nats, 2)}</span>"
-    yield "<span>Point at a token to see both models.</span></p>\n"
+    yield "<span>Where it departs most. Point at a token to see both models.</span></p>\n"
     for departure in departures:
         yield from _Excerpt(departure, vocabulary).html(largest)
 
