@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "blocks.h"
 #include "require.h"
 
 namespace logitd {
@@ -29,19 +30,39 @@ void copy_column(const std::byte* from, ptrdiff_t stride, int depth, std::byte* 
 Matrix::Matrix(int outputs, int depth, WeightFormat format)
     : outputs_(outputs), depth_(depth), format_(format) {
   require(outputs > 0 && depth > 0, "a matrix cannot be empty");
+  require(!is_quantised(format) || depth % layout_of(format).block == 0,
+          "a row must be whole blocks");
   weights_ = Pages(panels() * panel_bytes());
+}
+
+size_t Matrix::element_bytes() const {
+  return is_quantised(format_) ? 1 : format_ == WeightFormat::Float32 ? 4 : 2;
+}
+
+size_t Matrix::row_elements() const {
+  return is_quantised(format_) ? stored_bytes(format_, depth_) : depth_;
+}
+
+size_t Matrix::panel_bytes() const {
+  if (is_quantised(format_)) return layout_of(format_).bytes(depth_);
+  return size_t(depth_) * kPanel * element_bytes();
 }
 
 void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_stride,
                   ptrdiff_t depth_stride) {
   if (first < 0 || first + count > outputs_) throw std::out_of_range("rows outside the matrix");
+  require(!is_quantised(format_) || depth_stride == 1, "blocks must be contiguous");
   const ptrdiff_t size = element_bytes();
   for (int i = 0; i < count; ++i) {
     int lane = (first + i) % kPanel;
-    if (format_ == WeightFormat::BFloat16) lane = lane % 8 * 2 + lane / 8;  // see load_bfloat16_pairs
     const std::byte* from = static_cast<const std::byte*>(source) + i * output_stride * size;
-    std::byte* to = panel((first + i) / kPanel) + lane * size;
-    (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, depth_, to);
+    std::byte* to = panel((first + i) / kPanel);
+    if (is_quantised(format_)) {
+      pack_blocks(format_, from, depth_, to, lane);
+      continue;
+    }
+    if (format_ == WeightFormat::BFloat16) lane = lane % 8 * 2 + lane / 8;  // see load_bfloat16_pairs
+    (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, depth_, to + lane * size);
   }
 }
 
@@ -98,7 +119,7 @@ void Products::run(Pool& pool) {
 
 // Returns the number of tasks.
 int Products::Product::cut(int threads) {
-  const int panels = matrix->panels(), abreast = most_panels_abreast(rows);
+  const int panels = matrix->panels(), abreast = most_panels_abreast(rows, matrix->format_);
   if (abreast > 1) {
     return columns = std::min(panels, int(round_up(divide_up(panels, abreast), threads)));
   }
@@ -111,7 +132,7 @@ int Products::Product::cut(int threads) {
 
 void Products::Product::run(int task) const {
   const Matrix& m = *matrix;
-  if (most_panels_abreast(rows) > 1) {
+  if (most_panels_abreast(rows, m.format_) > 1) {
     // A core reads memory a quarter faster as four long streams than as one. So a task's panels
     // lie far apart, and the next task continues each of them.
     return kernels().multiply({in.data, in.stride, rows, m.depth_, m.panel(task), m.format_,

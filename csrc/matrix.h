@@ -29,9 +29,12 @@ class Matrix {
 
   int outputs() const { return outputs_; }
   int depth() const { return depth_; }
-  size_t element_bytes() const { return format_ == WeightFormat::Float32 ? 4 : 2; }
+  // A row as a file has it: floats, or the bytes of whole blocks.
+  size_t element_bytes() const;
+  size_t row_elements() const;
 
-  // Copies in `count` outputs' weights, from `first` on. The strides count elements.
+  // Copies in `count` outputs' weights, from `first` on. The strides count elements, and
+  // blocks must be contiguous.
   void fill(int first, int count, const void* source, ptrdiff_t output_stride,
             ptrdiff_t depth_stride);
   void set_bias(std::vector<float> bias);
@@ -44,7 +47,7 @@ class Matrix {
   friend class Products;
 
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
-  size_t panel_bytes() const { return size_t(depth_) * kPanel * element_bytes(); }
+  size_t panel_bytes() const;
   std::byte* panel(int index) const { return weights_.bytes() + index * panel_bytes(); }
   const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * kPanel]; }
 

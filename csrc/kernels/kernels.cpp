@@ -1,5 +1,6 @@
 // Compiled once for each instruction set; see CMakeLists.txt.
 #include "attend.h"
+#include "multiply_blocks.h"
 #include "recur.h"
 
 namespace logitd {

@@ -8,20 +8,21 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats.h"
+
 namespace logitd {
 
-enum class WeightFormat { Float32, Float16, BFloat16 };
 enum class Activation { Silu, Gelu, GeluTanh, Relu, Sigmoid, Identity };
 
-// Outputs of one panel of packed weights. Rows of activations are padded to a multiple of it.
-constexpr int kPanel = 16;
 // Entries that must be readable past the end of `Attend::offsets`, for prefetching.
 constexpr int kOffsetsPadding = 64;
 
 constexpr size_t round_up(size_t n, size_t step) { return (n + step - 1) / step * step; }
 
 // As many panels as a tile of so few rows has registers for.
-constexpr int most_panels_abreast(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
+constexpr int most_panels_abreast(int rows, WeightFormat format) {
+  return rows == 1 && !is_quantised(format) ? 4 : rows <= 3 ? 2 : 1;
+}
 
 // out[r][c] (+)= bias[c] + sum over k of in[r][k] * weight[c][k], for some whole panels.
 struct Multiply {

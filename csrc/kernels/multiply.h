@@ -49,6 +49,25 @@ struct Tile {
   size_t out_stride;
 };
 
+template <int Rows, int Panels>
+LOGITD_INLINE void finish_tile(const Tile& tile, const Vec (&sums)[Rows][2 * Panels]) {
+  const float* bias = tile.bias;
+  const bool accumulate = tile.accumulate;
+  float* out = tile.out;
+  const size_t out_stride = tile.out_stride, panel_outputs = tile.panel_outputs;
+  LOGITD_UNROLL
+  for (int r = 0; r < Rows; ++r, out += out_stride) {
+    LOGITD_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v) {
+      const size_t at = v / 2 * panel_outputs + v % 2 * kLanes;
+      Vec sum = sums[r][v];
+      if (bias) sum = sum + load(bias + at);
+      if (accumulate) sum = sum + load(out + at);
+      store(out + at, sum);
+    }
+  }
+}
+
 template <WeightFormat Format, int Rows, int Panels, int Steps = kShortTurn>
 __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   Vec sums[Rows][2 * Panels];
@@ -92,22 +111,7 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   }
   _Pragma("GCC unroll 1")
   for (; k < depth; ++k) step(k);
-
-  const float* bias = tile.bias;
-  const bool accumulate = tile.accumulate;
-  float* out = tile.out;
-  const size_t out_stride = tile.out_stride, panel_outputs = tile.panel_outputs;
-  LOGITD_UNROLL
-  for (int r = 0; r < Rows; ++r, out += out_stride) {
-    LOGITD_UNROLL
-    for (int v = 0; v < 2 * Panels; ++v) {
-      const size_t at = v / 2 * panel_outputs + v % 2 * kLanes;
-      Vec sum = sums[r][v];
-      if (bias) sum = sum + load(bias + at);
-      if (accumulate) sum = sum + load(out + at);
-      store(out + at, sum);
-    }
-  }
+  finish_tile<Rows, Panels>(tile, sums);
 }
 
 template <WeightFormat Format>
@@ -143,65 +147,82 @@ struct RowTiles {
   int count, least, taller;
 };
 
+// Cuts a product into tiles: by panel, by chain and by row.
+struct Tiling {
+  Tiling(const Multiply& job, int chain_depth, size_t chain_bytes, size_t panel_bytes)
+      : job(job), chain_depth(chain_depth), chain_bytes(chain_bytes) {
+    tile.in_stride = job.in_stride;
+    tile.out_stride = job.out_stride;
+    tile.panel_bytes = job.panel_step * panel_bytes;
+    tile.panel_outputs = job.panel_step * kPanel;
+  }
+
+  const std::byte* weights(int panel, int chain) const {
+    return job.weights + panel * tile.panel_bytes + chain * chain_bytes;
+  }
+  int depth(int chain) const { return lesser(chain_depth, job.depth - chain * chain_depth); }
+
+  void aim(int panel, int chain, int row) {
+    tile.in = job.in + row * job.in_stride + chain * chain_depth;
+    tile.depth = depth(chain);
+    tile.weights = weights(panel, chain);
+    tile.bias = job.bias && chain == 0 ? job.bias + panel * tile.panel_outputs : nullptr;
+    tile.accumulate = job.accumulate || chain > 0;
+    tile.out = job.out + row * job.out_stride + panel * tile.panel_outputs;
+  }
+
+  // Takes all rows past each chain of the panels from `first` on. prepare(weights, depth) gives
+  // that chain in `Format`. Its tiles share out the prefetching of the next, to read memory evenly.
+  template <WeightFormat Format, class Prepare>
+  void share_weights(int first, Prepare prepare) {
+    const RowTiles tiles(job.rows);
+    const bool long_turns = tiles.count * kShortTurn >= kLongTurn && tiles.least >= 5;
+    const int turn = long_turns ? kLongTurn : kShortTurn;
+    const size_t shares = size_t(chain_depth) * tiles.count;
+    tile.ahead_step = (turn * chain_bytes + shares - 1) / shares;
+    for (int chain = 0; chain < chains; ++chain) {
+      for (int panel = first; panel < job.panels; ++panel) {
+        const std::byte* next = panel + 1 < job.panels ? weights(panel + 1, chain)
+                                : chain + 1 < chains   ? weights(first, chain + 1)
+                                                       : weights(job.panels, 0);
+        const std::byte* prepared = prepare(weights(panel, chain), depth(chain));
+        for (int t = 0; t < tiles.count; ++t) {
+          aim(panel, chain, tiles.first(t));
+          tile.weights = prepared;
+          tile.ahead = next + t * (chain_depth / turn) * tile.ahead_step;
+          multiply_rows<Format>(tiles.height(t), tile, long_turns);
+        }
+      }
+    }
+  }
+
+  const Multiply& job;
+  const int chain_depth, chains = (job.depth + chain_depth - 1) / chain_depth;
+  const size_t chain_bytes;
+  Tile tile{};
+};
+
 template <WeightFormat Format>
 void multiply_as(const Multiply& job) {
   constexpr size_t step = kStepBytes<Format>;
   constexpr size_t kStreamAhead = 4096;
   const int chains = (job.depth + kLongestChain - 1) / kLongestChain;
-  const int chain = (job.depth + chains - 1) / chains;
-  const RowTiles tiles(job.rows);
-  Tile tile{};
-  tile.in_stride = job.in_stride;
-  tile.out_stride = job.out_stride;
-  tile.panel_bytes = job.panel_step * job.depth * step;
-  tile.panel_outputs = job.panel_step * kPanel;
-  const bool long_turns = tiles.count * kShortTurn >= kLongTurn && tiles.least >= 5;
-  const int turn = long_turns ? kLongTurn : kShortTurn;
-  tile.ahead_step = (turn * step + tiles.count - 1) / tiles.count;
-
-  auto aim = [&](int panel, int k, int row) {
-    tile.in = job.in + row * job.in_stride + k;
-    tile.depth = lesser(chain, job.depth - k);
-    tile.weights = job.weights + panel * tile.panel_bytes + k * step;
-    tile.bias = job.bias && k == 0 ? job.bias + panel * tile.panel_outputs : nullptr;
-    tile.accumulate = job.accumulate || k > 0;
-    tile.out = job.out + row * job.out_stride + panel * tile.panel_outputs;
-  };
-
-  if (tiles.count == 1) {
-    // Each weight is used once, so memory is the limit: read several panels abreast, in order.
-    for (int panel = 0, abreast; panel < job.panels; panel += abreast) {
-      abreast = lesser(job.panels - panel, most_panels_abreast(job.rows));
-      for (int k = 0; k < job.depth; k += chain) {
-        aim(panel, k, 0);
-        tile.ahead = tile.weights + kStreamAhead / (abreast * abreast);
-        multiply_abreast<Format>(job.rows, abreast, tile);
-      }
-    }
-    return;
+  const int chain_depth = (job.depth + chains - 1) / chains;
+  Tiling tiling(job, chain_depth, chain_depth * step, job.depth * step);
+  if (job.rows > kTileRows) {
+    return tiling.share_weights<Format>(0, [](const std::byte* weights, int) { return weights; });
   }
 
-  // The tiles of one panel share out the prefetching of the next, so memory is read evenly.
-  for (int k = 0; k < job.depth; k += chain) {
-    for (int panel = 0; panel < job.panels; ++panel) {
-      const bool wraps = panel + 1 == job.panels && k + chain < job.depth;
-      const int next_k = wraps ? k + chain : panel + 1 == job.panels ? 0 : k;
-      const std::byte* next =
-          job.weights + (wraps ? 0 : panel + 1) * tile.panel_bytes + next_k * step;
-      for (int t = 0; t < tiles.count; ++t) {
-        aim(panel, k, tiles.first(t));
-        tile.ahead = next + t * (chain / turn) * tile.ahead_step;
-        multiply_rows<Format>(tiles.height(t), tile, long_turns);
-      }
+  // Each weight is used once, so memory is the limit: read several panels abreast, in order.
+  Tile& tile = tiling.tile;
+  tile.ahead_step = kShortTurn * step;
+  for (int panel = 0, abreast; panel < job.panels; panel += abreast) {
+    abreast = lesser(job.panels - panel, most_panels_abreast(job.rows, Format));
+    for (int chain = 0; chain < tiling.chains; ++chain) {
+      tiling.aim(panel, chain, 0);
+      tile.ahead = tile.weights + kStreamAhead / (abreast * abreast);
+      multiply_abreast<Format>(job.rows, abreast, tile);
     }
-  }
-}
-
-void multiply(const Multiply& job) {
-  switch (job.format) {
-    case WeightFormat::Float32: return multiply_as<WeightFormat::Float32>(job);
-    case WeightFormat::Float16: return multiply_as<WeightFormat::Float16>(job);
-    case WeightFormat::BFloat16: return multiply_as<WeightFormat::BFloat16>(job);
   }
 }
 
@@ -213,14 +234,6 @@ void widen_as(const std::byte* panel, int lane, int depth, float* out) {
     load_weights<Format>(panel + k * kStepBytes<Format>, low, high);
     store(lanes, lane < kLanes ? low : high);
     out[k] = lanes[lane % kLanes];
-  }
-}
-
-void widen_row(const std::byte* panel, WeightFormat format, int lane, int depth, float* out) {
-  switch (format) {
-    case WeightFormat::Float32: return widen_as<WeightFormat::Float32>(panel, lane, depth, out);
-    case WeightFormat::Float16: return widen_as<WeightFormat::Float16>(panel, lane, depth, out);
-    case WeightFormat::BFloat16: return widen_as<WeightFormat::BFloat16>(panel, lane, depth, out);
   }
 }
 

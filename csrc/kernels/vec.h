@@ -21,6 +21,15 @@ namespace {
 constexpr int kLanes = 8;
 constexpr float kInfinity = __builtin_inff();
 
+// The portable build is spared the longest unrolling, which would only slow the compiler.
+#ifdef LOGITD_BUILD_PORTABLE
+constexpr bool kHasVectors = false;
+#define LOGITD_UNROLL_VECTORS _Pragma("GCC unroll 1")
+#else
+constexpr bool kHasVectors = true;
+#define LOGITD_UNROLL_VECTORS LOGITD_UNROLL
+#endif
+
 #if defined(LOGITD_BUILD_AVX2)
 #include "vec_avx2.h"
 #elif defined(LOGITD_BUILD_NEON)

@@ -14,6 +14,11 @@ LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
 
+LOGITD_INLINE Vec fma_from_memory(Vec a, Vec b, const Vec* c) {
+  asm volatile("vfmadd213ps %2, %1, %0" : "+x"(a) : "x"(b), "m"(*c));
+  return a;
+}
+
 LOGITD_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
   return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(a, b, _CMP_LT_OQ));
 }
@@ -47,4 +52,36 @@ LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* column
   columns[1] = _mm256_shuffle_ps(a, b, 0xdd);
   columns[2] = _mm256_shuffle_ps(c, d, 0x88);
   columns[3] = _mm256_shuffle_ps(c, d, 0xdd);
+}
+
+using Words = __m256i;
+
+LOGITD_INLINE Words each_byte(int byte) { return _mm256_set1_epi8(char(byte)); }
+
+LOGITD_INLINE Words load_words(const std::byte* from) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+
+LOGITD_INLINE Words shift_left(Words words, int bits) {
+  return bits < 0 ? _mm256_srli_epi32(words, -bits) : _mm256_slli_epi32(words, bits);
+}
+
+LOGITD_INLINE Words load_table(const uint8_t* from) {
+  return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+LOGITD_INLINE Words look_up(Words table, Words indices) { return _mm256_shuffle_epi8(table, indices); }
+
+LOGITD_INLINE void keep(Words& words) { asm volatile("" : "+x"(words)); }
+
+LOGITD_INLINE Vec byte_as_float(Words words, int byte) {
+  if (byte == 0) return _mm256_cvtepi32_ps(words & _mm256_set1_epi32(255));
+  if (byte == 3) return _mm256_cvtepi32_ps(_mm256_srli_epi32(words, 24));
+  const int a = byte - 256, b = a + 4, c = a + 8, d = a + 12;  // negative bytes select zero
+  return _mm256_cvtepi32_ps(look_up(words, _mm256_setr_epi32(a, b, c, d, a, b, c, d)));
+}
+
+LOGITD_INLINE Vec load_bytes(const std::byte* from) {
+  const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bytes));
 }

@@ -23,6 +23,7 @@ LOGITD_INLINE Vec fma(Vec a, Vec b, Vec c) {
 }
 
 LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+LOGITD_INLINE Vec fma_from_memory(Vec a, Vec b, const Vec* c) { return fma(a, b, *c); }
 
 LOGITD_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
   return {vbslq_f32(vcltq_f32(a.lo, b.lo), then.lo, otherwise.lo),
@@ -63,4 +64,40 @@ LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* column
   float32x4x4_t lo = transpose_four(rows, first), hi = transpose_four(rows + 4, first);
   LOGITD_UNROLL
   for (int i = 0; i < 4; ++i) columns[i] = {lo.val[i], hi.val[i]};
+}
+
+struct Words {
+  uint8x16_t lo, hi;
+};
+
+LOGITD_INLINE Words operator&(Words a, Words b) { return {a.lo & b.lo, a.hi & b.hi}; }
+LOGITD_INLINE Words operator|(Words a, Words b) { return {a.lo | b.lo, a.hi | b.hi}; }
+LOGITD_INLINE Words each_byte(int byte) { return {vdupq_n_u8(byte), vdupq_n_u8(byte)}; }
+LOGITD_INLINE void keep(Words&) {}
+LOGITD_INLINE Words load_table(const uint8_t* from) { return {vld1q_u8(from), vld1q_u8(from)}; }
+
+LOGITD_INLINE Words load_words(const std::byte* from) {
+  const uint8_t* bytes = reinterpret_cast<const uint8_t*>(from);
+  return {vld1q_u8(bytes), vld1q_u8(bytes + 16)};
+}
+
+LOGITD_INLINE Words shift_left(Words words, int bits) {
+  return bits < 0 ? Words{words.lo >> -bits, words.hi >> -bits}
+                  : Words{words.lo << bits, words.hi << bits};
+}
+
+LOGITD_INLINE Words look_up(Words table, Words indices) {
+  return {vqtbl1q_u8(table.lo, indices.lo), vqtbl1q_u8(table.hi, indices.hi)};
+}
+
+LOGITD_INLINE Vec byte_as_float(Words words, int byte) {
+  const uint32_t first = byte - 256;  // indices past the table select zero
+  const uint8x16_t indices = vreinterpretq_u8_u32(uint32x4_t{0, 4, 8, 12} + first);
+  const Words found = look_up(words, {indices, indices});
+  return {vcvtq_f32_u32(vreinterpretq_u32_u8(found.lo)), vcvtq_f32_u32(vreinterpretq_u32_u8(found.hi))};
+}
+
+LOGITD_INLINE Vec load_bytes(const std::byte* from) {
+  const uint16x8_t wide = vmovl_u8(vld1_u8(reinterpret_cast<const uint8_t*>(from)));
+  return {vcvtq_f32_u32(vmovl_u16(vget_low_u16(wide))), vcvtq_f32_u32(vmovl_high_u16(wide))};
 }

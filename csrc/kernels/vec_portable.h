@@ -39,6 +39,7 @@ __attribute__((noinline)) Vec fma(const Vec& a, const Vec& b, const Vec& c) {
 }
 
 inline void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+inline Vec fma_from_memory(Vec a, Vec b, const Vec* c) { return fma(a, b, *c); }
 
 inline Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
   return each_lane([&](int i) { return a.lane[i] < b.lane[i] ? then.lane[i] : otherwise.lane[i]; });
@@ -79,4 +80,57 @@ inline void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& high) {
 // Four columns, from `first` on, of eight rows.
 inline void load_columns(const float* const* rows, int first, Vec* columns) {
   for (int c = 0; c < 4; ++c) columns[c] = each_lane([&](int i) { return rows[i][first + c]; });
+}
+
+// Four bytes for each lane.
+struct Words {
+  uint32_t lane[kLanes];
+};
+
+template <class Lane>
+LOGITD_INLINE Words each_word(Lane lane) {
+  Words words;
+  for (int i = 0; i < kLanes; ++i) words.lane[i] = lane(i);
+  return words;
+}
+
+inline Words operator&(Words a, Words b) { return each_word([&](int i) { return a.lane[i] & b.lane[i]; }); }
+inline Words operator|(Words a, Words b) { return each_word([&](int i) { return a.lane[i] | b.lane[i]; }); }
+inline Words each_byte(int byte) { return each_word([&](int) { return byte * 0x01010101u; }); }
+
+inline Words load_words(const std::byte* from) {
+  Words words;
+  std::memcpy(&words, from, sizeof words);
+  return words;
+}
+
+// To the right if `bits` is negative. Bits that leave their byte may be kept or lost.
+inline Words shift_left(Words words, int bits) {
+  return each_word([&](int i) { return bits < 0 ? words.lane[i] >> -bits : words.lane[i] << bits; });
+}
+
+// Sixteen bytes, for `look_up`.
+inline Words load_table(const uint8_t* from) {
+  Words table{};
+  std::memcpy(&table, from, 16);
+  return table;
+}
+
+// Replaces each byte, which must be below 16.
+inline Words look_up(const Words& table, Words indices) {
+  auto* bytes = reinterpret_cast<uint8_t*>(&indices);
+  for (size_t i = 0; i < sizeof indices; ++i) bytes[i] = reinterpret_cast<const uint8_t*>(&table)[bytes[i]];
+  return indices;
+}
+
+// Stops the compiler from computing these again in another way, which takes more instructions.
+inline void keep(Words&) {}
+
+// Bytes are unsigned, here and below.
+inline Vec byte_as_float(Words words, int byte) {
+  return each_lane([&](int i) { return float(int(words.lane[i] >> 8 * byte & 255)); });
+}
+
+inline Vec load_bytes(const std::byte* from) {
+  return each_lane([&](int i) { return float(uint8_t(from[i])); });
 }

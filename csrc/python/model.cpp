@@ -6,6 +6,7 @@
 #include <nanobind/stl/variant.h>
 
 #include "arrays.h"
+#include "blocks.h"
 #include "network.h"
 #include "require.h"
 
@@ -20,17 +21,18 @@ using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cp
 using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves)>;
 
 void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>> rows) {
-  require(int(rows.shape(1)) == matrix.depth() && rows.itemsize() == matrix.element_bytes(),
+  require(rows.shape(1) == matrix.row_elements() && rows.itemsize() == matrix.element_bytes(),
           "the rows do not fit the matrix");
   nb::gil_scoped_release unlocked;
   matrix.fill(first, int(rows.shape(0)), rows.data(), rows.stride(0), rows.stride(1));
 }
 
 void bind_weights(nb::module_& m) {
-  nb::enum_<WeightFormat>(m, "WeightFormat")
-      .value("F32", WeightFormat::Float32)
+  nb::enum_<WeightFormat> formats(m, "WeightFormat");
+  formats.value("F32", WeightFormat::Float32)
       .value("F16", WeightFormat::Float16)
       .value("BF16", WeightFormat::BFloat16);
+  for (WeightFormat format : block_formats()) formats.value(name_of(format), format);
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<int, int, WeightFormat>())
       .def("set_bias", [](Matrix& matrix,

@@ -113,7 +113,9 @@ def pack(*layers: Linear) -> _native.Matrix:
 
 def fuse(layers: Sequence[Linear]) -> _native.Projection:
     """Each layer keeps its format, unless the format changes in the middle of a panel."""
-    runs = [list(run) for _, run in itertools.groupby(layers, lambda layer: layer.weight.format)]
-    if any(sum(layer.outputs for layer in run) % _native.Projection.panel for run in runs[:-1]):
-        runs = [list(layers)]
+    runs: list[list[Linear]] = [[]]
+    for _, run in itertools.groupby(layers, lambda layer: layer.weight.format):
+        if runs[-1] and sum(layer.outputs for layer in runs[-1]) % _native.Projection.panel == 0:
+            runs.append([])
+        runs[-1] += run
     return _native.Projection([pack(*run) for run in runs])

@@ -1,0 +1,188 @@
+#include "blocks.h"
+
+#include <algorithm>
+#include <cstring>
+#include <iterator>
+
+namespace logitd {
+namespace {
+
+constexpr int kLargestBlock = 256;
+
+// Some bits of each of a block's numbers, and where a file has them.
+struct Field {
+  int offset = 0;
+  void (*read)(const uint8_t* from, int count, uint8_t* out) = nullptr;
+};
+
+// `Run` bytes hold as many numbers in their lowest bits, the next in the bits above, and so on.
+template <int Bits, int Run>
+void runs(const uint8_t* __restrict from, int count, uint8_t* __restrict out) {
+  for (const uint8_t* end = out + count; out < end; from += Run) {
+    for (int shift = 0; shift < 8; shift += Bits, out += Run) {
+      for (int i = 0; i < Run; ++i) out[i] = from[i] >> shift & ((1 << Bits) - 1);
+    }
+  }
+}
+
+void signed_bytes(const uint8_t* __restrict from, int count, uint8_t* __restrict out) {
+  for (int i = 0; i < count; ++i) out[i] = from[i] ^ 0x80;
+}
+
+template <int Shift>
+void nibbles(const uint8_t* from, int count, uint8_t* out) {
+  for (int i = 0; i < count; ++i) out[i] = from[i] >> Shift & 15;
+}
+
+// Twelve bytes hold eight scales (0) and eight minimums (1). The last four of each have their low
+// bits in the last four bytes, and their high bits above the first four.
+template <int Which>
+void six_bits(const uint8_t* from, int, uint8_t* out) {
+  for (int i = 0; i < 4; ++i) {
+    const uint8_t first = from[4 * Which + i];
+    out[i] = first & 63;
+    out[i + 4] = (from[8 + i] >> 4 * Which & 15) | first >> 6 << 4;
+  }
+}
+
+// Scales in two fields: four bits, and two more that follow them or come `Before`.
+template <int LowRun, int HighRun, bool Before>
+void four_and_two_bits(const uint8_t* from, int count, uint8_t* out) {
+  uint8_t high[kLargestBlock];
+  runs<4, LowRun>(from + (Before ? count / 4 : 0), count, out);
+  runs<2, HighRun>(from + (Before ? 0 : count / 2), count, high);
+  for (int i = 0; i < count; ++i) out[i] |= high[i] << 4;
+}
+
+struct Format {
+  const char* name;
+  BlockLayout layout;
+  int bytes, factors_offset;
+  Field low, high = {}, scales = {}, minimums = {};
+};
+
+// Each is its level plus the layout's `code_zero`.
+constexpr uint8_t kNonLinear[] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                  129, 141, 153, 166, 181, 197, 217, 241};
+constexpr uint8_t kTwiceE2M1[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+constexpr auto kOne = BlockLayout::OneHalf, kTwo = BlockLayout::TwoHalves;
+constexpr auto kPower = BlockLayout::PowerOfTwo;
+
+// In the order of WeightFormat.
+constexpr Format kFormats[] = {
+    {"Q8_0", {32, 32, 8, 0, 128, kOne}, 34, 0, {2, signed_bytes}},
+    {"Q4_0", {32, 32, 4, 0, 8, kOne}, 18, 0, {2, runs<4, 16>}},
+    {"Q4_1", {32, 32, 4, 0, 0, kTwo}, 20, 0, {4, runs<4, 16>}},
+    {"Q5_0", {32, 32, 4, 1, 16, kOne}, 22, 0, {6, runs<4, 16>}, {2, runs<1, 1>}},
+    {"Q5_1", {32, 32, 4, 1, 0, kTwo}, 24, 0, {8, runs<4, 16>}, {4, runs<1, 1>}},
+    {"Q2_K", {256, 16, 2, 0, 0, kTwo, 4}, 84, 80,
+     {16, runs<2, 32>}, {}, {0, nibbles<0>}, {0, nibbles<4>}},
+    {"Q3_K", {256, 16, 2, 1, 4, kOne, 8, 32}, 110, 108,
+     {32, runs<2, 32>}, {0, runs<1, 32>}, {96, four_and_two_bits<8, 4, false>}},
+    {"Q4_K", {256, 32, 4, 0, 0, kTwo, 8}, 144, 0,
+     {16, runs<4, 32>}, {}, {4, six_bits<0>}, {4, six_bits<1>}},
+    {"Q5_K", {256, 32, 4, 1, 0, kTwo, 8}, 176, 0,
+     {48, runs<4, 32>}, {16, runs<1, 32>}, {4, six_bits<0>}, {4, six_bits<1>}},
+    {"Q6_K", {256, 16, 4, 2, 32, kOne, 8, 128}, 210, 208,
+     {0, runs<4, 64>}, {128, runs<2, 32>}, {192, signed_bytes}},
+    {"IQ4_NL", {32, 32, 4, 0, 128, kOne, 0, 0, kNonLinear}, 18, 0, {2, runs<4, 16>}},
+    {"IQ4_XS", {256, 32, 4, 0, 128, kOne, 8, 32, kNonLinear}, 136, 0,
+     {8, runs<4, 16>}, {}, {2, four_and_two_bits<1, 1, true>}},
+    {"MXFP4", {32, 32, 4, 0, 16, kPower, 0, 0, kTwiceE2M1}, 17, 0, {1, runs<4, 16>}},
+};
+static_assert(std::size(kFormats) == int(WeightFormat::MXFP4) - int(WeightFormat::Q8_0) + 1);
+
+const Format& find(WeightFormat format) { return kFormats[int(format) - int(WeightFormat::Q8_0)]; }
+
+// Where one output's numbers go: into planes of `count`, which lie `stride` bytes apart.
+struct Planes {
+  std::byte* to;
+  int bits, count, planes = 1;
+  size_t stride = 0;
+
+  void write(const Field& field, const uint8_t* block) const {
+    if (!field.read) return;
+    uint8_t numbers[kLargestBlock];
+    field.read(block + field.offset, planes * count, numbers);
+    switch (bits) {
+      case 1: return write<1>(numbers);
+      case 2: return write<2>(numbers);
+      case 4: return write<4>(numbers);
+      default: return write<8>(numbers);
+    }
+  }
+
+  template <int Bits>
+  void write(const uint8_t* numbers) const {
+    const size_t length = plane_bytes(count, Bits), step = stride;
+    std::byte* plane = to;
+    for (int left = planes; left--; plane += step) {
+      for (size_t at = 0; at < length; at += kPlaneRowBytes) {
+        uint32_t word = 0, quad;
+        for (int shift = 0; shift < 8; shift += Bits, numbers += 4) {
+          std::memcpy(&quad, numbers, 4);
+          word |= quad << shift;
+        }
+        std::memcpy(plane + at, &word, 4);
+      }
+    }
+  }
+};
+
+void pack_header(const Format& format, const uint8_t* block, std::byte* header, int lane) {
+  const BlockLayout& layout = format.layout;
+  const uint8_t* factors = block + format.factors_offset;
+  if (layout.factors == BlockLayout::PowerOfTwo) header[lane] = std::byte(*factors);
+  else std::memcpy(header + 2 * lane, factors, 2);
+  if (layout.has_minimums()) {
+    std::byte* factor = header + 2 * (kPanel + lane);
+    std::memcpy(factor, factors + 2, 2);
+    if (format.minimums.read) factor[1] ^= std::byte(0x80);  // these formats subtract them
+  }
+  if (!layout.scale_bits) return;
+  std::byte* scales = header + layout.factors_bytes() + 4 * lane;
+  const int groups = layout.block / layout.group;
+  Planes{scales, layout.scale_bits, groups}.write(format.scales, block);
+  Planes{scales + layout.scales_bytes(), layout.scale_bits, groups}.write(format.minimums, block);
+}
+
+}  // namespace
+
+const BlockLayout& layout_of(WeightFormat quantised) { return find(quantised).layout; }
+
+std::vector<WeightFormat> block_formats() {
+  std::vector<WeightFormat> formats;
+  for (size_t i = 0; i < std::size(kFormats); ++i) {
+    formats.push_back(WeightFormat(int(WeightFormat::Q8_0) + i));
+  }
+  return formats;
+}
+
+const char* name_of(WeightFormat quantised) { return find(quantised).name; }
+
+size_t stored_bytes(WeightFormat quantised, int depth) {
+  return size_t(depth / layout_of(quantised).block) * find(quantised).bytes;
+}
+
+void pack_blocks(WeightFormat quantised, const std::byte* row, int depth, std::byte* panel, int lane) {
+  const Format& format = find(quantised);
+  const BlockLayout& layout = format.layout;
+  const int slabs = layout.block / kSlab;
+  const size_t header_bytes = layout.header_bytes(), low_bytes = plane_bytes(kSlab, layout.low_bits);
+  const size_t slab_bytes = low_bytes + plane_bytes(kSlab, layout.high_bits);
+  const auto* block = reinterpret_cast<const uint8_t*>(row);
+  for (int first = 0; first < depth; first += kBlockChain) {
+    const int chain = std::min(kBlockChain, depth - first);
+    std::byte* header = panel + layout.bytes(first);
+    std::byte* codes = header + layout.headers_bytes(chain) + 4 * lane;
+    for (int k = 0; k < chain; k += layout.block) {
+      pack_header(format, block, header, lane);
+      Planes{codes, layout.low_bits, kSlab, slabs, slab_bytes}.write(format.low, block);
+      Planes{codes + low_bytes, layout.high_bits, kSlab, slabs, slab_bytes}.write(format.high, block);
+      block += format.bytes, header += header_bytes, codes += slabs * slab_bytes;
+    }
+  }
+}
+
+}  // namespace logitd

@@ -1,0 +1,64 @@
+// How a matrix's weights lie in memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace logitd {
+
+// Floats, and then block formats by ggml's names.
+enum class WeightFormat {
+  Float32, Float16, BFloat16,
+  Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+};
+
+constexpr bool is_quantised(WeightFormat format) { return format >= WeightFormat::Q8_0; }
+
+// Outputs of one panel of packed weights. Rows of activations are padded to a multiple of it.
+constexpr int kPanel = 16;
+
+// A quantised product is summed in chains of this much depth, and then one of the rest. Changing
+// it changes the numerics.
+constexpr int kBlockChain = 768;
+
+// A plane holds small unsigned numbers for each output of a panel, as [word][output]. A word has
+// 32 bits. Four consecutive numbers, a quad, take the same bits of its four bytes, and the next
+// quad takes the bits above them.
+constexpr size_t kPlaneRowBytes = 4 * kPanel;
+constexpr size_t plane_bytes(int count, int bits) { return size_t(count) * bits / 8 * kPanel; }
+
+// Codes are stored a slab at a time: a plane of their low bits, and a plane of any high bits.
+constexpr int kSlab = 32;
+
+// A block format, repacked. A weight is code * scale + minimum, rounded once, or in a layout
+// without minimums, (code - code_zero) * scale. The weights of a group share a scale and a minimum.
+// Those are its block's factors, each times a small integer if a block has several groups.
+//
+// Each chain of a panel holds its blocks' headers, and then its slabs. A header has the scales'
+// factors, the minimums' factors, a plane of the scales' integers and a plane of the minimums'.
+struct BlockLayout {
+  enum Factors { OneHalf, TwoHalves, PowerOfTwo };  // float16s, or a byte for 2^(byte - 128)
+
+  int block, group;
+  int low_bits, high_bits, code_zero;
+  Factors factors;
+  int scale_bits = 0, scale_zero = 0;
+  const uint8_t* levels = nullptr;  // if a code is looked up, by its four bits
+
+  constexpr bool has_minimums() const { return factors == TwoHalves; }
+  constexpr size_t factors_bytes() const {
+    return kPanel * (factors == PowerOfTwo ? 1 : has_minimums() ? 4 : 2);
+  }
+  constexpr size_t scales_bytes() const { return plane_bytes(block / group, scale_bits); }
+  constexpr size_t header_bytes() const {
+    return factors_bytes() + scales_bytes() * (has_minimums() ? 2 : 1);
+  }
+  constexpr size_t headers_bytes(int depth) const { return depth / block * header_bytes(); }
+  constexpr size_t bytes(int depth) const {
+    return headers_bytes(depth) + plane_bytes(depth, low_bits + high_bits);
+  }
+};
+
+const BlockLayout& layout_of(WeightFormat quantised);
+
+}  // namespace logitd

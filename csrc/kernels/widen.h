@@ -1,0 +1,147 @@
+// Turns the block layouts of formats.h into floats, exactly.
+#pragma once
+
+#include "kernels.h"
+#include "vec.h"
+
+namespace logitd {
+namespace {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kSmallestGroup = 16, kGroupQuads = kSmallestGroup / 4;
+
+// Eight outputs' quad from a plane, with each number moved to the bit `to` of its byte.
+template <int Bits>
+LOGITD_INLINE Words load_quad(const std::byte* plane, int vector, int quad, int to = 0) {
+  const Words words = load_words(plane + quad * Bits / 8 * kPlaneRowBytes + vector * 4 * kLanes);
+  if constexpr (Bits == 8) return words;
+  return shift_left(words, to - quad * Bits % 8) & each_byte(((1 << Bits) - 1) << to);
+}
+
+// Reads a layout's codes. Its headers need no template, as they are read far less often.
+template <int LowBits, int HighBits, bool LookedUp = false>
+struct Codes {
+  static constexpr size_t kLowBytes = plane_bytes(kSlab, LowBits);
+  static constexpr size_t kSlabBytes = kLowBytes + plane_bytes(kSlab, HighBits);
+
+  explicit Codes(const BlockLayout& layout) {
+    if constexpr (LookedUp) levels = load_table(layout.levels);
+  }
+
+  LOGITD_INLINE Words quad(const std::byte* slab, int vector, int index) const {
+    Words codes = load_quad<LowBits>(slab, vector, index);
+    if constexpr (HighBits > 0) {
+      codes = codes | load_quad<HighBits>(slab + kLowBytes, vector, index, LowBits);
+    }
+    if constexpr (LookedUp) codes = look_up(levels, codes);
+    keep(codes);
+    return codes;
+  }
+
+  Words levels{};
+};
+
+template <class Body>
+LOGITD_INLINE void with_codes(const BlockLayout& layout, Body body) {
+  if (layout.levels) return body(Codes<4, 0, true>(layout));
+  switch (layout.low_bits + layout.high_bits) {
+    case 2: return body(Codes<2, 0>(layout));
+    case 3: return body(Codes<2, 1>(layout));
+    case 4: return body(Codes<4, 0>(layout));
+    case 5: return body(Codes<4, 1>(layout));
+    case 6: return body(Codes<4, 2>(layout));
+    default: return body(Codes<8, 0>(layout));
+  }
+}
+
+// What the codes of one group stand for, in eight outputs.
+struct Affine {
+  Vec scale, minimum;
+
+  LOGITD_INLINE Vec of(Words quad, int i) const { return fma(byte_as_float(quad, i), scale, minimum); }
+};
+
+// 2^(e - 128), as the product of two halves, since it can be subnormal.
+LOGITD_INLINE Vec power_of_two(Vec e) {
+  const Vec bias = splat(0x1p23f + 63), half = fma(e, splat(0.5f), bias);
+  return low_bits_to_exponent(half) * low_bits_to_exponent(e - (half - bias) + bias);
+}
+
+// The headers of one chain of one panel, widened.
+class Groups {
+ public:
+  // Returns the chain's first slab.
+  __attribute__((noinline)) const std::byte* read(const BlockLayout layout, const std::byte* header,
+                                                  int depth) {
+    const int count = layout.block / layout.group;
+    const bool minimums = layout.has_minimums();
+    auto* groups = groups_;
+    for (int k = 0; k < depth; k += layout.block, header += layout.header_bytes(), groups += count) {
+      LOGITD_UNROLL_VECTORS
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const Vec factor = layout.factors == BlockLayout::PowerOfTwo
+                               ? power_of_two(load_bytes(header + v * kLanes))
+                               : load_float16(header + v * 2 * kLanes);
+        const Vec second = minimums ? load_float16(header + 2 * (kPanel + v * kLanes))
+                                    : splat(float(-layout.code_zero));
+        if (count == 1) {
+          groups[0][v].scale = factor;
+          groups[0][v].minimum = minimums ? second : second * factor;
+          continue;
+        }
+        const Affine integers{factor, factor * splat(float(-layout.scale_zero))};
+        const std::byte* plane = header + layout.factors_bytes();
+        for (int q = 0; q < count / 4; ++q) {
+          const Words a = quad(layout, plane, v, q);
+          const Words b = minimums ? quad(layout, plane + layout.scales_bytes(), v, q) : a;
+          LOGITD_UNROLL_VECTORS
+          for (int i = 0; i < 4; ++i) {
+            const Vec scale = integers.of(a, i);
+            groups[4 * q + i][v].scale = scale;
+            groups[4 * q + i][v].minimum = second * (minimums ? byte_as_float(b, i) : scale);
+          }
+        }
+      }
+    }
+    per_slab_ = kSlab / layout.group;
+    return header;
+  }
+
+  // The group of a slab's quad, for each vector of the panel.
+  LOGITD_INLINE const Affine* at(int slab, int quad) const {
+    return groups_[slab * per_slab_ + (quad < kGroupQuads ? 0 : per_slab_ - 1)];
+  }
+
+ private:
+  LOGITD_INLINE static Words quad(const BlockLayout& layout, const std::byte* plane, int v, int q) {
+    return layout.scale_bits == 4 ? load_quad<4>(plane, v, q) : load_quad<8>(plane, v, q);
+  }
+
+  Affine groups_[kBlockChain / kSmallestGroup][kPanelVectors];
+  int per_slab_;
+};
+
+// Writes a chain as a panel of float32.
+void widen_chain(const BlockLayout& layout, const std::byte* from, int depth, float* out) {
+  Groups groups;
+  const std::byte* const slabs = groups.read(layout, from, depth);
+  with_codes(layout, [&groups, slabs, depth, out](const auto codes) {
+    for (int s = 0; s < depth / kSlab; ++s) {
+      LOGITD_UNROLL_VECTORS
+      for (int part = 0; part < 2 * kPanelVectors; ++part) {
+        const int v = part % kPanelVectors, first = part / kPanelVectors * kGroupQuads;
+        const Affine group{groups.at(s, first)[v].scale, groups.at(s, first)[v].minimum};
+        LOGITD_UNROLL_VECTORS
+        for (int q = first; q < first + kGroupQuads; ++q) {
+          const Words quad = codes.quad(slabs + s * codes.kSlabBytes, v, q);
+          float* to = out + size_t(s) * kSlab * kPanel + 4 * q * kPanel + v * kLanes;
+          LOGITD_UNROLL_VECTORS
+          for (int i = 0; i < 4; ++i) store(to + i * kPanel, group.of(quad, i));
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace logitd
