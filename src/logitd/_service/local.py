@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from importlib.metadata import version
 
 import xxhash
 
@@ -38,7 +39,6 @@ from logitd._service.repeats import RepeatWarning
 from logitd._service.scoring import LoglikelihoodTask, PassageTask
 from logitd._service.steering import Steering
 from logitd._service.task import Task
-from logitd._steering.grammar import library_version
 from logitd._text.stops import ContentFilter
 from logitd._text.tokenizer import Tokenizer
 from logitd._version import __version__
@@ -78,7 +78,7 @@ class LocalService(Service):
                 dict(options.chat_defaults),
                 options.score_completions,
             )
-            versions = (__version__, library_version(), backend.name, backend.numerics)
+            versions = (__version__, version("llguidance"), backend.name, backend.numerics)
             self.fingerprint = "fp_" + _digest(self.identity, *versions)
             self._engine = Engine(
                 backend,

@@ -10,28 +10,37 @@ from logitd._protocol.limits import Limits
 from logitd._protocol.requests import GenerationRequest, Language
 from logitd._steering.beam import beam_search
 from logitd._steering.constraint import Constraint
-from logitd._steering.grammar import Grammars
 from logitd._steering.program import MakeProgram
 from logitd._steering.transitions import Transitions
 from logitd._text.forms import ReplyForm
 from logitd._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from logitd._steering.grammar import Grammars
     from logitd._steering.wasm import Sandbox
 
 
 class Steering:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, limits: Limits) -> None:
-        self.grammars = Grammars(tokenizer, vocab_size, limits)
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._limits = limits
         self._lock = threading.Lock()
+        self._grammars: Grammars | None = None
         self._sandbox: Sandbox | None = None
+
+    # Both are slow to import, so they wait for their first use.
+    @property
+    def grammars(self) -> "Grammars":
+        with self._lock:
+            if self._grammars is None:
+                from logitd._steering.grammar import Grammars
+
+                self._grammars = Grammars(self._tokenizer, self._vocab_size, self._limits)
+            return self._grammars
 
     @property
     def sandbox(self) -> "Sandbox":
-        """Slow to import, so it waits for its first use."""
         with self._lock:
             if self._sandbox is None:
                 from logitd._steering.wasm import Sandbox

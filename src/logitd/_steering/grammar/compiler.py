@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache, partial
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from logitd._protocol.errors import RequestError
@@ -25,10 +24,6 @@ from logitd._text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
 _LARGEST_CACHED = 128 << 10
-
-
-def library_version() -> str:
-    return f"llguidance {version('llguidance')}"
 
 
 class _Translation(NamedTuple):
