@@ -1,4 +1,4 @@
-"""The Python door: `logitd.load`."""
+"""The Python front end: `logitd.load`."""
 
 import base64
 import dataclasses
@@ -152,7 +152,7 @@ def _option(name: str, value: object) -> Any:
 
 
 def _as_sent(body: Json) -> object:
-    """The body as it would arrive over HTTP, so that both doors accept the same things."""
+    """The body as it would arrive over HTTP, so that both accept the same things."""
     try:
         text = json.dumps(body, allow_nan=False, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:

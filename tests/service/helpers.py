@@ -24,7 +24,7 @@ def ask(service, route, **body):
 
 
 def read_stream(call):
-    """The chunks, read as a door reads them."""
+    """The chunks, read as the server reads them."""
     ready, chunks = threading.Event(), []
     call.watch(ready.set)
     while True:

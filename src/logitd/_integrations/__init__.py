@@ -1,1 +1,1 @@
-"""Doors for other programs: lm-evaluation-harness and Ray."""
+"""Ways in for other programs: lm-evaluation-harness and Ray."""

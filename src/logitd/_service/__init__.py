@@ -1,1 +1,1 @@
-"""Request to jobs to reply: the one path behind every door."""
+"""Request to jobs to reply: the one path behind every front end."""

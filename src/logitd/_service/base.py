@@ -1,4 +1,4 @@
-"""What a door sees of a service, local or remote."""
+"""What a front end sees of a service, local or remote."""
 
 import re
 from abc import ABC, abstractmethod
