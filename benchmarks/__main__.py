@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import comparing, decoding, files, machine, overheads, scoring
+from benchmarks import comparing, decoding, families, files, machine, overheads, scoring
 from benchmarks.harness import HEADER, Setup
 from logitd._service.options import DEFAULT_MODEL
 
@@ -29,6 +29,8 @@ WORKLOADS = {
     "scaling": files.scaling,
     "piqa": files.piqa,
     "compare": comparing.compare,
+    "experts": families.experts,
+    "hybrid": families.hybrid,
 }
 
 

@@ -62,14 +62,17 @@ def start(setup: Setup) -> Iterator[Row]:
     yield Row("start to first result", times["ours"], "s", "transformers", times["peer"], 2)
 
 
-def memory(setup: Setup) -> Iterator[Row]:
+def peak_memory(setup: Setup, windows: int) -> Row:
     bound = machine.cost(setup.model).weight_bytes / MB + 128 + 600
-    for windows in (2, 20):
-        prompts = (inputs.passage(setup, number, 1024) for number in range(windows))
-        lines = ({"completion": {"prompt": prompt}} for prompt in prompts)
-        peak = _replay(setup, lines, "--cache-memory", "128MB").peak_mb
-        name = f"peak memory, {windows} windows"
-        yield Row(name, peak, "MB", "weights + 128 MB cache + 600 MB", bound, at_most=1)
+    prompts = (inputs.passage(setup, number, 1024) for number in range(windows))
+    lines = ({"completion": {"prompt": prompt}} for prompt in prompts)
+    peak = _replay(setup, lines, "--cache-memory", "128MB").peak_mb
+    name = f"peak memory, {windows} windows"
+    return Row(name, peak, "MB", "weights + 128 MB cache + 600 MB", bound, at_most=1)
+
+
+def memory(setup: Setup) -> Iterator[Row]:
+    return (peak_memory(setup, windows) for windows in (2, 20))
 
 
 def scaling(setup: Setup) -> Iterator[Row]:

@@ -43,6 +43,17 @@ def choices(setup: Setup) -> Iterator[Row]:
     yield Row("choices, echo of every token", ours, "s", "the harness's `hf`, batch 8", theirs, 22)
 
 
+def choices_against_one_batch(setup: Setup, target: float) -> Row:
+    """`hf` shares nothing between requests, so its time for one batch is scaled up by tokens."""
+    pairs, lengths = _choice_pairs(setup), list(map(len, _choice_prompts(setup)))
+    ours, found = apart(torch_peers.harness_loglikelihoods, setup, "logitd", pairs)
+    taken, logprobs = apart(torch_peers.harness_loglikelihoods, setup, "hf", pairs[:8])
+    _agree(found[:8], logprobs, 5e-3, "lm-evaluation-harness")
+    theirs = taken * sum(lengths) / sum(lengths[:8])
+    against = "the harness's `hf`, scaled up from its first batch of 8"
+    return Row("choices, `logitd lm-eval`", ours, "s", against, theirs, target)
+
+
 def _choice_prompts(setup: Setup) -> list[list[int]]:
     encode = inputs.tokenizer(setup.model).encode
     return [encode(context + option).tolist() for context, option in _choice_pairs(setup)]
@@ -61,19 +72,27 @@ def choices_llama_cpp(setup: Setup) -> Iterator[Row]:
     yield Row(name, ours, "s", "llama.cpp F16 with prefix reuse, without that echo's sort", theirs)
 
 
-def _perplexity(setup: Setup, length: int, count: int, target: float | None) -> Iterator[Row]:
+def against_transformers(
+    setup: Setup, length: int, count: int, target: float | None, tolerance: float = 1e-3
+) -> Row:
     windows = [inputs.passage(setup, number, length + 1) for number in range(count)]
     ours, theirs = [], []
     with other_process() as process:
         for window in windows:
             ours.append(_echo(setup, [window]))
             theirs.append(process.submit(torch_peers.score_window, setup, window).result())
-    _agree(ours[0][1][0], theirs[0][1], 1e-3, "transformers")
+    _agree(ours[0][1][0], theirs[0][1], tolerance, "transformers")
     speed, peer = (length / statistics.median(run[0] for run in runs) for runs in (ours, theirs))
-    name, cost = f"perplexity, windows of {length:,}", machine.cost(setup.model)
-    yield Row(name, speed, "tokens/s", "transformers float32", peer, target)
+    name = f"perplexity, windows of {length:,}"
+    return Row(name, speed, "tokens/s", "transformers float32", peer, target)
+
+
+def _perplexity(setup: Setup, length: int, count: int, target: float | None) -> Iterator[Row]:
+    yield (row := against_transformers(setup, length, count, target))
+    cost = machine.cost(setup.model)
     flops = cost.linear_flops + cost.flops_per_position_attended * length / 2
-    yield Row(name, speed, "tokens/s", "the FMA peak", machine.peak_flops(setup.threads) / flops)
+    peak = machine.peak_flops(setup.threads) / flops
+    yield Row(row.workload, row.ours, "tokens/s", "the FMA peak", peak)
 
 
 def perplexity(setup: Setup) -> Iterator[Row]:
