@@ -38,7 +38,8 @@ void Experts::group(int experts) {
 void Experts::multiply(const std::vector<Projection>& projections, Rows in, Rows out) {
   for (size_t expert = 0; expert < projections.size(); ++expert) {
     const int first = starts_[expert], rows = starts_[expert + 1] - first;
-    products_.add(projections[expert], {in[first], in.stride}, rows, {out[first], out.stride}, false);
+    const Rows from{in[first], in.stride}, to{out[first], out.stride};
+    products_.add(projections[expert], from, rows, to, false);
   }
   products_.run(pool_);
 }
@@ -50,7 +51,9 @@ void Experts::run(const op::Experts& op, int rows, Rows scores, Rows in, Rows ou
   route(op, rows, scores);
   group(op.scores.width);
 
-  pool_.run_rows(rows * k, [&](int i, int) { std::copy_n(in[i / k], width, outer[choices_[i].place]); });
+  pool_.run_rows(rows * k, [&](int i, int) {
+    std::copy_n(in[i / k], width, outer[choices_[i].place]);
+  });
   multiply(op.gate_and_up, outer, inner);
   pool_.run_rows(rows * k, [&](int i, int) {
     float *gate = inner[i], *up = gate + inner_width;

@@ -47,7 +47,9 @@ struct Checker {
   void operator()(const op::Attention& op) const {
     const Heads& heads = graph.kv_layers.at(op.kv_layer);
     fits(op.queries, heads.queries * heads.size), fits(op.out, op.queries.width);
-    if (op.keys) fits(*op.keys, heads.key_values * heads.size), fits(op.values.value(), op.keys->width);
+    if (op.keys) {
+      fits(*op.keys, heads.key_values * heads.size), fits(op.values.value(), op.keys->width);
+    }
     require(op.sinks.empty() || int(op.sinks.size()) == heads.queries, "each head needs a sink");
     if (op.rope) fits(*op.rope, std::min(op.rope->width, heads.size));
     require(op.scale > 0 && op.window >= 0, "attention needs a positive scale and window");
@@ -71,8 +73,8 @@ struct Checker {
     require(op.in.buffer != op.out.buffer, "a convolution cannot work in place");
     require(op.taps() > 0 && (op.bias.empty() || int(op.bias.size()) == op.in.width),
             "a convolution's weights do not fit");
-    require(op.state + op.state_floats() <= (op.by_token ? graph.token_floats : graph.recurrent_floats),
-            "a layer's state was not declared");
+    const size_t declared = op.by_token ? graph.token_floats : graph.recurrent_floats;
+    require(op.state + op.state_floats() <= declared, "a state was not declared");
   }
 
   void operator()(const op::DeltaRule& op) const {
@@ -83,7 +85,7 @@ struct Checker {
                 op.heads() % (op.keys.width / op.key_size) == 0,
             "the value heads are not a multiple of the key heads");
     require(op.step_biases.size() == op.log_rates.size(), "each head needs a bias");
-    require(op.state + op.state_floats() <= graph.recurrent_floats, "a layer's state was not declared");
+    require(op.state + op.state_floats() <= graph.recurrent_floats, "a state was not declared");
   }
 };
 

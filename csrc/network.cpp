@@ -84,7 +84,9 @@ void Network::forward(const std::vector<Segment>& segments) {
   if (tokens_.empty()) return;
   StandardArithmetic arithmetic;
   Pool::Step step(*pool_);
-  for (size_t i = 0; i < buffers_.size(); ++i) Rows::reserve(buffers_[i], rows(), graph_.buffers[i]);
+  for (size_t i = 0; i < buffers_.size(); ++i) {
+    Rows::reserve(buffers_[i], rows(), graph_.buffers[i]);
+  }
   for (Attention& attention : attentions_) attention.plan(segments);
   recurrence_.plan(segments);
   for (const Operation& operation : graph_.operations) {

@@ -24,7 +24,8 @@ void Recurrence::plan(const std::vector<Segment>& segments) {
   segments_ = &segments;
   const auto exists = [&](int state) { return 0 <= state && state < state_count_; };
   for (const Segment& segment : segments) {
-    require(!state_floats_ || segment.start == 0 || exists(segment.state), "no state to resume from");
+    require(!state_floats_ || segment.start == 0 || exists(segment.state),
+            "no state to resume from");
     int previous = segment.start;
     for (const auto& [length, state] : segment.saves) {
       require(previous < length && length <= segment.length && exists(state), "no such save");
@@ -69,7 +70,9 @@ void Recurrence::convolve(const op::Convolve& op, Rows in, Rows out) {
 
     int row = 0;
     for (const Segment& segment : *segments_) {
-      const auto stored = [&](int position) { return of_token(segment.slots[position]) + op.state + first; };
+      const auto stored = [&](int position) {
+        return of_token(segment.slots[position]) + op.state + first;
+      };
       for (int tap = 0, position = segment.start - past; tap < past; ++tap, ++position) {
         if (position < 0) std::fill_n(history + tap * n, n, 0.f);
         else std::copy_n(stored(position), n, history + tap * n);

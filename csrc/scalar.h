@@ -35,7 +35,8 @@ inline double logarithm(double x) {
 
 inline double exponential(double x) {
   if (!(std::fabs(x) < 700)) return x < 0 ? 0 : x * HUGE_VAL;
-  const double twos = std::floor(x * 1.4426950408889634 + 0.5), rest = x - twos * 0.6931471805599453;
+  const double twos = std::floor(x * 1.4426950408889634 + 0.5);
+  const double rest = x - twos * 0.6931471805599453;
   double series = 1;
   for (int n = 11; n >= 1; --n) series = 1 + series * rest * (1.0 / n);
   return std::ldexp(series, int(twos));

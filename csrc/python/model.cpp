@@ -91,7 +91,8 @@ void forward(Network& network, const std::vector<Path>& paths) {
   std::vector<Segment> segments;
   for (const auto& [tokens, slots, start, repeated, state, saves] : paths) {
     require(tokens.size() == slots.size(), "each token needs a slot");
-    segments.push_back({tokens.data(), slots.data(), int(slots.size()), start, repeated, state, saves});
+    const int length = int(slots.size());
+    segments.push_back({tokens.data(), slots.data(), length, start, repeated, state, saves});
   }
   nb::gil_scoped_release unlocked;
   network.forward(segments);

@@ -192,6 +192,7 @@ def test_rope_scaling_sets_the_context(name, config, context, backend, tmp_path)
         ({"model_type": "gemma4_text", "vocab_size_per_layer_input": 9}, "per_layer_input=9"),
         ({"model_type": "gemma4_text", "per_layer_config": {"1": {"skip": 1}}}, "per_layer_config"),
         ({"model_type": "lfm2", "layer_types": ["conv", "sliding_attention"]}, "layer_types"),
+        ({"model_type": "gemma4_text", "enable_moe_block": True}, "needs num_experts"),
         ({"model_type": "ministral3"}, "rope_parameters"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mamba"}}, "model_type='mamba'"),
         ({"model_type": "mixtral"}, "block_sparse_moe.gate.weight"),

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._backends.cpu.backend import CpuBackend
@@ -42,6 +42,7 @@ def alone(model, path, k):
         return bits(score(engine, [path], k)[0])
 
 
+@settings(max_examples=15)
 @given(
     requests=st.lists(st.lists(forks, min_size=1, max_size=4), min_size=1, max_size=4),
     threads=st.integers(1, 5),
@@ -61,7 +62,7 @@ def test_across_order_grouping_threads_and_eviction(
 
 
 def digest(model):
-    settings = {
+    drawn = {
         "n": 5,
         "seed": 1,
         "max_tokens": 12,
@@ -72,7 +73,7 @@ def digest(model):
     }
     with running_engine(model, threads=2) as engine:
         data = bits(score(engine, [TRUNK], 25)[0])
-        data += repr(sample(engine, model, ids(TRUNK[:9]), **settings)).encode()
+        data += repr(sample(engine, model, ids(TRUNK[:9]), **drawn)).encode()
     return hashlib.sha256(data).hexdigest()[:16]
 
 

@@ -37,8 +37,9 @@ TEST(the_top_tokens_are_those_of_a_sort) {
 }
 
 TEST(a_split_groups_the_streams_by_their_own_draws) {
-  const Shaping shapings[] = {{1, 0, 1, 0, false},     {0, 0, 1, 0, false},  {0.7, 5, 0.9, 0, false},
-                              {2, 0, 0.5, 0.1, true},  {1e-9, 0, 1, 1, true}, {1, 0, 1e-9, 0, false}};
+  const Shaping shapings[] = {{1, 0, 1, 0, false},     {0, 0, 1, 0, false},
+                              {0.7, 5, 0.9, 0, false}, {2, 0, 0.5, 0.1, true},
+                              {1e-9, 0, 1, 1, true},   {1, 0, 1e-9, 0, false}};
   for (int size : {1, 7, 33, 300, 1001}) {
     for (const Shaping& shaping : shapings) {
       std::vector<float> row = masked_row(size);

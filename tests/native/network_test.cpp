@@ -69,7 +69,9 @@ class MadeUp {
     return out;
   }
 
-  void add_to_hidden(View in) { add(op::Linear{projection(kWidth, in.width), in, graph.hidden, true}); }
+  void add_to_hidden(View in) {
+    add(op::Linear{projection(kWidth, in.width), in, graph.hidden, true});
+  }
 
   // A second layer attends to the same keys and values, and has sinks.
   void attention(Heads heads, std::optional<View> rope, int window, float cap) {
@@ -178,7 +180,8 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
 TEST(a_network_gives_the_same_bits_however_it_is_run) {
   const Graph graph = MadeUp().graph;
   const uint64_t hash = hash_of(graph, 1, {{kLength}});
-  const std::vector<std::vector<int>> steps{{1, 100, 260}, {261}, {262}, {265}, {266}, {271}, {kLength}};
+  const std::vector<std::vector<int>> steps{{1, 100, 260}, {261}, {262},    {265},
+                                            {266},         {271}, {kLength}};
   for (int threads = 3; threads < 3 + effort; ++threads) {
     CHECK(hash == hash_of(graph, threads, steps));
   }

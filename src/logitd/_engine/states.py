@@ -103,6 +103,7 @@ class States:
         above = self._pass(slots[:start])
         drafted = query.guesses if isinstance(query, NextQuery) and end == len(query.path) else 0
         tip = end - drafted
+
         first = start - start % _WAYPOINT_INTERVAL
         stops = dict.fromkeys(range(first, end + 1, _WAYPOINT_INTERVAL), _Kind.WAYPOINT)
         if isinstance(query, NextQuery) or end < len(query.path):
@@ -156,9 +157,8 @@ class States:
             self._kept[state] = _Kept(slot, kind, self._clock + _LIFE * (depth & -depth))
             return above
         # A tip is used once, and a landmark by many paths, however near the one above it is.
-        life = (
-            depth - above if kind is _Kind.TIP else _LIFE * max(depth - above, _WAYPOINT_INTERVAL)
-        )
+        gap = depth - above
+        life = gap if kind is _Kind.TIP else _LIFE * max(gap, _WAYPOINT_INTERVAL)
         self._kept[state] = _Kept(slot, kind, self._clock + life)
         return depth
 

@@ -39,6 +39,11 @@ class Config:
 
     def count(self, key: str, fallback: int | None = None) -> int:
         value = fallback if self.get(key) is None else self.get(key)
+        if value is None and key not in self.values:
+            # transformers may know a default.
+            raise UnsupportedModelError(
+                f"The cpu backend needs {key}, which the config of {self.model} leaves out."
+            )
         if type(value) is not int or not 0 < value < 2**31:
             self.reject(key, "a positive integer")
         return value
