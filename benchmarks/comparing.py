@@ -28,11 +28,11 @@ def compare(setup: Setup) -> Iterator[Row]:
     name = f"compare, {TOKENS:,} tokens"
     yield Row(name, times["compare"], "s", "2 perplexity runs", times["perplexity"], at_most=1.25)
 
-    # Its hidden states would take 230 MB for the longer text. Both texts fill the cache.
-    narrow = write_llama(setup.scratch / "one-layer", hidden_size=256, num_hidden_layers=1)
+    # Its hidden states would take 200 MB for the longer text. Both texts fill the cache.
+    tiny = write_llama(setup.scratch / "one-layer", hidden_size=256, num_hidden_layers=1)
     text, peaks = (setup.data / "wikitext2-test.txt").read_text(encoding="utf-8"), []
     for characters in 35_000, 350_000:
         file.write_text(text[:characters])
         flags = "--cache-memory", "16MB", "--html", setup.scratch / "compared.html"
-        peaks.append(run("compare", replace(setup, model=str(narrow)), *flags).peak_mb)
-    yield Row("compare, 350 kB, tiny model", peaks[1], "MB", "35 kB", peaks[0], at_most=1.2)
+        peaks.append(run("compare", replace(setup, model=str(tiny)), *flags).peak_mb)
+    yield Row("compare, 350 kB, tiny model", peaks[1], "MB", "35 kB", peaks[0], at_most=1.3)

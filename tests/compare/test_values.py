@@ -19,6 +19,7 @@ from logitd._compare.works import Compared, Recorded
 from logitd._engine.job import Scores
 from logitd._service import perplexity
 from tests.backends.family_cases import CASES
+from tests.backends.gguf.tiny import convert
 from tests.compare.support import SMALL, divergence, edited, with_noise
 from tests.support.engine import cpu_backend, random_ids
 from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama
@@ -117,6 +118,15 @@ def test_a_capped_head_and_recurrent_layers(family, backend, tmp_path):
     assert_exactly_the_same(found.candidates[1])
 
 
+def test_a_gguf_file_is_a_reference_or_a_candidate(tiny_model, far, tmp_path):
+    file = convert(tiny_model, tmp_path / "tiny.gguf")
+    found = logitd.compare(file, [tiny_model, far], TEXTS, **SMALL, window=64)
+    assert found.reference_bytes == file.stat().st_size
+    assert_exactly_the_same(found.candidates[0])
+    check(found.candidates[1], tiny_model, far, 64, 64)
+    assert_exactly_the_same(logitd.compare(tiny_model, file, TEXTS, **SMALL).candidates[0])
+
+
 def test_the_bits_depend_on_neither_threads_nor_cache(tiny_model, far):
     run = functools.partial(logitd.compare, tiny_model, far, TEXTS, window=64)
     assert run(**SMALL) == run(**SMALL | {"threads": 3, "cache_memory": 90_000})
@@ -201,7 +211,7 @@ def test_a_long_text_costs_far_less_memory_than_its_hidden_states(tmp_path):
     assert memory / tokens < 256
 
 
-@pytest.mark.parametrize("count", [1, 2, 5000])
+@pytest.mark.parametrize("count", [1, 2, 50_000])
 def test_quantiles_are_exact(count):
     random = np.random.default_rng(count)
     values = np.exp(random.normal(-8, 6, count)).astype(np.float32)

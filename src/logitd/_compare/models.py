@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.locate import AnyCheckpoint
 from logitd._protocol.errors import LoadError
 from logitd._service.local import find_model
 from logitd._service.opening import is_remote
@@ -60,7 +60,7 @@ def survey(options: Options, candidates: Sequence[str]) -> Models:
     return Models(first, others, vocabulary, has_twin=files[0] in files[1:])
 
 
-def _read(options: Options) -> tuple[Checkpoint, list[bytes]]:
+def _read(options: Options) -> tuple[AnyCheckpoint, list[bytes]]:
     checkpoint, tokenizer = find_model(options)
     config = checkpoint.config.get("text_config") or checkpoint.config
     rows = config.get("vocab_size")

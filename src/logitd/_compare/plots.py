@@ -105,7 +105,7 @@ def kl_against_size(points: Sequence[Point], reference_bytes: int) -> str:
         parts += (
             f'<g class="point"><title>{escape(figures)}</title>',
             _line(x, low, x, high, f'stroke="{_INK}" stroke-width="2"'),
-            f'<circle cx="{x:.2f}%" cy="{y:.1f}" r="8" fill="{_INK}"/>',
+            f'<circle cx="{x:.2f}%" cy="{y:.1f}" r="8.5" fill="{_INK}"/>',
             _text(x, y, str(point.number), style='fill="#fff" font-size="11"') + "</g>",
         )
         parts += _beside(x, y, _short(point.label), taken)
@@ -143,7 +143,7 @@ def spread_of_kl(points: Sequence[Point]) -> str:
             '<g class="point">',
             _line(low, y, high, y, f'stroke="{_INK}" stroke-width="2"'),
             _line(lower, y, upper, y, f'stroke="{_INK}" stroke-width="12"'),
-            f'<circle cx="{most:.2f}%" cy="{y}" r="3" fill="{_INK}"/></g>',
+            f'<circle cx="{most:.2f}%" cy="{y}" r="3.5" fill="{_INK}"/></g>',
             _line(median, y - 9, median, y + 9, 'stroke="currentColor" stroke-width="2"'),
         )
     return _svg("spread-of-kl", "Quantiles of KL over the tokens", bottom + 24, parts)

@@ -11,6 +11,7 @@ from logitd._service.base import Json
 
 _HALF = 16
 _BUCKETS = 1 << _HALF
+_PIECE = 4096
 _QUANTILES = {"median": 0.5, "p99": 0.99, "max": 1.0}
 
 
@@ -56,8 +57,10 @@ class Quantiles:
         self._upper = np.zeros(_BUCKETS, np.int64)
 
     def add(self, values: Floats) -> None:
-        self._spool.append(values.tobytes())
-        np.add.at(self._upper, values.view(np.uint32) >> _HALF, 1)
+        for first in range(0, len(values), _PIECE):
+            piece = values[first : first + _PIECE]
+            self._spool.append(piece.tobytes())
+            np.add.at(self._upper, piece.view(np.uint32) >> _HALF, 1)
 
     def at(self, shares: Sequence[float]) -> dict[float, float]:
         """Empty if there are no values."""

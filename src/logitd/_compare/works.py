@@ -96,8 +96,8 @@ class Comparing(_Unresumable):
     """Its outcome's detail is a `Compared`."""
 
     def __init__(self, recorded: Recorded, reference: Reference, head: Head, model: str) -> None:
-        self.prompt = recorded.ids.tobytes()
-        self.size = len(self.prompt)
+        self.prompt = recorded.ids[: reference.windows.size].tobytes()
+        self.size = recorded.ids.nbytes
         self.memory = _MEMORY_PER_TOKEN * len(recorded.ids)
         self.memory += reference.windows.memory(len(recorded.ids))
         self._recorded = recorded
