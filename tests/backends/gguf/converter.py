@@ -16,19 +16,21 @@ def main(source, *folders):
 
     # It knows a tokenizer by a hash, and for some families insists on the publisher's.
     conversion.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    for name in "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM":
+        conversion.get_model_class(name).no_mtp = True
     for folder in map(Path, folders):
         # It loads a config through transformers, which drops old keys that it goes on to read.
         settings = json.loads((folder / "config.json").read_text())
         settings |= conversion.ModelBase.load_hparams(folder, False)
         name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
-        for stem, fused in ("plain", False), ("fused", True):
+        for stem, kind in ("plain", "ALL_F32"), ("fused", "ALL_F32"), ("q8", "MOSTLY_Q8_0"):
             model = conversion.get_model_class(name)(
                 folder,
-                gguf.LlamaFileType.ALL_F32,
+                gguf.LlamaFileType[kind],
                 folder / f"{stem}.gguf",
                 hparams=copy.deepcopy(settings),
-                fuse_qkv=fused,
-                fuse_gate_up_exps=fused and "Qwen3_5" in name,
+                fuse_qkv=stem == "fused",
+                fuse_gate_up_exps=stem == "fused" and "Qwen3_5" in name,
             )
             writing = getattr(model, "impl", model)
             writing.set_vocab = writing._set_vocab_gpt2

@@ -16,7 +16,8 @@ from logitd._backends.gguf.file import GgufFile
 from logitd._backends.gguf.text import Vocabulary
 from logitd._backends.locate import load_text, locate
 from tests.backends.family_cases import CASES, FULL, OLMO3, SLIDING, TRAINED, YARN
-from tests.backends.gguf.tiny import logprobs
+from tests.backends.gguf.test_damage import assert_survives_mutations
+from tests.backends.gguf.tiny import logprobs, write_gguf
 from tests.support.families import edit_config
 from tests.support.reference import SMOLLM2
 
@@ -39,11 +40,25 @@ AS_PUBLISHED = {
     "smollm3": NO_WINDOW,
 }
 MODELS = {name: (name, AS_PUBLISHED.get(name, {})) for name in CASES} | {
+    "gemma2-27b": ("gemma2", {"num_hidden_layers": 46, "query_pre_attn_scalar": 12}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True}),
     "llama-tied": ("llama", {"rope_parameters": YARN, "tie_word_embeddings": True}),
     "neox-serial": ("neox", {"use_parallel_residual": False}),
     "olmo3-pattern": ("olmo3", OLMO3 | {"layer_types": [FULL, SLIDING]}),
 }
+# Rows of whole blocks, in each family whose tensors are more than renamed.
+WIDE = {"hidden_size": 64, "intermediate_size": 96}
+IN_BLOCKS = {
+    "gemma4-moe": WIDE | {"moe_intermediate_size": 32},
+    "gpt2": {"n_embd": 64},
+    "gpt-oss": WIDE,
+    "granite-moe": WIDE,
+    "mixtral": WIDE,
+    "neox": WIDE,
+    "phi3": WIDE,
+    "qwen3.5": WIDE | {"linear_value_head_dim": 24},
+}
+MODELS |= {f"{name}-wide": (name, MODELS[name][1] | sizes) for name, sizes in IN_BLOCKS.items()}
 # The converter reads these where the publishers' configs have them.
 LEGACY = {
     "neox": {"rotary_pct": 0.5},
@@ -67,6 +82,22 @@ def converted(llama_cpp, tmp_path_factory):
 def test_a_converted_family_computes_what_its_safetensors_do(name, stem, converted):
     expected = logprobs(converted[name])
     np.testing.assert_allclose(logprobs(converted[name] / f"{stem}.gguf"), expected, atol=5e-5)
+
+
+@pytest.mark.parametrize("name", IN_BLOCKS)
+def test_a_family_in_blocks_computes_what_its_widened_weights_do(name, converted):
+    path = converted[f"{name}-wide"] / "q8.gguf"
+    reader = gguf.GGUFReader(path)
+    keys = {key: field.contents() for key, field in reader.fields.items() if key[:5] != "GGUF."}
+    assert gguf.GGMLQuantizationType.Q8_0 in {tensor.tensor_type for tensor in reader.tensors}
+    tensors = {t.name: gguf.dequantize(t.data, t.tensor_type) for t in reader.tensors}
+    widened = write_gguf(path.with_stem("f32"), keys, tensors, keys.pop("general.architecture"))
+    np.testing.assert_allclose(logprobs(path), logprobs(widened), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_mutations_of_a_family_load_or_are_refused(name, converted, tmp_path):
+    assert_survives_mutations(converted[name] / "fused.gguf", tmp_path / "m.gguf", 100)
 
 
 def test_every_family_is_converted(converted):

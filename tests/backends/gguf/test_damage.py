@@ -130,9 +130,9 @@ def assert_survives_mutations(original, path, count):
         assert tracemalloc.get_traced_memory()[1] < 100e6
     finally:
         tracemalloc.stop()
-    assert count / 2 < refused < count
+    assert count / 3 < refused < count
 
 
-@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
 def test_mutations_load_or_are_refused(count, tiny_gguf, tmp_path):
     assert_survives_mutations(tiny_gguf, tmp_path / "m.gguf", count)

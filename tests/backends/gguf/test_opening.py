@@ -91,6 +91,12 @@ def test_fused_attention_is_taken_apart(tiny_gguf, tiny_model, tmp_path):
     assert "has both" in refusal(convert(tiny_model, tmp_path / "n.gguf", tensors=fused))
 
 
+def test_layers_that_guess_further_tokens_are_left_out(tiny_gguf, tiny_model, tmp_path):
+    keys = {"llama.block_count": 3, "llama.nextn_predict_layers": 1}
+    tensors = {"blk.2.nextn.enorm.weight": np.ones(48, np.float32)}
+    assert logprobs(convert(tiny_model, tmp_path / "m.gguf", keys, tensors)) == logprobs(tiny_gguf)
+
+
 def test_a_scaling_of_rope_may_come_as_divisors(tmp_path):
     folder = write_llama(tmp_path, rope_scaling={"rope_type": "linear", "factor": 4.0})
     stated = {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 4.0}
@@ -129,3 +135,10 @@ def test_a_model_that_cannot_fit_is_refused_with_both_figures(tiny_gguf, tiny_mo
     monkeypatch.setattr(machine, "free_memory", lambda: 200_000)
     for model in tiny_gguf, tiny_model:
         assert "need 0.3 MB of memory, and 0.2 MB is free" in refusal(model)
+
+
+@pytest.mark.slow
+def test_torch_counts_the_memory_of_its_dtype(tiny_model, monkeypatch):
+    monkeypatch.setattr(machine, "free_memory", lambda: 100_000)
+    for dtype, size in ("float32", 0.3), ("bfloat16", 0.2):
+        assert f"need {size} MB" in refusal(tiny_model, backend="torch", device="cpu", dtype=dtype)

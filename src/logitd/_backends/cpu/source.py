@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Protocol
 
 from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
@@ -42,5 +43,9 @@ class SafetensorsSource:
                 f"The cpu backend reads safetensors, and {self.config.model} has only pickled "
                 "weights."
             )
-        named = ((_PREFIX.sub("", t.name), t) for path in files for t in read_safetensors(path))
-        return {name: tensor for name, tensor in named if not _UNUSED.search(name)}
+        return language_tensors(files)
+
+
+def language_tensors(files: list[Path]) -> dict[str, Tensor]:
+    named = ((_PREFIX.sub("", t.name), t) for path in files for t in read_safetensors(path))
+    return {name: tensor for name, tensor in named if not _UNUSED.search(name)}

@@ -69,6 +69,8 @@ class _Renaming:
         for tensor in self._file.tensors.values():
             if not (match := _NAME.fullmatch(tensor.name)):
                 self._refuse(tensor)
+            if len(tensor.shape) == 1 and tensor.format not in STORAGE:
+                raise LoadError(f"{tensor.name} of {self._model} is a vector in {tensor.format}.")
             layer, stem, suffix = match.groups()
             if layer is None:
                 if stem not in _IN_THE_CONFIG:
@@ -80,14 +82,37 @@ class _Renaming:
                     yield f"{self._layout.layers}.{layer}.{name}", part
 
     def _in_layer(self, block: str, stem: str, suffix: str, tensor: Tensor) -> Named:
-        layout, names = self._layout, self._layout.names
-        if stem == "attn_qkv" and not layout.fused and f"{block}.ssm_a" not in self._file.tensors:
-            for part, rows in zip("qkv", self._split_qkv(block, tensor), strict=True):
-                yield self._named(names, f"attn_{part}", suffix, rows)
-        elif stem.endswith("_exps") and stem + suffix not in names:
+        names = self._layout.names
+        if stem.endswith("_exps") and stem + suffix not in names:
             yield from self._experts(stem, suffix, tensor)
-        else:
-            yield self._named(names, stem, suffix, tensor)
+            return
+        first = 0
+        for part, rows in self._fused_rows(block, stem, tensor.shape[0]).items():
+            if rows < 1:
+                self._reject_shape(tensor)
+            yield self._named(names, part, suffix, tensor[first : first + rows])
+            first += rows
+        if first != tensor.shape[0]:
+            self._reject_shape(tensor)
+
+    def _fused_rows(self, block: str, stem: str, rows: int) -> dict[str, int]:
+        """The tensors that the converter may have joined into this one, and the rows of each."""
+        recurrent = f"{block}.ssm_a" in self._file.tensors
+        if stem == "attn_qkv" and not self._layout.fused and not recurrent:
+            queries = self._inputs(f"{block}.attn_output") * (1 + self._layout.gated_queries)
+            keys = (rows - queries) // 2
+            return {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+        if stem == "attn_qkv_gate":
+            gates = self._inputs(f"{block}.ssm_out")
+            return {"attn_qkv": rows - gates, "attn_gate": gates}
+        if stem == "ssm_beta_alpha":
+            return {"ssm_beta": rows // 2, "ssm_alpha": rows // 2}
+        return {stem: rows}
+
+    def _inputs(self, layer: str) -> int:
+        if (tensor := self._file.tensors.get(f"{layer}.weight")) is None:
+            raise LoadError(f"{self._model} lacks the tensor {layer}.weight.")
+        return tensor.shape[-1]
 
     def _named(
         self, names: Mapping[str, str], stem: str, suffix: str, tensor: Tensor
@@ -99,8 +124,6 @@ class _Renaming:
 
     def _restored(self, stem: str, tensor: Tensor) -> Tensor:
         layout, shape = self._layout, tensor.shape
-        if len(shape) == 1 and tensor.format not in STORAGE:
-            raise LoadError(f"{tensor.name} of {self._model} is a vector in {tensor.format}.")
         if layout.pairs_adjacent and stem in ("attn_q", "attn_k"):
             return self._regrouped(tensor, -1, self._config["head_dim"] // 2, 2, swap=(1, 2))
         if layout.qkv_by_head and stem == "attn_qkv":
@@ -124,14 +147,6 @@ class _Renaming:
         if not group or tensor.shape[0] % group or tensor.shape[0] >= 1 << 24:
             self._reject_shape(tensor)
         return tensor[np.arange(tensor.shape[0]).reshape(axes).swapaxes(*swap).ravel()]
-
-    def _split_qkv(self, block: str, tensor: Tensor) -> list[Tensor]:
-        if (output := self._file.tensors.get(f"{block}.attn_output.weight")) is None:
-            raise LoadError(f"{self._model} lacks the tensor {block}.attn_output.weight.")
-        queries = output.shape[-1] * (2 if self._layout.gated_queries else 1)
-        if (keys := (tensor.shape[0] - queries) // 2) < 1:
-            self._reject_shape(tensor)
-        return [tensor[:queries], tensor[queries : queries + keys], tensor[queries + keys :]]
 
     def _experts(self, stem: str, suffix: str, tensor: Tensor) -> Named:
         parts = ["ffn_gate_exps", "ffn_up_exps"] if stem == "ffn_gate_up_exps" else [stem]

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.footprint import check_torch_fits
 from logitd._protocol.errors import LoadError
 
 _log = logging.getLogger("logitd")
@@ -47,6 +48,8 @@ def load_model(
     if method and not _knows(method):
         raise _cannot_dequantise(checkpoint, method, "it does not know the method.")
     _ = checkpoint.weight_files  # Fetches them.
+    if device.type == "cpu":
+        check_torch_fits(checkpoint, _DTYPES.get(dtype or "", torch.float32).itemsize)
     # With accelerate, weights go straight to a GPU and need no room in main memory.
     direct = device.type != "cpu" and importlib.util.find_spec("accelerate") is not None
     try:
