@@ -1,9 +1,10 @@
 """The tokenizer and the chat templates that a GGUF file holds."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -35,6 +36,10 @@ class _Kind(IntEnum):
     CONTROL = 3
     USER_DEFINED = 4
     UNUSED = 5
+
+
+def _longest(texts: Iterable[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
 
 
 def read_templates(metadata: Metadata) -> dict[str, str]:
@@ -142,7 +147,7 @@ class Vocabulary:
         ]
 
     def _byte_level(self, splits: Splits) -> tokenizers.Tokenizer:
-        model = models.BPE(self._ids, self._listed_merges(), ignore_merges=splits.whole_words)
+        model = self._bpe(self._listed_merges(), ignore_merges=splits.whole_words)
         pipeline = tokenizers.Tokenizer(model)
         if self._keys.flag("normalizer.nfc", splits.composes):
             pipeline.normalizer = normalizers.NFC()
@@ -159,8 +164,8 @@ class Vocabulary:
     ) -> tokenizers.Tokenizer:
         unknown = self.tokens[stated["unknown"]] if "unknown" in stated else None
         options = {"unk_token": unknown} if unknown in self._ids else {}
-        model = models.BPE(self._ids, merges, byte_fallback=True, fuse_unk=True, **options)
-        before = [normalizers.Replace(" ", _SPACE)]
+        model = self._bpe(merges, byte_fallback=True, fuse_unk=True, **options)
+        before: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
         after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._keys.flag("add_space_prefix", prefixed):
             before.insert(0, normalizers.Prepend(_SPACE))
@@ -170,17 +175,21 @@ class Vocabulary:
         pipeline.decoder = decoders.Sequence(after)
         return pipeline
 
+    def _bpe(self, merges: Merges, **options: Any) -> models.BPE:
+        try:
+            return models.BPE(self._ids, merges, **options)
+        except Exception as error:  # The tokenizers library raises nothing more specific.
+            raise LoadError(
+                f"The merges of {self._keys.model} do not fit its vocabulary: "
+                f"{quoted(str(error))}. {_ADVICE}"
+            ) from error
+
     def _listed_merges(self) -> Merges:
-        ids, merges = self._ids, []
-        for merge in self._keys.texts("merges"):
-            left, _, right = merge.partition(" ")
-            if left not in ids or right not in ids or left + right not in ids:
-                raise LoadError(
-                    f"The merge {quoted(merge)} of {self._keys.model} is not in its vocabulary. "
-                    + _ADVICE
-                )
-            merges.append((left, right))
-        return merges
+        merges = self._keys.texts("merges")
+        # This alone makes the library panic, and not raise.
+        if _longest(merges) > _longest(self._ids) + 1:
+            self._keys.reject("merges", "no longer than the tokens that they make")
+        return [merge.partition(" ")[::2] for merge in merges]
 
     def _merges_by_score(self) -> Merges:
         """SentencePiece joins the two neighbours that make the piece with the best score."""
