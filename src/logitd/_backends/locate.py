@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from logitd._text.chat import ChatTemplate, read_sources
 from logitd._text.tokenizer import Tokenizer, stated_ends
 
 AnyCheckpoint = Checkpoint | GgufCheckpoint
+
+_WEIGHTS = re.compile(r"[^/]*\.safetensors|(pytorch|adapter)_model[^/]*\.bin")
 
 
 def locate(model: str | os.PathLike[str], revision: str | None) -> AnyCheckpoint:
@@ -49,7 +52,7 @@ def _files(repository: str, revision: str | None) -> list[str]:
 
 
 def _has_weights(files: list[str]) -> bool:
-    return any(file.endswith((".safetensors", ".bin")) and "/" not in file for file in files)
+    return any(map(_WEIGHTS.fullmatch, files))
 
 
 def load_text(
@@ -64,8 +67,7 @@ def load_text(
         tokenizer = Tokenizer.load(
             folder or checkpoint.folder, trust_remote_code=trust_remote_code, ends=ends
         )
-        sources = (folder and read_sources(folder)) or read_sources(checkpoint.folder)
-        return tokenizer, ChatTemplate(sources, tokenizer)
+        return tokenizer, ChatTemplate.load(tokenizer, read_sources(checkpoint.folder))
 
     metadata = checkpoint.file.metadata
     vocabulary = Vocabulary(metadata)
@@ -81,8 +83,7 @@ def load_text(
                 checkpoint.name,
                 quoted(token),
             )
-    sources = (folder and read_sources(folder)) or read_templates(metadata)
-    return tokenizer, ChatTemplate(sources, tokenizer)
+    return tokenizer, ChatTemplate.load(tokenizer, read_templates(metadata))
 
 
 def _tokenizer_folder(name: str) -> Path:

@@ -181,9 +181,10 @@ class ChatTemplate:
         self.digest = xxhash.xxh3_128_hexdigest(json.dumps(sorted(sources.items())).encode())
 
     @classmethod
-    def load(cls, tokenizer: Tokenizer) -> Self:
+    def load(cls, tokenizer: Tokenizer, fallback: Mapping[str, str] | None = None) -> Self:
         """A model without a template loads too, and refuses only when asked to render."""
-        return cls(read_sources(tokenizer.folder) if tokenizer.folder else {}, tokenizer)
+        own = tokenizer.folder and read_sources(tokenizer.folder)
+        return cls(own or fallback or {}, tokenizer)
 
     @cached_property
     def end_of_turn(self) -> int | None:

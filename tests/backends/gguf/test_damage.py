@@ -35,6 +35,7 @@ EXTREMES = [0, 1, 2, 3, 255, 2**16, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2
         ({"llama.rope.scaling.type": "yarn"}, "lacks the key llama.rope.scaling.factor"),
         ({"llama.expert_count": 2, "llama.expert_used_count": 3}, "expert_used_count must be"),
         ({"tokenizer.ggml.eos_token_id": 420}, "eos_token_id must be below 420"),
+        ({"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a" * 999] * 420}, "short"),
         ({"tokenizer.ggml.token_type": [1]}, "a list of 420 numbers"),
         ({"tokenizer.ggml.merges": ["a \x1b[2J"]}, "\\x1b[2J"),
         ({"tokenizer.ggml.merges": ["ab"]}, "do not fit its vocabulary"),

@@ -74,7 +74,8 @@ NAMES = ["mmproj-F16", "m-BF16", "m.f16", "m-Q2_K_L", "m-Q2_K", "m-A-Q4_K_M", "m
     [("", "m-Q4_K_M"), (":F16", "m.f16"), (":q2_k", "m-Q2_K"), (":m-BF16.gguf", "m-BF16")],
 )
 def test_a_tag_picks_one_file_and_fetches_no_other(suffix, chosen, files, tiny_gguf):
-    files |= {f"{name}.gguf": tiny_gguf.read_bytes() for name in NAMES} | {"config.json": b"{}"}
+    files |= {f"{name}.gguf": tiny_gguf.read_bytes() for name in NAMES}
+    files |= {"config.json": b"{}", "imatrix.bin": b""}
     (path,) = locate(f"some/repo{suffix}", None).weight_files
     assert [file.name for file in path.parent.iterdir()] == [f"{chosen}.gguf"]
 

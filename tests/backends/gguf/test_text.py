@@ -60,6 +60,13 @@ def test_scores_give_the_tokens_of_sentencepiece(prefixed, text_of):
         assert ours.decode(theirs.encode(text)) == text
 
 
+def test_without_scores_the_order_of_the_tokens_stands_for_them(text_of, caplog):
+    tokens = ["<unk>", "<s>", "</s>", "▁▁", "bc", "ab", "▁a", "a", "b", "c", "▁"]
+    tokenizer = text_of(model="llama", tokens=tokens, token_type=None, scores=[-1000.0] * 11)
+    assert [tokens[t] for t in tokenizer.encode(" abc", add_bos=False)] == ["▁", "▁a", "bc"]
+    assert "ranked by id" in caplog.text
+
+
 @pytest.mark.parametrize("name", SPLITS)
 def test_no_pre_tokenizer_loses_text(name, text_of):
     tokenizer, text = text_of(pre=name), "".join(TEXTS[:-1])

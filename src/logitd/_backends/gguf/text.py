@@ -18,7 +18,9 @@ from logitd._text.tokenizer import Tokenizer
 
 _ADVICE = "Give the model's own tokenizer with --tokenizer FOLDER_OR_ID."
 _SPACE = "▁"
-_LONGEST_TOKEN = 2048
+# Each is several times what the largest real vocabulary needs.
+_MOST_TOKENS = 1 << 20
+_MOST_CUT_CHARACTERS = 1 << 26
 _MOST_ADDED_CHARACTERS = 1 << 21
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # The converter keeps one end-of-sequence token of a model's several, so the rest go by their text.
@@ -54,8 +56,8 @@ class Vocabulary:
         self._keys = keys = metadata.below("tokenizer.ggml")
         self._architecture = metadata.get("general.architecture")
         self.tokens = keys.texts("tokens") if "tokens" in keys else []
-        if max(map(len, self.tokens), default=0) > _LONGEST_TOKEN:
-            keys.reject("tokens", f"strings of up to {_LONGEST_TOKEN:,} characters")
+        if len(self.tokens) > _MOST_TOKENS:
+            keys.reject("tokens", f"at most {_MOST_TOKENS:,} strings")
         self._kinds = np.full(len(self.tokens), _Kind.NORMAL)
         if "token_type" in keys:
             self._kinds = keys.array("token_type", len(self.tokens))
@@ -194,6 +196,8 @@ class Vocabulary:
     def _merges_by_score(self) -> Merges:
         """SentencePiece joins the two neighbours that make the piece with the best score."""
         ordinary = self.of_kind(_Kind.NORMAL)
+        if sum(len(self.tokens[token]) ** 2 for token in ordinary) > _MOST_CUT_CHARACTERS:
+            self._keys.reject("tokens", "short enough to be cut at each character")
         scores = self._keys.array("scores", len(self.tokens))[ordinary].astype(np.float64)
         if len(scores) > 1 and scores.min() == scores.max():
             logging.getLogger("logitd").warning(
