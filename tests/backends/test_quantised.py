@@ -1,0 +1,214 @@
+"""Block formats on the cpu backend, against the weights that the `gguf` package widens them to."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import psutil
+import pytest
+
+from logitd import _native
+from logitd._backends.cpu.tensors import Tensor, block_size
+from logitd._backends.cpu.weights import Linear, fuse, is_kept, pack
+from logitd._native import View
+
+# Hashes of a product's bits. See docs/kernels.md before you change one.
+PINNED = {
+    "Q8_0": "dba2fa68dbc4",
+    "Q4_0": "f8fd49ca06db",
+    "Q4_1": "17c80a58f048",
+    "Q5_0": "07464437c577",
+    "Q5_1": "6df6643d4b74",
+    "Q2_K": "2f31bf8c0dce",
+    "Q3_K": "569615127c90",
+    "Q4_K": "3b2184dfa3c5",
+    "Q5_K": "b07fbd573820",
+    "Q6_K": "542978aad3f5",
+    "IQ4_NL": "29e40d26937d",
+    "IQ4_XS": "0b834010711c",
+    "MXFP4": "4df7a272e345",
+}
+# Two whole chains and a short one; an odd number of panels, and the last is not full.
+OUTPUTS, DEPTH = 71, 1792
+
+each_format = pytest.mark.parametrize("format", PINNED)
+
+
+def widen(blocks, format):
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[format])
+
+
+def random_blocks(format, outputs=OUTPUTS, depth=DEPTH, largest=50):
+    """Rows of seeded bytes, from among the blocks whose weights are at most `largest`."""
+    weights, size = block_size(format)
+    count = outputs * depth // weights
+    blocks = np.random.PCG64(outputs).random_raw(count * size).view(np.uint8).reshape(-1, size)
+    if largest:
+        blocks = blocks[np.abs(widen(blocks, format)).max(axis=1) <= largest]
+    return blocks[:count].reshape(outputs, -1)
+
+
+def matrix_of(rows, format):
+    weights, size = block_size(format)
+    depth = rows.shape[1] * rows.itemsize // size * weights
+    matrix = _native.Matrix(len(rows), depth, _native.WeightFormat[format])
+    matrix.fill(0, rows[:5])
+    matrix.fill(5, rows[5:])
+    return matrix
+
+
+def stored(folder, rows, format):
+    path = folder / f"{format}-{len(rows)}"
+    path.write_bytes(b"odd" + rows.tobytes())
+    weights, size = block_size(format)
+    return Tensor.contiguous("w", path, format, 3, (len(rows), rows.shape[1] // size * weights))
+
+
+def run(table, shape, projection=None, threads=1, head=None):
+    """A network that embeds each of a table's rows at once, and may project them."""
+    (rows, depth), widths = shape, [shape[1]]
+    operations = [_native.Embed(table, False, 1, hidden := View(0, 0, depth))]
+    if projection:
+        widths.append(projection.outputs)
+        operations.append(_native.Linear(projection, hidden, hidden := View(1, 0, widths[1]), False))
+    head = head or _native.Matrix(rows, widths[-1], _native.WeightFormat.F32)
+    graph = _native.Graph(widths, [], 0, 0, operations, hidden, head, 0)
+    network, ids = _native.Network(graph, _native.Pool(threads)), np.arange(rows, dtype=np.int32)
+    network.allocate(rows, 0)
+    network.forward([(ids, ids, 0, 0, -1, [])])
+    return network, ids
+
+
+def read_rows(matrix, shape):
+    network, ids = run(matrix, shape)
+    return network.hidden_states(ids)
+
+
+def inputs(rows, depth=DEPTH):
+    return (np.random.PCG64(1).random_raw((rows, depth)) >> 40).astype(np.float32) / 2**23 - 1
+
+
+def multiply(x, projection, threads=1):
+    table = _native.Matrix(max(len(x), projection.outputs), x.shape[1], _native.WeightFormat.F32)
+    table.fill(0, x)
+    head = _native.Matrix(max(len(x), projection.outputs), projection.outputs, _native.WeightFormat.F32)
+    network, ids = run(table, x.shape, projection, threads, head)
+    return network.hidden_states(ids)
+
+
+def product(format, rows, threads=1):
+    return multiply(inputs(rows), _native.Projection([matrix_of(random_blocks(format), format)]), threads)
+
+
+def product_hash(format):
+    return hashlib.sha256(product(format, 7).tobytes()).hexdigest()[:12]
+
+
+def assert_near_doubles(found, x, weights):
+    x, weights = x.astype(np.float64), weights.astype(np.float64)
+    spread = np.sqrt(x**2 @ (weights**2).T)
+    assert (np.abs(found - x @ weights.T) <= 5e-6 * spread).all()
+
+
+def test_every_kept_format_is_tested():
+    assert set(_native.WeightFormat.__members__) == {"F32", "F16", "BF16", *PINNED}
+
+
+@each_format
+def test_any_bytes_widen_as_in_gguf(format):
+    """Infinite, NaN and subnormal scales among them."""
+    blocks = random_blocks(format, 400, largest=None)
+    expected, matrix = widen(blocks, format), matrix_of(blocks, format)
+    found = read_rows(matrix, expected.shape)
+    # A block whose scale is not finite, or is within 16 times of that, may be NaN throughout.
+    by_block = np.abs(expected).reshape(400, -1, block_size(format)[0]).max(axis=2)
+    sane = np.repeat(by_block < 2.0**124, block_size(format)[0], axis=1)
+    assert 0.9 < sane.mean() < 1
+    assert np.array_equal(found[sane], expected[sane])
+    assert ((found == expected) | ~np.isfinite(found)).all()
+    for rows in (1, 7):
+        results = multiply(inputs(rows), _native.Projection([matrix]))
+        assert not np.isfinite(results[:, ~np.isfinite(expected).all(axis=1)]).any()
+
+
+@each_format
+def test_a_product_has_the_accuracy_of_float32(format):
+    assert_near_doubles(product(format, 7), inputs(7), widen(random_blocks(format), format))
+
+
+@each_format
+def test_same_bits_for_any_rows_and_threads(format):
+    blocks = random_blocks(format)
+    matrix = matrix_of(blocks, format)
+    projection = _native.Projection([matrix])
+    expected = multiply(inputs(101), projection)
+    for rows, threads in [(1, 1), (1, 3), (2, 2), (3, 1), (4, 1), (6, 2), (11, 3), (101, 2)]:
+        assert multiply(inputs(rows), projection, threads).tobytes() == expected[:rows].tobytes()
+    network, ids = run(matrix_of(inputs(OUTPUTS), "F32"), (OUTPUTS, DEPTH), head=matrix)
+    assert network.token_logits(ids, ids).tobytes() == expected.diagonal().tobytes()
+
+
+@each_format
+def test_pinned_hash(format):
+    assert product_hash(format) == PINNED[format]
+
+
+def test_the_portable_build_gives_the_pinned_hashes():
+    code = "from tests.backends.test_quantised import PINNED, _native, product_hash\n"
+    code += "print(_native.instruction_set(), *map(product_hash, PINNED))"
+    output = subprocess.check_output(
+        [sys.executable, "-c", code],
+        env=os.environ | {"LOGITD_ISA": "portable"},
+        cwd=Path(__file__).parents[2],
+        text=True,
+    )
+    assert output.split() == ["portable", *PINNED.values()]
+
+
+@each_format
+def test_a_matrix_takes_about_its_stored_size(format):
+    blocks = np.tile(random_blocks(format, 16, 2048, largest=None), (512, 1))
+    process = psutil.Process()
+    before = process.memory_info().vms
+    matrix = matrix_of(blocks, format)
+    assert process.memory_info().vms - before < 1.05 * blocks.nbytes + 2**20
+    del matrix
+
+
+def test_formats_mix_in_one_projection_with_biases(tmp_path):
+    """The second change of format is inside a panel, and TQ2_0 is widened at load."""
+    assert not is_kept("TQ2_0")
+    parts = [("Q4_K", 32), ("Q6_K", 9), ("Q8_0", 7), ("TQ2_0", 16), ("IQ4_XS", 21)]
+    tensors = [stored(tmp_path, random_blocks(name, n, 512), name) for name, n in parts]
+    weights = np.concatenate([widen(random_blocks(name, n, 512), name) for name, n in parts])
+    x = inputs(3, 512)
+    plain = multiply(x, fuse([Linear(tensor) for tensor in tensors]))
+    assert_near_doubles(plain, x, weights)
+    biased = fuse([Linear(tensor, np.full(tensor.shape[0], 3, np.float32)) for tensor in tensors])
+    assert np.array_equal(multiply(x, biased), plain + 3)
+
+
+def test_rows_are_sliced_and_reordered_unread(tmp_path):
+    blocks = random_blocks("Q5_K", 40, 512)
+    order = np.random.default_rng(0).permutation(37)
+    tensor = stored(tmp_path, blocks, "Q5_K")[3:][order][1::2]
+    expected = widen(blocks, "Q5_K")[3:][order][1::2]
+    assert np.array_equal(tensor.floats(), expected)
+    assert np.array_equal(read_rows(pack(Linear(tensor)), tensor.shape), expected)
+    with pytest.raises(ValueError, match="cannot be transposed"):
+        tensor.transpose()
+
+
+def test_rows_must_be_whole_contiguous_blocks():
+    with pytest.raises(ValueError, match="whole blocks"):
+        _native.Matrix(4, 288, _native.WeightFormat.Q4_K)
+    matrix = _native.Matrix(4, 256, _native.WeightFormat.Q4_K)
+    with pytest.raises(ValueError, match="do not fit"):
+        matrix.fill(0, np.zeros((4, 143), np.uint8))
+    with pytest.raises(ValueError, match="contiguous"):
+        matrix.fill(0, np.zeros((4, 288), np.uint8)[:, ::2])
