@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,16 @@ import gguf
 import numpy as np
 import psutil
 import pytest
+from safetensors.numpy import load_file, save_file
 
+import logitd
 from logitd import _native
 from logitd._backends.cpu.tensors import Tensor, block_size
 from logitd._backends.cpu.weights import Linear, fuse, is_kept, pack
 from logitd._native import View
+from tests.backends.family_cases import CASES
+from tests.support.bits import short_hash
+from tests.support.families import edit_config
 
 # Hashes of a product's bits. See docs/kernels.md before you change one.
 PINNED = {
@@ -75,7 +81,9 @@ def run(table, shape, projection=None, threads=1, head=None):
     operations = [_native.Embed(table, False, 1, hidden := View(0, 0, depth))]
     if projection:
         widths.append(projection.outputs)
-        operations.append(_native.Linear(projection, hidden, hidden := View(1, 0, widths[1]), False))
+        operations.append(
+            _native.Linear(projection, hidden, hidden := View(1, 0, widths[1]), False)
+        )
     head = head or _native.Matrix(rows, widths[-1], _native.WeightFormat.F32)
     graph = _native.Graph(widths, [], 0, 0, operations, hidden, head, 0)
     network, ids = _native.Network(graph, _native.Pool(threads)), np.arange(rows, dtype=np.int32)
@@ -96,13 +104,17 @@ def inputs(rows, depth=DEPTH):
 def multiply(x, projection, threads=1):
     table = _native.Matrix(max(len(x), projection.outputs), x.shape[1], _native.WeightFormat.F32)
     table.fill(0, x)
-    head = _native.Matrix(max(len(x), projection.outputs), projection.outputs, _native.WeightFormat.F32)
+    head = _native.Matrix(
+        max(len(x), projection.outputs), projection.outputs, _native.WeightFormat.F32
+    )
     network, ids = run(table, x.shape, projection, threads, head)
     return network.hidden_states(ids)
 
 
 def product(format, rows, threads=1):
-    return multiply(inputs(rows), _native.Projection([matrix_of(random_blocks(format), format)]), threads)
+    return multiply(
+        inputs(rows), _native.Projection([matrix_of(random_blocks(format), format)]), threads
+    )
 
 
 def product_hash(format):
@@ -212,3 +224,29 @@ def test_rows_must_be_whole_contiguous_blocks():
         matrix.fill(0, np.zeros((4, 143), np.uint8))
     with pytest.raises(ValueError, match="contiguous"):
         matrix.fill(0, np.zeros((4, 288), np.uint8)[:, ::2])
+
+
+def test_gpt_oss_in_mxfp4_is_the_model_that_transformers_widens_it_to(tmp_path):
+    """Within one chain, a product with blocks has the very bits of one with float32."""
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    wide = CASES["gpt-oss"].write(tmp_path / "wide", hidden_size=64, intermediate_size=96)
+    packed = shutil.copytree(wide, tmp_path / "packed")
+    edit_config(packed, quantization_config={"quant_method": "mxfp4"})
+    floats, random = load_file(wide / "model.safetensors"), np.random.default_rng(0)
+    blocks = dict(floats)
+    for name in [name for name in floats if name.endswith("_proj")]:
+        count, depth, outputs = blocks.pop(name).shape
+        shape = (count, outputs, depth // 32)
+        codes = blocks[f"{name}_blocks"] = random.integers(256, size=(*shape, 16), dtype=np.uint8)
+        scales = blocks[f"{name}_scales"] = random.integers(119, 124, shape, np.uint8)
+        pair = map(torch.from_numpy, (codes, scales))
+        floats[name] = convert_moe_packed_tensors(*pair, dtype=torch.float32).numpy()
+    save_file(floats, wide / "model.safetensors")
+    save_file(blocks, packed / "model.safetensors")
+    assert short_hash(packed) == short_hash(wide)
+
+    save_file(blocks | {f"{name}_scales": scales[1:]}, packed / "model.safetensors")
+    with pytest.raises(logitd.LoadError, match=r"_scales in .* are not MXFP4"):
+        short_hash(packed)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._backends.cpu.config import Config
+from logitd._backends.cpu.mxfp4 import join_mxfp4
 from logitd._backends.cpu.tensors import Tensor, read_safetensors
 
 # Wrappers that a checkpoint may or may not have been saved inside.
@@ -28,12 +29,16 @@ class ModelSource(Protocol):
 
 class SafetensorsSource:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.config.get("quantization_config"):
+        config = checkpoint.config
+        quantisation = config.get("quantization_config")
+        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+        self._mxfp4 = method == "mxfp4" and config.get("model_type") == "gpt_oss"
+        if quantisation and not self._mxfp4:
             raise UnsupportedModelError(
                 f"{checkpoint.name} is quantised (quantization_config), which the cpu backend "
                 "does not run. Give the model that it was made from."
             )
-        self.config = Config(checkpoint.name, checkpoint.config)
+        self.config = Config(checkpoint.name, config)
         self._checkpoint = checkpoint
 
     def tensors(self) -> Mapping[str, Tensor]:
@@ -43,7 +48,8 @@ class SafetensorsSource:
                 f"The cpu backend reads safetensors, and {self.config.model} has only pickled "
                 "weights."
             )
-        return language_tensors(files)
+        tensors = language_tensors(files)
+        return join_mxfp4(tensors) if self._mxfp4 else tensors
 
 
 def language_tensors(files: list[Path]) -> dict[str, Tensor]:

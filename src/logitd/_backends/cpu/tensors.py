@@ -6,7 +6,7 @@ double the peak memory. The format is a length, a JSON header and the tensors' b
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -23,6 +23,7 @@ STORAGE: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
+_ELEMENT_BYTES = {name: dtype.itemsize for name, dtype in STORAGE.items()} | {"U8": 1}
 _CHUNK_ELEMENTS = 1 << 22
 
 
@@ -106,16 +107,26 @@ class Tensor:
 
     def raw(self) -> NDArray[Any]:
         """The stored numbers, or in a block format the bytes of each row."""
-        shape, strides = list(self.shape), list(self.strides)
-        if self.format not in STORAGE:
-            weights, size = block_size(self.format)
-            shape[-1], strides[-1] = shape[-1] // weights * size, 1
+        if self.format in STORAGE:
+            return self.map(self.path, self.offset, self.shape, self.strides, STORAGE[self.format])
+        weights, size = block_size(self.format)
+        shape = (*self.shape[:-1], self.shape[-1] // weights * size)
+        return self.map(self.path, self.offset, shape, (*self.strides[:-1], 1), np.dtype(np.uint8))
+
+    def map(
+        self,
+        path: Path,
+        offset: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        dtype: np.dtype[Any],
+    ) -> NDArray[Any]:
+        """An array in a file, with its rows in this tensor's order."""
         if self.order is not None:
-            shape[0] = int(self.order.max()) + 1
-        storage = STORAGE.get(self.format, np.dtype(np.uint8))
+            shape = (int(self.order.max()) + 1, *shape[1:])
         last = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        span = np.memmap(self.path, np.uint8, "r", self.offset, last + storage.itemsize)
-        stored = np.ndarray(shape, storage, span, strides=strides)
+        span = np.memmap(path, np.uint8, "r", offset, last + dtype.itemsize)
+        stored = np.ndarray(shape, dtype, span, strides=strides)
         return stored if self.order is None else stored[self.order]
 
     def floats(self) -> Floats:
@@ -150,10 +161,9 @@ def read_safetensors(path: Path) -> Iterator[Tensor]:
             if name == "__metadata__":
                 continue
             begin, end = entry["data_offsets"]
-            shape, storage = tuple(entry["shape"]), STORAGE.get(entry["dtype"])
+            shape, element = tuple(entry["shape"]), _ELEMENT_BYTES.get(entry["dtype"], 0)
             if not 0 <= begin <= end <= size - start:
                 raise ValueError(f"it ends before {name} does; was it cut short?")
-            element = 0 if storage is None else storage.itemsize
             if element and math.prod(shape) * element != end - begin:
                 raise ValueError(f"the shape of {name} does not match its size")
             strides = tuple(element * math.prod(shape[i + 1 :]) for i in range(len(shape)))

@@ -7,7 +7,8 @@ from logitd import _native
 from logitd._backends.cpu.config import Config
 from logitd._backends.cpu.decoder import Decoder
 from logitd._backends.cpu.families import common
-from logitd._backends.cpu.parts.experts import Expert
+from logitd._backends.cpu.parts.experts import Expert, separate
+from logitd._backends.cpu.tensors import Tensor
 from logitd._backends.cpu.weights import Linear, Weights
 
 _DEFAULTS = common.DEFAULTS | {
@@ -29,16 +30,23 @@ _DEFAULTS = common.DEFAULTS | {
 
 
 def _interleaved(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
-    """Stacked as inputs x outputs, with the outputs of the gate and of `up` in turns."""
+    """Stacked, with the outputs of the gate and of `up` in turns."""
 
     def layers(name: str, inputs: int, outputs: int) -> Iterator[Linear]:
-        tensors = weights.take(name, count, inputs, outputs).unstack()
-        biases = weights.floats(f"{name}_bias", count, outputs)
-        return map(Linear, (tensor.transpose() for tensor in tensors), biases)
+        if f"{name}_blocks" in weights:
+            tensors = weights.take(f"{name}_blocks", count, outputs, inputs).unstack()
+        else:
+            tensors = map(Tensor.transpose, weights.take(name, count, inputs, outputs).unstack())
+        return map(Linear, tensors, weights.floats(f"{name}_bias", count, outputs))
 
     first = layers("experts.gate_up_proj", width, 2 * inner)
     for both, down in zip(first, layers("experts.down_proj", inner, width), strict=True):
         yield Expert(both[0::2], both[1::2], down)
+
+
+def _experts(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
+    layout = separate() if "experts.0.gate_proj.weight" in weights else _interleaved
+    return layout(weights, count, width, inner)
 
 
 def gpt_oss(config: Config) -> Decoder:
@@ -48,7 +56,7 @@ def gpt_oss(config: Config) -> Decoder:
         common.experts(config, "intermediate_size"),
         activation=_native.ClampedSwiglu(slope, limit),
         router="router",
-        layout=_interleaved,
+        layout=_experts,
     )
     attention = replace(common.attention(config), sinks=True)
     windows = common.windows(config, lambda i: i % 2 == 0)
