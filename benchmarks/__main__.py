@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import comparing, decoding, families, files, machine, overheads, scoring
+from benchmarks import comparing, decoding, families, files, machine, overheads, quantised, scoring
 from benchmarks.harness import HEADER, Setup
 from logitd._service.options import DEFAULT_MODEL
 
@@ -29,6 +29,7 @@ WORKLOADS = {
     "scaling": files.scaling,
     "piqa": files.piqa,
     "compare": comparing.compare,
+    "gguf": quantised.against_safetensors,
     "experts": families.experts,
     "hybrid": families.hybrid,
 }
@@ -42,12 +43,15 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", help=f"default: {', '.join(WORKLOADS)}")
     parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="one of the SmolLM2 family")
+    parser.add_argument("--gguf", type=Path, help="the model quantised, for the gguf workload")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5, help="runs to take a median of")
     parser.add_argument("--scratch", type=Path, help="keeps converted models between runs")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
+    if "gguf" in arguments.workloads and not arguments.gguf:
+        parser.error("the gguf workload needs --gguf FILE")
     if not (arguments.data / "wikitext2-test.txt").is_file():
         parser.error(f"{arguments.data} lacks wikitext2-test.txt; see docs/performance.md")
 
@@ -63,7 +67,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = arguments.scratch or Path(temporary)
         scratch.mkdir(parents=True, exist_ok=True)
-        setup = Setup(arguments.model, threads, arguments.data, scratch, arguments.rounds)
+        setup = Setup(
+            arguments.model, threads, arguments.data, scratch, arguments.rounds, arguments.gguf
+        )
         for name in arguments.workloads or WORKLOADS:
             for row in WORKLOADS[name](setup):
                 print(row, flush=True)

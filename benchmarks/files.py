@@ -44,7 +44,7 @@ def _results(setup: Setup) -> Path:
     return setup.scratch / "results.jsonl"
 
 
-def _replay(setup: Setup, lines: Iterable[dict[str, Any]], *flags: str) -> Usage:
+def replay(setup: Setup, lines: Iterable[dict[str, Any]], *flags: str) -> Usage:
     source = setup.scratch / "requests.jsonl"
     source.write_text("".join(json.dumps(line) + "\n" for line in lines))
     output = ["-o", _results(setup), "--overwrite"]
@@ -55,7 +55,7 @@ def start(setup: Setup) -> Iterator[Row]:
     text = "The first result should not keep anyone waiting."
     peer = ["-c", torch_peers.FIRST_RESULT, setup.model, setup.threads, text]
     trials = {
-        "ours": lambda _: _replay(setup, [{"completion": {"prompt": text}}]).seconds,
+        "ours": lambda _: replay(setup, [{"completion": {"prompt": text}}]).seconds,
         "peer": lambda _: run_python(*peer).seconds,
     }
     times = in_turn(3, trials)
@@ -66,7 +66,7 @@ def peak_memory(setup: Setup, windows: int) -> Row:
     bound = machine.cost(setup.model).weight_bytes / MB + 128 + 600
     prompts = (inputs.passage(setup, number, 1024) for number in range(windows))
     lines = ({"completion": {"prompt": prompt}} for prompt in prompts)
-    peak = _replay(setup, lines, "--cache-memory", "128MB").peak_mb
+    peak = replay(setup, lines, "--cache-memory", "128MB").peak_mb
     name = f"peak memory, {windows} windows"
     return Row(name, peak, "MB", "weights + 128 MB cache + 600 MB", bound, at_most=1)
 
@@ -81,7 +81,7 @@ def scaling(setup: Setup) -> Iterator[Row]:
     def run(count: int) -> Usage:
         choose = random.Random(count).choices
         prompts = (choose(range(VOCAB_SIZE), k=16) for _ in range(count))
-        return _replay(tiny, ({"completion": {"prompt": prompt}} for prompt in prompts))
+        return replay(tiny, ({"completion": {"prompt": prompt}} for prompt in prompts))
 
     few, many = run(10_000), run(100_000)
     name = "100,000 short lines, tiny model"
@@ -92,7 +92,7 @@ def scaling(setup: Setup) -> Iterator[Row]:
 def piqa(setup: Setup) -> Iterator[Row]:
     questions = inputs.piqa(setup)
     bodies = ({"prompt": prompt, "continuations": options} for prompt, options, _ in questions)
-    _replay(replace(setup, model=PYTHIA), ({"loglikelihood": body} for body in bodies))
+    replay(replace(setup, model=PYTHIA), ({"loglikelihood": body} for body in bodies))
     right = 0
     with _results(setup).open("rb") as results:
         for line, (_, _, label) in zip(results, questions, strict=True):

@@ -21,6 +21,7 @@ class Setup:
     data: Path
     scratch: Path
     rounds: int
+    gguf: Path | None = None
 
     def load(self, **options: Any) -> logitd.LanguageModel:
         return logitd.load(self.model, **{"backend": "cpu", "threads": self.threads} | options)
