@@ -165,11 +165,13 @@ size_t stored_bytes(WeightFormat quantised, int depth) {
   return size_t(depth / layout_of(quantised).block) * find(quantised).bytes;
 }
 
-void pack_blocks(WeightFormat quantised, const std::byte* row, int depth, std::byte* panel, int lane) {
+void pack_blocks(WeightFormat quantised, const std::byte* row, int depth, std::byte* panel,
+                 int lane) {
   const Format& format = find(quantised);
   const BlockLayout& layout = format.layout;
   const int slabs = layout.block / kSlab;
-  const size_t header_bytes = layout.header_bytes(), low_bytes = plane_bytes(kSlab, layout.low_bits);
+  const size_t header_bytes = layout.header_bytes();
+  const size_t low_bytes = plane_bytes(kSlab, layout.low_bits);
   const size_t slab_bytes = low_bytes + plane_bytes(kSlab, layout.high_bits);
   const auto* block = reinterpret_cast<const uint8_t*>(row);
   for (int first = 0; first < depth; first += kBlockChain) {
@@ -179,7 +181,8 @@ void pack_blocks(WeightFormat quantised, const std::byte* row, int depth, std::b
     for (int k = 0; k < chain; k += layout.block) {
       pack_header(format, block, header, lane);
       Planes{codes, layout.low_bits, kSlab, slabs, slab_bytes}.write(format.low, block);
-      Planes{codes + low_bytes, layout.high_bits, kSlab, slabs, slab_bytes}.write(format.high, block);
+      Planes{codes + low_bytes, layout.high_bits, kSlab, slabs, slab_bytes}
+          .write(format.high, block);
       block += format.bytes, header += header_bytes, codes += slabs * slab_bytes;
     }
   }

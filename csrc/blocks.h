@@ -14,6 +14,7 @@ const char* name_of(WeightFormat quantised);
 size_t stored_bytes(WeightFormat quantised, int depth);
 
 // Makes such a row one output of a panel.
-void pack_blocks(WeightFormat quantised, const std::byte* row, int depth, std::byte* panel, int lane);
+void pack_blocks(WeightFormat quantised, const std::byte* row, int depth, std::byte* panel,
+                 int lane);
 
 }  // namespace logitd

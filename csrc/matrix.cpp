@@ -61,7 +61,8 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
       pack_blocks(format_, from, depth_, to, lane);
       continue;
     }
-    if (format_ == WeightFormat::BFloat16) lane = lane % 8 * 2 + lane / 8;  // see load_bfloat16_pairs
+    // As load_bfloat16_pairs reads them.
+    if (format_ == WeightFormat::BFloat16) lane = lane % 8 * 2 + lane / 8;
     (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, depth_, to + lane * size);
   }
 }

@@ -9,7 +9,8 @@ namespace logitd {
 namespace {
 
 template <int Rows, int Panels, class Codes>
-__attribute__((noinline)) void multiply_codes(const Tile& tile, const Groups* groups, Codes codes) {
+__attribute__((noinline)) void multiply_codes(const Tile& tile, const Groups* groups,
+                                              Codes codes) {
   constexpr int kColumns = kPanelVectors * Panels;
   Vec sums[Rows][kColumns] = {};
   const std::byte *slab = tile.weights, *ahead = tile.ahead;
@@ -59,7 +60,9 @@ int multiply_in_registers(const BlockLayout& layout, Tiling& tiling) {
     for (int chain = 0; chain < tiling.chains; ++chain) {
       tiling.aim(panel, chain, 0);
       tile.ahead = tile.weights + kStreamAhead;
-      for (int p = 1; p < Panels; ++p) groups[p].read(layout, tiling.weights(panel + p, chain), tile.depth);
+      for (int p = 1; p < Panels; ++p) {
+        groups[p].read(layout, tiling.weights(panel + p, chain), tile.depth);
+      }
       tile.weights = groups[0].read(layout, tile.weights, tile.depth);
       with_codes(layout, [&](auto codes) { multiply_codes<Rows, Panels>(tile, groups, codes); });
     }
@@ -93,7 +96,8 @@ void multiply(const Multiply& job) {
   }
 }
 
-void widen_blocks(const std::byte* panel, const BlockLayout& layout, int lane, int depth, float* out) {
+void widen_blocks(const std::byte* panel, const BlockLayout& layout, int lane, int depth,
+                  float* out) {
   float widened[kBlockChain * kPanel];
   for (int first = 0; first < depth; first += kBlockChain) {
     const int chain = lesser(kBlockChain, depth - first);

@@ -70,7 +70,9 @@ LOGITD_INLINE Words load_table(const uint8_t* from) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
-LOGITD_INLINE Words look_up(Words table, Words indices) { return _mm256_shuffle_epi8(table, indices); }
+LOGITD_INLINE Words look_up(Words table, Words indices) {
+  return _mm256_shuffle_epi8(table, indices);
+}
 
 LOGITD_INLINE void keep(Words& words) { asm volatile("" : "+x"(words)); }
 

@@ -94,7 +94,8 @@ LOGITD_INLINE Vec byte_as_float(Words words, int byte) {
   const uint32_t first = byte - 256;  // indices past the table select zero
   const uint8x16_t indices = vreinterpretq_u8_u32(uint32x4_t{0, 4, 8, 12} + first);
   const Words found = look_up(words, {indices, indices});
-  return {vcvtq_f32_u32(vreinterpretq_u32_u8(found.lo)), vcvtq_f32_u32(vreinterpretq_u32_u8(found.hi))};
+  return {vcvtq_f32_u32(vreinterpretq_u32_u8(found.lo)),
+          vcvtq_f32_u32(vreinterpretq_u32_u8(found.hi))};
 }
 
 LOGITD_INLINE Vec load_bytes(const std::byte* from) {

@@ -94,8 +94,14 @@ LOGITD_INLINE Words each_word(Lane lane) {
   return words;
 }
 
-inline Words operator&(Words a, Words b) { return each_word([&](int i) { return a.lane[i] & b.lane[i]; }); }
-inline Words operator|(Words a, Words b) { return each_word([&](int i) { return a.lane[i] | b.lane[i]; }); }
+inline Words operator&(Words a, Words b) {
+  return each_word([&](int i) { return a.lane[i] & b.lane[i]; });
+}
+
+inline Words operator|(Words a, Words b) {
+  return each_word([&](int i) { return a.lane[i] | b.lane[i]; });
+}
+
 inline Words each_byte(int byte) { return each_word([&](int) { return byte * 0x01010101u; }); }
 
 inline Words load_words(const std::byte* from) {
@@ -119,7 +125,8 @@ inline Words load_table(const uint8_t* from) {
 // Replaces each byte, which must be below 16.
 inline Words look_up(const Words& table, Words indices) {
   auto* bytes = reinterpret_cast<uint8_t*>(&indices);
-  for (size_t i = 0; i < sizeof indices; ++i) bytes[i] = reinterpret_cast<const uint8_t*>(&table)[bytes[i]];
+  const auto* levels = reinterpret_cast<const uint8_t*>(&table);
+  for (size_t i = 0; i < sizeof indices; ++i) bytes[i] = levels[bytes[i]];
   return indices;
 }
 

@@ -58,7 +58,9 @@ LOGITD_INLINE void with_codes(const BlockLayout& layout, Body body) {
 struct Affine {
   Vec scale, minimum;
 
-  LOGITD_INLINE Vec of(Words quad, int i) const { return fma(byte_as_float(quad, i), scale, minimum); }
+  LOGITD_INLINE Vec of(Words quad, int i) const {
+    return fma(byte_as_float(quad, i), scale, minimum);
+  }
 };
 
 // 2^(e - 128), as the product of two halves, since it can be subnormal.

@@ -1,5 +1,7 @@
 #include <cmath>
+#include <cstring>
 
+#include "blocks.h"
 #include "check.h"
 #include "noise.h"
 
@@ -37,6 +39,46 @@ TEST(a_product_of_any_shape_is_near_a_sum_of_doubles) {
       }
     }
   }
+}
+
+TEST(blocks_give_pinned_bits_for_any_number_of_rows) {
+  constexpr int kOutputs = 35, kDepth = 1024, kRows = 4;
+  Noise noise;
+  Pool pool(1);
+  Products products;
+  Pages inputs, outputs;
+  const Rows in = Rows::reserve(inputs, kRows, kDepth);
+  const Rows out = Rows::reserve(outputs, kRows, kOutputs);
+  for (int r = 0; r < kRows; ++r) std::copy_n(noise.numbers(kDepth).data(), kDepth, in[r]);
+  std::vector<float> weights(kDepth);
+  uint64_t hash = 0;
+  for (WeightFormat format : block_formats()) {
+    const Weights matrix = noise.matrix(kOutputs, kDepth, format);
+    std::vector<float> expected;
+    for (int rows = kRows; rows > 0; --rows) {
+      products.add(*matrix, in, rows, out, false);
+      products.run(pool);
+      std::vector<float> found;
+      for (int r = 0; r < rows; ++r) found.insert(found.end(), out[r], out[r] + kOutputs);
+      if (expected.empty()) expected = found;
+      CHECK(std::equal(found.begin(), found.end(), expected.begin()));
+    }
+    const int output = int(format);
+    matrix->read_row(output, weights.data());
+    double sum = 0, size = 0;
+    for (int k = 0; k < kDepth; ++k) {
+      sum += double(in[0][k]) * weights[k];
+      size += std::abs(weights[k]);
+    }
+    CHECK(std::abs(expected[output] - sum) < 1e-6 * size);
+    CHECK(expected[output] == matrix->multiply_one(in[0], output));
+    for (float value : expected) {
+      uint32_t bits;
+      std::memcpy(&bits, &value, sizeof bits);
+      hash = (hash ^ bits) * 1099511628211;
+    }
+  }
+  CHECK(hash == 0x63a1c4db16c387f2);
 }
 
 }  // namespace

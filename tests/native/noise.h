@@ -16,6 +16,15 @@ struct Noise {
   logitd::Weights matrix(int outputs, int depth, logitd::WeightFormat format) {
     using logitd::WeightFormat;
     auto weights = std::make_shared<logitd::Matrix>(outputs, depth, format);
+    if (is_quantised(format)) {
+      std::vector<uint8_t> bytes;
+      // Without their second bit, float16s are below 2 and MXFP4's scales are finite.
+      for (float value : numbers(outputs * weights->row_elements())) {
+        bytes.push_back(int(value * 128) & 0xbf);
+      }
+      weights->fill(0, outputs, bytes.data(), weights->row_elements(), 1);
+      return weights;
+    }
     const std::vector<float> full = numbers(outputs * depth);
     std::vector<uint16_t> halves;
     for (float value : full) {
