@@ -27,6 +27,18 @@ struct Checker {
     require(op.out.width == graph.buffers[op.out.buffer], "a product must fill its buffer");
   }
 
+  void operator()(const op::LowRank& op) const {
+    fits(op.out, op.out.width);
+    for (const auto& updates : op.updates) {
+      for (const auto& [down, up, scale, column] : updates) {
+        fits(op.in, down->depth());
+        require(up->depth() == down->outputs() && 0 <= column &&
+                    column + up->outputs() <= op.out.width,
+                "an adapter does not fit its layer");
+      }
+    }
+  }
+
   void operator()(const op::Activate& op) const {
     const View wide = op.times.value_or(op.in);
     fits(wide, op.out.width), fits(op.out, wide.width);

@@ -58,6 +58,17 @@ struct Linear {
   bool accumulate;
 };
 
+// LoRA. On the rows of each adapter, adds scale * up(down(in)) to `out`, from `column` on.
+struct LowRank {
+  struct Update {
+    Weights down, up;
+    float scale;
+    int column;
+  };
+  std::vector<std::vector<Update>> updates;  // of each adapter, from number 1 on
+  View in, out;
+};
+
 // activation(in) * times. If `in` has one column, it applies to all those of `times`.
 struct Activate {
   Activation activation;
@@ -144,7 +155,7 @@ struct DeltaRule {
 
 using Operation = std::variant<op::Embed, op::Normalise, op::Linear, op::Activate, op::Scale,
                                op::ScaleByPosition, op::RopeTable, op::Attention, op::Experts,
-                               op::Convolve, op::DeltaRule>;
+                               op::Convolve, op::DeltaRule, op::LowRank>;
 
 struct Graph {
   std::vector<int> buffers;  // their widths

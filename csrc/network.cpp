@@ -26,6 +26,7 @@ Network::Network(Graph graph, std::shared_ptr<Pool> pool)
       pool_(std::move(pool)),
       head_(*pool_, graph_.head, graph_.logit_cap),
       experts_(*pool_),
+      low_rank_(*pool_),
       recurrence_(*pool_, graph_.token_floats, graph_.recurrent_floats),
       buffers_(graph_.buffers.size()) {
   check(graph_);
@@ -39,6 +40,10 @@ Network::Network(Graph graph, std::shared_ptr<Pool> pool)
     if (const auto* embed = std::get_if<op::Embed>(&operation)) {
       int& limit = embed->by_position ? position_limit_ : token_limit_;
       limit = std::min(limit, embed->table->outputs());
+    } else if (const auto* low_rank = std::get_if<op::LowRank>(&operation)) {
+      const int adapters = int(low_rank->updates.size());
+      require(adapters_ == 0 || adapters_ == adapters, "the layers differ in their adapters");
+      adapters_ = adapters;
     }
   }
 }
@@ -70,6 +75,7 @@ void Network::take_tokens(const std::vector<Segment>& segments) {
   for (const Segment& segment : segments) {
     require(0 <= segment.start && segment.start < segment.length, "a segment is empty");
     require(segment.length <= position_limit_, "a path is longer than the context");
+    require(0 <= segment.adapter && segment.adapter <= adapters_, "no such adapter");
     head_.check_slots(segment.slots, segment.length);
     for (int i = segment.start; i < segment.length; ++i) {
       require(0 <= segment.tokens[i] && segment.tokens[i] < token_limit_, "no such token");
@@ -89,6 +95,7 @@ void Network::forward(const std::vector<Segment>& segments) {
   }
   for (Attention& attention : attentions_) attention.plan(segments);
   recurrence_.plan(segments);
+  low_rank_.plan(segments);
   for (const Operation& operation : graph_.operations) {
     std::visit([this](const auto& op) { run(op); }, operation);
   }
@@ -123,6 +130,8 @@ void Network::run(const op::Linear& op) {
   products_.add(op.projection, at(op.in), rows(), at(op.out), op.accumulate);
   products_.run(*pool_);
 }
+
+void Network::run(const op::LowRank& op) { low_rank_.run(op, at(op.in), at(op.out)); }
 
 void Network::run(const op::Activate& op) {
   const Rows in = at(op.in), out = at(op.out);

@@ -7,6 +7,7 @@
 #include "experts.h"
 #include "graph.h"
 #include "head.h"
+#include "low_rank.h"
 #include "recurrence.h"
 
 namespace logitd {
@@ -43,6 +44,7 @@ class Network {
   void run(const op::Embed& op);
   void run(const op::Normalise& op);
   void run(const op::Linear& op);
+  void run(const op::LowRank& op);
   void run(const op::Activate& op);
   void run(const op::Scale& op);
   void run(const op::ScaleByPosition& op);
@@ -56,10 +58,12 @@ class Network {
   std::shared_ptr<Pool> pool_;
   Head head_;
   Experts experts_;
+  LowRank low_rank_;
   Recurrence recurrence_;
   std::vector<Attention> attentions_;  // one for each shape of heads
   std::vector<KvLayer> kv_layers_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;
+  int adapters_ = 0;
 
   // Of the current step.
   std::vector<Token> tokens_;

@@ -18,6 +18,8 @@ struct Segment {
   int repeated = 0;  // leading rows that are cached, and run only to bring the state forward
   int state = -1;    // the one that holds the first `start` tokens, unless that is none
   std::vector<std::pair<int, int>> saves = {};  // after so many tokens, rising, into that state
+
+  int adapter = 0;  // 0 for the base
 };
 
 }  // namespace logitd

@@ -1,5 +1,6 @@
 #include "tree.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace logitd {
@@ -27,9 +28,10 @@ int32_t Tree::child(int32_t parent, int32_t token) const {
   return node;
 }
 
-Tree::Match Tree::match(const int32_t* tokens, int length) const {
+Tree::Match Tree::match(const int32_t* tokens, int length, int adapter) const {
   Match found{0, 0};
-  for (int32_t node = root(); found.cached < length; ++found.cached) {
+  if (adapter < 0 || size_t(root(adapter)) >= nodes_.size()) return found;
+  for (int32_t node = root(adapter); found.cached < length; ++found.cached) {
     node = child(node, tokens[found.cached]);
     if (node == kNone) break;
     found.held += nodes_[node].held_in == batch_;
@@ -37,9 +39,12 @@ Tree::Match Tree::match(const int32_t* tokens, int length) const {
   return found;
 }
 
-int Tree::extend(const int32_t* tokens, int length, int limit, std::vector<int32_t>& slots) {
+int Tree::extend(const int32_t* tokens, int length, int limit, std::vector<int32_t>& slots,
+                 int adapter) {
+  if (adapter < 0) throw std::out_of_range("no such adapter");
   int cached = 0;
-  int32_t parent = root();
+  int32_t parent = root(adapter);
+  if (size_t(parent) >= nodes_.size()) nodes_.resize(parent + 1, {0, kNone, kNone, kNone, 0, 0, 0});
   for (int i = 0; i < length; ++i) {
     int32_t node = cached == i ? child(parent, tokens[i]) : kNone;
     if (node != kNone) {
@@ -90,9 +95,10 @@ void Tree::unlink(int32_t node) {
 }
 
 void Tree::link_before_parent(int32_t node) {
-  Node& parent = nodes_[nodes_[node].parent];
+  const int32_t above = std::min(nodes_[node].parent, root());
+  Node& parent = nodes_[above];
   nodes_[node].older = parent.older;
-  nodes_[node].newer = nodes_[node].parent;
+  nodes_[node].newer = above;
   nodes_[parent.older].newer = node;
   parent.older = node;
 }
@@ -116,7 +122,7 @@ void Tree::check() const {
   for (int32_t at = nodes_[root()].older; at != root(); at = nodes_[at].older, ++count) {
     const Node& node = nodes_[at];
     expect(!seen[at] && nodes_[node.newer].older == at, "the list is broken");
-    expect(seen[node.parent], "a node is newer than its parent");
+    expect(seen[std::min(node.parent, root())], "a node is newer than its parent");
     expect((node.held_in == batch_) == (count < held_), "the held nodes are not the newest");
     expect(child(node.parent, node.token) == at, "a node cannot be found");
     expect(node.last_child == kNone || nodes_[node.last_child].parent == at, "a stale child");

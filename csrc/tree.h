@@ -11,6 +11,8 @@ namespace logitd {
 // The nodes form one list by last use, in which a child is always older than its parent, so the
 // oldest node is a leaf and can be evicted. Paths that the current batch uses are held: they sit
 // at the new end of the list and are safe until `release`.
+//
+// Each adapter has a root of its own, so its paths share the room with others, and no node.
 class Tree {
  public:
   explicit Tree(int capacity);
@@ -23,11 +25,12 @@ class Tree {
     int cached;  // leading tokens that have nodes
     int held;    // those of them that are held already
   };
-  Match match(const int32_t* tokens, int length) const;
+  Match match(const int32_t* tokens, int length, int adapter = 0) const;
 
   // Holds the path as far as it is cached, and adds up to `limit` nodes to it, evicting what is
   // not held. Appends the path's slots, and returns how many of them were cached.
-  int extend(const int32_t* tokens, int length, int limit, std::vector<int32_t>& slots);
+  int extend(const int32_t* tokens, int length, int limit, std::vector<int32_t>& slots,
+             int adapter = 0);
   void release();
 
   // The tokens that most recently followed a node.
@@ -44,7 +47,7 @@ class Tree {
     uint64_t held_in;
   };
 
-  int32_t root() const { return capacity_; }
+  int32_t root(int adapter = 0) const { return capacity_ + adapter; }
   size_t bucket(int32_t parent, int32_t token) const;
   int32_t child(int32_t parent, int32_t token) const;
   int32_t add(int32_t parent, int32_t token);
@@ -54,7 +57,7 @@ class Tree {
 
   int capacity_, size_ = 0, held_ = 0;
   uint64_t batch_ = 1;
-  std::vector<Node> nodes_;  // the last is the root, which also closes the list into a ring
+  std::vector<Node> nodes_;  // then the roots, of which the base's closes the list into a ring
   std::vector<int32_t> buckets_;
 };
 

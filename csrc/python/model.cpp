@@ -18,7 +18,7 @@ using Numbers = std::vector<float>;
 using MaybeView = std::optional<View>;
 using Projections = std::vector<Projection>;
 using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves)>;
+using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves), int>;
 
 void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>> rows) {
   require(rows.shape(1) == matrix.row_elements() && rows.itemsize() == matrix.element_bytes(),
@@ -60,6 +60,9 @@ void bind_operations(nb::module_& m) {
       .def(nb::init<Numbers, Numbers, float, bool, View, View, bool>(), "weight"_a, "bias"_a,
            "epsilon"_a, "centred"_a, "x"_a, "out"_a, "accumulate"_a);
   nb::class_<op::Linear>(m, "Linear").def(nb::init<Projection, View, View, bool>());
+  nb::class_<op::LowRank::Update>(m, "LowRankUpdate")
+      .def(nb::init<Weights, Weights, float, int>(), "down"_a, "up"_a, "scale"_a, "column"_a);
+  nb::class_<op::LowRank>(m, "LowRank").def(nb::init<decltype(op::LowRank::updates), View, View>());
   nb::class_<op::Activate>(m, "Activate")
       .def(nb::init<Activation, View, MaybeView, View>(), "activation"_a, "x"_a, "times"_a.none(),
            "out"_a);
@@ -89,10 +92,11 @@ void bind_operations(nb::module_& m) {
 
 void forward(Network& network, const std::vector<Path>& paths) {
   std::vector<Segment> segments;
-  for (const auto& [tokens, slots, start, repeated, state, saves] : paths) {
+  for (const auto& [tokens, slots, start, repeated, state, saves, adapter] : paths) {
     require(tokens.size() == slots.size(), "each token needs a slot");
     const int length = int(slots.size());
-    segments.push_back({tokens.data(), slots.data(), length, start, repeated, state, saves});
+    segments.push_back(
+        {tokens.data(), slots.data(), length, start, repeated, state, saves, adapter});
   }
   nb::gil_scoped_release unlocked;
   network.forward(segments);

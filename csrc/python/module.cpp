@@ -25,20 +25,23 @@ void bind_tree(nb::module_& m) {
       .def_prop_ro("size", &Tree::size)
       .def_prop_ro("held", &Tree::held)
       .def("admit",
-           [](Tree& tree, Ids tokens, int room) {
+           [](Tree& tree, Ids tokens, int room, int adapter) {
              const int length = int(tokens.size());
-             const Tree::Match found = tree.match(tokens.data(), length);
+             const Tree::Match found = tree.match(tokens.data(), length, adapter);
              std::vector<int32_t> slots;
-             if (length - found.held <= room) tree.extend(tokens.data(), length, 0, slots);
+             if (length - found.held <= room) tree.extend(tokens.data(), length, 0, slots, adapter);
              return std::pair(length - found.held, length - found.cached);
-           })
+           },
+           "tokens"_a, "room"_a, "adapter"_a = 0)
       .def("extend",
-           [](Tree& tree, Ids tokens, int limit) {
+           [](Tree& tree, Ids tokens, int limit, int adapter) {
              std::vector<int32_t> slots;
              slots.reserve(tokens.size());
-             const int cached = tree.extend(tokens.data(), int(tokens.size()), limit, slots);
+             const int cached =
+                 tree.extend(tokens.data(), int(tokens.size()), limit, slots, adapter);
              return std::pair(to_array(slots), cached);
-           })
+           },
+           "tokens"_a, "limit"_a, "adapter"_a = 0)
       .def("release", &Tree::release)
       .def("continuation", &Tree::continuation)
       .def("check", &Tree::check);

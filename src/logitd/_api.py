@@ -123,7 +123,8 @@ def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Langu
     """Load a model from a hub id, a folder or the URL of another server, or raise `LoadError`.
 
     The options are the command line's flags, such as `threads=4`, `cache_memory="512MB"`,
-    `max_context=2048`, `backend="torch"` and `max_entries=10**8`.
+    `max_context=2048`, `backend="torch"` and `max_entries=10**8`. With `adapter={NAME: PATH}`, a
+    call that has `model=NAME` gets that LoRA adapter.
     """
     return LanguageModel(open_service(make_options(model, **options)))
 

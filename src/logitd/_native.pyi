@@ -75,6 +75,14 @@ class Normalise:
 class Linear:
     def __init__(self, projection: Projection, x: View, out: View, accumulate: bool, /) -> None: ...
 
+class LowRankUpdate:
+    def __init__(self, down: Matrix, up: Matrix, scale: float, column: int) -> None: ...
+
+class LowRank:
+    def __init__(
+        self, updates: Sequence[Sequence[LowRankUpdate]], x: View, out: View, /
+    ) -> None: ...
+
 class Activate:
     def __init__(self, activation: Activation, x: View, times: View | None, out: View) -> None: ...
 
@@ -149,6 +157,7 @@ Operation: TypeAlias = (
     Embed
     | Normalise
     | Linear
+    | LowRank
     | Activate
     | Scale
     | ScaleByPosition
@@ -184,7 +193,7 @@ class Network:
     def __init__(self, graph: Graph, pool: Pool, /) -> None: ...
     def allocate(self, slots: int, states: int, /) -> None: ...
     def forward(
-        self, segments: Sequence[tuple[Ids, Ids, int, int, int, Sequence[tuple[int, int]]]], /
+        self, segments: Sequence[tuple[Ids, Ids, int, int, int, Sequence[tuple[int, int]], int]], /
     ) -> None: ...
     def read_head(
         self, slots: Ids, k: int, whole_rows: bool, reference: Floats | None = None
@@ -202,12 +211,12 @@ class Tree:
     def size(self) -> int: ...
     @property
     def held(self) -> int: ...
-    def admit(self, tokens: Ids, room: int, /) -> tuple[int, int]:
+    def admit(self, tokens: Ids, room: int, adapter: int = 0) -> tuple[int, int]:
         """The room that the whole path would take, and how many of its tokens are not cached.
 
         Its cached part is held if that room is no more than `room`.
         """
-    def extend(self, tokens: Ids, limit: int, /) -> tuple[Ids, int]:
+    def extend(self, tokens: Ids, limit: int, adapter: int = 0) -> tuple[Ids, int]:
         """The path's slots, with up to `limit` new ones, and how many were cached."""
     def release(self) -> None: ...
     def continuation(self, slot: int, limit: int, /) -> list[int]: ...

@@ -92,9 +92,8 @@ def test_bad_index(shard, named, tmp_path):
 def test_things_that_are_not_checkpoints(tmp_path):
     assert "does not exist" in refusal(tmp_path / "absent")
     assert "GGUF" in refusal("model.gguf")
-    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "some/base"}')
-    assert "adapter for some/base. Merge it" in refusal(tmp_path)
-    assert "is a file" in refusal(tmp_path / "adapter_config.json")
+    (tmp_path / "config.json").write_text("{}")
+    assert "is a file" in refusal(tmp_path / "config.json")
 
 
 @pytest.mark.parametrize(

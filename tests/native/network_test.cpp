@@ -66,6 +66,15 @@ class MadeUp {
   View linear(View in, int outputs) {
     const View out = buffer(outputs);
     add(op::Linear{projection(outputs, in.width), in, out, false});
+    op::LowRank adapter{{}, in, out};
+    adapter.updates.resize(1);
+    for (int column : {0, outputs / 2}) {
+      const int rank = 1 + column % 19;
+      adapter.updates[0].push_back({noise_.matrix(rank, in.width, WeightFormat::Float32),
+                                    noise_.matrix(outputs / 2, rank, WeightFormat::Float32), 0.01f,
+                                    column});
+    }
+    add(adapter);
     return out;
   }
 
@@ -143,7 +152,7 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
   for (const std::vector<int>& ends : steps) {
     std::vector<Segment> segments;
     for (int end : ends) {
-      segments.push_back({tokens.data(), slots.data(), end, saved, cached - saved, 0});
+      segments.push_back({tokens.data(), slots.data(), end, saved, cached - saved, 0, {}, 1});
       // After an odd number of tokens no state is kept, so the next segment repeats some.
       if (end % 2 == 0) segments.back().saves = {{saved = end, 0}};
       cached = end;

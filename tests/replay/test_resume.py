@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-import logitd._service.local
+import logitd._service.served
 from logitd._replay import resume
 from logitd._replay.pipeline import IN_FLIGHT
 from logitd._service.local import LocalService
@@ -152,7 +152,7 @@ def test_a_run_goes_on_after_an_upgrade_and_each_line_keeps_its_fingerprint(cli,
     cli(*REPLAY, "out")
     first, second = map(json.loads, Path("out").read_text().splitlines())
     Path("out").write_bytes(Path("out").read_bytes()[:-5])
-    monkeypatch.setattr(logitd._service.local, "__version__", "99.0")
+    monkeypatch.setattr(logitd._service.served, "__version__", "99.0")
     finished = cli(*REPLAY, "out", "--resume")
     kept, new = map(json.loads, Path("out").read_text().splitlines())
     assert (finished.status, kept, new["choices"]) == (0, first, second["choices"])

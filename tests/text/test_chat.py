@@ -3,7 +3,7 @@ import json
 import pytest
 
 from logitd._protocol.errors import RequestError
-from logitd._text.chat import ChatTemplate
+from logitd._text.chat import ChatTemplate, read_sources
 from logitd._text.forms import CallForm, Thinking
 from logitd._text.tokenizer import Tokenizer
 from logitd._text.tools import FALLBACK_FORM
@@ -161,10 +161,10 @@ def test_the_date_is_fixed_unless_given(render):
 def test_templates_by_name_and_in_files(tmp_path):
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
     write_byte_level_tokenizer(tmp_path, chat_template=named)
-    listed = ChatTemplate.load(Tokenizer.load(tmp_path))
+    listed = ChatTemplate(read_sources(tmp_path), Tokenizer.load(tmp_path))
     assert [listed.render([QUESTION], tools=t).text for t in ([], [WEATHER])] == ["plain", "tools"]
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbffrom\r\nfile\r\n")
-    filed = ChatTemplate.load(Tokenizer.load(tmp_path))
+    filed = ChatTemplate(read_sources(tmp_path), Tokenizer.load(tmp_path))
     assert filed.render([QUESTION]).text == "from\nfile"
     assert filed.digest != listed.digest
 
@@ -172,12 +172,12 @@ def test_templates_by_name_and_in_files(tmp_path):
 def test_the_end_of_a_turn_is_the_templates(tmp_path):
     write_byte_level_tokenizer(tmp_path, chat_template=CHAT_TEMPLATE.replace("im_end", "endoftext"))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
-    assert ChatTemplate.load(Tokenizer.load(tmp_path)).end_of_turn == 0
+    assert ChatTemplate(read_sources(tmp_path), Tokenizer.load(tmp_path)).end_of_turn == 0
 
 
 def test_a_model_without_a_template_says_so(tmp_path):
     write_byte_level_tokenizer(tmp_path, chat_template=None)
-    template = ChatTemplate.load(Tokenizer.load(tmp_path))
+    template = ChatTemplate(read_sources(tmp_path), Tokenizer.load(tmp_path))
     with pytest.raises(RequestError, match="no chat template"):
         template.render([QUESTION])
 

@@ -27,6 +27,9 @@ class Segment(NamedTuple):
     saves: Sequence[tuple[int, int]] = ()
     """Pairs of a number of tokens, rising, and the state that is to hold that many."""
 
+    adapter: int = 0
+    """Its place among those that the backend was opened with, from 1. The base is 0."""
+
 
 class Summary(NamedTuple):
     """The distribution that follows each of some nodes, in short.

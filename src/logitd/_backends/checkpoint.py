@@ -18,6 +18,7 @@ from logitd._text.files import read_settings
 # Fetching a repository's code does not run it: only --trust-remote-code does.
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
 _ALWAYS_READ = [
+    "adapter_config.json",
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -45,17 +46,8 @@ class Checkpoint:
     @classmethod
     def resolve(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
         name = os.fspath(model)
-        folder = Path(name).expanduser()
-        if folder.is_dir():
-            if revision is not None:
-                raise LoadError(f"--revision applies to hub models, and {name} is a folder.")
-            return cls(name, folder, _read_config(name, folder), None)
-        if folder.exists():
-            raise LoadError(f"{name} is a file. Give the folder that holds config.json.")
-        if not is_hub_id(name):
-            raise LoadError(f"The model folder '{name}' does not exist.")
-        folder = small_files(name, revision)
-        return cls(name, folder, _read_config(name, folder), folder.name)
+        folder, commit = find_folder(name, revision)
+        return cls(name, folder, read_config(name, folder), commit)
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -87,6 +79,21 @@ class Checkpoint:
         return content_digest(self.config, self.weight_files)
 
 
+def find_folder(name: str, revision: str | None) -> tuple[Path, str | None]:
+    """A local folder, or that of a hub repository's small files, with their commit."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if revision is not None:
+            raise LoadError(f"--revision applies to hub models, and {name} is a folder.")
+        return folder, None
+    if folder.exists():
+        raise LoadError(f"{name} is a file. Give the folder that holds config.json.")
+    if not is_hub_id(name):
+        raise LoadError(f"The model folder '{name}' does not exist.")
+    folder = small_files(name, revision)
+    return folder, folder.name
+
+
 def content_digest(config: dict[str, Any], paths: list[Path]) -> str:
     digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
     block = memoryview(bytearray(1 << 20))
@@ -107,16 +114,9 @@ def _read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def _read_config(name: str, folder: Path) -> dict[str, Any]:
+def read_config(name: str, folder: Path) -> dict[str, Any]:
     if (folder / "config.json").exists():
         return _read_object(folder / "config.json")
-    if (folder / "adapter_config.json").exists():
-        base = _read_object(folder / "adapter_config.json").get("base_model_name_or_path")
-        raise LoadError(
-            f"{name} is an adapter for {base or 'another model'}. Merge it with PEFT "
-            "(merge_and_unload, then save_pretrained), save the tokenizer beside it, and give "
-            "that folder."
-        )
     if files := sorted(folder.glob("*.gguf")):
         raise LoadError(f"{name} is a folder of GGUF files. Give one of them, such as {files[0]}.")
     raise LoadError(f"{name} has no config.json, so it is not a transformers checkpoint.")

@@ -3,12 +3,15 @@
 import importlib.util
 import logging
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+from logitd._backends.adapter import MERGE_IT, Adapter
 from logitd._backends.base import Backend
 from logitd._backends.checkpoint import UnsupportedModelError
 from logitd._backends.cpu.backend import CpuBackend
 from logitd._backends.cpu.families import describe
+from logitd._backends.cpu.lora import Lora
 from logitd._backends.cpu.source import ModelSource, SafetensorsSource
 from logitd._backends.footprint import check_cpu_fits
 from logitd._backends.gguf.checkpoint import GgufCheckpoint, GgufSource
@@ -25,6 +28,7 @@ _log = logging.getLogger("logitd")
 def open_backend(
     checkpoint: AnyCheckpoint,
     *,
+    adapters: Sequence[Adapter] = (),
     backend: str = "auto",
     device: str | None = None,
     dtype: str | None = None,
@@ -36,6 +40,14 @@ def open_backend(
     if threads is not None and not 1 <= threads <= _MAX_THREADS:
         raise LoadError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads}.")
     device, dtype = (None if value == "auto" else value for value in (device, dtype))
+    if adapters:
+        try:
+            if backend == "torch":
+                raise UnsupportedModelError("--backend torch does not apply adapters.")
+            return _announce(_open_cpu(checkpoint, device, dtype, threads, adapters))
+        except UnsupportedModelError as error:
+            reason = f"{error} Only the cpu backend can run the adapter {adapters[0].name}."
+            raise LoadError(f"{reason} {MERGE_IT}") from error
     if isinstance(checkpoint, GgufCheckpoint):
         if backend == "torch":
             raise LoadError(f"{checkpoint.name} is a GGUF file, which only --backend cpu runs.")
@@ -71,6 +83,7 @@ def _open_cpu(
     device: str | None,
     dtype: str | None,
     threads: int | None,
+    adapters: Sequence[Adapter] = (),
 ) -> Backend:
     if device not in (None, "cpu"):
         raise UnsupportedModelError(f"The cpu backend does not run on --device {device}.")
@@ -78,8 +91,9 @@ def _open_cpu(
         raise UnsupportedModelError(f"The cpu backend computes in float32, not --dtype {dtype}.")
     source = cpu_source(checkpoint)
     tied = describe(source.config).tied  # A refusal need not wait for a download.
+    loras = [Lora(adapter) for adapter in adapters]
     check_cpu_fits(checkpoint.name, source.tensors(), tied)
-    return CpuBackend(source, threads)
+    return CpuBackend(source, threads, loras)
 
 
 def cpu_source(checkpoint: AnyCheckpoint) -> ModelSource:

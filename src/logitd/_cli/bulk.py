@@ -66,7 +66,8 @@ def inputs_of(sources: Sequence[Source], *models: Options) -> Inputs:
     """All that a run reads, and so must not write."""
     inputs = {source.name: source.status for source in sources}
     paths = [options.content_filter for options in models if options.content_filter]
-    for model in (Path(os.path.expanduser(options.model)) for options in models):
+    names = [name for each in models for name in (each.model, *(each.adapter or {}).values())]
+    for model in (Path(os.path.expanduser(name)) for name in names):
         paths.append(model)  # It may be one file.
         if os.path.isdir(model):
             paths += (path for pattern in _MODEL_FILES for path in model.glob(pattern))

@@ -34,6 +34,18 @@ def _size(text: str | int) -> int:
     return size
 
 
+def _adapters(pairs: list[str] | None) -> dict[str, str] | None:
+    adapters: dict[str, str] = {}
+    for pair in pairs or ():
+        name, _, path = pair.partition("=")
+        if not name or not path:
+            raise LoadError(f"--adapter takes NAME=PATH, not {pair!r}.")
+        if name in adapters:
+            raise LoadError(f"--adapter gives the name {name!r} twice.")
+        adapters[name] = path
+    return adapters or None
+
+
 _LIMITS = asdict(Limits())
 _DEFAULTS = vars(Options()) | _LIMITS
 _COUNT = {"min": 1, "metavar": "N"}
@@ -57,7 +69,16 @@ def _flag(name: str, kind: Any, text: str, **settings: Any) -> inspect.Parameter
 
 _FLAGS = [
     _flag(
-        "model", str, "A hub id, a folder, a GGUF file, or another server's URL.", metavar="MODEL"
+        "model",
+        str,
+        "A hub id, a folder, a GGUF file, a LoRA adapter, or another server's URL.",
+        metavar="MODEL",
+    ),
+    _flag(
+        "adapter",
+        list[str] | None,
+        "Serve a LoRA adapter to requests whose model is NAME. Repeatable.",
+        metavar="NAME=PATH",
     ),
     _flag("tokenizer", str | None, "Use this tokenizer for the model.", metavar="FOLDER_OR_ID"),
     _flag("revision", str | None, "A branch, tag or commit on the hub.", metavar="REVISION"),
@@ -114,6 +135,7 @@ def with_options(command: Command) -> Command:
         limits = Limits(**{name: values.pop(name) for name in _LIMITS if name in values})
         if "backend" in values:
             values["backend"] = str(values["backend"])
+        values["adapter"] = _adapters(values["adapter"])
         command(**given, options=Options(**values, limits=limits))
 
     parameters = [*own.values(), *shared]

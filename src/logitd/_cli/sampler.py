@@ -102,6 +102,7 @@ def run(
         "temperature": temperature,
         "seed": seed,
     }
+    options.refuse_adapters("A trial of a sampler")
     with open_service(options) as service:
         reply = _watch(service, body)
     print()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from logitd._backends.locate import AnyCheckpoint
+from logitd._backends.locate import Located
 from logitd._protocol.errors import LoadError
 from logitd._service.local import find_model
 from logitd._service.opening import is_remote
@@ -33,6 +33,7 @@ class Models(NamedTuple):
 
 def survey(options: Options, candidates: Sequence[str]) -> Models:
     """`options` are the reference's. All but its revision hold for the candidates too."""
+    options.refuse_adapters("compare", "--model or --against")
     if not candidates:
         raise LoadError("There is no candidate to compare with the reference.")
     everyone = [options, *(replace(options, model=name, revision=None) for name in candidates)]
@@ -60,7 +61,7 @@ def survey(options: Options, candidates: Sequence[str]) -> Models:
     return Models(first, others, vocabulary, has_twin=files[0] in files[1:])
 
 
-def _read(options: Options) -> tuple[AnyCheckpoint, list[bytes]]:
+def _read(options: Options) -> tuple[Located, list[bytes]]:
     checkpoint, tokenizer = find_model(options)
     config = checkpoint.config.get("text_config") or checkpoint.config
     rows = config.get("vocab_size")

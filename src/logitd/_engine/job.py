@@ -86,6 +86,8 @@ class _Query:
     k: int
     seen: int = 0
     """Leading tokens that are no saving if cached: all of them, once a job is past its prompt."""
+    adapter: int = 0
+    """As in `Segment`. A job leaves this to its group."""
     progress: Progress = field(default_factory=Progress, init=False)
 
 

@@ -5,7 +5,7 @@ a path goes on only from a state: one that forks elsewhere runs again from the n
 That gives the same bits, so all that is at stake here is time.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -66,20 +66,20 @@ class States:
         self._pins: Counter[int] = Counter()
         self._pinned_by: dict[Query, int] = {}
         self._seats = self.count - self.count // 4
-        self._foreseen: list[Ids] = []
+        self._foreseen: defaultdict[int, list[Ids]] = defaultdict(list)
 
     @property
     def has_seat(self) -> bool:
         return self._seats > 0
 
-    def foresee(self, path: Ids) -> None:
-        """Whatever runs in this batch keeps a state where this path forks from it."""
-        self._foreseen.append(path)
+    def foresee(self, query: Query) -> None:
+        """Whatever runs in this batch keeps a state where this query's path forks from it."""
+        self._foreseen[query.adapter].append(query.path)
 
     def admit(self, query: Query, cached: Ids) -> int:
         """Seats a query that has tokens to run. Returns how many cached ones it must repeat."""
         self._seats -= 1
-        self.foresee(query.path)
+        self.foresee(query)
         start = self.resume_point(cached)
         if start:
             state = self._pinned_by[query] = int(self._state_of[cached[start - 1]])
@@ -115,7 +115,8 @@ class States:
                 above = self._keep(spare, int(slots[length - 1]), kind, length, above)
                 self._pins[spare] += length == tip
                 saves.append((length, spare))
-        return Segment(query.path[:end], slots, start, min(cached, end) - start, resumed, saves)
+        repeated = min(cached, end) - start
+        return Segment(query.path[:end], slots, start, repeated, resumed, saves, query.adapter)
 
     def _landmarks(self, query: Query, start: int, cached: int, above: int) -> list[int]:
         """The depths along a query's path at which others are likely to leave it."""
@@ -126,7 +127,8 @@ class States:
         elif is_prefill:
             depths += [query.given - _MARGIN, query.given]
         if len(query.path) - start > 1:
-            shared = [(_shared_length(query.path, other), other) for other in self._foreseen]
+            others = self._foreseen[query.adapter]
+            shared = [(_shared_length(query.path, other), other) for other in others]
             depths += [length for length, other in shared if length < len(other)]
         depths = sorted(depth for depth in depths if depth > max(start, 1))
         if depths and depths[0] - above > 4 * _MARGIN:

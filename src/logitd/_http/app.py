@@ -74,8 +74,8 @@ def _routes(state: ServerState, keyed: bool) -> list[routing.Route | routing.Mou
 
         return routing.Route(path, endpoint, methods=["POST"])
 
-    def card() -> Json:
-        return {
+    def cards() -> list[Json]:
+        base = {
             "id": service.model_name,
             "object": "model",
             "created": started,
@@ -84,12 +84,18 @@ def _routes(state: ServerState, keyed: bool) -> list[routing.Route | routing.Mou
             "system_fingerprint": service.fingerprint,
             "identity": service.identity,
         }
+        adapters = [
+            {"id": name, "system_fingerprint": fingerprint, "identity": identity}
+            for name, fingerprint, identity in service.adapters
+        ]
+        return [base, *(base | own | {"parent": service.model_name} for own in adapters)]
 
     async def models(request: Request) -> Response:
-        return _json({"object": "list", "data": [card()]})
+        return _json({"object": "list", "data": cards()})
 
     async def model(request: Request) -> Response:
-        return _json(card())
+        listed, name = cards(), request.path_params["model"]
+        return _json(next((card for card in listed if card["id"] == name), listed[0]))
 
     async def stats(request: Request) -> Response:
         return _json(state.stats())

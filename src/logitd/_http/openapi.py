@@ -20,6 +20,7 @@ class ModelCard(replies.Reply):
     max_model_len: int | None = Field(description="The context, in tokens.")
     system_fingerprint: str
     identity: str = Field(description="As the fingerprint, but the same across upgrades.")
+    parent: str | None = Field(None, description="The base, if this is an adapter.")
 
 
 class ModelList(replies.Reply):

@@ -22,7 +22,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from logitd._api import make_options
 from logitd._backends.checkpoint import Checkpoint
-from logitd._backends.locate import load_text, locate
+from logitd._backends.locate import AdaptedCheckpoint, load_text, locate
 from logitd._integrations.lm_eval_sampling import Sampling
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._service.base import Call, Json, Passage, Route
@@ -98,6 +98,8 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         if max_length is not None and not (type(max_length) is int and 0 < max_length <= context):
             raise LoadError(f"max_length should be from 1 to {context}, not {max_length!r}.")
         generation: Json = {}
+        if isinstance(checkpoint, AdaptedCheckpoint):
+            checkpoint = checkpoint.base
         if isinstance(checkpoint, Checkpoint):
             config = AutoConfig.from_pretrained(checkpoint.folder, **how)
             context = min(conventions.resolve_max_length(config, self.tokenizer), context)

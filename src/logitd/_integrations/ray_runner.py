@@ -132,6 +132,9 @@ class RayRunner:
             options = replace(options, cache_memory=memory // (2 * per_node))
         if Path(options.model).exists():
             options = replace(options, model=os.path.abspath(options.model))
+        if adapters := options.adapter:
+            local = {name: os.path.abspath(p) for name, p in adapters.items() if Path(p).exists()}
+            options = replace(options, adapter={**adapters, **local})
         if options.content_filter is not None:
             options = replace(options, content_filter=options.content_filter.absolute())
         actor = self._ray.remote(

@@ -25,9 +25,13 @@ def prefix_order(paths: Sequence[Ids]) -> list[int]:
 
 
 class Group(Job):
-    """Starts each job only when the engine has room for more queries, and the gate agrees."""
+    """Starts each job only when the engine has room for more queries, and the gate agrees.
 
-    def __init__(self, jobs: Iterable[Job], gate: Gate = _always_open) -> None:
+    All of them run with the one adapter.
+    """
+
+    def __init__(self, jobs: Iterable[Job], gate: Gate = _always_open, adapter: int = 0) -> None:
+        self._adapter = adapter
         self._gate = gate
         self._size = 0
         self._unstarted: Iterator[Job] | None = iter(jobs)
@@ -63,6 +67,7 @@ class Group(Job):
             for query in job.queries(spare_tokens):
                 ready = True
                 self._waiting.discard(job)
+                query.adapter = self._adapter
                 yield query
             if not ready:
                 self._waiting.add(job)

@@ -125,6 +125,12 @@ class Document(NamedTuple):
         return labels | ({"warnings": self.warnings} if self.warnings else {})
 
 
+class ServedAdapter(NamedTuple):
+    name: str
+    fingerprint: str
+    identity: str
+
+
 class Service(ABC):
     """Safe to call from any thread."""
 
@@ -133,7 +139,12 @@ class Service(ABC):
     budget: Budget
     fingerprint: str
     identity: str
-    """As the fingerprint, but it stays the same across versions of logitd and its libraries."""
+    """As the fingerprint, but it stays the same across versions of logitd and its libraries.
+
+    It also covers the adapters, which the fingerprint does not.
+    """
+    adapters: Sequence[ServedAdapter] = ()
+    """Those that a request may name as its `model`."""
     max_context: int | None
     """None if a remote engine does not say."""
 

@@ -60,7 +60,7 @@ class EngineCall(Call[Result]):
         self._has_reader = False
         self._reply: Result | None = None
         self._reused = 0
-        self._group: Group | None = Group(task.jobs(self._emit), self._may_run)
+        self._group: Group | None = Group(task.jobs(self._emit), self._may_run, task.model.adapter)
         future = engine.submit(self._group)
         self._future: Future[None] | None = future
         future.add_done_callback(self._end)

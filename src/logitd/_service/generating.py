@@ -23,6 +23,7 @@ class GeneratingTask(Task[Json]):
     def __init__(self, style: Style) -> None:
         self._style = style
         self.plan = plan = style.plan
+        self.model = plan.model
         self.streamed = plan.request.stream
         self._head = envelope(plan.model, style.id_prefix, style.kind)
         self._head |= {"seed": plan.seed, **plan.prefix_field}

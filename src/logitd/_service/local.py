@@ -1,16 +1,12 @@
 """The service that runs a model in this process."""
 
-import json
 import sys
 import threading
 import time
 from collections.abc import Sequence
-from importlib.metadata import version
-
-import xxhash
 
 from logitd._backends.base import Head
-from logitd._backends.locate import AnyCheckpoint, load_text, locate
+from logitd._backends.locate import Located, load_text, locate
 from logitd._backends.select import open_backend
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
@@ -24,6 +20,7 @@ from logitd._service.base import (
     Json,
     Passage,
     Route,
+    ServedAdapter,
     Service,
     Timing,
 )
@@ -33,21 +30,18 @@ from logitd._service.choices import Style
 from logitd._service.completions import CompletionStyle
 from logitd._service.generating import GeneratingTask
 from logitd._service.llm_server import ScoredStyle, as_scoring, with_spaced_parts
-from logitd._service.model import Model
 from logitd._service.options import Options
 from logitd._service.repeats import RepeatWarning
 from logitd._service.scoring import LoglikelihoodTask, PassageTask
-from logitd._service.steering import Steering
+from logitd._service.served import Sources
 from logitd._service.task import Task
-from logitd._text.stops import ContentFilter
 from logitd._text.tokenizer import Tokenizer
-from logitd._version import __version__
 
 # For each id: the tokenizer's strings, the text and its JSON.
 _DECODING_BYTES = 100
 
 
-def find_model(options: Options) -> tuple[AnyCheckpoint, Tokenizer]:
+def find_model(options: Options) -> tuple[Located, Tokenizer]:
     """It reads no weights."""
     checkpoint = locate(options.model, options.revision)
     return checkpoint, load_text(checkpoint, options.tokenizer, options.trust_remote_code)[0]
@@ -56,12 +50,10 @@ def find_model(options: Options) -> tuple[AnyCheckpoint, Tokenizer]:
 class LocalService(Service):
     def __init__(self, options: Options) -> None:
         self.options = options
-        phrases = options.content_filter
-        content_filter = None if phrases is None else ContentFilter.load(phrases)
-        checkpoint = locate(options.model, options.revision)
-        tokenizer, template = load_text(checkpoint, options.tokenizer, options.trust_remote_code)
+        sources = Sources(options)
         backend = open_backend(
-            checkpoint,
+            sources.base,
+            adapters=sources.adapters,
             backend=options.backend,
             device=options.device,
             dtype=options.dtype,
@@ -69,17 +61,6 @@ class LocalService(Service):
             trust_remote_code=options.trust_remote_code,
         )
         try:
-            self.identity = _digest(
-                checkpoint.digest,
-                tokenizer.digest,
-                template.digest,
-                options.dtype,
-                content_filter and content_filter.digest,
-                dict(options.chat_defaults),
-                options.score_completions,
-            )
-            versions = (__version__, version("llguidance"), backend.name, backend.numerics)
-            self.fingerprint = "fp_" + _digest(self.identity, *versions)
             self._engine = Engine(
                 backend,
                 cache_memory=options.cache_memory,
@@ -91,21 +72,21 @@ class LocalService(Service):
         except BaseException:
             backend.close()
             raise
-        self.model_name = options.served_name or checkpoint.name
         self.max_context = self._engine.max_context
         self.backend_name = backend.name
         self._backend = backend
-        self._model = Model(
-            name=self.model_name,
-            fingerprint=self.fingerprint,
-            vocab_size=backend.vocab_size,
-            max_context=self._engine.max_context,
-            limits=options.limits,
-            tokenizer=tokenizer,
-            template=template,
-            content_filter=content_filter,
-            steering=Steering(tokenizer, backend.vocab_size, options.limits),
-        )
+        try:
+            self._served = served = sources.serve(backend, self._engine.max_context)
+        except BaseException:
+            self._engine.close()
+            raise
+        self._model = served.main
+        self.model_name, self.fingerprint = served.main.name, served.main.fingerprint
+        self.identity = served.identity
+        self.adapters = [
+            ServedAdapter(model.name, model.fingerprint, model.identity)
+            for model in served.adapters.values()
+        ]
         self.budget = Budget.of(options.limits.memory_budget, options.threads)
         self._repeats = RepeatWarning()
         self._admitting = threading.Lock()
@@ -160,7 +141,7 @@ class LocalService(Service):
         if not self._closed:
             self._closed = True
             self._engine.close()
-            self._model.steering.close()
+            self._served.close()
 
     def _check_running(self) -> None:
         if (failure := self.failure) is not None:
@@ -182,22 +163,21 @@ class LocalService(Service):
         return requests.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
 
     def _task(self, route: Route, body: object, account: Account) -> Task[Json]:
-        model, options = self._model, self.options
+        named, options = self._served.named, self.options
         if route is Route.LOGLIKELIHOOD:
-            return LoglikelihoodTask(
-                model, self._parse(requests.LoglikelihoodRequest, body), account
-            )
+            scoring = self._parse(requests.LoglikelihoodRequest, body)
+            return LoglikelihoodTask(named(scoring.model), scoring, account)
         style: Style
         if route is Route.CHAT:
             body = with_spaced_parts(body) if options.score_completions else body
             chat = self._parse(requests.ChatRequest, body)
             chat.fall_back_on(options.chat_defaults)
-            style = ChatStyle(model, chat, account)
-        elif options.score_completions:
-            body = as_scoring(body)
-            style = ScoredStyle(model, self._parse(requests.CompletionRequest, body), account)
+            style = ChatStyle(named(chat.model), chat, account)
         else:
-            style = CompletionStyle(model, self._parse(requests.CompletionRequest, body), account)
+            body = as_scoring(body) if options.score_completions else body
+            completion = self._parse(requests.CompletionRequest, body)
+            kind = ScoredStyle if options.score_completions else CompletionStyle
+            style = kind(named(completion.model), completion, account)
         plan = style.plan
         if plan.request.seed is not None and plan.draws and isinstance(body, dict):
             self._repeats.note(body, plan.prompts)
@@ -205,7 +185,8 @@ class LocalService(Service):
 
     def _tokenize(self, body: object, account: Account) -> Json:
         request = self._parse(requests.TokenizeRequest, body)
-        text = self._model.render(request).text if request.prompt is None else request.prompt
+        model = self._served.named(request.model)
+        text = model.render(request).text if request.prompt is None else request.prompt
         limit = self.options.limits.max_entries
         if len(text) > limit:
             raise RequestError(
@@ -214,15 +195,12 @@ class LocalService(Service):
                 "prompt",
                 "too_many_entries",
             )
-        return self._model.tokenized(text, request.add_special_tokens, account)
+        return model.tokenized(text, request.add_special_tokens, account)
 
     def _detokenize(self, body: object, account: Account) -> Json:
-        tokens = self._parse(requests.DetokenizeRequest, body).tokens
+        request = self._parse(requests.DetokenizeRequest, body)
+        model, tokens = self._served.named(request.model), request.tokens
         EntryBudget(self.options.limits.max_entries).spend(len(tokens))
-        self._model.check_ids(tokens, "tokens")
+        model.check_ids(tokens, "tokens")
         account.take(_DECODING_BYTES * len(tokens))
-        return {"prompt": self._model.tokenizer.decode(tokens)}
-
-
-def _digest(*facts: object) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+        return {"prompt": model.tokenizer.decode(tokens)}

@@ -13,7 +13,7 @@ from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import Limits
 from logitd._protocol.parts import Message
-from logitd._protocol.requests import Conversation, Prefixed
+from logitd._protocol.requests import Conversation, Prefixed, Request
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Document, Json
@@ -38,6 +38,11 @@ _LISTED_ID_BYTES = 64
 class Model:
     name: str
     fingerprint: str
+    identity: str
+    adapter: int
+    """Its number in the backend, or 0 for none."""
+    adapter_names: Sequence[str]
+    """All those that are served beside the base."""
     vocab_size: int
     max_context: int
     limits: Limits
@@ -45,21 +50,36 @@ class Model:
     template: ChatTemplate
     content_filter: ContentFilter | None
     steering: Steering
+    twin: "Model | None"
+    """An earlier model with the same tokenizer, whose tables this one shares."""
     chance: random.Random = field(default_factory=random.Random)
     """For ids and fresh seeds. Asking the system each time would give up the GIL."""
 
     @cached_property
     def names(self) -> list[str]:
         """How each id is shown in logprobs."""
-        return token_names(self.tokenizer, self.vocab_size)
+        return self.twin.names if self.twin else token_names(self.tokenizer, self.vocab_size)
 
     @cached_property
     def spellings(self) -> list[bytes]:
         """What each id adds to generated text."""
+        if self.twin:
+            return self.twin.spellings
         spellings = self.tokenizer.token_bytes + [b""] * (self.vocab_size - self.tokenizer.size)
         for token in self.tokenizer.eos_ids:
             spellings[token] = b""
         return spellings
+
+    def warnings_for(self, request: Request) -> Warnings:
+        """A reply's first warnings. Among adapters, a name that none has may be a slip."""
+        warnings = Warnings()
+        if self.adapter_names and request.model and request.model != self.name:
+            warnings.add(
+                "unknown_model",
+                f"No adapter is named {shown(request.model)}, so the base, {self.name}, answered. "
+                f"The adapters are: {', '.join(self.adapter_names)}.",
+            )
+        return warnings
 
     def prompt_ids(
         self, prompt: TextOrIds, request: Prefixed, param: str, warnings: Warnings

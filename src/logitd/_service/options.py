@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from logitd._protocol.errors import LoadError
 from logitd._protocol.limits import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -13,7 +14,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @dataclass(frozen=True, kw_only=True)
 class Options:
     model: str = DEFAULT_MODEL
-    """A hub id, a folder, a GGUF file or the URL of another server."""
+    """A hub id, a folder, a GGUF file, a LoRA adapter or the URL of another server."""
+    adapter: Mapping[str, str | Path] | None = None
+    """LoRA adapters to serve beside the model, by name. Each is a hub id or a folder."""
     tokenizer: str | Path | None = None
     """A hub id or a folder, in place of the model's own."""
     revision: str | None = None
@@ -40,3 +43,8 @@ class Options:
     """Values for the fields that a chat body leaves out."""
     score_completions: bool = False
     """Score every completions body, and join text parts, as Apple's server does."""
+
+    def refuse_adapters(self, command: str, flags: str = "--model") -> None:
+        """For a command that makes no request which could name one."""
+        if self.adapter:
+            raise LoadError(f"{command} has no use for --adapter. Give the adapter as {flags}.")

@@ -47,7 +47,7 @@ class Plan:
     ) -> None:
         self.model = model
         self.request = request
-        self.warnings = Warnings()
+        self.warnings = model.warnings_for(request)
         self.alternatives = request.alternatives
         self.echo = isinstance(request, CompletionRequest) and request.echo
         is_chat = isinstance(request, ChatRequest)

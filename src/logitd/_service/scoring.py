@@ -17,7 +17,6 @@ from logitd._protocol.errors import RequestError
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.requests import LoglikelihoodRequest
 from logitd._protocol.validation import shown
-from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json, Passage
 from logitd._service.candidates import Candidate, Candidates
 from logitd._service.model import Model
@@ -38,6 +37,7 @@ class PassageTask(Task[list[Scores]]):
                 raise model.too_long(f"A passage has {len(tokens)} tokens", "prompt")
             if len(tokens):
                 model.check_ids([int(tokens.min()), int(tokens.max())], "prompt")
+        self.model = model
         self._passages = passages
         self._k = min(k, model.vocab_size)
         self._readout = readout
@@ -59,9 +59,9 @@ class PassageTask(Task[list[Scores]]):
 
 class LoglikelihoodTask(Task[Json]):
     def __init__(self, model: Model, request: LoglikelihoodRequest, account: Account) -> None:
-        self._model = model
+        self.model = model
         self._request = request
-        self._warnings = Warnings()
+        self._warnings = model.warnings_for(request)
         self._ending = self._end_of_turn() if request.add_eos else None
         texts = [request.prompt or "", *(request.continuations or ())]
         texts.append("".join(message.content or "" for message in request.messages or ()))
@@ -70,7 +70,7 @@ class LoglikelihoodTask(Task[Json]):
 
     def _gathered(self, account: Account) -> list[Candidate]:
         request = self._request
-        source = Candidates(self._model, request, self._warnings)
+        source = Candidates(self.model, request, self._warnings)
         if request.continuations is None:
             candidates = source.assistant_turns(request.messages or [])
         else:
@@ -88,15 +88,15 @@ class LoglikelihoodTask(Task[Json]):
         return gathered if request.continuations else gathered[::-1]
 
     def _end_of_turn(self) -> Ids:
-        ends = self._model.tokenizer.eos_ids
+        ends = self.model.tokenizer.eos_ids
         if not ends:
             raise RequestError("This model has no end-of-sequence token to score.", "add_eos")
-        end = self._model.template.end_of_turn if self._request.messages else ends[0]
+        end = self.model.template.end_of_turn if self._request.messages else ends[0]
         return np.array([end], np.int32)
 
     def _check_size(self, continuations: list[TextOrIds]) -> None:
         """Refuses what is plainly too much, before any of it is tokenised."""
-        model = self._model
+        model = self.model
         model.check_prompt_count(len(continuations), "continuations")
         model.refuse_huge(continuations, "continuations")
         if self._request.messages:  # A template may trim a text, and drop its reasoning.
@@ -107,7 +107,7 @@ class LoglikelihoodTask(Task[Json]):
         self._check_entries(model.fewest_tokens(continuations, model.limits.max_entries))
 
     def _check_entries(self, entries: int) -> None:
-        if entries > (limit := self._model.limits.max_entries):
+        if entries > (limit := self.model.limits.max_entries):
             raise RequestError(
                 f"There are at least {entries:,} tokens to score, and the limit is {limit:,} "
                 "(--max-entries). Send them in several requests.",
@@ -123,13 +123,13 @@ class LoglikelihoodTask(Task[Json]):
             raise RequestError(
                 f"`{param}` has a text with no tokens to score: {shown(text)}.", param
             )
-        if len(context) + len(tokens) > self._model.max_context + 1:
-            raise self._model.too_long(
+        if len(context) + len(tokens) > self.model.max_context + 1:
+            raise self.model.too_long(
                 f"It has {len(context)} tokens and a continuation has {len(tokens)}, "
                 f"which makes {len(context) + len(tokens)}",
                 param,
             )
-        return candidate._replace(tokens=self._model.embeddable(tokens, param))
+        return candidate._replace(tokens=self.model.embeddable(tokens, param))
 
     def jobs(self, emit: Emit) -> Iterator[Job]:
         candidates = self._candidates
@@ -142,7 +142,7 @@ class LoglikelihoodTask(Task[Json]):
             yield ScoreJob(path, len(context), 1, partial(emit, number))
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
-        scores, names = _scores_by_number(events), self._model.names
+        scores, names = _scores_by_number(events), self.model.names
         choices: list[Json] = []
         for number, candidate in enumerate(self._candidates):
             tokens, logprobs = candidate.tokens.tolist(), finite(scores[number].logprobs)
@@ -159,8 +159,8 @@ class LoglikelihoodTask(Task[Json]):
         for choice, share in zip(choices, _shares([c["logprob"] for c in choices]), strict=True):
             choice["probability"] = share
         length = sum(len(each.context) + len(each.tokens) for each in self._candidates)
-        reply = envelope(self._model, "ll", "loglikelihood") | self._warnings.field()
-        reply |= self._model.prefix_field([self._context_given()], self._request)
+        reply = envelope(self.model, "ll", "loglikelihood") | self._warnings.field()
+        reply |= self.model.prefix_field([self._context_given()], self._request)
         return reply | {"choices": choices, "usage": usage(length, 0, reused)}
 
     def _context_given(self) -> Sized:

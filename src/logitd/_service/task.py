@@ -26,6 +26,7 @@ _IMPOSSIBLE = -9999.0  # As in the OpenAI API.
 class Task(ABC, Generic[Result]):
     """`jobs` is read on the engine's thread. The rest runs on the thread of whoever reads."""
 
+    model: Model
     streamed = False
     first_token: float | None = None
     """When the first token was drawn, on the `time.perf_counter` clock."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
@@ -172,19 +172,16 @@ class _Template:
 
 
 class ChatTemplate:
-    """A model's templates. Their text is the same as transformers renders."""
+    """A model's templates. Their text is the same as transformers renders.
+
+    A model without one loads too, and refuses only when asked to render.
+    """
 
     def __init__(self, sources: Mapping[str, str], tokenizer: Tokenizer) -> None:
         self.sources = sources
         self._tokenizer = tokenizer
         self._templates = {name: _Template(text, tokenizer) for name, text in sources.items()}
         self.digest = xxhash.xxh3_128_hexdigest(json.dumps(sorted(sources.items())).encode())
-
-    @classmethod
-    def load(cls, tokenizer: Tokenizer, fallback: Mapping[str, str] | None = None) -> Self:
-        """A model without a template loads too, and refuses only when asked to render."""
-        own = tokenizer.folder and read_sources(tokenizer.folder)
-        return cls(own or fallback or {}, tokenizer)
 
     @cached_property
     def end_of_turn(self) -> int | None:

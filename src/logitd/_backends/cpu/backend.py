@@ -12,6 +12,7 @@ from logitd._backends import machine
 from logitd._backends.base import Head, Segment, Summary
 from logitd._backends.cpu.families import describe
 from logitd._backends.cpu.graph import GraphBuilder
+from logitd._backends.cpu.lora import Lora
 from logitd._backends.cpu.source import ModelSource
 from logitd._backends.cpu.weights import Weights
 from logitd._protocol.errors import LoadError
@@ -39,12 +40,14 @@ class CpuBackend:
     # Raise this with any change that moves a bit of any result; the pinned hash will tell.
     numerics = "cpu-1"
 
-    def __init__(self, source: ModelSource, threads: int | None = None) -> None:
+    def __init__(
+        self, source: ModelSource, threads: int | None = None, loras: Sequence[Lora] = ()
+    ) -> None:
         threads = threads or machine.usable_cores()
         name, decoder = source.config.model, describe(source.config)
         try:
             instruction_set = _native.instruction_set()
-            graph = GraphBuilder(Weights(source, decoder.transposed))
+            graph = GraphBuilder(Weights(source, decoder.transposed), loras)
             self._pool = _pool(threads)
             self._network = _native.Network(decoder.build(graph), self._pool)
         except MemoryError as error:

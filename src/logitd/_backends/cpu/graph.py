@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from logitd import _native
+from logitd._backends.cpu.lora import Lora
 from logitd._backends.cpu.rope import Rope
 from logitd._backends.cpu.weights import Linear, Weights, fuse
 from logitd._native import View
@@ -15,8 +16,9 @@ def split(view: View, *widths: int) -> list[View]:
 
 
 class GraphBuilder:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, loras: Sequence[Lora]) -> None:
         self.weights = weights
+        self._loras = loras
         self.active_weights = 0
         """Those that each token is multiplied by."""
         self.idle_weights = 0
@@ -69,6 +71,8 @@ class GraphBuilder:
         projection = fuse(layers)
         out = out or self.buffer(projection.outputs)
         self.add(_native.Linear(projection, x, out, accumulate))
+        if any(updates := [lora.updates(layers) for lora in self._loras]):
+            self.add(_native.LowRank(updates, x, out))
         self.active_weights += projection.outputs * projection.depth
         return out
 
@@ -84,6 +88,8 @@ class GraphBuilder:
 
     def finish(self, hidden: View, head: _native.Matrix, logit_cap: float) -> _native.Graph:
         self.weights.check_all_taken()
+        for lora in self._loras:
+            lora.check_all_taken()
         return _native.Graph(
             buffers=self._widths,
             kv_layers=self._kv_layers,

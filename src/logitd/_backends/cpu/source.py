@@ -11,7 +11,7 @@ from logitd._backends.cpu.mxfp4 import join_mxfp4
 from logitd._backends.cpu.tensors import Tensor, read_safetensors
 
 # Wrappers that a checkpoint may or may not have been saved inside.
-_PREFIX = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
+WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
 # Buffers that old checkpoints stored, and the parts of a model that text never reaches.
 _UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|inv_freq$"
@@ -53,5 +53,5 @@ class SafetensorsSource:
 
 
 def language_tensors(files: list[Path]) -> dict[str, Tensor]:
-    named = ((_PREFIX.sub("", t.name), t) for path in files for t in read_safetensors(path))
+    named = ((WRAPPERS.sub("", t.name), t) for path in files for t in read_safetensors(path))
     return {name: tensor for name, tensor in named if not _UNUSED.search(name)}

@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitd import _native
 from logitd._arrays import Floats
@@ -14,19 +16,38 @@ from logitd._backends.cpu.tensors import Tensor, can_widen
 from logitd._protocol.errors import LoadError
 
 
+class Module(NamedTuple):
+    """Where a linear layer's weights lie in transformers' model, for an adapter to follow."""
+
+    name: str = ""
+    shape: tuple[int, int] = (0, 0)
+    rows: NDArray[np.intp] = np.arange(0)
+    columns: NDArray[np.intp] | slice = slice(None)
+
+
+_NO_MODULE = Module()
+
+
 @dataclass(frozen=True)
 class Linear:
     """A linear layer, or with a slice, some of its outputs."""
 
     weight: Tensor
     bias: Floats | None = None
+    module: Module = _NO_MODULE
 
     @property
     def outputs(self) -> int:
         return self.weight.shape[0]
 
     def __getitem__(self, outputs: slice) -> "Linear":
-        return Linear(self.weight[outputs], None if self.bias is None else self.bias[outputs])
+        bias = None if self.bias is None else self.bias[outputs]
+        module = self.module._replace(rows=self.module.rows[outputs])
+        return Linear(self.weight[outputs], bias, module)
+
+    def stored_with(self, **order: Any) -> "Linear":
+        """Says which of the module's `rows` or `columns` each stored one is."""
+        return replace(self, module=self.module._replace(**order))
 
     def split(self, size: int) -> list["Linear"]:
         return [self[start : start + size] for start in range(0, self.outputs, size)]
@@ -69,8 +90,11 @@ class Weights:
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
         bias = self.floats(f"{name}.bias", outputs) if f"{name}.bias" in self else None
         if self._transposed:
-            return Linear(self.take(f"{name}.weight", inputs, outputs).transpose(), bias)
-        return Linear(self.take(f"{name}.weight", outputs, inputs), bias)
+            weight = self.take(f"{name}.weight", inputs, outputs).transpose()
+        else:
+            weight = self.take(f"{name}.weight", outputs, inputs)
+        module = Module(self.prefix + name, (outputs, inputs), np.arange(outputs))
+        return Linear(weight, bias, module)
 
     def ignore(self, *names: str) -> None:
         self._untaken -= {self.prefix + name for name in names}

@@ -31,6 +31,15 @@ from logitd._service.remote.engine import RemoteEngine
 
 logger = logging.getLogger("logitd")
 
+_LOCAL_ONLY = (
+    "adapter",
+    "tokenizer",
+    "revision",
+    "device",
+    "dtype",
+    "max_context",
+    "content_filter",
+)
 _REQUESTS: dict[Route, type[requests.Request]] = {
     Route.COMPLETIONS: CompletionRequest,
     Route.CHAT: ChatRequest,
@@ -44,7 +53,7 @@ class RemoteService(Service):
     """Its name, fingerprint and identity follow a server that comes back with another model."""
 
     def __init__(self, options: Options) -> None:
-        for name in ("tokenizer", "revision", "device", "dtype", "max_context", "content_filter"):
+        for name in _LOCAL_ONLY:
             if getattr(options, name) is not None:
                 flag = name.replace("_", "-")
                 raise LoadError(f"--{flag} cannot be applied to a remote engine. Set it there.")

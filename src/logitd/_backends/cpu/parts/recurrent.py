@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from logitd import _native
 from logitd._backends.cpu.graph import GraphBuilder, split
 from logitd._backends.cpu.parts.norms import RmsNorm
@@ -56,11 +59,16 @@ class GatedDeltaNet:
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
         weights, heads = graph.weights, self.value_heads
         key_width, value_width = self.key_heads * self.key_size, heads * self.value_size
-        widths = {"qkv": 2 * key_width + value_width, "z": value_width, "a": heads, "b": heads}
+        by_head, by_value = self._order(1), self._order(self.value_size)
+        qkv_order = np.concatenate([np.arange(2 * key_width), 2 * key_width + by_value])
+        orders = {"qkv": qkv_order, "z": by_value, "a": by_head, "b": by_head}
         with graph.scope("linear_attn"):
             weights.expect_layout("in_proj_qkv.weight")
-            layers = [weights.linear(f"in_proj_{name}", n, x.width) for name, n in widths.items()]
-            qkv, gate, steps, betas = split(graph.linear(layers, x), *widths.values())
+            layers = [
+                weights.linear(f"in_proj_{name}", len(rows), x.width).stored_with(rows=rows)
+                for name, rows in orders.items()
+            ]
+            qkv, gate, steps, betas = split(graph.linear(layers, x), *map(len, orders.values()))
             qkv = _convolve(graph, "conv1d", self.taps, qkv, by_token=False)
             graph.add(_native.Activate(self.activation, qkv, None, qkv))
             queries, keys, values = split(qkv, key_width, key_width, value_width)
@@ -86,7 +94,15 @@ class GatedDeltaNet:
                 graph.recurrent_floats += operation.state_floats
             RmsNorm("norm", self.epsilon, self.value_size).build(graph, mixed, mixed, False)
             graph.add(_native.Activate(Activation.SILU, gate, mixed, mixed))
-            graph.project("out_proj", mixed, out, accumulate)
+            last = weights.linear("out_proj", out.width, value_width)
+            graph.linear([last.stored_with(columns=by_value)], mixed, out, accumulate)
+
+    def _order(self, size: int) -> NDArray[np.intp]:
+        """Where transformers has each of the value heads' numbers, if a head has `size` of them."""
+        order = np.arange(self.value_heads * size)
+        if not self.tiled:
+            return order
+        return order.reshape(self.key_heads, -1, size).swapaxes(0, 1).ravel()
 
     def _scale_to_length(self, graph: GraphBuilder, x: View, length: float) -> None:
         """An L2 norm of each head, written as an RMSNorm."""

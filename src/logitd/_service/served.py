@@ -1,0 +1,139 @@
+"""The models that one engine serves: the one that `--model` names, and the adapters beside it."""
+
+import json
+import logging
+from importlib.metadata import version
+from pathlib import PurePath
+from typing import NamedTuple
+
+import xxhash
+
+from logitd._backends.adapter import Adapter
+from logitd._backends.base import Backend
+from logitd._backends.locate import AdaptedCheckpoint, Located, load_text, locate
+from logitd._protocol.errors import LoadError
+from logitd._service.model import Model
+from logitd._service.options import Options
+from logitd._service.steering import Steering
+from logitd._text.chat import ChatTemplate
+from logitd._text.stops import ContentFilter
+from logitd._text.tokenizer import Tokenizer
+from logitd._version import __version__
+
+
+class _Found(NamedTuple):
+    name: str
+    checkpoint: Located
+    adapter: int
+    tokenizer: Tokenizer
+    template: ChatTemplate
+
+
+class Sources:
+    """All that is found, and can be refused, before any weights are read."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        phrases = options.content_filter
+        self._content_filter = None if phrases is None else ContentFilter.load(phrases)
+        main = locate(options.model, options.revision)
+        self.base = main.base if isinstance(main, AdaptedCheckpoint) else main
+        self.adapters: list[Adapter] = []
+        self._found: list[_Found] = []
+        self._add(options.served_name or main.name, main)
+        if options.adapter and self.adapters:
+            raise LoadError(
+                f"--adapter needs a base model, and {main.name} is itself an adapter. Give "
+                f"--model {self.base.name}, and each adapter as --adapter NAME=PATH."
+            )
+        for name, path in (options.adapter or {}).items():
+            if name in ("", self._found[0].name):
+                raise LoadError(f"The adapter {path} needs a name of its own, not {name!r}.")
+            adapter = Adapter.resolve(path)
+            self._warn_of_another_base(name, adapter)
+            self._add(name, AdaptedCheckpoint(self.base, adapter))
+
+    def _add(self, name: str, checkpoint: Located) -> None:
+        number = 0
+        if isinstance(checkpoint, AdaptedCheckpoint):
+            self.adapters.append(checkpoint.adapter)
+            number = len(self.adapters)
+        self._found.append(_Found(name, checkpoint, number, *self._text(checkpoint)))
+
+    def _text(self, checkpoint: Located) -> tuple[Tokenizer, ChatTemplate]:
+        """Most adapters bring no tokenizer, or copies of one, which is then kept once."""
+        if self._found and not self.adapters[-1].has_text:
+            return self._found[0].tokenizer, self._found[0].template
+        options = self._options
+        tokenizer, template = load_text(checkpoint, options.tokenizer, options.trust_remote_code)
+        for earlier in self._found:
+            if earlier.tokenizer.digest == tokenizer.digest:
+                return earlier.tokenizer, ChatTemplate(template.sources, earlier.tokenizer)
+        return tokenizer, template
+
+    def _warn_of_another_base(self, name: str, adapter: Adapter) -> None:
+        """A model of the same shape would take it without an error. Copies keep only the name."""
+        if PurePath(adapter.base_name).name.lower() not in self.base.name.lower():
+            logging.getLogger("logitd").warning(
+                "The adapter %s says that its base is %r, and is served on %s.",
+                name,
+                adapter.base_name,
+                self.base.name,
+            )
+
+    def serve(self, backend: Backend, max_context: int) -> "Served":
+        options, content_filter = self._options, self._content_filter
+        versions = (__version__, version("llguidance"), backend.name, backend.numerics)
+        models: list[Model] = []
+        for name, checkpoint, adapter, tokenizer, template in self._found:
+            identity = _digest(
+                checkpoint.digest,
+                tokenizer.digest,
+                template.digest,
+                options.dtype,
+                content_filter and content_filter.digest,
+                dict(options.chat_defaults),
+                options.score_completions,
+            )
+            twin = next((model for model in models if model.tokenizer is tokenizer), None)
+            size, limits = backend.vocab_size, options.limits
+            model = Model(
+                name=name,
+                fingerprint="fp_" + _digest(identity, *versions),
+                identity=identity,
+                adapter=adapter,
+                adapter_names=tuple(options.adapter or ()),
+                vocab_size=size,
+                max_context=max_context,
+                limits=limits,
+                tokenizer=tokenizer,
+                template=template,
+                content_filter=content_filter,
+                steering=twin.steering if twin else Steering(tokenizer, size, limits),
+                twin=twin,
+            )
+            models.append(model)
+        return Served(models[0], {model.name: model for model in models[1:]})
+
+
+class Served(NamedTuple):
+    main: Model
+    adapters: dict[str, Model]
+
+    def named(self, name: str | None) -> Model:
+        return self.adapters.get(name or "", self.main)
+
+    @property
+    def identity(self) -> str:
+        """Of all that a request may get."""
+        adapters = {name: model.identity for name, model in self.adapters.items()}
+        return _digest(self.main.identity, adapters) if adapters else self.main.identity
+
+    def close(self) -> None:
+        for model in (self.main, *self.adapters.values()):
+            if not model.twin:
+                model.steering.close()
+
+
+def _digest(*facts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
