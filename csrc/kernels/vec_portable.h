@@ -4,9 +4,9 @@ struct Vec {
   float lane[kLanes];
 };
 
-template <class Lane>
-LOGITD_INLINE Vec each_lane(Lane lane) {
-  Vec v;
+template <class Lanes = Vec, class Lane>
+LOGITD_INLINE Lanes each_lane(Lane lane) {
+  Lanes v;
   for (int i = 0; i < kLanes; ++i) v.lane[i] = lane(i);
   return v;
 }
@@ -87,22 +87,17 @@ struct Words {
   uint32_t lane[kLanes];
 };
 
-template <class Lane>
-LOGITD_INLINE Words each_word(Lane lane) {
-  Words words;
-  for (int i = 0; i < kLanes; ++i) words.lane[i] = lane(i);
-  return words;
-}
-
 inline Words operator&(Words a, Words b) {
-  return each_word([&](int i) { return a.lane[i] & b.lane[i]; });
+  return each_lane<Words>([&](int i) { return a.lane[i] & b.lane[i]; });
 }
 
 inline Words operator|(Words a, Words b) {
-  return each_word([&](int i) { return a.lane[i] | b.lane[i]; });
+  return each_lane<Words>([&](int i) { return a.lane[i] | b.lane[i]; });
 }
 
-inline Words each_byte(int byte) { return each_word([&](int) { return byte * 0x01010101u; }); }
+inline Words each_byte(int byte) {
+  return each_lane<Words>([&](int) { return byte * 0x01010101u; });
+}
 
 inline Words load_words(const std::byte* from) {
   Words words;
@@ -112,7 +107,9 @@ inline Words load_words(const std::byte* from) {
 
 // To the right if `bits` is negative. Bits that leave their byte may be kept or lost.
 inline Words shift_left(Words words, int bits) {
-  return each_word([&](int i) { return bits < 0 ? words.lane[i] >> -bits : words.lane[i] << bits; });
+  return each_lane<Words>([&](int i) {
+    return bits < 0 ? words.lane[i] >> -bits : words.lane[i] << bits;
+  });
 }
 
 // Sixteen bytes, for `look_up`.

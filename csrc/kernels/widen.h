@@ -76,9 +76,10 @@ class Groups {
   __attribute__((noinline)) const std::byte* read(const BlockLayout layout, const std::byte* header,
                                                   int depth) {
     const int count = layout.block / layout.group;
+    const size_t size = layout.header_bytes();
     const bool minimums = layout.has_minimums();
     auto* groups = groups_;
-    for (int k = 0; k < depth; k += layout.block, header += layout.header_bytes(), groups += count) {
+    for (int k = 0; k < depth; k += layout.block, header += size, groups += count) {
       LOGITD_UNROLL_VECTORS
       for (int v = 0; v < kPanelVectors; ++v) {
         const Vec factor = layout.factors == BlockLayout::PowerOfTwo
