@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import logitd
 from logitd import _native
+from logitd._backends.base import Segment
 from logitd._backends.cpu.tensors import Tensor, block_size
 from logitd._backends.cpu.weights import Linear, fuse, is_kept, pack
 from logitd._native import View
@@ -88,7 +89,7 @@ def run(table, shape, projection=None, threads=1, head=None):
     graph = _native.Graph(widths, [], 0, 0, operations, hidden, head, 0)
     network, ids = _native.Network(graph, _native.Pool(threads)), np.arange(rows, dtype=np.int32)
     network.allocate(rows, 0)
-    network.forward([(ids, ids, 0, 0, -1, [])])
+    network.forward([Segment(ids, ids, 0)])
     return network, ids
 
 
