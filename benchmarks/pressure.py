@@ -18,6 +18,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from benchmarks.hard_inputs import CASES, MB, QUICK, connect, post, words
+from benchmarks.harness import other_process
 from logitd._service.options import DEFAULT_MODEL
 from tests.support.server import server_process
 from tests.support.tiny import write_llama
@@ -86,10 +87,13 @@ def left_over(url):
 def serve_cases(model, name, cases, threads):
     rng = random.Random(0)
     env = {"LOGITD_THREADS": threads, "LOGITD_CACHE_MEMORY": CACHE, "LOGITD_CLIENT_TIMEOUT": "5"}
-    with server_process(model, "--no-access-log", env=env) as server:
+    # Short requests are timed in another process, where making the large ones cannot delay them.
+    with server_process(model, "--no-access-log", env=env) as server, other_process() as timer:
 
         def short():
-            return post(server.url, {"prompt": words(rng, 12), "max_tokens": 4})
+            return timer.submit(
+                post, server.url, {"prompt": words(rng, 12), "max_tokens": 4}
+            ).result()
 
         short()
         with (

@@ -70,8 +70,8 @@ def test_a_wait_for_memory_gives_up_its_turn(threads):
     assert 70 * MB <= budget.memory.used < 71 * MB
 
 
-@pytest.mark.parametrize(("lasts", "rested"), [(0.3, 0.3), (60, 1.0)])
-def test_after_a_long_step_short_requests_get_as_long_to_finish(monkeypatch, lasts, rested):
+@pytest.mark.parametrize(("lasts", "rested"), [(0.3, 0.3), (60, 2.0)])
+def test_after_a_long_step_short_requests_get_a_while_to_finish(monkeypatch, lasts, rested):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
 
     def sleep(seconds):

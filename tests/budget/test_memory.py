@@ -92,6 +92,21 @@ def test_a_part_waits_for_the_other_parts_of_its_request(budget):
     assert second.ask(40_000)
 
 
+def test_slow_steps_leave_room_for_a_quick_one(budget):
+    def step(slow):
+        part = Claimant(budget, Claimant(budget).lease.holder)
+        part.lease.slow = slow
+        return part, part.ask(20_000)
+
+    (first, _), _, (third, granted) = step(True), step(True), step(True)
+    assert (granted, budget.used) == (False, 40_000)
+    quick, granted = step(False)
+    assert granted
+    quick.leave()
+    first.leave()
+    assert third.ask(20_000)
+
+
 @settings(max_examples=300)
 @given(
     plans=st.lists(st.lists(st.integers(1, 75_000), min_size=1, max_size=4), max_size=8),

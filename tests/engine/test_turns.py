@@ -6,6 +6,8 @@ import pytest
 
 from logitd._engine import loop, scheduler
 from logitd._engine.job import Job, NextQuery
+from logitd._jobs.generation import Generation
+from logitd._jobs.sample import SampleJob
 from logitd._jobs.score import ScoreJob
 from tests.engine.test_loop import hold, record
 from tests.support.engine import (
@@ -18,6 +20,7 @@ from tests.support.engine import (
     sample,
     score,
     start_sampling,
+    tokenizer_of,
 )
 from tests.support.server import wait_for
 
@@ -122,3 +125,23 @@ def test_whole_rows_are_bounded_in_a_batch_and_leave_room_for_a_new_prompt(tiny_
         assert wait_for(lambda: batches)[0] <= 5
         assert all(future.cancel() for future in wide)
     assert 96 <= max(dense) <= 2 * 96
+
+
+def test_a_brief_job_is_not_held_up_by_a_crowd_that_comes_with_it(tiny_model, monkeypatch):
+    monkeypatch.setattr(scheduler, "_MOST_DENSE_BYTES", 0)
+    backend = cpu_backend(tiny_model)
+    batches = record(backend, "forward", len)
+    with running_engine(tiny_model, backend=backend, draft=False) as engine:
+        release = hold(engine)
+        settings = {"max_tokens": 400, "ignore_eos": True}
+        crowd = [start_sampling(engine, tiny_model, [5, s], **settings)[0] for s in range(400)]
+        job = SampleJob(
+            Generation(
+                prompt=ids([7, 8]), tokenizer=tokenizer_of(tiny_model), max_tokens=4, emit=id
+            )
+        )
+        job.brief, taken = True, []
+        engine.submit(job).add_done_callback(lambda _: taken.append(len(batches)))
+        release()
+        assert wait_for(lambda: taken)[0] <= 6
+        assert all(future.cancel() for future in crowd)

@@ -4,13 +4,18 @@ import gc
 import json
 import tracemalloc
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import pytest
 
+from logitd import RequestError
+from logitd._api import make_options
 from logitd._protocol.streams import fold
 from logitd._service.base import Route
-from tests.service.helpers import HELLO, SCORE, ask, read_stream, refusal, serve
+from logitd._service.opening import open_service
+from tests.service.helpers import HELLO, SCORE, SMALL, ask, read_stream, refusal, serve
+from tests.steering.programs.support import spin
 from tests.support.samplers import sampler
 from tests.support.server import wait_for
 
@@ -160,3 +165,27 @@ def test_a_request_is_freed_without_the_garbage_collector(service, fields, cance
         wait_for(lambda: request() is None, timeout=10)
     finally:
         gc.enable()
+
+
+def test_a_stream_that_is_not_read_gives_up_its_place(tiny_model):
+    body = {"prompt": "The sea", "n": 20_000, "max_tokens": 400, "temperature": 0}
+    with open_service(replace(make_options(tiny_model, **SMALL), max_active=1)) as strict:
+        call = strict.submit(Route.COMPLETIONS, body | {"stream": True, "ignore_eos": True})
+        call.chunks()
+        assert ask(strict, Route.COMPLETIONS, prompt="a")["choices"]
+        assert not call.finished
+
+
+def test_slow_samplers_that_crowd_out_another_request_end_or_let_it_end(tiny_model):
+    """Each instance but the running one waits, so all that they hold counts as stuck."""
+    slow = sampler(GROWS + spin(3_000_000))
+    body = {"prompt": list("abcdef"), "sampler_wasm": slow, "max_tokens": 6, "ignore_eos": True}
+    with serve(tiny_model, request_memory="80MB", max_sampler_memory="24MB") as small:
+        call, other = small.submit(Route.COMPLETIONS, body), small.budget.open()
+        wait_for(lambda: small.budget.memory.used > 40 * MB)
+        with suppress(RequestError):
+            for _ in range(60):
+                other.take(MB)
+        other.close()
+        wait_for(lambda: call.finished)
+        wait_for(lambda: small.budget.memory.used == 0)

@@ -15,7 +15,7 @@ _GRAIN = 16 << 10
 # Work on this many bytes cannot be short, so it waits for a turn from its start.
 _LONG_WORK_BYTES = 4 << 20
 # One call into C can hold the GIL for a second. After one, the short requests that it held up
-# get as long again to finish.
+# get a while to finish.
 _LONG_STEP_SECONDS = 0.2
 _SHORT_REQUEST_SECONDS = 2
 _CANCELLED = cancelled()
@@ -56,6 +56,11 @@ class Account:
         self._holder = self._lease.holder
         self._called: threading.Event | None = None
         self._slice_began: float | None = None
+
+    @property
+    def size(self) -> int:
+        """What it has of the budget."""
+        return self._holder.size
 
     def cover(self, extra: int, wake: Callable[[], None]) -> bool:
         """Whether `held` and `extra` fit in the budget. If not, `wake` says when to ask again."""
@@ -170,7 +175,7 @@ class Account:
         time.sleep(2 * SLICE_SECONDS)
         since, until = (
             began - _SHORT_REQUEST_SECONDS,
-            now + min(now - began, _SHORT_REQUEST_SECONDS),
+            now + _SHORT_REQUEST_SECONDS,
         )
         held_up = [other for other, came in self._short.copy().items() if came > since]
         while time.monotonic() < until and any(other in self._short for other in held_up):
@@ -190,8 +195,9 @@ class Part:
         """What it could have with the budget to itself, less some room for the reply to grow."""
         return self._memory.most_for_one * 3 // 4
 
-    def resize(self, size: int) -> None:
-        """Waits for room."""
+    def resize(self, size: int, *, slow: bool = False) -> None:
+        """Waits for room. A `slow` step keeps the size for long, and so leaves more to others."""
+        self._lease.slow = slow
         while not self._memory.resize(self._lease, size, self._granted.set):
             self._granted.wait()
             self._granted.clear()

@@ -41,7 +41,7 @@ class Holder:
 class Lease:
     """Some of a holder's memory, with at most one claim for more."""
 
-    __slots__ = ("claim", "holder", "size", "wake")
+    __slots__ = ("claim", "holder", "size", "slow", "wake")
 
     def __init__(self, holder: Holder) -> None:
         self.holder = holder
@@ -49,6 +49,8 @@ class Lease:
         self.claim = 0
         """The size that it waits to have, if it waits."""
         self.wake: Callable[[], None] = _nobody
+        self.slow = False
+        """What it claims next is for a step that is expected to take long."""
 
 
 def _nobody() -> None:
@@ -64,6 +66,7 @@ class MemoryBudget:
         self.used = 0
         self._opened = 0
         self._waiting: list[Lease] = []
+        self._in_slow_steps: set[Lease] = set()
         self._lock = threading.Lock()
 
     @property
@@ -85,7 +88,7 @@ class MemoryBudget:
         holder = lease.holder
         with self._lock:
             if holder.error is None:
-                if size <= lease.size or (not self._waiting and self._fits(lease, size, self.used)):
+                if size <= lease.size or (not self._waiting and self._fits_now(lease, size)):
                     self._grant(lease, size)
                 else:
                     if not lease.claim:
@@ -125,10 +128,18 @@ class MemoryBudget:
         kept_free = _KEPT_FREE_TIMES * (lease.holder.size + need)
         return used + need + min(kept_free, self.limit - self.most_for_one) <= self.limit
 
+    def _fits_now(self, lease: Lease, size: int) -> bool:
+        """A second slow step leaves room for a quick one of its size."""
+        return self._fits(lease, size, self.used + size * self._defers(lease))
+
+    def _defers(self, lease: Lease) -> bool:
+        return lease.slow and bool(self._in_slow_steps)
+
     def _grant(self, lease: Lease, size: int) -> None:
         self.used += size - lease.size
         lease.holder.size += size - lease.size
         lease.size = size
+        (self._in_slow_steps.add if lease.slow and size else self._in_slow_steps.discard)(lease)
         self._end_claim(lease)
 
     def _end_claim(self, lease: Lease) -> None:
@@ -154,11 +165,11 @@ class MemoryBudget:
             # A stream of newcomers must not keep a large claim waiting for ever.
             if blocked and holder.size <= small < holder.size + lease.claim - lease.size:
                 continue
-            if self._fits(lease, lease.claim, self.used):
+            if self._fits_now(lease, lease.claim):
                 self._grant(lease, lease.claim)
             else:
                 unmet.append(lease)
-                blocked |= holder.stuck
+                blocked |= holder.stuck and not self._defers(lease)
         self._break_deadlock([lease for lease in unmet if lease.holder.stuck])
 
     def _break_deadlock(self, claims: list[Lease]) -> None:

@@ -146,6 +146,10 @@ class Job(ABC):
 
     wake: Callable[[], None] = staticmethod(_do_nothing)
     """Set by the engine. A job that had no queries calls it, from any thread, when it is ready."""
+    brief: bool = False
+    """It is sure to end within a few batches, so it goes first and is never overtaken."""
+    paused: bool = False
+    """It waits for memory or for its reader, and meanwhile does not count as active."""
     reused: int = 0
     """Prompt tokens that the cache supplied."""
 

@@ -10,6 +10,9 @@ _CREDIT_PER_OVERTAKING_TOKEN = 4
 # Jobs whose tokens stay cached still change places no oftener than this.
 _CREDIT_PER_TURN = 64
 _MOST_NEWCOMERS = 32
+# A job with few answers so far is served this many batches sooner, and a brief one twice that.
+_HEAD_START = 4
+_FEW_ANSWERS = 16
 
 
 @dataclass(eq=False, slots=True)
@@ -19,20 +22,26 @@ class Ticket:
     job: Job
     future: Future[None]
     turn: float = 0
-    """Jobs are served in order of this when a batch cannot hold a share for each."""
+    """The last batch that it was in."""
     served: bool = False
+    answers: int = 0
     answered: bool = False
     """Since it took its place in the line. Until then, nothing overtakes it at the front."""
     overtook: bool = False
     """It has moved up, and is yet to pay for the tokens that this may evict."""
     thinking: float = 0.0
-    """Seconds that its last answers took."""
+    """Seconds that its answers took, halved with each batch."""
     error: BaseException | None = None
 
     # For the next batch only.
     queries: list[Query] = field(default_factory=list)
     tokens: int = 0
     decoding: bool = False
+
+    @property
+    def place(self) -> float:
+        """Jobs are served in order of this when a batch cannot hold a share for each."""
+        return self.turn - _HEAD_START * ((self.answers < _FEW_ANSWERS) + self.job.brief)
 
 
 class Line:
@@ -60,9 +69,10 @@ class Line:
             return
         ahead = set(tickets[:front])
         behind = [ticket for ticket in left_out if ticket not in ahead]
-        moving = [ticket for ticket in behind if not ticket.served][:_MOST_NEWCOMERS]
+        newcomers = [ticket for ticket in behind if not ticket.served]
+        moving = sorted(newcomers, key=lambda ticket: not ticket.job.brief)[:_MOST_NEWCOMERS]
         if self._credit > 0 and (served := [t for t in behind if t.served]):
-            moving.append(min(served, key=lambda ticket: ticket.turn))
+            moving.append(min(served, key=lambda ticket: ticket.place))
             self._credit -= _CREDIT_PER_TURN
         for ticket in moving:
             tickets.remove(ticket)

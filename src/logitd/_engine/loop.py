@@ -17,7 +17,9 @@ from logitd._engine.scheduler import MOST_RUNNING, Scheduler
 from logitd._protocol.errors import RequestError
 
 # The jobs' own work on a batch's answers may take this long, or as long as the model took.
-_THINKING_SECONDS = 0.1
+_THINKING_SECONDS = 0.05
+# A job that takes no longer is always answered, as asking again would cost more.
+_QUICK_SECONDS = 0.01
 
 _log = logging.getLogger("logitd")
 
@@ -125,8 +127,11 @@ class Engine:
 
     def _take_in(self) -> None:
         tickets = self._line.tickets
+        places = self._max_active
+        if self._waiting and not self._takes_all:
+            places += sum(ticket.job.paused for ticket in tickets)
         with self._lock:
-            while self._waiting and (self._takes_all or len(tickets) < self._max_active):
+            while self._waiting and (self._takes_all or len(tickets) < places):
                 tickets.append(self._waiting.popleft())
                 # Behind those who have waited, and ahead of those who were just served.
                 tickets[-1].turn = self._scheduler.turn - 0.5
@@ -155,19 +160,18 @@ class Engine:
     def _answer(self, batch: Batch, readings: list[tuple[Ticket, Reading]], seconds: float) -> None:
         """Quick jobs first. What time leaves unanswered is asked again, and is cached by then."""
         readings.sort(key=lambda item: item[0].thinking)
-        for ticket, _ in readings:
-            ticket.thinking = 0.0
+        for ticket in {ticket for ticket, _ in readings}:
+            ticket.thinking /= 2
         now = time.perf_counter()
         deadline = now + seconds
         for ticket, reading in readings:
-            if now > deadline and self._jobs > 1:
-                # It goes after the quick ones next time, and before those that ran over.
-                ticket.thinking = ticket.thinking or seconds / len(readings)
+            if now > deadline and ticket.thinking > _QUICK_SECONDS and self._jobs > 1:
                 continue
             query = reading.query
             try:
                 if ticket.error is None and batch.answer(reading):
-                    ticket.answered = True
+                    ticket.answered = not ticket.job.brief
+                    ticket.answers += 1
                     self._counts["tokens_reused"] += query.progress.reused
                     if isinstance(query, NextQuery):
                         self._counts["tokens_drafted"] += query.guesses

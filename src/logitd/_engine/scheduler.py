@@ -15,7 +15,7 @@ MOST_RUNNING = 256
 _SMALLEST_PREFILL = 32
 _SMALLEST_DECODE = 8
 # Whole rows of logprobs for prefill, and as many for decoding. The head takes 96 at a time.
-_MOST_DENSE_BYTES = 32 << 20
+_MOST_DENSE_BYTES = 16 << 20
 _FEWEST_DENSE_ROWS = 96
 # A hybrid reads this far ahead in a job's queries, to keep states where they will fork.
 _FORESEEN_QUERIES = 32
@@ -115,7 +115,8 @@ class Scheduler:
 
     def _batch_tokens(self, ready: list[Ticket]) -> int:
         """Those who wait for a first answer or a next token get half of the batch."""
-        urgent = sum(ticket.tokens for ticket in ready if ticket.decoding or not ticket.served)
+        urgent = min(sum(ticket.tokens for ticket in ready if ticket.decoding), self._dense_rows)
+        urgent += sum(ticket.tokens for ticket in ready if not (ticket.decoding or ticket.served))
         if not urgent:
             return self._backend.batch_tokens
         return min(max(2 * urgent, self._backend.decode_tokens), self._backend.batch_tokens)
@@ -133,7 +134,7 @@ class Scheduler:
             # All get a turn, and what the modest leave goes to the rest.
             tickets.sort(key=lambda ticket: ticket.tokens)
         else:
-            tickets.sort(key=lambda ticket: ticket.turn)
+            tickets.sort(key=lambda ticket: ticket.place)
         left, dense_left = tokens, self._dense_rows
         for index, ticket in enumerate(tickets):
             if left <= 0 or dense_left <= 0:

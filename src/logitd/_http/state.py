@@ -1,6 +1,7 @@
 """What the requests of one server share."""
 
 import asyncio
+import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,10 @@ from logitd._service.base import Json, Service
 
 T = TypeVar("T")
 
+# glibc keeps what each thread frees for that thread's later use, which no budget counts.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_TRIM_BYTES = 64 << 20
+
 
 class ServerState:
     """Its methods are for the event loop."""
@@ -27,6 +32,7 @@ class ServerState:
         self.metrics = Metrics(service, self.stats)
         self._followers: set[Follower] = set()
         self._preparing = 0
+        self._untrimmed = 0
         # A thread is made only when none is idle. Those at long work mostly wait for their turn,
         # and a fixed number of them would leave short requests waiting too.
         self._threads = ThreadPoolExecutor(sys.maxsize, "logitd-http")
@@ -48,6 +54,14 @@ class ServerState:
                 yield follower
             finally:
                 self._followers.remove(follower)
+                self._note_freed(follower.account.size)
+
+    def _note_freed(self, size: int) -> None:
+        self._untrimmed += size
+        if _trim and self._untrimmed > _TRIM_BYTES:
+            self._untrimmed = 0
+            # Once the engine has let go of the request too.
+            asyncio.get_running_loop().call_later(0.1, self._threads.submit, _trim, 0)
 
     @contextmanager
     def preparing(self) -> Iterator[None]:

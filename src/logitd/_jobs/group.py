@@ -55,7 +55,7 @@ class Group(Job):
 
     def queries(self, spare_tokens: int) -> Iterator[Query]:
         self._size = sum([job.size for job in self._running])
-        if self._running and not self._gate(self._size, self.wake):
+        if self._running and not self._may_run():
             return
         if spare_tokens > 0:
             spare_tokens //= max(1, len(self._running))
@@ -84,7 +84,13 @@ class Group(Job):
         job.wake = self.wake
         self._running.append(job)
         self._size += job.size
-        return self._gate(self._size, self.wake)
+        return self._may_run()
+
+    def _may_run(self) -> bool:
+        was_paused, self.paused = self.paused, not self._gate(self._size, self.wake)
+        if self.paused and not was_paused:
+            self.wake()  # Another job may now have its place.
+        return not self.paused
 
     def close(self) -> None:
         running, self._running, self._unstarted = self._running, [], None

@@ -18,6 +18,11 @@ from logitd._engine.job import Distributions, Job, NextQuery, Query
 SLOW_CALL = 0.010
 """Seconds of CPU in one call of a request's own code, past which its thread gives way."""
 
+# Our own part of a walk holds the GIL, so running many at once gains nothing, and makes the engine
+# and the server wait behind each of them. The patience is for a walk that a grammar holds up.
+_one_at_a_time = threading.Lock()
+_PATIENCE = 1.0
+
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
@@ -49,6 +54,7 @@ class ThreadedJob(Job):
         self._open: dict[int, NextQuery] = {}
         self._answers: dict[int, Distributions] = {}
         self._done = False
+        self._has_lock = False
 
     @abstractmethod
     def walk(self) -> Walk: ...
@@ -62,11 +68,21 @@ class ThreadedJob(Job):
 
         Our own code never does: it holds the GIL, so the engine would have to wait with it.
         """
+        self._unlock()
         self._call_started = time.thread_time()
         try:
             return function(argument)
         finally:
             self._call_started = None
+            self._lock()
+
+    def _lock(self) -> None:
+        self._has_lock = _one_at_a_time.acquire(timeout=_PATIENCE)
+
+    def _unlock(self) -> None:
+        if self._has_lock:
+            self._has_lock = False
+            _one_at_a_time.release()
 
     @property
     def done(self) -> bool:
@@ -124,12 +140,14 @@ class ThreadedJob(Job):
         assert self._walk is not None
         with contextlib.closing(self._walk) as walk:
             while (answers := self._turns.get()) is not None:
+                self._lock()
                 try:
                     self.defer(functools.partial(self._ask, walk.send(answers)))
                 except StopIteration:
                     self.defer(self._finish)
                 except BaseException as error:  # Rust panics are not an Exception.
                     self.defer(functools.partial(_fail, error))
+                self._unlock()
                 self.wake()
         self._forget()
 

@@ -61,6 +61,7 @@ class EngineCall(Call[Result]):
         self._reply: Result | None = None
         self._reused = 0
         self._group: Group | None = Group(task.jobs(self._emit), self._may_run, task.model.adapter)
+        self._group.brief = task.brief
         future = engine.submit(self._group)
         self._future: Future[None] | None = future
         future.add_done_callback(self._end)

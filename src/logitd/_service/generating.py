@@ -24,7 +24,7 @@ class GeneratingTask(Task[Json]):
         self._style = style
         self.plan = plan = style.plan
         self.model = plan.model
-        self.streamed = plan.request.stream
+        self.streamed, self.brief = plan.request.stream, plan.brief
         self._head = envelope(plan.model, style.id_prefix, style.kind)
         self._head |= {"seed": plan.seed, **plan.prefix_field}
         self._untold = plan.warnings.field()

@@ -22,7 +22,7 @@ from logitd._protocol.wire import dumps
 from logitd._sampling.settings import Adjustments, Shaping
 from logitd._service.base import Json
 from logitd._service.model import Model
-from logitd._service.task import Emit
+from logitd._service.task import Emit, is_brief
 from logitd._steering.constraint import Constraint
 from logitd._text.stops import Stops
 
@@ -87,6 +87,11 @@ class Plan:
     @property
     def searches(self) -> bool:
         return self._make_program is not None
+
+    @property
+    def brief(self) -> bool:
+        draws = len(self.prompts) * self.request.n * max(self._max_tokens, 1)
+        return not self.searches and is_brief(sum(map(len, self.prompts)), draws)
 
     @property
     def width(self) -> int:

@@ -20,7 +20,7 @@ from logitd._protocol.validation import shown
 from logitd._service.base import Json, Passage
 from logitd._service.candidates import Candidate, Candidates
 from logitd._service.model import Model
-from logitd._service.task import Emit, Event, Task, envelope, finite, usage
+from logitd._service.task import Emit, Event, Task, envelope, finite, is_brief, usage
 from logitd._text.forms import THINK_CLOSE
 
 
@@ -66,7 +66,9 @@ class LoglikelihoodTask(Task[Json]):
         texts = [request.prompt or "", *(request.continuations or ())]
         texts.append("".join(message.content or "" for message in request.messages or ()))
         with account.borrowing(model.tokenising_size(texts)):
-            self._candidates = self._gathered(account)
+            self._candidates = candidates = self._gathered(account)
+        given = len(candidates[-1].context) + sum(len(each.tokens) for each in candidates)
+        self.brief = is_brief(given, len(candidates))
 
     def _gathered(self, account: Account) -> list[Candidate]:
         request = self._request

@@ -28,6 +28,7 @@ class Task(ABC, Generic[Result]):
 
     model: Model
     streamed = False
+    brief = False
     first_token: float | None = None
     """When the first token was drawn, on the `time.perf_counter` clock."""
 
@@ -56,6 +57,11 @@ class Task(ABC, Generic[Result]):
 
     def last_chunks(self, reused: int) -> list[Json]:
         return []
+
+
+def is_brief(given_tokens: int, answers: int) -> bool:
+    """Whether a request with so many tokens to read, and to draw or texts to score, is short."""
+    return given_tokens <= 512 and answers <= 32
 
 
 def envelope(model: Model, id_prefix: str, kind: str) -> Json:

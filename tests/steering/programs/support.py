@@ -85,3 +85,9 @@ def scripted(plans, *, always=""):
         memory += packed
     data = "".join(f"\\{byte:02x}" for byte in memory)
     return sampler(always + "".join(steps), declarations=f'(data (i32.const 0) "{data}")')
+
+
+def spin(rounds):
+    """Costs about 5 fuel a round."""
+    return f"""(local.set $ctx (i32.const {rounds}))
+      (loop (br_if 0 (local.tee $ctx (i32.sub (local.get $ctx) (i32.const 1)))))"""

@@ -28,6 +28,7 @@ from tests.steering.programs.support import (
     scripted,
     service,
     set_logit,
+    spin,
     store,
     unscored,
 )
@@ -53,12 +54,6 @@ def first_entry(op, n, data):
     return sampler(
         "".join(f"(i32.store offset={k} {next_0} (i32.const {v}))" for k, v in fields.items())
     )
-
-
-def spin(rounds):
-    """Costs about 5 fuel a round."""
-    return f"""(local.set $ctx (i32.const {rounds}))
-      (loop (br_if 0 (local.tee $ctx (i32.sub (local.get $ctx) (i32.const 1)))))"""
 
 
 REDO_LONG_TEXT = {

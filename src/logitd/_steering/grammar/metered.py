@@ -129,7 +129,8 @@ class MeteredConstraint:
         # It names no place and no one limit, as the branch that fails first depends on the load.
         return RequestError(
             f"`{self._param}` cannot be enforced: it leaves the parser too many ways to read the "
-            'text. The usual causes are ambiguity, as in `s ::= s s | "a"`, and deep right '
+            "text, and passes the limit on a grammar's work. "
+            'The usual causes are ambiguity, as in `s ::= s s | "a"`, and deep right '
             "recursion. Write repetition with `*` or `+`.",
             self._param,
         )

@@ -1,6 +1,5 @@
 """One running module: its calls, its fuel, and checked access to its memory."""
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable
@@ -37,11 +36,9 @@ class Compiled(NamedTuple):
 class Allowance:
     """What the instances of one request may use between them."""
 
-    def __init__(self, limits: Limits, account: Account, slow_calls: threading.Semaphore) -> None:
+    def __init__(self, limits: Limits, account: Account) -> None:
         self.limits = limits
         self.account = account
-        self.slow_calls = slow_calls
-        """Shared by all requests."""
         self.places = threading.Semaphore(MAX_INSTANCES)
         """Bounds the request's threads. Its other prompts wait for a place."""
         self._lock = threading.Lock()
@@ -134,11 +131,11 @@ class Guest:
 
     def _run(self, call: Callable[[], Result]) -> Result:
         """Nothing tells us when a memory grows, so a call holds room for the most that it may."""
-        with self._allowance.slow_calls if self._is_slow else contextlib.nullcontext():
-            self._part.resize(min(self._limits.max_sampler_memory + _OVERHEAD, self._part.most))
-            returned = self._call(call)
-            if self._memory:
-                self._part.resize(self._memory.data_len(self._store) + _OVERHEAD)
+        most = min(self._limits.max_sampler_memory + _OVERHEAD, self._part.most)
+        self._part.resize(most, slow=self._is_slow)
+        returned = self._call(call)
+        if self._memory:
+            self._part.resize(self._memory.data_len(self._store) + _OVERHEAD)
         return returned
 
     def _call(self, call: Callable[[], Result]) -> Result:

@@ -65,9 +65,6 @@ class Sandbox:
         self._limits = limits
         self._engine = wasmtime.Engine(_config())
         self._modules: OrderedDict[bytes, Future[wasmtime.Module]] = OrderedDict()
-        # A call needs room for all that it may grow to. Slow calls leave room for one quick one.
-        calls = limits.memory_budget * 3 // 4 // limits.max_sampler_memory
-        self._slow_calls = threading.Semaphore(max(1, calls - 1))
         self._lock = threading.Lock()
 
     def load(self, module: bytes, args: str, account: Account) -> MakeProgram:
@@ -76,7 +73,7 @@ class Sandbox:
             encoded = args.encode()
         except UnicodeEncodeError:
             raise RequestError("sampler_args is not valid Unicode.", "sampler_args") from None
-        allowance = Allowance(self._limits, account, self._slow_calls)
+        allowance = Allowance(self._limits, account)
         compiled = Compiled(self._engine, self._module(module, account))
         return functools.partial(
             WasmProgram, compiled, self._vocabulary, encoded, allowance, _watcher.get()
