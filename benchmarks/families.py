@@ -56,4 +56,4 @@ def hybrid(setup: Setup) -> Iterator[Row]:
     folder = setup.scratch / "qwen3.5-0.8b-random"
     if not (folder / "tokenizer.json").exists():
         apart(_write_hybrid, folder, setup.model)
-    return _rows(replace(setup, model=str(folder)), "random Qwen3.5-0.8B", windows=1)
+    return _rows(replace(setup, model=str(folder)), "random Qwen3.5-0.8B", windows=3)

@@ -144,4 +144,5 @@ def test_a_brief_job_is_not_held_up_by_a_crowd_that_comes_with_it(tiny_model, mo
         engine.submit(job).add_done_callback(lambda _: taken.append(len(batches)))
         release()
         assert wait_for(lambda: taken)[0] <= 6
+        assert max(batches[taken[0] - 3 : taken[0]]) <= 2 * (1 + backend.decode_tokens)
         assert all(future.cancel() for future in crowd)

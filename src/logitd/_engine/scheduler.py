@@ -117,6 +117,9 @@ class Scheduler:
         """Those who wait for a first answer or a next token get half of the batch."""
         urgent = min(sum(ticket.tokens for ticket in ready if ticket.decoding), self._dense_rows)
         urgent += sum(ticket.tokens for ticket in ready if not (ticket.decoding or ticket.served))
+        if brief := sum(ticket.tokens for ticket in ready if ticket.job.brief):
+            # For its few steps, so that a crowd of decoders cannot make each of them long.
+            urgent = min(urgent, brief + self._backend.decode_tokens)
         if not urgent:
             return self._backend.batch_tokens
         return min(max(2 * urgent, self._backend.decode_tokens), self._backend.batch_tokens)
