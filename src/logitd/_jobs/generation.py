@@ -22,6 +22,9 @@ class Ending(Enum):
     COMPLETE = "complete"
     """A grammar allowed nothing more, or a program handed in a live row."""
 
+    # Enum's own is written in Python, and a wide reply looks one up for each choice.
+    __hash__ = object.__hash__
+
     @property
     def finish_reason(self) -> str:
         return self.value if self in (Ending.LENGTH, Ending.CONTENT_FILTER) else "stop"
@@ -63,7 +66,7 @@ class Output(NamedTuple):
     @property
     def size(self) -> int:
         """About how many bytes of memory, if it shared none."""
-        choices, tokens, entries = self[:3]
+        choices, tokens, entries, _, _ = self
         size = 320 if type(choices) is range else 400 + 4 * len(choices)
         return size + len(tokens) * (token_size(len(entries[0].top_ids)) if entries else 16)
 

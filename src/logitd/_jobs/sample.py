@@ -233,13 +233,10 @@ class SampleJob(Job):
         _, tokens, entries, *_ = parent.history.output(parent.choices, parent.sent)
         emit, endings, begin = self._generation.emit, self._rules.endings, 0
         choices = self._shown(draws.choices)
+        make, length = Output._make, Ending.LENGTH
         for token, end, entry in zip(draws.tokens, draws.ends, draws.entries, strict=True):
-            ending = endings.get(token, Ending.LENGTH)
-            emit(
-                Output(
-                    choices[begin:end], (*tokens, token), (*entries, entry) if entry else (), ending
-                )
-            )
+            all_entries, ending = (*entries, entry) if entry else (), endings.get(token, length)
+            emit(make((choices[begin:end], (*tokens, token), all_entries, ending, None)))
             begin = end
             yield None
 

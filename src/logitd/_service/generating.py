@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
+from operator import attrgetter, itemgetter
+from typing import cast
 
 import numpy as np
 
@@ -35,7 +37,7 @@ class GeneratingTask(Task[Json]):
         return self.plan.jobs(emit, self.note_first_token)
 
     def rendering_size(self, events: Sequence[Event]) -> int:
-        outputs = [value for _, value in events if isinstance(value, Output)]
+        outputs = [value for _, value in events if type(value) is Output]
         largest = self._largest_choice(outputs)
         count = len(outputs) if self.plan.request.aggregate else self._listed_count
         entries = max(largest, min(largest * count, _SLICE_ENTRIES))
@@ -72,22 +74,19 @@ class GeneratingTask(Task[Json]):
     def _largest_choice(self, outputs: Iterable[Output]) -> int:
         """In entries."""
         plan = self.plan
-        tokens = max([len(output.tokens) for output in outputs], default=0)
+        tokens = max(map(len, map(attrgetter("tokens"), outputs)), default=0)
         repeated = plan.prompt_entries(max(map(len, plan.prompts)))
         return CHOICE_ENTRIES + repeated + tokens * plan.width
 
     def _outline(self, events: Sequence[Event], reused: int, entries: int | None) -> Json:
         """The reply with its choices as an iterator of lists, each of about so many entries."""
-        outputs = []
-        for prompt, value in events:
-            if isinstance(value, Scores):
-                self._style.scores[prompt] = value
-            else:
-                outputs.append((prompt, value))
-                self._completion_tokens += len(value.tokens) * len(value.choices)
+        outputs = cast(_Outputs, [event for event in events if type(event[1]) is Output])
+        self._completion_tokens = sum([len(each.tokens) * len(each.choices) for _, each in outputs])
+        if len(outputs) < len(events):
+            self._style.scores = {at: each for at, each in events if isinstance(each, Scores)}
         step = self._listed_count
         if entries and step > 1:
-            step = max(1, entries // self._largest_choice(output for _, output in outputs))
+            step = max(1, entries // self._largest_choice(map(itemgetter(1), outputs)))
         choices = (self._counted if self.plan.request.aggregate else self._listed)(outputs, step)
         return {**self._head, "choices": choices, **self._totals(reused), **self._untold}
 
