@@ -12,6 +12,17 @@ namespace {
 // The head runs on this many rows at a time, so that nothing holds tokens x vocabulary.
 constexpr int kHeadRows = 96;
 
+void gather(const float* row, const std::vector<int32_t>& ids, float* out) {
+  for (int32_t id : ids) *out++ = row[id];
+}
+
+// About the set's own likeliest token, so that a mass too small for a float still has its log.
+float log_mass(const float* logprobs, int n) {
+  const float most = kernels().maximum(logprobs, n);
+  if (most == -INFINITY) return most;
+  return float(std::min(0.0, most + logarithm(kernels().exponentials(logprobs, n, most, 1, nullptr))));
+}
+
 // Takes readouts from one row of logits.
 struct Reader {
   const float* logits;
@@ -19,6 +30,7 @@ struct Reader {
   double total;
   size_t row;
   std::vector<Ranked>& top;
+  float* scratch;  // two rows
 
   void operator()(const readout::TopTokens& out) const {
     select_top(logits, size, total, out.k, top);
@@ -38,7 +50,38 @@ struct Reader {
     const double reference_total = log_sum_exp(reference, size);
     out.nats[row] = float(kernels().divergence(reference, reference_total, logits, total, size));
   }
+
+  void operator()(const readout::Measures& out) const {
+    if (row < out.first || row >= out.first + out.count) return;
+    const size_t at = row - out.first;
+    float *logprobs = scratch, *members = scratch + size;
+    kernels().subtract(logits, size, total, logprobs);
+    const Moments moments = kernels().moments(logprobs, size);
+    out.logprobs[at] = logprobs[out.tokens[at]];
+    out.entropy[at] = moments.entropy;
+    out.variance[at] = moments.variance;
+    out.ranks[at] = rank_of(logprobs, size, out.tokens[at]);
+    gather(logprobs, out.ids, out.id_logprobs + at * out.ids.size());
+    for (size_t i = 0; i < out.sets.size(); ++i) {
+      gather(logprobs, out.sets[i], members);
+      out.log_masses[at * out.sets.size() + i] = log_mass(members, int(out.sets[i].size()));
+    }
+  }
 };
+
+void check_tokens(const int32_t* tokens, size_t count, int vocabulary) {
+  require(std::all_of(tokens, tokens + count, [&](int id) { return 0 <= id && id < vocabulary; }),
+          "no such token");
+}
+
+void check(const readout::Measures& measures, int vocabulary) {
+  check_tokens(measures.tokens, measures.count, vocabulary);
+  check_tokens(measures.ids.data(), measures.ids.size(), vocabulary);
+  for (const auto& set : measures.sets) {
+    require(set.size() <= size_t(vocabulary), "a set is larger than the vocabulary");
+    check_tokens(set.data(), set.size(), vocabulary);
+  }
+}
 
 }  // namespace
 
@@ -80,12 +123,15 @@ void Head::read(const int32_t* slots, int count, double* log_sum_exps,
     if (const auto* top = std::get_if<readout::TopTokens>(&each)) {
       require(0 <= top->k && top->k <= size, "k is outside the vocabulary");
       for (auto& heap : heaps) heap.reserve(top->k);
+    } else if (const auto* measures = std::get_if<readout::Measures>(&each)) {
+      check(*measures, size);
     }
   }
+  const Rows scratch = Rows::reserve(scratch_, pool_.threads(), 2 * size);
   const auto hidden_state_of = [&](size_t row) { return hidden_state(slots[row]); };
   run(count, hidden_state_of, [&](size_t row, const float* logits, int thread) {
     log_sum_exps[row] = log_sum_exp(logits, size);
-    const Reader reader{logits, size, log_sum_exps[row], row, heaps[thread]};
+    const Reader reader{logits, size, log_sum_exps[row], row, heaps[thread], scratch[thread]};
     for (const Readout& each : readouts) std::visit(reader, each);
   });
 }
@@ -99,9 +145,7 @@ void Head::logits(const float* hidden_states, int count, float* out) {
 
 void Head::token_logits(const int32_t* slots, const int32_t* tokens, int count, float* out) const {
   check_slots(slots, count);
-  for (int i = 0; i < count; ++i) {
-    require(0 <= tokens[i] && tokens[i] < vocabulary(), "no such token");
-  }
+  check_tokens(tokens, count, vocabulary());
   StandardArithmetic arithmetic;
   pool_.run_rows_without_waiting(count, [&](int i, int) {
     out[i] = matrix_->multiply_one(hidden_state(slots[i]), tokens[i]);

@@ -26,9 +26,24 @@ struct Divergence {
   float* nats;
 };
 
+// Functions of the very logprobs that `WholeRow` gives, so a sampler that holds such a row finds
+// the same bits. Requests ask for different ones, so each covers only some of the slots.
+struct Measures {
+  size_t first, count;
+  const int32_t* tokens;  // the one that followed each slot
+  std::vector<int32_t> ids;
+  std::vector<std::vector<int32_t>> sets;
+
+  float *logprobs, *entropy, *variance;
+  int32_t* ranks;
+  float* id_logprobs;
+  float* log_masses;  // of the sets
+};
+
 }  // namespace readout
 
-using Readout = std::variant<readout::TopTokens, readout::WholeRow, readout::Divergence>;
+using Readout =
+    std::variant<readout::TopTokens, readout::WholeRow, readout::Divergence, readout::Measures>;
 
 // The output head, and the final hidden state of each slot, from which it can always run again.
 class Head {
@@ -63,7 +78,7 @@ class Head {
   Weights matrix_;
   float logit_cap_;
   int slots_ = 0;
-  Pages hidden_, inputs_, logits_;
+  Pages hidden_, inputs_, logits_, scratch_;
   Products products_;
 };
 

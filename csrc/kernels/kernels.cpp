@@ -38,7 +38,7 @@ float stream(const float* x, size_t n) {
 constexpr Kernels table(const char* name) {
   return {name, multiply, widen_row, score_keys, softmax, mix_values, normalise, activate,
           clamped_swiglu, scale, soft_cap, add_products, delta_step, maximum, exponentials,
-          divergence, subtract, find_above, burn, stream};
+          divergence, moments, subtract, find_above, burn, stream};
 }
 
 }  // namespace

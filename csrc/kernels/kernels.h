@@ -76,6 +76,11 @@ struct DeltaStep {
   float* out;
 };
 
+// Of the logprob of a token that is drawn from a distribution: the negated mean, and the variance.
+struct Moments {
+  float entropy, variance;
+};
+
 struct Kernels {
   const char* name;
   void (*multiply)(const Multiply&);
@@ -104,6 +109,7 @@ struct Kernels {
   double (*exponentials)(const float* x, int n, float shift, float divisor, float* out);
   // KL(softmax(from) || softmax(to)) in nats, given each row's log-sum-exp.
   double (*divergence)(const float* from, double from_total, const float* to, double to_total, int n);
+  Moments (*moments)(const float* logprobs, int n);
   void (*subtract)(const float* x, int n, double amount, float* out);
   // Writes the indices in [begin, end) whose value is above the threshold, and counts them.
   int (*find_above)(const float* x, int begin, int end, float threshold, int32_t* out);

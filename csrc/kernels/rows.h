@@ -140,6 +140,27 @@ double divergence(const float* from, double from_total, const float* to, double 
   return total;
 }
 
+// Powers are taken about the largest logprob, so that a flat row's variance is not cancelled away.
+Moments moments(const float* logprobs, int n) {
+  constexpr int kRun = 256;
+  const float most = maximum(logprobs, n);
+  const Vec origin = splat(most), weightless = splat(-100);  // as 0 x infinity is not a number
+  double total = 0, gaps = 0, squares = 0;
+  for (int first = 0; first < n; first += kRun) {
+    Vec sum = splat(0), gap_sum = sum, square_sum = sum;
+    for_vectors(lesser(kRun, n - first), [&](int i, int count) __attribute__((always_inline)) {
+      const Vec gap = larger(load_some(logprobs + first + i, count, -kInfinity) - origin, weightless);
+      const Vec weight = exp_negative(gap), weighted = weight * gap;
+      sum = sum + weight;
+      gap_sum = gap_sum + weighted;
+      square_sum = fma(weighted, gap, square_sum);
+    });
+    total += sum_lanes(sum), gaps += sum_lanes(gap_sum), squares += sum_lanes(square_sum);
+  }
+  const double mean = gaps / total, entropy = -most - mean, variance = squares / total - mean * mean;
+  return {entropy > 0 ? float(entropy) : 0, variance > 0 ? float(variance) : 0};
+}
+
 void subtract(const float* x, int n, double amount, float* out) {
   for (int i = 0; i < n; ++i) out[i] = float(double(x[i]) - amount);
 }

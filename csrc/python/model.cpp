@@ -124,6 +124,40 @@ auto read_head(Network& network, Ids slots, size_t k, bool whole_rows,
   return std::tuple(totals, ids, top, logprobs, divergences);
 }
 
+// For each request: the token after each of its slots, the ids to report, and the sets to weigh.
+using Asked = std::tuple<Ids, Ids, std::vector<Ids>>;
+
+auto measure(Network& network, Ids slots, size_t k, const std::vector<Asked>& requests) {
+  const size_t rows = slots.size();
+  auto totals = new_array<double>({rows});
+  auto top_ids = new_array<int32_t>({rows, k});
+  auto top = new_array<float>({rows, k});
+  std::vector<Readout> readouts{readout::TopTokens{int(k), top_ids.data(), top.data()}};
+  const auto listed = [](Ids ids) { return std::vector(ids.data(), ids.data() + ids.size()); };
+  nb::list found;
+  size_t first = 0;
+  for (const auto& [tokens, ids, sets] : requests) {
+    const size_t count = tokens.size();
+    auto logprobs = new_array<float>({count}), entropy = new_array<float>({count});
+    auto variance = new_array<float>({count}), id_logprobs = new_array<float>({count, ids.size()});
+    auto log_masses = new_array<float>({count, sets.size()});
+    auto ranks = new_array<int32_t>({count});
+    std::vector<std::vector<int32_t>> members;
+    for (Ids set : sets) members.push_back(listed(set));
+    readouts.push_back(readout::Measures{first, count, tokens.data(), listed(ids), std::move(members),
+                                         logprobs.data(), entropy.data(), variance.data(),
+                                         ranks.data(), id_logprobs.data(), log_masses.data()});
+    found.append(std::tuple(logprobs, entropy, variance, ranks, id_logprobs, log_masses));
+    first += count;
+  }
+  require(first == rows, "each slot needs a token");
+  {
+    nb::gil_scoped_release unlocked;
+    network.head().read(slots.data(), int(rows), totals.data(), readouts);
+  }
+  return std::tuple(totals, top_ids, top, found);
+}
+
 auto hidden_states(Network& network, Ids slots) {
   const Head& head = network.head();
   head.check_slots(slots.data(), int(slots.size()));
@@ -180,6 +214,7 @@ void bind_network(nb::module_& m) {
       .def("allocate", &Network::allocate)
       .def("forward", &forward)
       .def("read_head", &read_head, "slots"_a, "k"_a, "whole_rows"_a, "reference"_a = nb::none())
+      .def("measure", &measure)
       .def("hidden_states", &hidden_states)
       .def("head", [](Network& network, Pool& pool) { return network.head().without_slots(pool); },
            nb::keep_alive<0, 2>())

@@ -6,6 +6,7 @@
 #include "arrays.h"
 #include "distribution.h"
 #include "kernels/kernels.h"
+#include "scalar.h"
 #include "tree.h"
 
 namespace logitd {
@@ -83,6 +84,11 @@ void bind_sampling(nb::module_& m) {
   m.def("rank", [](Floats row, size_t token) {
     if (token >= row.size()) throw std::out_of_range("no such token");
     return rank_of(row.data(), int(row.size()), int(token));
+  });
+  m.def("moments", [](Floats logprobs) {
+    StandardArithmetic arithmetic;
+    const Moments moments = kernels().moments(logprobs.data(), int(logprobs.size()));
+    return std::pair(moments.entropy, moments.variance);
   });
   m.def(
       "apply_mask",

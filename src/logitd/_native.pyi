@@ -199,6 +199,10 @@ class Network:
         self, slots: Ids, k: int, whole_rows: bool, reference: Floats | None = None
     ) -> tuple[Doubles, Ids, Floats, Floats, Floats]:
         """The summary, the whole rows, and the KL from each row of the reference's logits."""
+    def measure(
+        self, slots: Ids, k: int, requests: Sequence[tuple[Ids, Ids, Sequence[Ids]]], /
+    ) -> tuple[Doubles, Ids, Floats, list[tuple[Floats, Floats, Floats, Ids, Floats, Floats]]]:
+        """The summary, and the measures of each request, given its tokens, ids and sets."""
     def hidden_states(self, slots: Ids, /) -> Floats: ...
     def head(self, pool: Pool, /) -> Head: ...
     def token_logits(self, slots: Ids, tokens: Ids, /) -> Floats: ...
@@ -247,6 +251,9 @@ def top(row: Floats, k: int, /) -> tuple[list[int], list[float]]:
     """The ids and values of the k largest finite values. Ties go to the lower id."""
 
 def rank(row: Floats, token: int, /) -> int: ...
+def moments(logprobs: Floats, /) -> tuple[float, float]:
+    """The entropy and the variance, with the bits that the head finds."""
+
 def apply_mask(row: Floats, words: Ids) -> None: ...
 def instruction_set() -> str: ...
 def burn(rounds: int, /) -> int:

@@ -1,6 +1,7 @@
 """What the engine needs from whatever runs the model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -50,6 +51,28 @@ class Summary(NamedTuple):
         self.log_sum_exp[rows], self.top_ids[rows], self.top_logprobs[rows] = part
 
 
+@dataclass(frozen=True, eq=False)
+class Measures:
+    """Asks for the entropy, the variance and the token's rank in each place, and for these."""
+
+    ids: Ids = field(default_factory=lambda: np.empty(0, np.int32))
+    """Tokens whose logprobs are wanted, wherever they rank."""
+    sets: Sequence[Ids] = ()
+    """Sets of tokens whose total probability is wanted. None has a token twice."""
+
+
+class Measured(NamedTuple):
+    """For each of some nodes, functions of its whole row of logprobs and of the next token."""
+
+    logprobs: Floats
+    entropy: Floats
+    variance: Floats
+    rank: Ids
+    """From 1, in the order of the top tokens."""
+    id_logprobs: Floats
+    log_masses: Floats
+
+
 class Head(Protocol):
     """A model's output head alone, which gives its distributions back from its hidden states."""
 
@@ -93,6 +116,11 @@ class Backend(Protocol):
 
     def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
         """Run the head, and return a new array of whole rows beside their summary."""
+
+    def measure(
+        self, slots: Ids, k: int, requests: Sequence[tuple[Ids, Measures]]
+    ) -> tuple[list[Measured], Summary]:
+        """As `summarise`, in the same pass. Requests take the slots in turn, one for each token."""
 
     def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
         """The logit of `tokens[i]` after `slots[i]`, without running the whole head."""

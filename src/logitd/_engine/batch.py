@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd._arrays import Floats, Ids
-from logitd._backends.base import Head, Segment, Summary
+from logitd._backends.base import Head, Measured, Measures, Segment, Summary
 from logitd._engine.cache import Cache
 from logitd._engine.job import (
     Distributions,
@@ -19,6 +19,7 @@ from logitd._engine.job import (
 from logitd._protocol.errors import RequestError
 
 _LONGEST_CONTINUATION = 16
+_MOST_WHOLE_ROWS = 96
 
 
 class Reading(NamedTuple):
@@ -33,7 +34,7 @@ def head_positions(cache: Cache, query: Query, cached: int) -> int:
     if isinstance(query, NextQuery):
         return max(0, cached - len(query.tokens) + query.positions)
     first = query.start - 1 + query.progress.scored
-    if first >= cached or query.k > cache.k or query.readout:
+    if first >= cached or query.k > cache.k or query.readout or query.measures:
         return max(0, cached - first)
     slots, _ = cache.tree.extend(query.path, 0, query.adapter)
     return cached - first - int(np.count_nonzero(cache.summarised[slots[first:]]))
@@ -46,7 +47,10 @@ class Batch:
         self._unsummarised: list[Ids] = []
         self._dense: list[Reading] = []
         self._compared: dict[Head, list[tuple[Reading, Divergences]]] = {}
+        self._measuring: dict[int, dict[Measures, list[tuple[ScoreQuery, Ids]]]] = {}
+        """By k, as a pass of the head has only one."""
         self._rows: dict[Query, Floats] = {}
+        self._measured: dict[Query, tuple[Measured, Summary]] = {}
         self.computed = 0
 
     def add(self, query: Query, quota: int) -> tuple[int, Reading | None]:
@@ -63,8 +67,10 @@ class Batch:
 
         if isinstance(query, ScoreQuery):
             slots = slots[query.start - 1 + query.progress.scored :]
-            if query.readout:
-                slots, heads = self._read_out(query, slots[:quota]), min(len(slots), quota)
+            if query.readout or query.measures:
+                heads = min(len(slots), quota, _MOST_WHOLE_ROWS if query.dense else quota)
+                if len(slots := slots[:heads]):
+                    self._read_out(query, slots)
             else:
                 slots, heads = self._summarise(slots, query.k, quota)
             return max(ran, heads, 1), Reading(query, slots) if len(slots) else None
@@ -105,17 +111,20 @@ class Batch:
             self._cache.summarised[slots] = True
         return slots, len(lacking)
 
-    def _read_out(self, query: ScoreQuery, slots: Ids) -> Ids:
-        """Orders the head at every slot, as no readout is cached."""
-        if len(slots):
-            self._cache.summarised[slots] = True
-            if isinstance(query.readout, Divergences):
-                readout = query.readout.after(query.progress.scored)
-                alike = self._compared.setdefault(readout.reference, [])
-                alike.append((Reading(query, slots), readout))
-            else:
-                self._unsummarised.append(slots)
-        return slots
+    def _read_out(self, query: ScoreQuery, slots: Ids) -> None:
+        """Orders the head at every slot, as no readout or measure is cached."""
+        self._cache.summarised[slots] = True
+        if query.measures:
+            by_measures = self._measuring.setdefault(max(query.k, self._cache.k), {})
+            by_measures.setdefault(query.measures, []).append((query, slots))
+        if isinstance(query.readout, Divergences):
+            readout = query.readout.after(query.progress.scored)
+            alike = self._compared.setdefault(readout.reference, [])
+            alike.append((Reading(query, slots), readout))
+        elif query.dense:
+            self._dense.append(Reading(query, slots))
+        elif not query.measures:
+            self._unsummarised.append(slots)
 
     def run(self) -> None:
         cache, backend = self._cache, self._cache.backend
@@ -135,6 +144,26 @@ class Batch:
             rows, summary = backend.divergences(slots, cache.k, reference, np.concatenate(states))
             cache.store(slots, summary)
             self._deal(rows, [reading for reading, _ in compared])
+        for k, by_measures in self._measuring.items():
+            self._measure(k, by_measures)
+
+    def _measure(self, k: int, by_measures: dict[Measures, list[tuple[ScoreQuery, Ids]]]) -> None:
+        cache, groups = self._cache, by_measures.values()
+        slots = np.concatenate([read for group in groups for _, read in group])
+        requests = [
+            (np.concatenate([query.upcoming(len(read)) for query, read in group]), measures)
+            for measures, group in by_measures.items()
+        ]
+        found, summary = cache.backend.measure(slots, k, requests)
+        cache.store(slots, summary)
+        for group, measured in zip(groups, found, strict=True):
+            for query, read in group:
+                count = len(read)
+                # Copies, as a view would keep the whole batch's arrays in memory.
+                own = Measured._make([column[:count].copy() for column in measured])
+                self._measured[query] = own, Summary._make([column[:count] for column in summary])
+                measured = Measured._make([column[count:] for column in measured])
+                summary = Summary._make([column[count:] for column in summary])
 
     def _deal(self, rows: Floats, readings: list[Reading]) -> None:
         for query, read in readings:
@@ -151,23 +180,31 @@ class Batch:
             query.answer(Distributions(*summary, self._rows.get(query), following))
             return True
 
-        summary = _finite(cache.summary(slots, max(query.k, cache.k)))
+        scores = self._scores(query, slots)
         if readout := query.readout:
             is_hidden = isinstance(readout, HiddenStates)
             rows = cache.backend.hidden_states(slots) if is_hidden else self._rows[query]
             readout.write(readout.first + query.progress.scored, rows)
-        first = query.start + query.progress.scored
-        logprobs = cache.logprobs_of(slots, query.tokens[first : first + len(slots)], summary)
-        top_ids, top_logprobs = summary.top_ids[:, : query.k], summary.top_logprobs[:, : query.k]
-        query.progress.parts.append(Scores(logprobs, top_ids.copy(), top_logprobs.copy()))
+        query.progress.parts.append(scores)
         query.progress.scored += len(slots)
         if query.start + query.progress.scored < len(query.tokens):
             return False
         parts, query.progress.parts = query.progress.parts, []
         _count_reuse(query)
-        whole = (np.concatenate(column) for column in zip(*parts, strict=True))
-        query.answer(parts[0] if len(parts) == 1 else Scores(*whole))
+        query.answer(Scores.joined(parts))
         return True
+
+    def _scores(self, query: ScoreQuery, slots: Ids) -> Scores:
+        cache, k = self._cache, query.k
+        if query.measures:
+            measured, summary = self._measured[query]
+        else:
+            measured, summary = None, cache.summary(slots, max(k, cache.k))
+        _, top_ids, top_logprobs = _finite(summary)
+        top = top_ids[:, :k].copy(), top_logprobs[:, :k].copy()
+        if measured:
+            return Scores(measured.logprobs, *top, *measured[1:])
+        return Scores(cache.logprobs_of(slots, query.upcoming(len(slots)), summary), *top)
 
 
 def _count_reuse(query: Query) -> None:

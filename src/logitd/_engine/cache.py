@@ -105,7 +105,9 @@ class Cache:
 
     def store(self, slots: Ids, summary: Summary) -> None:
         log_sum_exp, top_ids, top_logprobs = self._summaries
-        log_sum_exp[slots], top_ids[slots], top_logprobs[slots] = summary
+        log_sum_exp[slots] = summary.log_sum_exp
+        top_ids[slots] = summary.top_ids[:, : self.k]
+        top_logprobs[slots] = summary.top_logprobs[:, : self.k]
 
     def summary(self, slots: Ids, k: int) -> Summary:
         """Of nodes that were summarised, unless k is more than is kept."""

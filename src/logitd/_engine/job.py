@@ -1,12 +1,14 @@
 """What a job may ask of the engine, and what it gets back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from logitd._arrays import Doubles, Floats, Ids
-from logitd._backends.base import Head
+from logitd._backends.base import Head, Measures
 
 
 class Scores(NamedTuple):
@@ -16,10 +18,31 @@ class Scores(NamedTuple):
     top_ids: Ids
     top_logprobs: Floats
 
+    # These have no rows unless `Measures` were asked for.
+    entropy: Floats = np.empty(0, np.float32)
+    variance: Floats = np.empty(0, np.float32)
+    rank: Ids = np.empty(0, np.int32)
+    id_logprobs: Floats = np.empty((0, 0), np.float32)
+    """A column for each of their `ids`."""
+    log_masses: Floats = np.empty((0, 0), np.float32)
+    """A column for each of their `sets`."""
+
+    @classmethod
+    def of_nothing(cls, k: int, measures: Measures | None = None) -> "Scores":
+        top = np.empty((0, k), np.float32)
+        ids, sets = (len(measures.ids), len(measures.sets)) if measures else (0, 0)
+        return cls(np.empty(0, np.float32), top.astype(np.int32), top)._replace(
+            id_logprobs=np.empty((0, ids), np.float32), log_masses=np.empty((0, sets), np.float32)
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
+
     @property
     def size(self) -> int:
         """Bytes of memory."""
-        return 512 + self.logprobs.nbytes + 2 * self.top_ids.nbytes
+        return 512 + sum([column.nbytes for column in self])
 
 
 class Distributions(NamedTuple):
@@ -53,6 +76,11 @@ class HiddenStates(_Readout):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WholeRows(_Readout):
+    """The logprob of every id in each token's place."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Divergences(_Readout):
     """KL(reference || this model) in each token's place."""
 
@@ -61,7 +89,7 @@ class Divergences(_Readout):
     """The reference's, given the number of a row and a count."""
 
 
-Readout = HiddenStates | Divergences
+Readout = HiddenStates | WholeRows | Divergences
 
 
 @dataclass(slots=True)
@@ -101,6 +129,11 @@ class ScoreQuery(_Query):
     start: int
     answer: Callable[[Scores], None]
     readout: Readout | None = None
+    measures: Measures | None = None
+
+    @property
+    def dense(self) -> bool:
+        return isinstance(self.readout, WholeRows)
 
     @property
     def path(self) -> Ids:
@@ -109,6 +142,11 @@ class ScoreQuery(_Query):
     @property
     def given(self) -> int:
         return len(self.tokens) - 1
+
+    def upcoming(self, count: int) -> Ids:
+        """The first tokens that have no score yet."""
+        first = self.start + self.progress.scored
+        return self.tokens[first : first + count]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

@@ -148,9 +148,7 @@ class Scheduler:
                 taken, reading = batch.add(query, quota)
                 if reading is not None:
                     readings.append((ticket, reading))
-                    dense_left -= (
-                        query.positions if isinstance(query, NextQuery) and query.dense else 0
-                    )
+                    dense_left -= len(reading.slots) if query.dense else 0
                 quota, left = quota - taken, left - taken
                 if quota <= 0 or dense_left <= 0:
                     break

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from logitd._arrays import Ids
+from logitd._backends.base import Measures
 from logitd._engine.job import Job, Query, Readout, ScoreQuery, Scores
 
 
@@ -16,13 +17,15 @@ class ScoreJob(Job):
         k: int,
         emit: Callable[[Scores], None],
         readout: Readout | None = None,
+        measures: Measures | None = None,
     ) -> None:
         self._query: ScoreQuery | None = ScoreQuery(
-            tokens=tokens, start=start, k=k, answer=self._take, readout=readout
+            tokens=tokens, start=start, k=k, answer=self._take, readout=readout, measures=measures
         )
         self._emit = emit
+        columns = 1 + 2 * k + (3 + len(measures.ids) + len(measures.sets) if measures else 0)
         # Its parts, and the whole that they are joined into.
-        self._size = tokens.nbytes + 2 * (len(tokens) - start) * (4 + 8 * k)
+        self._size = tokens.nbytes + 2 * (len(tokens) - start) * 4 * columns
 
     @property
     def size(self) -> int:

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 from logitd._arrays import Ids
+from logitd._backends.base import Measures
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
 from logitd._protocol.wire import in_pieces
@@ -158,7 +159,11 @@ class Service(ABC):
 
     @abstractmethod
     def score(
-        self, passages: Sequence[Passage], k: int, readout: Readout | None = None
+        self,
+        passages: Sequence[Passage],
+        k: int,
+        readout: Readout | None = None,
+        measures: Measures | None = None,
     ) -> Call[list[Scores]]:
         """Score ids without rendering a reply. The limits on a request's size do not apply.
 

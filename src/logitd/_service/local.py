@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from logitd._backends.base import Head
+from logitd._backends.base import Head, Measures
 from logitd._backends.locate import Located, load_text, locate
 from logitd._backends.select import open_backend
 from logitd._budget.account import Account, Budget
@@ -110,11 +110,15 @@ class LocalService(Service):
             raise request_error(error) from None
 
     def score(
-        self, passages: Sequence[Passage], k: int, readout: Readout | None = None
+        self,
+        passages: Sequence[Passage],
+        k: int,
+        readout: Readout | None = None,
+        measures: Measures | None = None,
     ) -> Call[list[Scores]]:
         self._check_running()
         timing, unlimited = Timing(time.perf_counter()), Budget(sys.maxsize).open(waits=False)
-        task = PassageTask(self._model, passages, k, readout)
+        task = PassageTask(self._model, passages, k, readout, measures)
         return EngineCall(task, self._engine, timing, unlimited)
 
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:

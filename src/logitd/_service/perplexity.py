@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from logitd._arrays import Floats, Ids
+from logitd._backends.base import Measures
 from logitd._engine.job import Readout, Scores
 from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.replies import Reply, ReplyWarning
@@ -75,19 +76,33 @@ class Windows(NamedTuple):
             yield Passage(ids[begin : end + 1], scored + 1 - begin)
             scored = end
 
+    def _over_and_beyond(self, ids: Ids) -> Iterator[Passage]:
+        """The text's own windows stay as they are, so a long text takes one more."""
+        if len(ids) > self.size:
+            yield from self.over(ids)
+        ending = np.append(ids[-self.size :], ids[:1])
+        yield Passage(ending, self.size if len(ids) > self.size else 1)
+
     def score(
-        self, service: Service, ids: Ids, k: int = 0, readout: Readout | None = None
+        self,
+        service: Service,
+        ids: Ids,
+        k: int = 0,
+        readout: Readout | None = None,
+        measures: Measures | None = None,
+        beyond: bool = False,
     ) -> Steps[Scores]:
-        """The scores of `ids[1:]`, with the k likeliest tokens at each."""
-        passages = self.over(ids)
+        """The scores of `ids[1:]`, with the k likeliest tokens at each.
+
+        `beyond` adds a row for the place after the last token, whose logprob and rank mean nothing.
+        """
+        passages = self._over_and_beyond(ids) if beyond else self.over(ids)
         parts = []
         while part := list(islice(passages, max(_PART_BYTES // self._window_bytes, 1))):
-            parts.append(_joined((yield from result_of(service.score(part, k, readout)))))
+            scores = yield from result_of(service.score(part, k, readout, measures))
+            parts.append(Scores.joined(scores))
             readout = readout and readout.after(len(parts[-1].logprobs))
-        if not parts:
-            none = np.empty((0, k), np.float32)
-            return Scores(np.empty(0, np.float32), none.astype(np.int32), none)
-        return _joined(parts)
+        return Scores.joined(parts) if parts else Scores.of_nothing(k, measures)
 
     def memory(self, tokens: int) -> int:
         """About what the windows of a text take while it is scored."""
@@ -97,12 +112,6 @@ class Windows(NamedTuple):
     @property
     def _window_bytes(self) -> int:
         return _WINDOW_OVERHEAD + 4 * self.size
-
-
-def _joined(parts: list[Scores]) -> Scores:
-    if len(parts) == 1:
-        return parts[0]
-    return Scores(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._backends.base import Measures
 from logitd._budget.account import Account
 from logitd._engine.job import Job, Readout, Scores
 from logitd._jobs.group import prefix_order
@@ -30,17 +31,25 @@ def _scores_by_number(events: Sequence[Event]) -> dict[int, Scores]:
 
 class PassageTask(Task[list[Scores]]):
     def __init__(
-        self, model: Model, passages: Sequence[Passage], k: int, readout: Readout | None
+        self,
+        model: Model,
+        passages: Sequence[Passage],
+        k: int,
+        readout: Readout | None,
+        measures: Measures | None,
     ) -> None:
         for tokens, _ in passages:
             if len(tokens) > model.max_context + 1:
                 raise model.too_long(f"A passage has {len(tokens)} tokens", "prompt")
             if len(tokens):
                 model.check_ids([int(tokens.min()), int(tokens.max())], "prompt")
+        for ids in filter(len, (measures.ids, *measures.sets) if measures else ()):
+            model.check_ids([int(ids.min()), int(ids.max())], "measures")
         self.model = model
         self._passages = passages
         self._k = min(k, model.vocab_size)
         self._readout = readout
+        self._measures = measures
 
     def jobs(self, emit: Emit) -> Iterator[Job]:
         earlier = [0, *accumulate(len(tokens[start:]) for tokens, start in self._passages)]
@@ -48,13 +57,16 @@ class PassageTask(Task[list[Scores]]):
             tokens, start = self._passages[number]
             if start < len(tokens):
                 readout = self._readout and self._readout.after(earlier[number])
-                yield ScoreJob(tokens, start, self._k, partial(emit, number), readout)
+                yield ScoreJob(
+                    tokens, start, self._k, partial(emit, number), readout, self._measures
+                )
 
     def reply(self, events: Sequence[Event], reused: int) -> list[Scores]:
         scores = _scores_by_number(events)
-        no_rows = np.zeros((0, self._k), np.float32)
-        nothing = Scores(np.zeros(0, np.float32), no_rows.astype(np.int32), no_rows)
-        return [scores.get(i, nothing) for i in range(len(self._passages))]
+        return [
+            scores.get(number) or Scores.of_nothing(self._k, self._measures)
+            for number in range(len(self._passages))
+        ]
 
 
 class LoglikelihoodTask(Task[Json]):

@@ -9,7 +9,7 @@ import numpy as np
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Head, Segment, Summary
+from logitd._backends.base import Head, Measured, Measures, Segment, Summary
 from logitd._backends.cpu.families import describe
 from logitd._backends.cpu.graph import GraphBuilder
 from logitd._backends.cpu.lora import Lora
@@ -88,6 +88,13 @@ class CpuBackend:
     def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
         log_sum_exp, top_ids, top_logprobs, rows, _ = self._network.read_head(slots, k, True)
         return rows, Summary(log_sum_exp, top_ids, top_logprobs)
+
+    def measure(
+        self, slots: Ids, k: int, requests: Sequence[tuple[Ids, Measures]]
+    ) -> tuple[list[Measured], Summary]:
+        asked = [(tokens, measures.ids, measures.sets) for tokens, measures in requests]
+        log_sum_exp, top_ids, top_logprobs, found = self._network.measure(slots, k, asked)
+        return [Measured(*each) for each in found], Summary(log_sum_exp, top_ids, top_logprobs)
 
     def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
         return self._network.token_logits(slots, tokens)

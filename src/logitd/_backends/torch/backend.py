@@ -10,7 +10,7 @@ from torch import Tensor
 
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Head, Segment, Summary
+from logitd._backends.base import Head, Measured, Measures, Segment, Summary
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.torch.context import find_context
 from logitd._backends.torch.head import TorchHead
@@ -18,7 +18,7 @@ from logitd._backends.torch.loading import find_device, load_model, quiet_transf
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.runner import indices
 from logitd._backends.torch.self_test import choose_attention, choose_runner
-from logitd._backends.torch.summary import divergence, summarise, to_logprobs
+from logitd._backends.torch.summary import divergence, measure, summarise, to_logprobs
 from logitd._protocol.errors import LoadError, RequestError
 
 # The head runs on as many rows at a time as give this many logits, within a cap.
@@ -138,6 +138,23 @@ class TorchBackend:
             summary.fill(rows, summarise(logits, k))
             logprobs[rows] = to_logprobs(logits, summary.log_sum_exp[rows])
         return logprobs, summary
+
+    @_inference
+    def measure(
+        self, slots: Ids, k: int, requests: Sequence[tuple[Ids, Measures]]
+    ) -> tuple[list[Measured], Summary]:
+        summary = self._empty_summary(len(slots), k)
+        tokens = np.concatenate([tokens for tokens, _ in requests])
+        owners = np.repeat(np.arange(len(requests)), [len(tokens) for tokens, _ in requests])
+        parts: list[list[Measured]] = [[] for _ in requests]
+        for rows, states in self._slices(slots):
+            logits = self._network.logits(states)
+            summary.fill(rows, summarise(logits, k))
+            for owner in np.unique(owners[rows]).tolist():
+                own = slice(*np.searchsorted(owners[rows], [owner, owner + 1]).tolist())
+                totals, measures = summary.log_sum_exp[rows][own], requests[owner][1]
+                parts[owner] += measure(logits[own], totals, tokens[rows][own], measures)
+        return [Measured(*map(np.concatenate, zip(*each, strict=True))) for each in parts], summary
 
     @_inference
     def token_logits(self, slots: Ids, tokens: Ids) -> Floats:

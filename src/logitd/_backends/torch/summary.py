@@ -1,13 +1,18 @@
 """Reduces rows of logits where they lie, so that only a few numbers a row leave the device."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from logitd._arrays import Doubles, Floats, Ids
-from logitd._backends.base import Summary
+from logitd._backends.base import Measured, Measures, Summary
+from logitd._backends.torch.runner import indices
 
 _SPARE_CANDIDATES = 8
+# A processor makes its many passes over this many logits at a time, which stay in its cache.
+_CACHED_LOGITS = 1 << 17
 
 
 def summarise(logits: Tensor, k: int) -> Summary:
@@ -24,6 +29,44 @@ def to_logprobs(logits: Tensor, log_sum_exp: Doubles) -> Floats:
     with np.errstate(invalid="ignore", over="ignore"):
         np.subtract(logits.cpu().numpy(), log_sum_exp[:, None], out=logprobs, dtype=np.float64)
     return logprobs
+
+
+def measure(
+    logits: Tensor, log_sum_exp: Doubles, tokens: Ids, measures: Measures
+) -> Iterator[Measured]:
+    """The rows' measures, in parts."""
+    device, (count, vocab_size) = logits.device, logits.shape
+    ids, sets = indices(measures.ids, device), [indices(each, device) for each in measures.sets]
+    every_id = torch.arange(vocab_size, dtype=torch.int32, device=device)
+    wide = torch.float32 if device.type == "mps" else torch.float64
+    step = max(_CACHED_LOGITS // vocab_size, 1) if device.type == "cpu" else count
+    for first in range(0, count, step):
+        part, totals = logits[first : first + step], log_sum_exp[first : first + step]
+        own = indices(tokens[first : first + step], device)[:, None]
+        # Rounded as the top tokens are, so that the same ones tie.
+        logprobs = (part - torch.tensor(totals[:, None], dtype=wide, device=device)).float()
+        value = logprobs.gather(1, own)
+        ahead = (logprobs > value) | ((logprobs == value) & (every_id < own.int()))
+        log_masses = logprobs.new_empty(len(part), len(sets))
+        for column, members in enumerate(sets):
+            log_masses[:, column] = logprobs.index_select(1, members).logsumexp(1)
+        entropy, variance = _moments(logprobs)
+        yield Measured(
+            to_logprobs(part.gather(1, own), totals)[:, 0],
+            entropy.cpu().numpy(),
+            variance.cpu().numpy(),
+            ahead.sum(1, dtype=torch.int32).add_(1).cpu().numpy(),
+            to_logprobs(part[:, ids], totals),
+            log_masses.clamp_(max=0).cpu().numpy(),
+        )
+
+
+def _moments(logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    # The floor keeps 0 x infinity out of the sums.
+    weights, surprisals = logprobs.exp(), logprobs.clamp(min=-1000).neg_()
+    total = weights.sum(1)
+    entropy = (weights * surprisals).sum(1) / total
+    return entropy, surprisals.sub_(entropy[:, None]).square_().mul_(weights).sum(1) / total
 
 
 def divergence(reference: Tensor, logits: Tensor) -> Floats:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from logitd._backends.base import Measures
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
 from logitd._protocol import requests
@@ -109,9 +110,15 @@ class RemoteService(Service):
         return self._start(lambda _: engine.generate(request, body, listed))
 
     def score(
-        self, passages: Sequence[Passage], k: int, readout: Readout | None = None
+        self,
+        passages: Sequence[Passage],
+        k: int,
+        readout: Readout | None = None,
+        measures: Measures | None = None,
     ) -> Call[list[Scores]]:
-        if k or readout:  # A reply spells its alternatives out, and has no ids for them.
+        if (
+            k or readout or measures
+        ):  # A reply spells its alternatives out, and has no ids for them.
             raise outgoing.needs_logits(None)
         return self._start(lambda _: self._score(passages), bounded=False)
 

@@ -1,0 +1,159 @@
+"""What the head reads from a whole distribution: entropy, variance, ranks and masses."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from logitd import _native
+from logitd._backends.base import Measures
+from logitd._backends.torch.summary import measure, summarise
+from logitd._engine.job import Scores, WholeRows
+from logitd._jobs.group import Group
+from logitd._jobs.score import ScoreJob
+from logitd._service.base import Passage
+from logitd._service.perplexity import Windows
+from logitd._service.steps import finish
+from tests.backends.family_cases import CASES
+from tests.service.helpers import refusal, serve
+from tests.support.engine import bits, ids, random_ids, running_engine, score
+from tests.support.reference import GPT2
+from tests.support.tiny import VOCAB_SIZE, write_llama
+
+MEASURES = Measures(ids([7, 0, 399]), [np.arange(0, 400, 3, dtype=np.int32), ids([5]), ids([])])
+TEXT = random_ids(120)
+
+
+@functools.lru_cache(1)
+def exact_model(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float64).eval()
+
+
+def exact_rows(model, tokens):
+    with torch.inference_mode():
+        logits = exact_model(str(model))(torch.tensor(tokens[None]).long()).logits[0]
+        return logits.double().log_softmax(-1).numpy()
+
+
+def assert_measures(scores, rows, tokens, measures=MEASURES, tolerance=1e-4):
+    """Row i is the true distribution in the place of `tokens[i]`."""
+    close = functools.partial(np.testing.assert_allclose, atol=tolerance, rtol=tolerance / 10)
+    weights, finite = np.exp(rows), np.nan_to_num(rows, neginf=0)
+    mean = (weights * finite).sum(1)
+    own = rows[np.arange(len(rows)), tokens]
+    close(scores.logprobs, own)
+    close(scores.entropy, -mean)
+    close(scores.variance, (weights * (finite - mean[:, None]) ** 2).sum(1))
+    close(scores.id_logprobs, rows[:, measures.ids])
+    masses = [np.logaddexp.reduce(rows[:, members], axis=1) for members in measures.sets]
+    close(scores.log_masses, np.transpose(masses))
+    assert ((rows > own[:, None] + tolerance).sum(1) < scores.rank).all()
+    assert ((rows >= own[:, None] - tolerance).sum(1) >= scores.rank).all()
+
+
+@pytest.fixture(scope="module", params=["cpu", "torch"])
+def service(request, tiny_model):
+    with serve(tiny_model, backend=request.param) as service:
+        yield service
+
+
+def test_requests_that_share_a_batch_each_get_their_own_measures(service, tiny_model):
+    other = Measures(ids([1]), [ids([8, 9])])
+    asked = [(TEXT, MEASURES, 0), (TEXT[::-1].copy(), other, 2), (TEXT[3:], other, 30)]
+    calls = [service.score([Passage(text, 1)] * 2, k, None, what) for text, what, k in asked]
+    for (text, what, k), call in zip(asked, calls, strict=True):
+        rows = exact_rows(tiny_model, text)[:-1]
+        for scores in call.result():
+            assert_measures(scores, rows, text[1:], what)
+            np.testing.assert_allclose(scores.top_logprobs, -np.sort(-rows)[:, :k], atol=1e-4)
+
+
+def test_whole_rows(service, tiny_model):
+    rows = np.zeros((len(TEXT) - 1, VOCAB_SIZE), np.float32)
+
+    def write(first, part):
+        rows[first : first + len(part)] = part
+
+    service.score([Passage(TEXT, 1)], 0, WholeRows(write=write)).result()
+    np.testing.assert_allclose(rows, exact_rows(tiny_model, TEXT)[:-1], atol=1e-4)
+
+
+@pytest.mark.parametrize("length", [1, 2, 15, 16, 17, 40])
+def test_the_place_after_a_text_leaves_its_windows_alone(service, tiny_model, length):
+    windows, text = Windows(16, 9), TEXT[:length]
+    within = finish(windows.score(service, text, 1, measures=MEASURES))
+    beyond = finish(windows.score(service, text, 1, measures=MEASURES, beyond=True))
+    for column, longer in zip(within, beyond, strict=True):
+        np.testing.assert_allclose(column, longer[:-1], atol=1e-4 * (service.backend_name != "cpu"))
+    last = Scores(*(column[-1:] for column in beyond))
+    assert_measures(last, exact_rows(tiny_model, text[-16:])[-1:], text[:1])
+
+
+def test_an_id_outside_the_vocabulary_fails_only_its_request(service):
+    bad = Measures(sets=[ids([VOCAB_SIZE])])
+    assert refusal(service.score, [Passage(TEXT, 1)], 0, None, bad).status == 400
+
+
+def measured(engine, paths, k=3):
+    found = {}
+    jobs = [
+        ScoreJob(path, 1, k, functools.partial(found.__setitem__, at), measures=MEASURES)
+        for at, path in enumerate(paths)
+    ]
+    engine.submit(Group(jobs)).result()
+    return [found[at] for at in range(len(paths))]
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3.5"])
+def test_capped_and_hybrid_models_give_the_same_bits_however_they_run(family, tmp_path):
+    model = CASES[family].write(tmp_path)
+    paths = [TEXT[:70], np.append(TEXT[:40], TEXT[:9]), TEXT[5:50]]
+    with running_engine(model) as engine:
+        alone = [measured(engine, [path])[0] for path in paths]
+    assert_measures(alone[0], exact_rows(model, paths[0])[:-1], paths[0][1:], tolerance=1e-3)
+    with running_engine(model, threads=3, batch_tokens=13, slots=80, states=3) as engine:
+        plain = score(engine, paths)
+        for _ in range(2):
+            assert list(map(bits, measured(engine, paths))) == list(map(bits, alone))
+        assert list(map(bits, score(engine, paths))) == list(map(bits, plain))
+    assert [bits(scores[:3]) for scores in alone] == list(map(bits, plain))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_tied_ranks_follow_the_top_tokens_in_a_padded_vocabulary(backend, tmp_path):
+    from safetensors.numpy import load_file, save_file
+
+    model = write_llama(tmp_path, vocab_size=VOCAB_SIZE + 13)
+    weights = load_file(model / "model.safetensors")
+    weights["lm_head.weight"][::2] = 0
+    save_file(weights, model / "model.safetensors", metadata={"format": "pt"})
+    with serve(model, backend=backend) as service:
+        (scores,) = service.score([Passage(TEXT, 1)], VOCAB_SIZE + 13, None, MEASURES).result()
+    assert scores.top_ids[np.arange(len(TEXT) - 1), scores.rank - 1].tolist() == TEXT[1:].tolist()
+    assert_measures(scores, exact_rows(model, TEXT)[:-1], TEXT[1:])
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 3, 300])
+def test_flat_sharp_and_impossible_logits(spread):
+    logits = torch.from_numpy(np.random.default_rng(0).normal(40, spread, (4, 50_003))).float()
+    logits[1, ::3], logits[2, 1:] = -torch.inf, -torch.inf
+    rows, tokens = logits.double().log_softmax(-1).numpy(), ids([9, 9, 0, 50_002])
+    parts = measure(logits, summarise(logits, 0).log_sum_exp, tokens, MEASURES)
+    logprobs, *rest = map(np.concatenate, zip(*parts, strict=True))
+    scores = Scores(logprobs, None, None, *rest)
+    assert_measures(scores, rows, tokens, tolerance=1e-5)
+    entropy, variance = np.transpose([_native.moments(row) for row in rows.astype(np.float32)])
+    assert_measures(
+        scores._replace(entropy=entropy, variance=variance), rows, tokens, tolerance=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_gpt2_agrees_with_float64():
+    with serve(GPT2, backend="cpu", cache_memory="64MB") as service:
+        text = service.encode_document("Zoë's  café 🦜 opens   at nine, or so.").ids
+        (scores,) = service.score([Passage(text, 1)], 0, None, MEASURES).result()
+    assert_measures(scores, exact_rows(GPT2, text)[:-1], text[1:], tolerance=1e-3)
+    exact_model.cache_clear()
