@@ -63,13 +63,16 @@ class ThreadedJob(Job):
         """Have the engine's thread run `action`, before anything that the walk asks next."""
         self._deferred.append(action)
 
-    def call_untrusted(self, function: Callable[[Argument], Result], argument: Argument) -> Result:
-        """Call a request's own code, which costs the thread its priority if it is slow.
+    def call_untrusted(
+        self, function: Callable[[Argument], Result], argument: Argument, *, holds_gil: bool = False
+    ) -> Result:
+        """Call a request's own code. No other job waits for it, however long it takes.
 
-        Our own code never does: it holds the GIL, so the engine would have to wait with it.
+        A slow call costs the thread its priority, unless it `holds_gil`, as our own code does: the
+        engine would then have to wait with it.
         """
         self._unlock()
-        self._call_started = time.thread_time()
+        self._call_started = None if holds_gil else time.thread_time()
         try:
             return function(argument)
         finally:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from logitd._arrays import Floats, Ids
 from logitd._protocol.errors import RequestError
@@ -44,7 +44,8 @@ class Row(NamedTuple):
     ended: Ended
     logprob: float
     score: float
-    tag: int
+    tag: Any
+    """The program's own. It starts as 0."""
     ends_with: Callable[[int], bool]
     """Whether appending a token would end the row."""
 
@@ -62,7 +63,7 @@ class Next(NamedTuple):
     logits: Floats | None = None
     """For SAMPLE, if the program edited the row's."""
     score: float = 0.0
-    tag: int = 0
+    tag: Any = 0
 
 
 class Plan(NamedTuple):
@@ -79,22 +80,29 @@ class ProgramError(Exception):
         self.backtrace = backtrace
 
 
-def sampler_error(message: str) -> RequestError:
-    return RequestError(message, "sampler_wasm", "sampler_error")
+class Notes(NamedTuple):
+    """What a program has to say in the reply."""
+
+    logs: str
+    result: str | None
+
+
+def sampler_error(message: str, field: str | None) -> RequestError:
+    return RequestError(message, field, "sampler_error")
 
 
 class Program(ABC):
     """Serves one prompt. It is made, stepped and closed on a thread of its own, so it may block."""
 
-    trusted = True
-    """False if it runs code that came with the request."""
+    field: str | None = None
+    """The field of the request that its code came in. Code that has one is untrusted."""
+    holds_gil = True
+    """Whether a step is Python's work."""
+    only_edits = False
+    """It samples each live row and emits each ended one, so no choice depends on another."""
 
     @property
-    def logs(self) -> str:
-        return ""
-
-    @property
-    def result(self) -> str | None:
+    def notes(self) -> Notes | None:
         return None
 
     @abstractmethod
@@ -102,7 +110,7 @@ class Program(ABC):
         """List the next rows. Entries name existing rows, and hold no NaN."""
 
     def close(self) -> None:  # noqa: B027 - most programs hold nothing
-        """Free what the program holds. `logs` and `result` stay readable."""
+        """Free what the program holds. `notes` stays readable."""
 
 
 MakeProgram = Callable[[Setup], Program]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd._arrays import Floats
-from logitd._steering.program import Next, Op, Plan, Program, ProgramError, Row, Setup
+from logitd._steering.program import Next, Notes, Op, Plan, Program, ProgramError, Row, Setup
 from logitd._steering.wasm import layout
 from logitd._steering.wasm.guest import Allowance, Compiled, Guest
 from logitd._steering.wasm.layout import NEXT, ROW, WORD, Block, Vocabulary
@@ -27,7 +27,8 @@ class Step(NamedTuple):
 
 
 class WasmProgram(Program):
-    trusted = False
+    field = "sampler_wasm"
+    holds_gil = False
 
     def __init__(
         self,
@@ -57,14 +58,11 @@ class WasmProgram(Program):
         self._call_step = self._guest.stepper(self._block.ctx)
 
     @property
-    def logs(self) -> str:
+    def notes(self) -> Notes:
         dropped = self._log_size - len(self._log)
         notice = f"[{dropped:,} earlier bytes dropped]\n" if dropped else ""
-        return notice + self._log.decode(errors="replace")
-
-    @property
-    def result(self) -> str | None:
-        return None if self._result is None else self._result.decode(errors="replace")
+        result = None if self._result is None else self._result.decode(errors="replace")
+        return Notes(notice + self._log.decode(errors="replace"), result)
 
     def step(self, rows: Sequence[Row]) -> Plan:
         self._write_rows(rows)

@@ -150,4 +150,4 @@ def _check_interface(module: wasmtime.Module) -> None:
 
 
 def _refusal(problem: str) -> RequestError:
-    return sampler_error(f"The sampler module {problem}.")
+    return sampler_error(f"The sampler module {problem}.", WasmProgram.field)
