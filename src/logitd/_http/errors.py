@@ -1,6 +1,7 @@
 """Whatever goes wrong leaves in one shape."""
 
 import logging
+import re
 import traceback
 from collections.abc import Mapping
 
@@ -10,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from logitd._protocol.errors import RequestError, error_body
+from logitd._protocol.responses import NOTHING_STORED
 from logitd._protocol.wire import dumps
 
 logger = logging.getLogger("logitd")
@@ -20,23 +22,24 @@ _HEADERS = {
     429: {"Retry-After": "1"},
 }
 _ERROR_CODE = "logitd.error_code"
+_STORED = re.compile(r"/responses/.|/conversations\b")
 
 
 def error_response(
     scope: Scope, error: RequestError, headers: Mapping[str, str] | None = None
 ) -> Response:
+    note_code(scope, error)
     return Response(
-        encode_error(scope, error),
+        dumps(error_body(error)),
         error.status,
         headers or _HEADERS.get(error.status),
         "application/json",
     )
 
 
-def encode_error(scope: Scope, error: RequestError) -> bytes:
-    """The error's JSON. Its code is noted for the log."""
+def note_code(scope: Scope, error: RequestError) -> None:
+    """For the log."""
     scope[_ERROR_CODE] = error.code
-    return dumps(error_body(error))
 
 
 def noted_code(scope: Scope) -> str | None:
@@ -70,7 +73,8 @@ async def routing_error(request: Request, error: Exception) -> Response:
         message, code = f"This route takes {allowed}, not {request.method}.", "method_not_allowed"
     elif error.status_code == 404:
         path = request.scope["path"][:100]
-        message, code = f"There is no route {path!r}. /openapi.json lists them.", "not_found"
+        hint = f"{NOTHING_STORED}." if _STORED.search(path) else "/openapi.json lists them."
+        message, code = f"There is no route {path!r}. {hint}", "not_found"
     else:
         message, code = error.detail, "invalid_request"
     refusal = RequestError(message, code=code, status=error.status_code)

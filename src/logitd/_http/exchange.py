@@ -8,11 +8,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from logitd._budget.account import Account
-from logitd._http.errors import as_request_error, encode_error, error_response
+from logitd._http.errors import as_request_error, error_response, note_code
+from logitd._http.events import Events, events_of
 from logitd._http.follower import Follower
 from logitd._http.state import ServerState
 from logitd._http.upload import parse_body, receive_body
-from logitd._protocol.wire import dumps
 from logitd._service.base import Call, Json, Route
 
 # A stream that was not read for this long may have much to render.
@@ -36,7 +36,7 @@ class Exchange(Response):
         self._state = state
         self._route = route
         self._started = False
-        self._streamed = False
+        self._events: Events | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
@@ -51,8 +51,9 @@ class Exchange(Response):
                 raise ClientDisconnect
         if not self._started:
             await error_response(scope, error)(scope, receive, send)
-        elif self._streamed:
-            await self._write(b"data: %b\n\n" % encode_error(scope, error), last=True)
+        elif self._events:
+            note_code(scope, error)
+            await self._write(self._events.failure(error), last=True)
         # Half a reply has no room for an error. Left unfinished, its connection is cut.
 
     async def _answer(self, request: Request, follower: Follower) -> None:
@@ -62,22 +63,21 @@ class Exchange(Response):
         follower.watch_client(request.receive)
         try:
             with state.preparing():
-                call, light = await state.in_thread(account, self._submit, body, account)
+                call, self._events = await state.in_thread(account, self._submit, body, account)
         finally:
             body.clear()
         follower.follow(call)
-        self._streamed = call.streamed
-        if call.streamed:
-            await self._send_events(call, follower, light)
+        if self._events:
+            await self._send_events(call, follower, self._events)
         else:
             await self._send_reply(call, follower)
         if call.timing.first_token is not None:
             state.metrics.first_token.observe(call.timing.first_token - call.timing.submitted)
 
-    def _submit(self, data: bytearray, account: Account) -> tuple[Call[Json], bool]:
+    def _submit(self, data: bytearray, account: Account) -> tuple[Call[Json], Events | None]:
         body = parse_body(data, account)
         call = self._state.service.submit(self._route or Route.for_body(body), body, account)
-        return call, call.streamed and isinstance(body, dict) and _has_light_chunks(body)
+        return call, events_of(call, body) if call.streamed and isinstance(body, dict) else None
 
     async def _send_reply(self, call: Call[Json], follower: Follower) -> None:
         while not call.finished:
@@ -91,7 +91,7 @@ class Exchange(Response):
             piece, last = await in_thread(account, next, pieces)
         await self._write(piece, last=True)
 
-    async def _send_events(self, call: Call[Json], follower: Follower, light: bool) -> None:
+    async def _send_events(self, call: Call[Json], follower: Follower, source: Events) -> None:
         """The headers wait for the first chunk, so that an early failure has its own status."""
         read_at = time.monotonic()
         events = b""
@@ -103,16 +103,17 @@ class Exchange(Response):
             finished = call.finished
             previous, read_at = read_at, time.monotonic()
             # Handing one token to a thread costs more than rendering it.
-            if light and read_at - previous < _BACKLOG_SECONDS and len(events) < _FULL_FRAME_BYTES:
-                events = _encode_chunks(call)
+            is_little = read_at - previous < _BACKLOG_SECONDS and len(events) < _FULL_FRAME_BYTES
+            if source.light and is_little:
+                events = source.read()
             else:
-                events = await self._state.in_thread(follower.account, _encode_chunks, call)
+                events = await self._state.in_thread(follower.account, source.read)
             if not self._started and (events or finished):
                 await self._start(_EVENTS)
             if events:
                 await self._write(events)
             elif finished:
-                return await self._write(b"data: [DONE]\n\n", last=True)
+                return await self._write(source.end, last=True)
 
     async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
         self._started = True
@@ -129,16 +130,3 @@ class Exchange(Response):
             except TimeoutError:
                 if self._state.service.budget.memory.contended:
                     raise ClientDisconnect from None
-
-
-def _has_light_chunks(body: Json) -> bool:
-    """Whether a step of this stream, which the service has accepted, is a handful of entries."""
-    prompt = body.get("prompt")
-    several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-    alternatives = body.get("top_logprobs") or body.get("logprobs") or 0
-    entries = (body.get("n") or 1) * (1 + alternatives)
-    return entries <= 32 and not several and not body.get("echo")
-
-
-def _encode_chunks(call: Call[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % dumps(chunk) for chunk in call.chunks()])

@@ -1,0 +1,288 @@
+"""The request of `/v1/responses`."""
+
+from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    create_model,
+    model_validator,
+)
+
+from logitd._protocol import parts
+from logitd._protocol.errors import RequestError
+from logitd._protocol.fields import Schema, ToolChoice
+from logitd._protocol.requests import ChatRequest, Positive, Request
+from logitd._protocol.validation import Body, Items, invalid, shown
+
+NOTHING_STORED = "logitd stores nothing, so send the whole conversation as `input`"
+LOGPROBS = "message.output_text.logprobs"
+AS_IN_CHAT = (
+    *("stream", "seed", "stop", "ignore_eos", "add_bos", "prefix_token"),
+    *("temperature", "top_k", "top_p", "min_p", "temperature_first"),
+    *("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("top_logprobs", "logprobs_mode", "return_token_ids"),
+    *("json_schema", "regex", "grammar", "structured_outputs", "transitions"),
+    *("use_beam_search", "beam_width", "num_beams", "length_penalty"),
+    *("sampler_wasm", "sampler_args"),
+    *("model", "chat_template_kwargs", "continue_final_message", "parallel_tool_calls"),
+)
+"""The fields that go to chat as they came."""
+
+_TEXT_FIELDS = {
+    **dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text"),
+    "text": "text",
+    "refusal": "refusal",
+}
+
+
+def _refused(reason: str) -> PlainValidator:
+    """For a field that `--ignore-unknown-fields` must not drop, as the reply would be wrong."""
+
+    def refuse(value: object) -> NoReturn:
+        raise invalid(f"is not supported: {reason}")
+
+    return PlainValidator(refuse, json_schema_input_type=None)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list):
+        raise invalid(f"should be a string or a list of text parts, not {shown(value)}")
+    return "".join(map(_part_text, value))
+
+
+def _part_text(part: object) -> str:
+    match part:
+        case {"type": str(kind)} if kind not in _TEXT_FIELDS:
+            raise invalid(f"has a part of type {shown(kind)}. Only text is supported")
+        case {"type": str(kind), **rest} if isinstance(text := rest.get(_TEXT_FIELDS[kind]), str):
+            return text
+    raise invalid('should hold parts such as {"type": "input_text", "text": "..."}')
+
+
+_Text = Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[dict[str, Any]])]
+
+
+class _Item(Body):
+    id: str | None = None
+    status: Literal["in_progress", "completed", "incomplete"] | None = None
+    # Clients and gateways add these to the items that they return. No template reads them.
+    created_by: Any = None
+    provider_data: Any = None
+    provider_specific_fields: Any = None
+
+
+class MessageItem(_Item):
+    advice: ClassVar = {"tool_calls": "Send each as an item of type `function_call`."}
+
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Text
+    phase: Literal["commentary", "final_answer"] | None = None
+
+
+class ReasoningItem(_Item):
+    type: Literal["reasoning"]
+    content: _Text = ""
+    summary: _Text = Field("", description="It stands in for a missing `content`.")
+    encrypted_content: str | None = None
+
+
+class FunctionCallItem(_Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+    parsed_arguments: Any = None
+
+
+class FunctionCallOutputItem(_Item):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: _Text
+    name: str | None = None
+
+
+Item = MessageItem | ReasoningItem | FunctionCallItem | FunctionCallOutputItem
+_ITEMS: dict[str, type[_Item]] = {
+    "message": MessageItem,
+    "reasoning": ReasoningItem,
+    "function_call": FunctionCallItem,
+    "function_call_output": FunctionCallOutputItem,
+}
+
+
+def _item(item: object, info: ValidationInfo) -> _Item:
+    """A tagged union would put its tag into the path of an error."""
+    if not isinstance(item, dict):
+        raise invalid(f"should be an object, not {shown(item)}")
+    kind = item.get("type") or "message"
+    if kind == "item_reference" or item.keys() - {"type"} == {"id"}:
+        raise invalid(f"is an `item_reference`, which is not supported: {NOTHING_STORED}")
+    if not isinstance(kind, str) or kind not in _ITEMS:
+        raise invalid(f"has the type {shown(kind)}. Only these are supported: {', '.join(_ITEMS)}")
+    return _ITEMS[kind].model_validate(item, context=info.context)
+
+
+_Items = Annotated[
+    Items[Annotated[Item, PlainValidator(_item, json_schema_input_type=Item)]],
+    Field(max_length=parts.MAX_MESSAGES),
+]
+
+
+def _input(value: object, as_items: ValidatorFunctionWrapHandler) -> Any:
+    if not isinstance(value, str | list):
+        raise invalid(f"should be a string or a list of items, not {shown(value)}")
+    return as_items([{"role": "user", "content": value}] if isinstance(value, str) else value)
+
+
+class FunctionTool(parts.Function):
+    advice: ClassVar = {"function": "Here `name` and `parameters` go beside `type`."}
+
+    type: Literal["function"] = "function"
+    defer_loading: Literal[False] | None = None
+
+
+def _only_function(tool: object) -> object:
+    if isinstance(tool, dict) and (kind := tool.get("type")) not in ("function", None):
+        raise invalid(f"has the type {shown(kind)}. Only function tools are supported")
+    return tool
+
+
+_Tools = Annotated[
+    Items[Annotated[FunctionTool, BeforeValidator(_only_function)]],
+    Field(max_length=parts.MAX_TOOLS),
+]
+
+
+def _tool_choice(value: object) -> ToolChoice:
+    match value:
+        case "none" | "auto" | "required":
+            return ToolChoice(str(value))
+        case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
+            return ToolChoice(str(mode), None, tuple(map(_function_name, tools)))
+        case {"type": kind} if kind != "allowed_tools":
+            return ToolChoice("required", _function_name(value))
+    raise invalid(
+        'should be "none", "auto", "required", {"type": "function", "name": ...} or '
+        '{"type": "allowed_tools", "mode": ..., "tools": [...]}'
+    )
+
+
+def _function_name(tool: object) -> str:
+    match _only_function(tool):
+        case {"name": str(name)}:
+            return name
+    raise invalid('should name a tool as {"type": "function", "name": ...}')
+
+
+_ToolChoice = Annotated[
+    ToolChoice,
+    PlainValidator(
+        _tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | dict[str, Any]
+    ),
+]
+
+
+class TextFormat(Body):
+    advice: ClassVar = {"json_schema": "Here `name` and `schema` go beside `type`."}
+
+    type: Literal["text", "json_object", "json_schema"]
+    schema_: Schema | None = Field(None, alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = Field(None, description="The schema is always enforced.")
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.schema_ is not None):
+            raise invalid('needs `schema` if, and only if, its type is "json_schema"')
+        return self
+
+
+class TextOptions(Body):
+    format: TextFormat | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class ReasoningOptions(Body):
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    summary: Literal["auto", "concise", "detailed"] = "auto"
+    generate_summary: Literal["auto", "concise", "detailed"] = "auto"
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    mode: Literal["standard"] = "standard"
+
+
+class ResponseFields(Request):
+    """The fields that chat lacks, or has in another shape."""
+
+    advice: ClassVar = {
+        **dict.fromkeys(ChatRequest.model_fields, "It is for /v1/chat/completions only."),
+        **dict.fromkeys(
+            ("max_tokens", "max_completion_tokens", "max_new_tokens"), "Use `max_output_tokens`."
+        ),
+        "messages": "Use `input`.",
+        "response_format": "Use `text.format`.",
+        "verbosity": "Use `text.verbosity`.",
+        "reasoning_effort": "Use `reasoning.effort`.",
+        "logprobs": f'Use `top_logprobs`, or `include`: ["{LOGPROBS}"].',
+    }
+
+    input: Annotated[_Items, WrapValidator(_input, json_schema_input_type=str | _Items)]
+    instructions: str | None = Field(None, description="A system message, before `input`.")
+    max_output_tokens: Positive | None = None
+    tools: _Tools = Field(default_factory=list)
+    tool_choice: _ToolChoice | None = None
+    text: TextOptions = Field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
+    include: Items[
+        Literal[
+            "message.output_text.logprobs",
+            # These add to items that never occur here. Reasoning comes unencrypted.
+            "reasoning.encrypted_content",
+            "message.input_image.image_url",
+            "file_search_call.results",
+            "web_search_call.results",
+            "web_search_call.action.sources",
+            "computer_call_output.output.image_url",
+            "code_interpreter_call.outputs",
+        ]
+    ] = Field(default_factory=list)
+    stream_options: parts.StreamOptions | None = None
+    metadata: dict[str, str] | None = Field(None, description="The reply repeats it.")
+
+    store: bool = Field(False, description="Nothing is stored, so true draws a warning.")
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled", description="Input is never truncated, so `auto` draws a warning."
+    )
+    max_tool_calls: int | None = Field(None, description="It is for hosted tools. It warns.")
+    background: bool = Field(False, description="Only false.")
+    previous_response_id: Annotated[None, _refused(NOTHING_STORED)] = None
+    conversation: Annotated[None, _refused(NOTHING_STORED)] = None
+    prompt: Annotated[None, _refused(NOTHING_STORED)] = None
+
+    @model_validator(mode="after")
+    def _check_response(self) -> Self:
+        if self.background:
+            raise RequestError(
+                "`background` is not supported: logitd stores no response to come back for. "
+                "Use `stream`, or a Batch file.",
+                "background",
+            )
+        if not self.input and not self.instructions:
+            raise RequestError("`input` should not be empty.", "input")
+        return self
+
+
+_shared: dict[str, Any] = {
+    name: (field.annotation, field)
+    for name, field in ChatRequest.model_fields.items()
+    if name in AS_IN_CHAT
+}
+ResponseRequest = create_model("ResponseRequest", __base__=ResponseFields, **_shared)

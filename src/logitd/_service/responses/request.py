@@ -1,0 +1,197 @@
+"""A Responses request in chat's terms, and what chat says of it in the client's."""
+
+import re
+
+from logitd._protocol.errors import RequestError
+from logitd._protocol.fields import ToolChoice
+from logitd._protocol.responses import (
+    AS_IN_CHAT,
+    LOGPROBS,
+    NOTHING_STORED,
+    FunctionCallItem,
+    FunctionCallOutputItem,
+    FunctionTool,
+    Item,
+    MessageItem,
+    ReasoningItem,
+    ResponseFields,
+    TextFormat,
+)
+from logitd._protocol.validation import shown
+from logitd._protocol.warnings import Warnings
+from logitd._service.base import Json
+
+_CLIENT_NAMES = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "response_format": "text.format",
+    "verbosity": "text.verbosity",
+    "reasoning_effort": "reasoning.effort",
+}
+_QUOTED_FIELD = re.compile(r"(?<=`)[\w.\[\]]+(?=`)")
+_IN_TOOL = re.compile(r"(tools\[\d+\])\.function")
+_FIRST_NAME = re.compile(r"\w*")
+
+
+def as_chat(request: ResponseFields, given: Json) -> Json:
+    """`given` is the body that `request` was parsed from."""
+    chat = {name: given[name] for name in AS_IN_CHAT if request.gives(name)}
+    match request.input[-1:]:
+        case [MessageItem(role="assistant", status="completed")]:
+            # Chat would continue it, but it has said that it is whole.
+            chat.setdefault("continue_final_message", False)
+    translated = {
+        "messages": _messages(request),
+        "max_tokens": request.max_output_tokens,
+        "tools": list(map(_tool, request.tools)) or None,
+        "tool_choice": request.tool_choice and _tool_choice(request.tool_choice),
+        "response_format": request.text.format and _format(request.text.format),
+        "verbosity": request.text.verbosity,
+        "reasoning_effort": request.reasoning.effort,
+        "logprobs": LOGPROBS in request.include or request.gives("top_logprobs") or None,
+        "stream_options": {"include_usage": True} if chat.get("stream") else None,
+    }
+    return chat | {name: value for name, value in translated.items() if value is not None}
+
+
+def _messages(request: ResponseFields) -> list[Json]:
+    messages: list[Json] = []
+    if request.instructions:
+        messages.append({"role": "system", "content": request.instructions})
+    called = set()
+    for number, item in enumerate(request.input):
+        match item:
+            case FunctionCallItem():
+                called.add(item.call_id)
+                function = {"name": item.name, "arguments": item.arguments}
+                call = {"id": item.call_id, "type": "function", "function": function}
+                _assistant_turn(messages, item).setdefault("tool_calls", []).append(call)
+            case FunctionCallOutputItem():
+                if item.call_id not in called:
+                    param = f"input[{number}].call_id"
+                    raise RequestError(
+                        f"`{param}` is {shown(item.call_id)}, and no `function_call` before it "
+                        f"has that id. {NOTHING_STORED}.",
+                        param,
+                    )
+                result = {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
+                messages.append(result | ({"name": item.name} if item.name else {}))
+            case ReasoningItem():
+                if text := item.content or item.summary:
+                    _extend(_assistant_turn(messages, item), "reasoning_content", text)
+            case MessageItem(role="assistant"):
+                _extend(_assistant_turn(messages, item), "content", item.content)
+            case MessageItem():
+                messages.append({"role": item.role, "content": item.content})
+    return messages
+
+
+def _assistant_turn(messages: list[Json], item: Item) -> Json:
+    """The message that an item belongs to. One reply is several items, and one chat message."""
+    last = messages[-1] if messages else {}
+    # Nothing may come between calls and their results.
+    is_over = "content" in last and "tool_calls" not in last
+    if last.get("role") != "assistant" or (is_over and not isinstance(item, FunctionCallItem)):
+        messages.append({"role": "assistant"})
+    return messages[-1]
+
+
+def _extend(message: Json, field: str, text: str) -> None:
+    # Popped, the string has no other owner and grows in place.
+    whole = message.pop(field, "")
+    whole += text
+    message[field] = whole
+
+
+def _tool(tool: FunctionTool) -> Json:
+    function = tool.model_dump(exclude_none=True, exclude={"type", "defer_loading"})
+    return {"type": "function", "function": function}
+
+
+def _tool_choice(choice: ToolChoice) -> str | Json:
+    def named(name: str) -> Json:
+        return {"type": "function", "function": {"name": name}}
+
+    if choice.allowed is not None:
+        allowed = {"mode": choice.mode, "tools": list(map(named, choice.allowed))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return choice.mode if choice.name is None else named(choice.name)
+
+
+def _format(form: TextFormat) -> Json | None:
+    if form.type != "json_schema":
+        return None if form.type == "text" else {"type": form.type}
+    return {"type": form.type, "json_schema": _named_schema(form)}
+
+
+def _named_schema(form: TextFormat) -> Json:
+    optional = {"description": form.description, "strict": form.strict}
+    stated = {name: value for name, value in optional.items() if value is not None}
+    return {"name": form.name or "response", "schema": form.schema_, **stated}
+
+
+def settings(request: ResponseFields, given: Json, defaults: Json) -> Json:
+    """What a response repeats of its request. `defaults` are the operator's, for chat."""
+    chat = defaults | {name: given[name] for name in AS_IN_CHAT if request.gives(name)}
+    form = request.text.format or TextFormat(type="text")
+    schema = _named_schema(form) if form.type == "json_schema" else {}
+    return {
+        "instructions": request.instructions,
+        "max_output_tokens": request.max_output_tokens,
+        "temperature": chat.get("temperature", 1.0),
+        "top_p": chat.get("top_p", 1.0),
+        "top_logprobs": chat.get("top_logprobs", 0),
+        "tools": [tool.model_dump(exclude={"defer_loading"}) for tool in request.tools],
+        "tool_choice": given.get("tool_choice") or "auto",
+        "parallel_tool_calls": chat.get("parallel_tool_calls", True),
+        "text": {"format": {"type": form.type, **schema}},
+        "reasoning": {
+            "effort": request.reasoning.effort or chat.get("reasoning_effort"),
+            "summary": None,
+        },
+        "metadata": request.metadata or {},
+        "truncation": "disabled",
+        "store": False,
+        "background": False,
+        "previous_response_id": None,
+    }
+
+
+def ignored_fields(request: ResponseFields) -> list[Json]:
+    """The warnings of what chat is not told."""
+    reasoning, warnings = request.reasoning, Warnings()
+    unsummarised = "A reasoning item's `content` has the whole text."
+    sealed = any(
+        isinstance(item, ReasoningItem) and item.encrypted_content and not item.content
+        for item in request.input
+    )
+    for name, is_asked, reason in (
+        ("store", request.store, f"{NOTHING_STORED}."),
+        ("truncation", request.truncation == "auto", "Input that does not fit is refused."),
+        ("max_tool_calls", request.gives("max_tool_calls"), "It counts only hosted tools."),
+        ("reasoning.summary", reasoning.summary != "auto", unsummarised),
+        ("reasoning.generate_summary", reasoning.generate_summary != "auto", unsummarised),
+        ("reasoning.context", reasoning.context != "auto", "The chat template decides."),
+        ("encrypted_content", sealed, "Only the server that wrote it can read it."),
+    ):
+        if is_asked:
+            warnings.add("ignored_field", f"`{name}` has no effect here. {reason}")
+    return list(warnings.field().get("warnings", ()))
+
+
+def reworded(message: str) -> str:
+    """Chat's message, with each field under the name that the client knows it by."""
+    return _QUOTED_FIELD.sub(lambda field: _client_name(field[0]), message)
+
+
+def as_client_error(error: RequestError) -> RequestError:
+    """Changes it in place, since a batch run tells an outage by its class."""
+    error.message = reworded(error.message)
+    error.args = (error.message,)
+    error.param = error.param and _client_name(error.param)
+    return error
+
+
+def _client_name(param: str) -> str:
+    first = _FIRST_NAME.match(param)
+    return (first and _CLIENT_NAMES.get(first[0])) or _IN_TOOL.sub(r"\1", param)
