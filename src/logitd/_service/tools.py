@@ -4,7 +4,7 @@ from logitd._protocol.requests import ChatRequest
 from logitd._protocol.warnings import Warnings
 from logitd._service.model import Model, tool_definitions
 from logitd._steering.constraint import Constraint
-from logitd._text.forms import ReplyForm
+from logitd._text.forms import ReplyForm, Thinking
 
 
 def _callable_names(request: ChatRequest) -> tuple[str, ...]:
@@ -42,3 +42,18 @@ def reply_grammar(
         several=request.parallel_tool_calls and not named,
     )
     return calls if content is None or form.must_call else grammars.either(calls, content, form)
+
+
+class ReplyRules:
+    """A reply's form and its grammar. The form is whole once the grammar has been compiled."""
+
+    def __init__(self, model: Model, request: ChatRequest, form: ReplyForm) -> None:
+        self._model = model
+        self._request = request
+        self.form = with_tool_choice(form, request)
+        if request.language and form.thinking is Thinking.UNEXPECTED:
+            # All of the text is in the grammar's language, even if it looks like reasoning.
+            self.form = self.form._replace(thinking=Thinking.OVER)
+
+    def grammar(self, warnings: Warnings) -> Constraint | None:
+        return reply_grammar(self._model, self._request, self.form, warnings)

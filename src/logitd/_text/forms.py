@@ -53,3 +53,8 @@ class ReplyForm(NamedTuple):
     @property
     def call_starts_reply(self) -> bool:
         return self.must_call or bool(self.instead_of_content)
+
+    @property
+    def plain_without(self) -> str | None:
+        """A reply that lacks this text is content and nothing else. None if there is no such."""
+        return THINK_OPEN if self.calls is None and self.thinking is not Thinking.OPEN else None
