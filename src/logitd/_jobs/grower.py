@@ -43,7 +43,7 @@ class Branch:
     stream: int
     draws: int = 0
     score: float = 0.0
-    tag: int = 0
+    tag: object = 0
     next_logprobs: NextLogprobs | None = None
 
     @property

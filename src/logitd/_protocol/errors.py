@@ -40,6 +40,17 @@ class RequestError(LogitdError):
         return _TYPES.get(self.status, "invalid_request_error")
 
 
+class SamplerRaised(RequestError):
+    """Carries a Python sampler's exception through the engine. A call raises that in its place."""
+
+    def __init__(self, raised: BaseException) -> None:
+        super().__init__(f"The sampler raised {type(raised).__name__}.", "sampler", "sampler_error")
+        self.raised = raised
+
+    def bare(self) -> "SamplerRaised":
+        return SamplerRaised(self.raised)
+
+
 def too_long(detail: str, param: str | None) -> RequestError:
     """LiteLLM and LangChain raise their own overflow errors on the message's first words."""
     return RequestError(f"The prompt is too long. {detail}", param, "context_length_exceeded")

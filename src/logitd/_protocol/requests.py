@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, InstanceOf, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from logitd._protocol import fields, parts
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import MAX_CHOICES
-from logitd._protocol.validation import Body, parse, shown
+from logitd._protocol.validation import Body, InProcess, parse, shown
 
 __all__ = [
     "ChatRequest",
@@ -81,6 +82,7 @@ class GenerationRequest(Prefixed):
         "guided_regex": "Use `regex`.",
         "guided_grammar": "Use `grammar`.",
         "guided_choice": 'Use `structured_outputs`: {"choice": [...]}.',
+        "sampler": "Only a call in Python takes it. Send a WebAssembly module as `sampler_wasm`.",
         "do_sample": "Set `temperature` to 0 for greedy output.",
         "prompt_logprobs": "Use `echo` and `logprobs` on /v1/completions.",
         **{other: f"Use `{ours}`." for ours, others in _SYNONYMS.items() for other in others},
@@ -123,6 +125,12 @@ class GenerationRequest(Prefixed):
     length_penalty: float = Field(1.0, ge=-10, le=10)
     sampler_wasm: str | None = Field(None, description="A WebAssembly module, in base64.")
     sampler_args: str | None = None
+    sampler: SkipJsonSchema[InstanceOf[InProcess] | None] = Field(None, exclude=True)
+
+    @property
+    def sampler_field(self) -> str | None:
+        """The field that holds the request's own sampler, if it has one."""
+        return next((name for name in ("sampler", "sampler_wasm") if self.gives(name)), None)
 
     @property
     def length_field(self) -> str | None:
@@ -172,6 +180,10 @@ class GenerationRequest(Prefixed):
     def _check_generation(self) -> Self:
         if self.aggregate and self.stream:
             raise RequestError("`aggregate` cannot be combined with `stream`.", "aggregate")
+        if self.sampler is not None and self.sampler_wasm is not None:
+            raise RequestError(
+                "`sampler` and `sampler_wasm` are two samplers. Give one.", "sampler"
+            )
         if self.sampler_args is not None and self.sampler_wasm is None:
             raise RequestError("`sampler_args` needs `sampler_wasm`.", "sampler_args")
         lengths = {self.max_tokens, self.max_completion_tokens} - {None}
@@ -220,10 +232,8 @@ class GenerationRequest(Prefixed):
             if conflict:
                 stated = f"{name}: {shown(getattr(self, name))}"
                 raise RequestError(f"`{stated}` contradicts a beam search of width {width}.", name)
-        if self.sampler_wasm is not None:
-            raise RequestError(
-                "`sampler_wasm` cannot be combined with beam search.", "sampler_wasm"
-            )
+        if field := self.sampler_field:
+            raise RequestError(f"`{field}` cannot be combined with beam search.", field)
 
 
 class CompletionRequest(GenerationRequest):

@@ -3,6 +3,7 @@
 import difflib
 import functools
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
@@ -34,6 +35,13 @@ _PLAIN_WORDS = {
 }
 
 
+@dataclass(frozen=True)
+class InProcess:
+    """A Python caller's object. No JSON parses to one, and nothing else fills an excluded field."""
+
+    value: object
+
+
 class Body(BaseModel):
     """A JSON object with strict types, in which null means absent and no field goes unnoticed."""
 
@@ -49,6 +57,7 @@ class Body(BaseModel):
             return body
         known = _field_names(cls)
         if not body.keys() <= known:
+            known |= {name for name in cls.model_fields if isinstance(body.get(name), InProcess)}
             ignore_unknown = bool(info.context)
             for name, value in body.items():
                 if value is not None and name not in known and not ignore_unknown:
@@ -114,7 +123,8 @@ def _letters(name: str) -> str:
 
 @functools.cache
 def _field_names(model_class: type[Body]) -> frozenset[str]:
-    return frozenset(field.alias or name for name, field in model_class.model_fields.items())
+    fields = model_class.model_fields
+    return frozenset(field.alias or name for name, field in fields.items() if not field.exclude)
 
 
 def _unknown_field(model_class: type[Body], name: str) -> PydanticCustomError:

@@ -14,7 +14,7 @@ from logitd._engine.loop import Engine
 from logitd._jobs.generation import Output
 from logitd._jobs.group import Group
 from logitd._protocol import wire
-from logitd._protocol.errors import RequestError, cancelled
+from logitd._protocol.errors import RequestError, SamplerRaised, cancelled
 from logitd._service.base import Call, Json, Result, Timing
 from logitd._service.task import CHOICE_ENTRIES, Event, Task
 
@@ -35,6 +35,10 @@ def request_error(error: BaseException) -> RequestError:
         code="internal_error",
         status=500,
     )
+
+
+def _for_caller(error: RequestError) -> BaseException:
+    return error.raised if isinstance(error, SamplerRaised) else error.bare()
 
 
 class EngineCall(Call[Result]):
@@ -90,7 +94,7 @@ class EngineCall(Call[Result]):
                     self._abandon(error)
             self._go_on()
             if not chunks and finished and self._error is not None:
-                raise self._error.bare()
+                raise _for_caller(self._error)
             return chunks
 
     def result(self) -> Result:
@@ -106,14 +110,14 @@ class EngineCall(Call[Result]):
                 except Exception as error:
                     self._abandon(error)
             if self._error is not None:
-                raise self._error.bare()
+                raise _for_caller(self._error)
             assert self._reply is not None
             return self._reply
 
     def encoded(self) -> Iterator[tuple[bytes, bool]]:
         self._ended.wait()
         if self._error is not None:
-            raise self._error.bare()
+            raise _for_caller(self._error)
         events = self._take_events()
         self._account.take(self._emitted + self._task.rendering_size(events))
         reply = wire.without_collecting(self._task.sliced_reply, events, self._reused)

@@ -82,7 +82,7 @@ class Plan:
         request = self.request
         if not self._max_tokens or request.beams is not None:
             return False
-        return request.sampler_wasm is not None or not _shaping(request).greedy
+        return request.sampler_field is not None or not _shaping(request).greedy
 
     @property
     def searches(self) -> bool:
@@ -136,7 +136,7 @@ class Plan:
             if self._make_program is None:
                 yield SampleJob(generation)
             else:
-                keep = partial(self._notes.__setitem__, index) if request.sampler_wasm else None
+                keep = partial(self._notes.__setitem__, index)
                 yield SearchJob(generation, self._make_program, self.model.limits, keep)
 
     def _checked_prompts(self, given: Sequence[TextOrIds], account: Account) -> list[Ids]:

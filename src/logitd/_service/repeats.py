@@ -19,7 +19,8 @@ class RepeatWarning:
         self._warned = False
 
     def note(self, body: Json, prompts: Sequence[Ids]) -> None:
-        if self._warned:
+        # A Python sampler may have state or chance of its own.
+        if self._warned or "sampler" in body:
             return
         settings = repr([item for item in body.items() if item[0] not in ("prompt", "messages")])
         # Within one request, a repeated prompt gets samples of its own.

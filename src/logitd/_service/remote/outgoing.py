@@ -35,6 +35,7 @@ def needs_logits(param: str | None) -> RequestError:
 def refuse_steering(request: GenerationRequest) -> None:
     """These work on whole rows of logits, which no server sends."""
     wanted = {
+        "sampler": request.sampler,
         "sampler_wasm": request.sampler_wasm,
         "transitions": request.transitions,
         "use_beam_search" if request.use_beam_search else "num_beams": request.beams,
