@@ -80,15 +80,13 @@ def test_whole_rows(service, tiny_model):
     np.testing.assert_allclose(rows, exact_rows(tiny_model, TEXT)[:-1], atol=1e-4)
 
 
-@pytest.mark.parametrize("length", [1, 2, 15, 16, 17, 40])
-def test_the_place_after_a_text_leaves_its_windows_alone(service, tiny_model, length):
-    windows, text = Windows(16, 9), TEXT[:length]
-    within = finish(windows.score(service, text, 1, measures=MEASURES))
-    beyond = finish(windows.score(service, text, 1, measures=MEASURES, beyond=True))
-    for column, longer in zip(within, beyond, strict=True):
-        np.testing.assert_allclose(column, longer[:-1], atol=1e-4 * (service.backend_name != "cpu"))
-    last = Scores(*(column[-1:] for column in beyond))
-    assert_measures(last, exact_rows(tiny_model, text[-16:])[-1:], text[:1])
+def test_across_windows(service, tiny_model):
+    scores = finish(Windows(16, 9).score(service, TEXT[:35], measures=MEASURES))
+    spans = [(0, 16, 16), (9, 25, 9), (18, 34, 9)]
+    rows = [exact_rows(tiny_model, TEXT[begin:end])[-count:] for begin, end, count in spans]
+    assert_measures(scores, np.concatenate(rows), TEXT[1:35])
+    nothing = finish(Windows(16, 9).score(service, TEXT[:1], measures=MEASURES))
+    assert bits(Scores.joined([nothing, scores])) == bits(scores)
 
 
 def test_an_id_outside_the_vocabulary_fails_only_its_request(service):

@@ -29,7 +29,7 @@ def output(tokens, ending):
 def task(service, **fields):
     body = {"messages": HELLO, "tools": TOOLS, "top_logprobs": 1, **fields}
     account = service.budget.open(waits=False)
-    return GeneratingTask(ChatStyle(service._model, parse(ChatRequest, body), account))
+    return GeneratingTask(ChatStyle(service.model, parse(ChatRequest, body), account))
 
 
 def test_a_reply_is_split_into_reasoning_content_and_calls(service, encode):

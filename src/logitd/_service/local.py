@@ -80,7 +80,7 @@ class LocalService(Service):
         except BaseException:
             self._engine.close()
             raise
-        self._model = served.main
+        self.model = served.main
         self.model_name, self.fingerprint = served.main.name, served.main.fingerprint
         self.identity = served.identity
         self.adapters = [
@@ -118,14 +118,14 @@ class LocalService(Service):
     ) -> Call[list[Scores]]:
         self._check_running()
         timing, unlimited = Timing(time.perf_counter()), Budget(sys.maxsize).open(waits=False)
-        task = PassageTask(self._model, passages, k, readout, measures)
+        task = PassageTask(self.model, passages, k, readout, measures)
         return EngineCall(task, self._engine, timing, unlimited)
 
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
-        return self._model.document(text, prefix_token)
+        return self.model.document(text, prefix_token)
 
     def token_bytes(self, token: int) -> bytes:
-        tokenizer = self._model.tokenizer
+        tokenizer = self.model.tokenizer
         return tokenizer.token_bytes[token] if token < tokenizer.size else b""
 
     def close_but_for_head(self) -> Head:

@@ -76,13 +76,6 @@ class Windows(NamedTuple):
             yield Passage(ids[begin : end + 1], scored + 1 - begin)
             scored = end
 
-    def _over_and_beyond(self, ids: Ids) -> Iterator[Passage]:
-        """The text's own windows stay as they are, so a long text takes one more."""
-        if len(ids) > self.size:
-            yield from self.over(ids)
-        ending = np.append(ids[-self.size :], ids[:1])
-        yield Passage(ending, self.size if len(ids) > self.size else 1)
-
     def score(
         self,
         service: Service,
@@ -90,13 +83,9 @@ class Windows(NamedTuple):
         k: int = 0,
         readout: Readout | None = None,
         measures: Measures | None = None,
-        beyond: bool = False,
     ) -> Steps[Scores]:
-        """The scores of `ids[1:]`, with the k likeliest tokens at each.
-
-        `beyond` adds a row for the place after the last token, whose logprob and rank mean nothing.
-        """
-        passages = self._over_and_beyond(ids) if beyond else self.over(ids)
+        """The scores of `ids[1:]`, with the k likeliest tokens at each."""
+        passages = self.over(ids)
         parts = []
         while part := list(islice(passages, max(_PART_BYTES // self._window_bytes, 1))):
             scores = yield from result_of(service.score(part, k, readout, measures))
