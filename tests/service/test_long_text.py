@@ -1,4 +1,3 @@
-import functools
 import random
 
 import pytest
@@ -22,10 +21,15 @@ def test_pieces_give_the_ids_of_the_whole(tmp_path, monkeypatch, write):
     mixed = "".join(random.Random(0).choices(CORPUS.split() + ODDITIES * 10, k=4000))
     unbroken = ["".join(mixed.split()), "東京の夜" * 2000, "the" * 3000, "0" * 9000]
     for text in ("", "short", " " * 3000 + "the", mixed, *unbroken):
-        whole = tokenizer.encode(text, add_bos=False)
-        assert long_text.encode_long(tokenizer, text).tolist() == whole.tolist()
+        whole, spans = tokenizer.encode_with_spans(text)
+        ids, offsets = long_text.encode_long(tokenizer, text, offsets=True)
+        assert ids.tolist() == whole.tolist()
+        assert offsets.tolist() == [start for start, _ in spans]
     for text in (mixed, *unbroken):
-        encode = functools.partial(tokenizer.encode, add_bos=False)
+
+        def encode(start, end, text=text):
+            return tokenizer.encode_many([text[start:end]], offsets=False)[0]
+
         assert len(list(long_text._pieces(tokenizer, text, encode))) > len(text) / 1200
 
 
@@ -36,4 +40,4 @@ def test_a_token_that_swallows_more_than_a_tail_is_still_found(tmp_path, monkeyp
     monkeypatch.setattr(long_text, "_PIECE", 600)
     text = "a" + "\n" * 900 + "<extra>" + CORPUS * 3
     whole = tokenizer.encode(text, add_bos=False)
-    assert long_text.encode_long(tokenizer, text).tolist() == whole.tolist()
+    assert long_text.encode_long(tokenizer, text).ids.tolist() == whole.tolist()

@@ -1,14 +1,13 @@
-"""Tokenises a document in pieces, since a tokenizer needs so much memory for each character."""
+"""Tokenises documents in pieces, since a tokenizer needs so much memory for each character."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
-from logitd._arrays import Ids
 from logitd._budget.account import Account
 from logitd._text.tail import find_tail
-from logitd._text.tokenizer import Tokenizer
+from logitd._text.tokenizer import Encoded, Tokenizer
 
 TOKENISING_BYTES = 200
 """What the tokenizer takes for each character while it works."""
@@ -16,31 +15,54 @@ TOKENISING_BYTES = 200
 _PIECE = 1 << 16
 
 
-def encode_long(tokenizer: Tokenizer, text: str, account: Account | None = None) -> Ids:
-    """The ids of `tokenizer.encode(text, add_bos=False)`."""
-    return np.concatenate(list(_pieces(tokenizer, text, partial(_encode, tokenizer, account))))
+def encode_all(tokenizer: Tokenizer, texts: Sequence[str], offsets: bool) -> Iterator[Encoded]:
+    """As `tokenizer.encode_many`. Short texts go together, and a long one in pieces."""
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if size + len(text) > _PIECE:
+            yield from tokenizer.encode_many(batch, offsets)
+            batch, size = [], 0
+        if len(text) > _PIECE:
+            yield encode_long(tokenizer, text, offsets=offsets)
+        else:
+            batch.append(text)
+            size += len(text)
+    yield from tokenizer.encode_many(batch, offsets)
 
 
-def _encode(tokenizer: Tokenizer, account: Account | None, text: str) -> Ids:
-    if account is None:
-        return tokenizer.encode(text, add_bos=False)
-    with account.borrowing(TOKENISING_BYTES * len(text)):
-        return tokenizer.encode(text, add_bos=False)
+def encode_long(
+    tokenizer: Tokenizer, text: str, account: Account | None = None, offsets: bool = False
+) -> Encoded:
+    """As `tokenizer.encode_many` for one text."""
+
+    def encode(start: int, end: int) -> Encoded:
+        part = text[start:end]
+        with account.borrowing(TOKENISING_BYTES * len(part)) if account else nullcontext():
+            ids, starts = tokenizer.encode_many([part], offsets)[0]
+        return Encoded(ids, None if starts is None else start + starts)
+
+    pieces = list(_pieces(tokenizer, text, encode))
+    starts = [piece.offsets[kept] for piece, kept in pieces if piece.offsets is not None]
+    ids = np.concatenate([piece.ids[kept] for piece, kept in pieces])
+    return Encoded(ids, np.concatenate(starts) if offsets else None)
 
 
-def _pieces(tokenizer: Tokenizer, text: str, encode: Callable[[str], Ids]) -> Iterator[Ids]:
+def _pieces(
+    tokenizer: Tokenizer, text: str, encode: Callable[[int, int], Encoded]
+) -> Iterator[tuple[Encoded, slice]]:
     """Each piece starts with the tail of the one before, and takes over where the two agree."""
     start, end, done = 0, _PIECE, 0
-    ids = encode(text[:end])
+    piece = encode(start, end)
     while end < len(text):
-        if tail := find_tail(tokenizer, text[start:end], ids):
-            following = encode(tail.text + text[end : end + _PIECE])
+        if tail := find_tail(tokenizer, text[start:end], piece.ids):
+            following = encode(end - len(tail.text), end + _PIECE)
             seam = len(tail.ids) - tail.shared
-            if tail.kept_by(following) > seam and done <= len(ids) - tail.shared:
-                yield ids[done : -tail.shared]
-                start, end, done, ids = end - len(tail.text), end + _PIECE, seam, following
+            if tail.kept_by(following.ids) > seam and done <= len(piece.ids) - tail.shared:
+                yield piece, slice(done, -tail.shared)
+                start, end, done, piece = end - len(tail.text), end + _PIECE, seam, following
                 continue
         # Doubling keeps the work linear where no seam can be found.
         end += end - start
-        ids = encode(text[start:end])
-    yield ids[done:]
+        piece = encode(start, end)
+    yield piece, slice(done, None)

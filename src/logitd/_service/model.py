@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._backends.base import Measures
 from logitd._budget.account import Account
 from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.fields import TextOrIds
@@ -16,14 +17,15 @@ from logitd._protocol.parts import Message
 from logitd._protocol.requests import Conversation, Prefixed, Request
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
-from logitd._service.base import Document, Json
+from logitd._service.base import Document, Json, Service
 from logitd._service.long_text import TOKENISING_BYTES, encode_long
 from logitd._service.steering import Steering
 from logitd._text.chat import ChatPrompt, ChatTemplate
-from logitd._text.display import token_names
+from logitd._text.display import joined_bytes, token_names
 from logitd._text.stops import ContentFilter
 from logitd._text.tokenizer import Tokenizer
 from logitd._text.vocabulary import describe_dropped
+from logitd._text.words import WordEdges, word_edges
 
 # Ordinary text has three to five. A text this much longer than the context is tried by its start.
 _MANY_CHARACTERS_A_TOKEN = 16
@@ -70,6 +72,16 @@ class Model:
             spellings[token] = b""
         return spellings
 
+    @cached_property
+    def word_edges(self) -> WordEdges:
+        return self.twin.word_edges if self.twin else word_edges(self.tokenizer, self.vocab_size)
+
+    @cached_property
+    def word_measures(self) -> Measures:
+        """Its two sets are the tokens that end a word, and those that start a text with one."""
+        flags = self.word_edges.ends_word, self.word_edges.starts_text
+        return Measures(sets=[np.flatnonzero(each).astype(np.int32) for each in flags])
+
     def warnings_for(self, request: Request) -> Warnings:
         """A reply's first warnings. Among adapters, a name that none has may be a slip."""
         warnings = Warnings()
@@ -105,17 +117,23 @@ class Model:
         return ids
 
     def document(self, text: str, prefix_token: str | int | None) -> Document:
+        return self.document_of(encode_long(self.tokenizer, text).ids, text, prefix_token)
+
+    def document_of(self, own: Ids, text: str | None, prefix_token: str | int | None) -> Document:
+        """Given a text's own ids, and the text unless they came without one."""
         warnings = Warnings()
-        own = encode_long(self.tokenizer, text)
-        ids, size = self._prefixed(own, prefix_token, warnings), len(text.encode())
-        size -= self.note_dropped(text, warnings)
+        ids = self._prefixed(own, prefix_token, warnings)
+        if text is None:
+            size = len(joined_bytes(self.tokenizer, own))
+        else:
+            size = len(text.encode()) - self.note_dropped(text, warnings)
         if len(ids) == len(own):  # The text brought its own BOS, which is not scored.
             size -= len(self.tokenizer.token_bytes[ids[0]])
         return Document(ids, self.names[ids[0]], size, warnings.field().get("warnings", []))
 
     def tokenized(self, text: str, add_special_tokens: bool, account: Account) -> Json:
         """The reply of `/tokenize`."""
-        ids = encode_long(self.tokenizer, text, account)
+        ids = encode_long(self.tokenizer, text, account).ids
         account.take(_LISTED_ID_BYTES * len(ids))
         if add_special_tokens and self.tokenizer.adds_bos:
             ids = self.tokenizer.with_bos(ids)
@@ -135,7 +153,7 @@ class Model:
     def prefix_field(self, prompts: Sequence[Sized], request: Prefixed) -> Json:
         """Names the prefix token for a reply, if it was chosen or is all of a prompt."""
         if request.prefix_token is not None:
-            token = self._prefix_id(request.prefix_token)
+            token = self.prefix_id(request.prefix_token)
         elif not all(prompts):
             token = self.tokenizer.start_ids[0]
         else:
@@ -144,10 +162,10 @@ class Model:
 
     def _prefixed(self, ids: Ids, prefix_token: str | int | None, warnings: Warnings) -> Ids:
         if prefix_token is not None:
-            token = self._prefix_id(prefix_token)
+            token = self.prefix_id(prefix_token)
             if token in self.tokenizer.special_ids and ids[:1].tolist() == [token]:
                 return ids
-            return np.insert(ids, 0, token)
+            return np.concatenate([np.array([token], np.int32), ids])
         prefixed = self.tokenizer.with_bos(ids)
         if len(prefixed) > len(ids) and self.template.opens_turn_with_bos:
             warnings.add(
@@ -158,7 +176,7 @@ class Model:
             )
         return prefixed
 
-    def _prefix_id(self, given: object) -> int:
+    def prefix_id(self, given: object) -> int:
         if isinstance(given, int | np.integer) and not isinstance(given, bool):
             token = int(given)
         elif not isinstance(given, str) or (found := self.tokenizer.single_token(given)) is None:
@@ -255,6 +273,19 @@ class Model:
             continue_final_message=False if messages else request.continue_final_message,
             add_generation_prompt=add_generation_prompt,
         )
+
+
+def local_model(service: Service) -> Model:
+    """The main model of a service that runs it in this process."""
+    model = getattr(service, "model", None) or getattr(service, "_model", None)
+    if not isinstance(model, Model):
+        raise RequestError(
+            "This needs the model's vocabulary and whole distributions, which a remote engine "
+            "does not share. Load the model itself.",
+            code="unsupported",
+            status=501,
+        )
+    return model
 
 
 def tool_definitions(request: Conversation) -> list[Json]:

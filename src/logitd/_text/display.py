@@ -75,9 +75,13 @@ def _pieces(tokenizer: Tokenizer, ids: Ids | Sequence[int]) -> list[bytes]:
     return [table[token] if token < size else b"" for token in np.asarray(ids).tolist()]
 
 
+def joined_bytes(tokenizer: Tokenizer, ids: Ids | Sequence[int]) -> bytes:
+    return b"".join(_pieces(tokenizer, ids))
+
+
 def joined_text(tokenizer: Tokenizer, ids: Ids | Sequence[int]) -> str:
     """The text of a prompt that was given as ids."""
-    return b"".join(_pieces(tokenizer, ids)).decode(errors="replace")
+    return joined_bytes(tokenizer, ids).decode(errors="replace")
 
 
 def _offsets(pieces: list[bytes]) -> list[int]:
@@ -97,6 +101,7 @@ def text_offsets(
     for added in (0, len(tokenizer.start_ids)):
         if b"".join(pieces[added:]) == data:
             return [0] * added + _offsets(pieces[added:])
-    # The tokenizer changed the text, by a dummy prefix space or Unicode normalisation.
-    starts = [start for start, _ in tokenizer.encode_with_spans(text)[1]]
-    return [0] * (len(pieces) - len(starts)) + starts
+    # The tokenizer changed the text: a dummy prefix space, normalisation, or dropped bytes.
+    starts = tokenizer.encode_many([text], offsets=True)[0].offsets
+    assert starts is not None
+    return [0] * (len(pieces) - len(starts)) + [int(start) for start in starts]

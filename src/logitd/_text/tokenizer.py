@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import tokenizers
 import xxhash
 
-from logitd._arrays import Ids
+from logitd._arrays import Ids, Places
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._text import loading, vocabulary
 from logitd._text.files import read_settings
@@ -22,6 +22,12 @@ from logitd._text.vocabulary import Dropped
 
 # Below this many characters, giving up the GIL and waiting to get it back costs more than the work.
 _LONG_TEXT = 2048
+
+
+class Encoded(NamedTuple):
+    ids: Ids
+    offsets: Places | None
+    """The character in which each token starts. None if they were not asked for."""
 
 
 def _without_dummy_prefix(pipeline: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
@@ -52,9 +58,13 @@ def _encoding(pipeline: tokenizers.Tokenizer, text: str, spans: bool) -> tokeniz
         encode = pipeline.encode_batch if spans else pipeline.encode_batch_fast
         return encode([text], add_special_tokens=False)[0]
     except (TypeError, UnicodeEncodeError):
-        raise RequestError(
-            "The text holds a lone surrogate (half of a UTF-16 pair), which is not a character."
-        ) from None
+        raise lone_surrogate() from None
+
+
+def lone_surrogate() -> RequestError:
+    return RequestError(
+        "The text holds a lone surrogate (half of a UTF-16 pair), which is not a character."
+    )
 
 
 def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
@@ -155,6 +165,29 @@ class Tokenizer:
         """`encode(text, add_bos=False)`, and the characters where each token starts and ends."""
         encoding = _encoding(self._pipeline, text, spans=True)
         return np.array(encoding.ids, np.int32), encoding.offsets
+
+    def encode_many(self, texts: Sequence[str], offsets: bool) -> list[Encoded]:
+        """Each as `encode(text, add_bos=False)`."""
+        if len(texts) == 1:
+            encodings = [_encoding(self._pipeline, texts[0], offsets)]
+        else:
+            encode = self._pipeline.encode_batch if offsets else self._pipeline.encode_batch_fast
+            try:
+                encodings = encode(texts, add_special_tokens=False)
+            except (TypeError, UnicodeEncodeError):
+                raise lone_surrogate() from None
+        return [
+            Encoded(np.array(each.ids, np.int32), self._offsets(text, each) if offsets else None)
+            for text, each in zip(texts, encodings, strict=True)
+        ]
+
+    def _offsets(self, text: str, encoding: tokenizers.Encoding) -> Places:
+        # The library does not count the bytes that it drops, so the tokens after one start early.
+        if self._steps.byte_level and self.dropped(text).size:
+            pieces = [self.token_bytes[token] for token in encoding.ids]
+            if (offsets := vocabulary.offsets_around(self._lacking, text, pieces)) is not None:
+                return offsets
+        return np.array([start for start, _ in encoding.offsets], np.int64)
 
     def fewest_tokens(self, texts: Sequence[str]) -> int:
         """A lower bound on the texts' tokens in all, which costs far less than encoding."""

@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 from tokenizers import Tokenizer
 
+from logitd._arrays import Places
 from logitd._text.loading import steps
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -56,6 +58,18 @@ def token_bytes(pipeline: Tokenizer) -> list[bytes]:
 def lacking_bytes(table: list[bytes]) -> bytes:
     """The bytes that a text can hold and that have no token to themselves."""
     return bytes(sorted(_UTF8_BYTES - {data[0] for data in table if len(data) == 1}))
+
+
+def offsets_around(lacking: bytes, text: str, pieces: list[bytes]) -> Places | None:
+    """The character in which each piece starts, if they spell the text less the lacking bytes."""
+    data = text.encode()
+    if b"".join(pieces) != data.translate(None, lacking):
+        return None
+    codes = np.frombuffer(data, np.uint8)
+    characters = np.cumsum(codes & 0xC0 != 0x80) - 1
+    lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+    offsets: Places = characters[~np.isin(codes, list(lacking))][np.cumsum(lengths) - lengths]
+    return offsets
 
 
 class Dropped(NamedTuple):
