@@ -1,6 +1,7 @@
 """Turns a request's grammar, transitions, beam and sampler fields into what the jobs take."""
 
 import base64
+import functools
 import threading
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from logitd._protocol.requests import GenerationRequest, Language
 from logitd._steering.beam import beam_search
 from logitd._steering.constraint import Constraint
 from logitd._steering.program import MakeProgram
+from logitd._steering.python import Program, load_sampler
 from logitd._steering.transitions import Transitions
 from logitd._text.forms import ReplyForm
 from logitd._text.tokenizer import Tokenizer
@@ -80,6 +82,11 @@ class Steering:
             )
             self._check_rows(width, stated)
             return beam_search(width, request.length_penalty)
+        if request.sampler is not None:
+            sampler = request.sampler.value
+            if isinstance(sampler, Program):
+                self._check_rows(request.n, "n")
+            return load_sampler(sampler, self._vocabulary, account)
         if request.sampler_wasm is None:
             return None
         self._check_rows(request.n, "n")
@@ -89,6 +96,12 @@ class Steering:
     def close(self) -> None:
         if self._sandbox is not None:
             self._sandbox.close()
+
+    @functools.cached_property
+    def _vocabulary(self) -> tuple[bytes, ...]:
+        """A head may have more rows than the tokenizer has tokens. Those have no bytes."""
+        known = self._tokenizer.token_bytes[: self._vocab_size]
+        return (*known, *[b""] * (self._vocab_size - len(known)))
 
     def _check_rows(self, rows: int, param: str) -> None:
         limit = self._limits.max_sampler_rows
