@@ -166,6 +166,59 @@ static inline bool next_number(Ctx *ctx, uint32_t *at, double *number) {
     return true;
 }
 
+/* ---- Mathematics ----
+ *
+ * Both are within one unit in the last place. They use only exactly rounded operations, in a fixed
+ * order, so their bits are the same everywhere. Without the pragmas, the compiler would fuse
+ * multiplications with additions where it works a result out itself.
+ *
+ * Each splits ln 2 into its first 32 bits, whose product with an exponent is exact, and the rest.
+ */
+
+/* e to the power x. MASKED gives 0. */
+static inline double sampler_exp(double x) {
+#pragma STDC FP_CONTRACT OFF
+    if (x != x) return __builtin_nan("");
+    if (x > 710) return __builtin_inf();
+    if (x < -746) return 0;
+    /* e^x = 2^k e^r, where |r| <= ln 2 / 2, and e^r = 1 + r + r^2 (1/2! + r/3! + ...). */
+    double k = __builtin_rint(x * 0x1.71547652b82fep0);
+    double high = x - k * 0x1.62e42feep-1, low = k * 0x1.a39ef35793c76p-33, r = high - low;
+    double series = 0, factorial = 6227020800; /* 13! */
+#pragma clang loop unroll(full)
+    for (int n = 13; n >= 2; factorial /= n--) series = series * r + 1 / factorial;
+    double power = 1 + (high + (r * r * series - low));
+    /* 2^k itself may be out of range, so it comes as two factors. */
+    int32_t half = (int32_t)k / 2, rest = (int32_t)k - half;
+    union { uint64_t bits; double value; } first = {(uint64_t)(1023 + half) << 52},
+                                           second = {(uint64_t)(1023 + rest) << 52};
+    return power * first.value * second.value;
+}
+
+/* The natural logarithm. 0 gives MASKED, and a negative number NaN. */
+static inline double sampler_log(double x) {
+#pragma STDC FP_CONTRACT OFF
+    if (!(x >= 0)) return __builtin_nan("");
+    if (x == 0) return -__builtin_inf();
+    if (x == __builtin_inf()) return x;
+    /* x = 2^k (1 + f), where 1 + f is within a factor of sqrt 2 of 1. */
+    bool denormal = x < 0x1p-1022;
+    union { double value; uint64_t bits; } parts = {denormal ? x * 0x1p52 : x};
+    int32_t k = (int32_t)(parts.bits >> 52) - 1023 - 52 * denormal;
+    parts.bits = (parts.bits & 0xfffffffffffffull) | 1023ull << 52;
+    if (parts.value > 0x1.6a09e667f3bcdp0) {
+        parts.value /= 2;
+        k++;
+    }
+    /* With s = f / (2 + f), ln(1 + f) = 2s + s (2s^2/3 + 2s^4/5 + ...). To keep the rounding of s
+     * out of the largest terms, 2s is written as f - f^2/2 + s f^2/2. */
+    double f = parts.value - 1, s = f / (2 + f), half_square = f * f / 2, series = 0;
+#pragma clang loop unroll(full)
+    for (int n = 21; n >= 3; n -= 2) series = (series + 2.0 / n) * (s * s);
+    double small = s * (half_square + series) + k * 0x1.a39ef35793c76p-33;
+    return k * 0x1.62e42feep-1 + (f - (half_square - small));
+}
+
 /* ---- The exports ---- */
 
 __attribute__((export_name("sampler_v1_alloc"))) void *sampler_v1_alloc(uint32_t bytes) {
