@@ -1,0 +1,309 @@
+"""The bodies and replies of `/v1/decisions`, in OpenAI's shape, and of `/v1/systemone`."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from logitd._protocol.errors import RequestError
+from logitd._protocol.replies import Reply, ReplyWarning
+from logitd._protocol.requests import Request
+from logitd._protocol.validation import Body, Items, invalid, shown
+
+MAX_QUESTIONS = 400
+MAX_OPTIONS = 255
+DEFAULT_ORDERINGS = 8
+_MAX_PARTS = 32_768
+_MAX_NAME_LENGTH = 256
+
+Value = str | bool
+Content = str | dict[str, Any] | list[Any]
+
+
+def as_text(content: Content | None) -> str:
+    """How the model is shown something that may be any JSON."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    return json.dumps(content, ensure_ascii=False)
+
+
+def _listed(value: object, what: str) -> list[Any]:
+    if not isinstance(value, list):
+        raise invalid(f"should be a string or a list of {what}, not {shown(value)}")
+    if len(value) > _MAX_PARTS:
+        raise invalid(f"may have at most {_MAX_PARTS:,} {what}")
+    return value
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else "\n".join(map(_part, _listed(value, "parts")))
+
+
+def _part(part: object) -> str:
+    match part:
+        case {"type": "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "input_json", "data": dict() | list() as data}:
+            return as_text(data)
+        case {"type": "input_image"}:
+            raise invalid("has a part of type 'input_image'. Only text is supported")
+    raise invalid('should hold parts such as {"type": "input_text", "text": "..."}')
+
+
+def _input(value: object) -> str:
+    """Messages are the thing to judge, so they become one text, and no turns of our own chat."""
+    if isinstance(value, str):
+        return value
+    messages = [_message(item) for item in _listed(value, "messages")]
+    if all(role == "user" for role, _ in messages):
+        return "\n\n".join(text for _, text in messages)
+    return "\n\n".join(f"{role}: {text}" for role, text in messages)
+
+
+def _message(item: object) -> tuple[str, str]:
+    match item:
+        case {"type": str(kind)} if kind != "message":
+            raise invalid(f"has an item of type {shown(kind)}. Only messages are supported")
+        case {"role": "user" | "assistant" | "system" | "developer" as role, "content": content}:
+            return str(role), _text(content)
+    raise invalid('should hold messages such as {"role": "user", "content": "..."}')
+
+
+def _value(value: object) -> Value:
+    if not isinstance(value, str | bool):
+        raise invalid(f"should be a string, true or false, not {shown(value)}")
+    return value
+
+
+def _content(value: object) -> Content:
+    if not isinstance(value, str | dict | list):
+        raise invalid(f"should be a string, an object or a list, not {shown(value)}")
+    return value
+
+
+def _check_options(values: Sequence[Value]) -> None:
+    if len(values) < 2:
+        raise invalid("should have at least 2 items")
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise invalid(f"has {shown(value)} twice")
+        seen.add(value)
+
+
+_Parts = str | list[dict[str, Any]]
+_Content = Annotated[Content, PlainValidator(_content, json_schema_input_type=Content)]
+
+
+class Choice(Body):
+    value: Annotated[Value, PlainValidator(_value, json_schema_input_type=Value)]
+    description: str = ""
+
+
+class Level(Body):
+    label: str
+    description: str = ""
+
+
+class DecisionQuestion(Body):
+    advice: ClassVar = {
+        "options": "Use `choices`.",
+        "criteria": "Use `choices` or `levels`, or send it to /v1/systemone.",
+        "orderings": "It is a field of the request.",
+    }
+
+    type: Literal["predicate", "choice", "score"]
+    instructions: Annotated[str, PlainValidator(_text, json_schema_input_type=_Parts)]
+    name: str | None = None
+    choices: Annotated[Items[Choice], Field(max_length=MAX_OPTIONS)] | None = None
+    levels: Annotated[Items[Level], Field(max_length=MAX_OPTIONS)] | None = None
+
+    @field_validator("choices")
+    @classmethod
+    def _check_choices(cls, choices: list[Choice]) -> list[Choice]:
+        _check_options([choice.value for choice in choices])
+        return choices
+
+    @field_validator("levels")
+    @classmethod
+    def _check_levels(cls, levels: list[Level]) -> list[Level]:
+        _check_options([level.label for level in levels])
+        return levels
+
+
+class QuestionsRequest(Request):
+    orderings: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_OPTIONS,
+        description=f"Rotations of a choice's options: by default, up to {DEFAULT_ORDERINGS}. "
+        "With 1 it is asked once, in the order given.",
+    )
+    seed: Any = Field(None, description="Nothing is drawn, so it has no effect.")
+
+
+class DecisionRequest(QuestionsRequest):
+    advice: ClassVar = {"state": "Use `input`, or send it to /v1/systemone."}
+
+    input: Annotated[str, PlainValidator(_input, json_schema_input_type=_Parts)]
+    questions: Annotated[Items[DecisionQuestion], Field(min_length=1, max_length=MAX_QUESTIONS)]
+
+    @model_validator(mode="after")
+    def _check_questions(self) -> Self:
+        for number, question in enumerate(self.questions):
+            for kind, name in ("choice", "choices"), ("score", "levels"):
+                param = f"questions[{number}].{name}"
+                if question.type == kind and not question.gives(name):
+                    raise RequestError(f"`{param}` is required for a {kind}.", param)
+                if question.type != kind and question.gives(name):
+                    raise RequestError(f"`{param}` is for a {kind}, not a {question.type}.", param)
+            if question.type == "predicate" and not question.instructions.strip():
+                param = f"questions[{number}].instructions"
+                raise RequestError(f"`{param}` should not be empty.", param)
+        return self
+
+
+class SystemOneQuestion(Body):
+    advice: ClassVar = dict.fromkeys(("options", "choices", "levels"), "Use `criteria`.")
+
+    type: Literal["noul", "choice", "score"]
+    instructions: _Content | None = None
+    criteria: Any = Field(
+        None,
+        validate_default=True,
+        description="A choice's options with their descriptions, a list of a score's levels, or "
+        "what `true` and `false` mean for a noul.",
+    )
+
+    @field_validator("criteria")
+    @classmethod
+    def _check_criteria(cls, criteria: object, info: ValidationInfo) -> object:
+        match info.data.get("type"), criteria:
+            case "noul", None:
+                return {}
+            case "noul", dict(meanings) if meanings.keys() <= {"true", "false"}:
+                described = list(meanings.values())
+            case "choice", dict(options) if options:
+                described = list(options.values())
+            case "score", list(levels) if levels and None not in levels:
+                described = levels
+            case "noul", _:
+                raise invalid("should be an object with no keys but `true` and `false`")
+            case "choice", _:
+                raise invalid('should be an object of options, such as {"calm": null}')
+            case _:
+                raise invalid('should be a list of levels, such as ["low", "high"]')
+        if len(described) > MAX_OPTIONS:
+            raise invalid(f"may have at most {MAX_OPTIONS} items")
+        if not all(isinstance(each, str | dict | list | None) for each in described):
+            raise invalid("should describe each option with a string, an object or a list")
+        return criteria
+
+    @model_validator(mode="after")
+    def _check_noul(self) -> Self:
+        if self.type == "noul" and not (self.instructions or any(self.criteria.values())):
+            raise invalid("needs `instructions` or `criteria`")
+        return self
+
+
+def _few_and_short(questions: object) -> object:
+    """Looked at first, since all the values would be checked, and an error quotes the name."""
+    if isinstance(questions, dict):
+        if len(questions) > MAX_QUESTIONS:
+            raise invalid(f"may have at most {MAX_QUESTIONS} items")
+        for name in questions:
+            if len(name) > _MAX_NAME_LENGTH or not name.isprintable():
+                raise invalid(
+                    f"should have names of up to {_MAX_NAME_LENGTH} printable characters, "
+                    f"not {shown(name)}"
+                )
+    return questions
+
+
+def _no_assets(assets: object) -> object:
+    if assets != {}:
+        raise invalid("is for images. Only text is supported")
+    return assets
+
+
+class SystemOneRequest(QuestionsRequest):
+    advice: ClassVar = {"input": "Use `state`, or send it to /v1/decisions."}
+
+    state: _Content
+    questions: Annotated[
+        dict[str, SystemOneQuestion], Field(min_length=1), BeforeValidator(_few_and_short)
+    ]
+    assets: Annotated[dict[str, Any], BeforeValidator(_no_assets)] | None = Field(
+        None, description="Only the empty object."
+    )
+
+
+class _Answer(Reply):
+    coverage: float = Field(description="The mass that the model put on any valid answer.")
+    choice: Value | None = None
+    spread: float | None = Field(
+        None, description="A choice's largest total variation between an ordering and the mean."
+    )
+    score: float | None = Field(None, description="The mean level, counted from 0.")
+    confidence: float | None = Field(None, description="0 for even odds, and 1 for certainty.")
+
+
+class OptionProbability(Reply):
+    value: bool | int | str = Field(description="A choice's value, or a level's number.")
+    label: str | None = Field(None, description="A level's.")
+    probability: float
+
+
+class DecisionAnswer(_Answer):
+    type: Literal["predicate", "choice", "score"]
+    name: str | None
+    probability: float | None = Field(None, description="That a predicate is true.")
+    probabilities: list[OptionProbability] | None = Field(None, description="In the order given.")
+
+
+class SystemOneAnswer(_Answer):
+    type: Literal["noul", "choice", "score"]
+    noul: float | None = Field(None, description="The probability of true.")
+    probabilities: dict[str, float] | None = None
+    legend: dict[str, Any] | None = Field(None, description="A score's levels by their numbers.")
+
+
+class SystemOneUsage(Reply):
+    input_tokens: int = Field(description="What prompts share is counted once.")
+    output_tokens: int
+
+
+class DecisionUsage(SystemOneUsage):
+    input_tokens_details: dict[str, int]
+    output_tokens_details: dict[str, int]
+    total_tokens: int
+
+
+class _Decided(Reply):
+    model: str
+    system_fingerprint: str | None = None
+    warnings: list[ReplyWarning] | None = None
+
+
+class Decision(_Decided):
+    """The reply of `/v1/decisions`."""
+
+    answers: list[DecisionAnswer]
+    usage: DecisionUsage
+
+
+class SystemOneReply(_Decided):
+    """The reply of `/v1/systemone`."""
+
+    answers: dict[str, SystemOneAnswer]
+    usage: SystemOneUsage

@@ -1,0 +1,84 @@
+"""How a question is put to the model. A change to these words would move every probability."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, product
+from string import ascii_uppercase
+from typing import Literal, NamedTuple
+
+from logitd._protocol.decisions import DEFAULT_ORDERINGS, Value
+
+Ordering = Sequence[int]
+"""The numbers of a question's options, as they are listed in one prompt."""
+
+_YES_OR_NO = ("Yes", "No")
+
+
+class Option(NamedTuple):
+    value: Value
+    description: str = ""
+
+
+@dataclass(frozen=True)
+class Question:
+    kind: Literal["predicate", "choice", "score"]
+    instructions: str
+    options: Sequence[Option]
+    """In the order given. A predicate's are true, then false."""
+    param: str
+
+    @cached_property
+    def sorted_order(self) -> list[int]:
+        """False, true, and then strings by code point. Only a choice's options ever move."""
+        numbers = range(len(self.options))
+        if self.kind != "choice":
+            return list(numbers)
+        keys = [(isinstance(value, str), value) for value, _ in self.options]
+        return sorted(numbers, key=keys.__getitem__)
+
+    def orderings(self, asked: int | None) -> list[Ordering]:
+        size = len(self.options)
+        if self.kind != "choice" or asked == 1:
+            return [range(size)]
+        count, order = min(asked or DEFAULT_ORDERINGS, size), self.sorted_order
+        steps = (turn * size // count for turn in range(count))
+        return [order[step:] + order[:step] for step in steps]
+
+    @cached_property
+    def labels(self) -> Sequence[str]:
+        """What the model answers with, by position. All have one length, so none begins another."""
+        if self.kind == "predicate":
+            return _YES_OR_NO
+        size = len(self.options)
+        width = 1 if size <= len(ascii_uppercase) else 2
+        letters = list(map("".join, islice(product(ascii_uppercase, repeat=width), size)))
+        # After "A. B" and "B. A", an answer of "A" could mean either.
+        if any(name.upper() in letters for name in self._names):
+            return [str(number).zfill(len(str(size))) for number in range(1, size + 1)]
+        return letters
+
+    def text(self, ordering: Ordering) -> str:
+        """The options come last, since each ordering pays again for all that follows them."""
+        if self.kind == "predicate":
+            meanings = zip(self.labels, self.options, strict=True)
+            lines = [f"{label}: {meaning}" for label, (_, meaning) in meanings if meaning]
+            request = "Answer Yes or No."
+        else:
+            listed = zip(self.labels, ordering, strict=True)
+            lines = [f"{label}. {self._line(number)}" for label, number in listed]
+            request = f"Answer with the {'number' if self.labels[0].isdigit() else 'letter'} only."
+        return "\n".join([self.instructions.strip(), request, *lines]).lstrip()
+
+    def _line(self, number: int) -> str:
+        name, description = self._names[number], self.options[number].description
+        return f"{name}: {description}" if description else name
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """As JSON where plain text would not tell `true` from "true", or show a space."""
+        values = [value for value, _ in self.options]
+        if all(isinstance(value, str) and value and value == value.strip() for value in values):
+            return list(map(str, values))
+        return [json.dumps(value, ensure_ascii=False) for value in values]

@@ -1,0 +1,14 @@
+"""Logprobs as probabilities, in decimal: the last bit of `math.exp` depends on the machine."""
+
+import decimal
+import math
+from collections.abc import Sequence
+
+
+def shares(logprobs: Sequence[float]) -> tuple[list[float], float]:
+    """The softmax, and the summed probability that it normalises."""
+    best = max(logprobs)
+    exp = decimal.Context(prec=20).exp
+    weights = [float(exp(decimal.Decimal(logprob - best))) for logprob in logprobs]
+    total = math.fsum(weights)
+    return [weight / total for weight in weights], total * float(exp(decimal.Decimal(best)))
