@@ -2,6 +2,7 @@
 
 import gc
 import json
+import threading
 import tracemalloc
 import weakref
 from contextlib import contextmanager, suppress
@@ -11,9 +12,11 @@ import pytest
 
 from logitd import RequestError
 from logitd._api import make_options
+from logitd._jobs import threaded
 from logitd._protocol.streams import fold
 from logitd._service.base import Route
 from logitd._service.opening import open_service
+from logitd._steering.wasm import watch_steps
 from tests.service.helpers import HELLO, SCORE, SMALL, ask, read_stream, refusal, serve
 from tests.steering.programs.support import spin
 from tests.support.samplers import sampler
@@ -176,16 +179,33 @@ def test_a_stream_that_is_not_read_gives_up_its_place(tiny_model):
         assert not call.finished
 
 
-def test_slow_samplers_that_crowd_out_another_request_end_or_let_it_end(tiny_model):
-    """Each instance but the running one waits, so all that they hold counts as stuck."""
+def test_slow_samplers_that_crowd_out_another_request_end_or_let_it_end(tiny_model, monkeypatch):
+    """An instance must wait for nothing but the budget, which could not see the deadlock."""
+    # Running out of patience would hide a wait for the lock.
+    monkeypatch.setattr(threaded, "_PATIENCE", 600)
     slow = sampler(GROWS + spin(3_000_000))
     body = {"prompt": list("abcdef"), "sampler_wasm": slow, "max_tokens": 6, "ignore_eos": True}
-    with serve(tiny_model, request_memory="80MB", max_sampler_memory="24MB") as small:
-        call, other = small.submit(Route.COMPLETIONS, body), small.budget.open()
-        wait_for(lambda: small.budget.memory.used > 40 * MB)
+    in_a_step, go_on = [], threading.Event()
+
+    def stall(step):
+        in_a_step.append(step.number)
+        go_on.wait()
+
+    def crowd():
         with suppress(RequestError):
             for _ in range(60):
                 other.take(MB)
         other.close()
-        wait_for(lambda: call.finished)
+
+    with serve(tiny_model, request_memory="80MB", max_sampler_memory="24MB") as small:
+        with watch_steps(stall):
+            call, other = small.submit(Route.COMPLETIONS, body), small.budget.open()
+        try:
+            wait_for(lambda: len(in_a_step) >= 2 and small.budget.memory.contended)
+        finally:
+            go_on.set()
+        wait_for(lambda: any(in_a_step))
+        crowding = threading.Thread(target=crowd, daemon=True)
+        crowding.start()
+        wait_for(lambda: call.finished and not crowding.is_alive())
         wait_for(lambda: small.budget.memory.used == 0)
