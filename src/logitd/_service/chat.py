@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 
 import xxhash
 
@@ -12,14 +11,10 @@ from logitd._protocol.requests import ChatRequest
 from logitd._protocol.streams import fold
 from logitd._service.base import Json
 from logitd._service.choices import FINISH_REASONS, Style, Writer
+from logitd._service.deltas import Deltas
 from logitd._service.model import Model
 from logitd._service.plan import Plan
-from logitd._service.tools import reply_grammar, with_tool_choice
-from logitd._text.forms import THINK_OPEN, Thinking
-from logitd._text.reply import Piece, ReplySplitter
-
-_THINK_OPEN = THINK_OPEN.encode()
-_FIELDS = {"content": "content", "reasoning": "reasoning_content"}
+from logitd._service.tools import ReplyRules
 
 
 class ChatStyle(Style):
@@ -31,14 +26,9 @@ class ChatStyle(Style):
     def __init__(self, model: Model, request: ChatRequest, account: Account) -> None:
         with account.borrowing(account.held):  # The template copies the messages' text.
             text, form = model.render(request)
-        form = with_tool_choice(form, request)
-        if request.language and form.thinking is Thinking.UNEXPECTED:
-            # All of the text is in the grammar's language, even if it looks like reasoning.
-            form = form._replace(thinking=Thinking.OVER)
-        self.form = form
-        self._may_be_plain = form.calls is None and form.thinking is not Thinking.OPEN
-        grammar = partial(reply_grammar, model, request, form)
-        super().__init__(Plan(model, request, [text], grammar, account))
+        rules = ReplyRules(model, request, form)
+        super().__init__(Plan(model, request, [text], rules.grammar, account))
+        self.form = rules.form
         if request.verbosity not in (None, "medium"):
             self.plan.warnings.add(
                 "ignored_field", "`verbosity` has no effect here. Ask for that length in a message."
@@ -50,8 +40,8 @@ class ChatStyle(Style):
         self._last_top: tuple[Sequence[int], Sequence[float], list[Json]] = ((), (), [])
 
     def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
-        texts = self.bare_texts(outputs) if self._may_be_plain else None
-        if texts is None or any(THINK_OPEN in text for text in texts):
+        marker = self.form.plain_without
+        if not marker or not (texts := self.bare_texts(outputs)) or any(marker in t for t in texts):
             return [self._choice(output) for _, output in outputs]
         return [
             {
@@ -65,7 +55,7 @@ class ChatStyle(Style):
 
     def _choice(self, output: Output) -> Json:
         tokens, entries, data = self.released(output)
-        if not self._may_be_plain or _THINK_OPEN in data:
+        if not (marker := self.form.plain_without) or marker.encode() in data:
             choice: Json = fold([{"choices": [_ChatWriter(self)(output)]}])["choices"][0]
             return choice
         logprobs = None
@@ -141,24 +131,15 @@ class _ChatWriter:
     def __init__(self, style: ChatStyle) -> None:
         self._style = style
         self._cutter = style.cutter()
-        self._splitter = ReplySplitter(style.form)
+        self._deltas = Deltas(style.form, style.call_id)
         self._started = False
         self._waiting: deque[tuple[int, int, Json]] = deque()
-        # Byte offsets. A reply is reasoning, then content, then calls, with markers between.
         self._length = 0
-        self._settled = 0
-        self._reasoning_end = 0
-        self._content: tuple[int, int] | None = None
 
     def __call__(self, output: Output) -> Json | None:
         style, ending, first = self._style, output.ending, not self._started
         tokens, entries, data = self._cutter.release(output)
-        pieces = self._splitter.feed(data)
-        if ending is not None:
-            pieces = pieces + self._splitter.finish()
-        delta: Json = {"content": ""} if first else {}
-        for piece in pieces:
-            self._add(delta, piece)
+        delta = self._deltas.feed(data, first=first, final=ending is not None)
 
         logprobs = None
         if style.alternatives is not None:
@@ -169,30 +150,10 @@ class _ChatWriter:
             return None
         self._started = True
         reason = FINISH_REASONS[ending]
-        if self._splitter.calls and ending in (Ending.EOS, Ending.COMPLETE):
+        if self._deltas.has_calls and ending in (Ending.EOS, Ending.COMPLETE):
             reason = "tool_calls"
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
         return style.with_extras(choice, output, tokens, first)
-
-    def _add(self, delta: Json, piece: Piece) -> None:
-        self._settled = piece.end
-        if piece.kind == "reasoning":
-            self._reasoning_end = piece.end
-        elif piece.kind == "content":
-            self._content = (self._content[0] if self._content else piece.start, piece.end)
-
-        if field := _FIELDS.get(piece.kind):
-            delta[field] = delta.get(field, "") + piece.text
-            return
-        calls = delta.setdefault("tool_calls", [])
-        if piece.kind == "name":
-            function = {"name": piece.text, "arguments": ""}
-            identity = {"id": self._style.call_id(piece.call), "type": "function"}
-            calls.append({"index": piece.call, **identity, "function": function})
-        elif calls:
-            calls[-1]["function"]["arguments"] += piece.text
-        else:
-            calls.append({"index": piece.call, "function": {"arguments": piece.text}})
 
     def _logprobs(self, tokens: Sequence[int], entries: Sequence[Entry], final: bool) -> Json:
         for token, entry in zip(tokens, entries, strict=False):
@@ -200,18 +161,7 @@ class _ChatWriter:
             self._length += len(self._style.model.spellings[token])
             self._waiting.append((start, self._length, self._style.entry(token, entry)))
         logprobs: Json = {"content": []}
-        while self._waiting and (final or self._waiting[0][1] <= self._settled):
+        while self._waiting and (final or self._waiting[0][1] <= self._deltas.settled):
             start, end, shown = self._waiting.popleft()
-            logprobs.setdefault(self._field(start, end), []).append(shown)
+            logprobs.setdefault(self._deltas.field(start, end), []).append(shown)
         return logprobs
-
-    def _field(self, start: int, end: int) -> str:
-        if end == 0:
-            return "content"
-        if self._content is None:
-            in_call = end > self._reasoning_end and self._style.form.calls is not None
-            return "tool_calls" if in_call else "reasoning_content"
-        first, last = self._content
-        if end <= first:
-            return "reasoning_content"
-        return "content" if start < last or end == last else "tool_calls"
