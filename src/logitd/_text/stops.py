@@ -31,8 +31,13 @@ class _StopStrings:
     def __init__(self, strings: Iterable[str]) -> None:
         self._strings = sorted({text.encode(errors="surrogatepass") for text in strings if text})
 
-    def scan(self, data: bytes) -> _Scan:
-        found = [(at + len(stop), at) for stop in self._strings if (at := data.find(stop)) >= 0]
+    def scan(self, data: bytes, exempt: int) -> _Scan:
+        """A match that lies within the first `exempt` bytes does not count."""
+        found = [
+            (at + len(stop), at)
+            for stop in self._strings
+            if (at := data.find(stop, max(0, exempt - len(stop) + 1))) >= 0
+        ]
         if found:
             return _Scan(min(found), 0)
         longest = max(map(len, self._strings), default=0)
@@ -105,9 +110,8 @@ class Stops:
     """What ends one request's text."""
 
     def __init__(self, strings: Iterable[str], content_filter: ContentFilter | None = None) -> None:
-        self.scanners: dict[Hit, _StopStrings | ContentFilter] = {"stop": _StopStrings(strings)}
-        if content_filter is not None:
-            self.scanners["content_filter"] = content_filter
+        self.strings = _StopStrings(strings)
+        self.content_filter = content_filter
 
     def start(self) -> "StopState":
         return StopState(self, b"", 0, None)
@@ -128,12 +132,18 @@ class StopState(NamedTuple):
         """The byte offset where the hit starts, or the text's length if there is no hit."""
         return self.safe + len(self.held)
 
-    def feed(self, data: bytes) -> "StopState":
-        """The state after more text. Text after a hit is ignored."""
+    def feed(self, data: bytes, may_stop: bool = True) -> "StopState":
+        """The state after more text. Text after a hit is ignored.
+
+        Unless it `may_stop`, a stop string that ends in this text is passed over, but no phrase.
+        """
         if self.hit:
             return self
         data = self.held + data
-        scans = [(kind, scanner.scan(data)) for kind, scanner in self.stops.scanners.items()]
+        exempt = len(self.held) if may_stop else len(data)
+        scans: list[tuple[Hit, _Scan]] = [("stop", self.stops.strings.scan(data, exempt))]
+        if self.stops.content_filter is not None:
+            scans.append(("content_filter", self.stops.content_filter.scan(data)))
         if matches := [(scan.match, kind) for kind, scan in scans if scan.match]:
             (_, start), kind = min(matches)
             return StopState(self.stops, b"", self.safe + start, kind)
