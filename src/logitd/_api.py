@@ -20,6 +20,7 @@ from logitd._service.base import Json, Route, Service
 from logitd._service.opening import open_service
 from logitd._service.options import DEFAULT_MODEL, Options
 from logitd._service.perplexity import Perplexity, perplexity
+from logitd._service.steps import finish
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
@@ -79,7 +80,7 @@ class LanguageModel:
     ) -> Perplexity:
         """Score every token of a text of any length once, in rolling windows."""
         self._check_process()
-        return perplexity(self._service, text, window, stride, prefix_token)
+        return finish(perplexity(self._service, text, window, stride, prefix_token))
 
     def close(self) -> None:
         """Fail the calls in progress, and free the model."""

@@ -12,13 +12,19 @@ from tokenizers import Tokenizer
 
 import logitd._service.perplexity
 from logitd._service.base import Passage
-from logitd._service.perplexity import Tally, Windows, perplexity
+from logitd._service.perplexity import Tally, Windows
+from logitd._service.perplexity import perplexity as perplexity_steps
+from logitd._service.steps import finish
 from tests.replay.support import write
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import CORPUS
 
 TEXT = CORPUS[:300] + " “né” 🙂"
 FIGURES = ["tokens", "logprob", "perplexity", "word_perplexity", "bits_per_byte"]
+
+
+def perplexity(*arguments):
+    return finish(perplexity_steps(*arguments))
 
 
 def first_input(position, length, window, stride):

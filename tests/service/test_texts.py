@@ -163,7 +163,7 @@ def test_a_document_has_the_bits_of_perplexity(service, window):
         scored = score(service, texts, window, by=by)
         for number, text in enumerate(texts):
             found = rows(scored, "document", number)
-            for name, value in perplexity(service, text, window).model_dump().items():
+            for name, value in finish(perplexity(service, text, window)).model_dump().items():
                 assert found[name] == [value] or (value is None and math.isnan(found[name][0]))
 
 

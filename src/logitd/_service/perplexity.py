@@ -16,7 +16,7 @@ from logitd._engine.job import Readout, Scores
 from logitd._protocol.errors import RequestError, too_long
 from logitd._protocol.replies import Reply, ReplyWarning
 from logitd._service.base import Json, Passage, Service
-from logitd._service.steps import Steps, finish, result_of
+from logitd._service.steps import Steps, result_of
 
 DEFAULT_WINDOW = 2048
 
@@ -150,13 +150,13 @@ def perplexity(
     window: int | None = None,
     stride: int | None = None,
     prefix_token: str | int | None = None,
-) -> Perplexity:
+) -> Steps[Perplexity]:
     if not isinstance(text, str):
         raise RequestError(f"The text must be a string, not {type(text).__name__}.", "text")
     windows = Windows.choose(service.max_context, window, stride)
     identity = service.identity
     document = service.encode_document(text, prefix_token)
-    scores = finish(windows.score(service, document.ids))
+    scores = yield from windows.score(service, document.ids)
     if service.identity != identity:
         message = "The remote engine changed its model while this text was being scored."
         raise RequestError(message, code="remote_error", status=502)
