@@ -15,6 +15,7 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 12))
 GOOD_BODIES = {
     "/v1/completions": {"prompt": "The sea", "max_tokens": 2},
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 2},
+    "/v1/responses": {"input": HELLO, "max_output_tokens": 2},
     "/v1/loglikelihood": {"messages": HELLO, "continuations": ["0", "1"]},
     "/tokenize": {"messages": HELLO},
     "/detokenize": {"tokens": [5]},

@@ -7,6 +7,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 
 from logitd._http.guard import needs_key
 from logitd._protocol import replies, requests
+from logitd._protocol.response_replies import Response
+from logitd._protocol.responses import ResponseRequest
 from logitd._protocol.validation import Body
 from logitd._service.base import Json
 from logitd._version import __version__
@@ -53,6 +55,7 @@ class _Operation(NamedTuple):
     summary: str
     replies: list[type[BaseModel]]
     bodies: tuple[type[Body], ...] = ()
+    events: str = "With `stream`: a `data:` line for each chunk, then `[DONE]` or an error."
 
 
 _OPERATIONS = {
@@ -64,6 +67,13 @@ _OPERATIONS = {
     ),
     "/v1/chat/completions": _Operation(
         "chat", "Answer a conversation", [replies.ChatCompletion], (requests.ChatRequest,)
+    ),
+    "/v1/responses": _Operation(
+        "respond",
+        "Answer a conversation, in the Responses API's shape",
+        [Response],
+        (ResponseRequest,),
+        "With `stream`: named events, up to `response.completed`, `.incomplete` or `.failed`.",
     ),
     "/v1": _Operation(
         "complete_or_chat",
@@ -101,7 +111,6 @@ _ERRORS = {
     502: "The remote engine failed.",
     503: "The engine has died, or the server is stopping.",
 }
-_EVENTS = "With `stream`: a `data:` line for each chunk, then `[DONE]` or an error."
 
 
 class _Schemas(GenerateJsonSchema):
@@ -150,10 +159,10 @@ def describe(keyed: bool) -> Json:
 
 
 def _operation(path: str, keyed: bool) -> Json:
-    name, summary, reply_models, bodies = _OPERATIONS[path]
+    name, summary, reply_models, bodies, events = _OPERATIONS[path]
     content = _content(*reply_models) if reply_models else {"text/plain": {}}
     if any("stream" in body.model_fields for body in bodies):
-        content["text/event-stream"] = {"schema": {"description": _EVENTS}}
+        content["text/event-stream"] = {"schema": {"description": events}}
     statuses = {403, 401} if keyed else {403}
     if bodies:
         statuses |= _ERRORS.keys() - {401}

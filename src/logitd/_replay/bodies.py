@@ -38,7 +38,7 @@ def memory(body: Json, size: int) -> int:
     prompts = 1
     if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
         prompts = len(prompt)
-    tokens = prompts * _count(body, _LENGTH_FIELDS, _UNSTATED_LENGTH)
+    tokens = prompts * _count(body, (*_LENGTH_FIELDS, "max_output_tokens"), _UNSTATED_LENGTH)
     given = size // _BYTES_PER_TOKEN
     if body.get("echo"):
         tokens += given

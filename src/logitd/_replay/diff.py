@@ -201,12 +201,27 @@ def _read_result(fields: Json, number: int) -> Result:
     if "perplexity" in fields:
         document = _Choice(fields["tokens"], [""], [float(fields["logprob"])], [])
         return Result(label, None, [document], None)
+    if "output" in fields:
+        return Result(label, None, [_read_choice(_response_as_choice(fields))], None)
     choices = [_read_choice(choice) for choice in fields["choices"]]
     winner = None
     if len(choices) > 1 and all(choice.logprobs for choice in choices):
         totals = [math.fsum(filter(None, choice.logprobs)) for choice in choices]
         winner = totals.index(max(totals))
     return Result(label, None, choices, winner)
+
+
+def _response_as_choice(response: Json) -> Json:
+    """Without the ids of its items, which differ by seed."""
+    items = response["output"]
+    parts = [part for item in items for part in item.get("content", ())]
+    calls = [(item["name"], item["arguments"]) for item in items if "arguments" in item]
+    return {
+        "message": [[part["text"] for part in parts], calls],
+        "token_ids": response.get("token_ids"),
+        "finish_reason": response.get("incomplete_details"),
+        "logprobs": {"content": [entry for part in parts for entry in part.get("logprobs", ())]},
+    }
 
 
 def _read_choice(choice: Json) -> _Choice:

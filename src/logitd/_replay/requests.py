@@ -22,10 +22,16 @@ _ROUTES = {
     "request": Route.CHAT,
     "completion": Route.COMPLETIONS,
     "loglikelihood": Route.LOGLIKELIHOOD,
+    "responses": Route.RESPONSES,
 }
 _LABELS = ("id", "session", "t")
 _BATCH_FIELDS = ("custom_id", "method", "url", "body")
 _CARRIED_FIELDS = ("seed", "sampler_logs", "sampler_result", "prefix_token", "prefix_token_id")
+# Not its `status`, which in a result is that of a failure.
+_RESPONSE_FIELDS = (
+    *("output", "incomplete_details", "score"),
+    *("token_ids", "token_logprobs", "prompt_token_ids"),
+)
 
 
 class RequestFile:
@@ -140,7 +146,11 @@ class _Request(Work):
         if not isinstance(body, dict):
             raise RequestError(f"{name} must be a JSON object, and is {json_name(body)}.", name)
         self.body = body
-        self.prompt = wire.dumps(body.get("prompt") or body.get("messages"))
+        self.prompt = wire.dumps(body.get("prompt") or body.get("messages") or _input_of(body))
+
+
+def _input_of(body: Json) -> object:
+    return [body.get("instructions"), body.get("input")]
 
 
 def _outcome(result: Json, reply: Json | None) -> Outcome:
@@ -151,6 +161,9 @@ def _outcome(result: Json, reply: Json | None) -> Outcome:
 def _token_counts(reply: Json) -> tuple[int, int, int]:
     """Prompt, completion and reused tokens. A remote engine may leave any of them out."""
     usage = reply.get("usage") or {}
+    if reply.get("object") == "response" and usage:
+        reused = usage["input_tokens_details"]["cached_tokens"]
+        return usage["input_tokens"], usage["output_tokens"], reused
     reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0, reused or 0
 
@@ -172,7 +185,7 @@ class _OwnRequest(_Request):
             _refuse_unknown(fields, (*_LABELS, *_ROUTES))
         if len(kinds) != 1:
             raise RequestError(
-                "A line needs exactly one of request, completion and loglikelihood, and this one "
+                f"A line needs exactly one of {', '.join(_ROUTES)}, and this one "
                 f"has {' and '.join(kinds) or 'none'}."
             )
         if json_name(fields.get("t", 0)) != "a number":
@@ -183,7 +196,10 @@ class _OwnRequest(_Request):
             self._warnings = bodies.score_by_default(self.body)
 
     def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome:
-        result = self._labels | {"choices": reply["choices"]}
+        answers = _RESPONSE_FIELDS if self._route is Route.RESPONSES else ("choices",)
+        result = self._labels | {
+            name: reply[name] for name in answers if reply.get(name) is not None
+        }
         result |= {name: reply[name] for name in _CARRIED_FIELDS if reply.get(name) is not None}
         if warnings := self._warnings + (reply.get("warnings") or []):
             result["warnings"] = warnings
@@ -263,6 +279,13 @@ class _BatchRequest(_Request):
     def _timeless(self, reply: Json) -> Json:
         """The reply, less all that differs from run to run."""
         reply = dict(reply)
+        if reply.get("object") == "response":
+            # Its clients require these fields, so they stay, as zeros.
+            if usage := reply["usage"]:
+                uncached = dict.fromkeys(usage["input_tokens_details"], 0)
+                reply["usage"] = usage | {"input_tokens_details": uncached}
+            moments = {"created_at": 0, "completed_at": reply["completed_at"] and 0}
+            return reply | {"id": f"resp_{self._tag}", **moments}
         if "id" in reply:
             reply |= {"id": f"{str(reply['id']).partition('-')[0]}-{self._tag}", "created": 0}
         if usage := reply.get("usage"):

@@ -41,7 +41,8 @@ class Witnesses:
         if result is None or result.failure:
             return
         usage = reply_in(fields).get("usage") or fields
-        evidence = _Evidence.TEXT if usage.get("completion_tokens") else _Evidence.NONE
+        generated = usage.get("completion_tokens") or usage.get("output_tokens")
+        evidence = _Evidence.TEXT if generated else _Evidence.NONE
         if any(any(choice.logprobs) for choice in result.choices):
             evidence = _Evidence.LOGPROBS
         witness = _Witness(evidence, work.repeating(fields), result)

@@ -33,6 +33,7 @@ def route_name(url: str) -> str | None:
 class Route(Enum):
     COMPLETIONS = "/v1/completions"
     CHAT = "/v1/chat/completions"
+    RESPONSES = "/v1/responses"
     LOGLIKELIHOOD = "/v1/loglikelihood"
     TOKENIZE = "/tokenize"
     DETOKENIZE = "/detokenize"

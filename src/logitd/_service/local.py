@@ -32,6 +32,7 @@ from logitd._service.generating import GeneratingTask
 from logitd._service.llm_server import ScoredStyle, as_scoring, with_spaced_parts
 from logitd._service.options import Options
 from logitd._service.repeats import RepeatWarning
+from logitd._service.responses import ResponseCall
 from logitd._service.scoring import LoglikelihoodTask, PassageTask
 from logitd._service.served import Sources
 from logitd._service.task import Task
@@ -93,6 +94,8 @@ class LocalService(Service):
         self._closed = False
 
     def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
+        if route is Route.RESPONSES:
+            return ResponseCall(self, body, account, counts_reasoning=True)
         timing = Timing(time.perf_counter())
         # Until its job starts, this one has drawn nothing from the budget, and needs no closing.
         account = account or self.budget.open(waits=False)

@@ -29,6 +29,7 @@ from logitd._service.remote import loglikelihood, outgoing
 from logitd._service.remote.call import Emit, RemoteCall
 from logitd._service.remote.card import Card
 from logitd._service.remote.engine import RemoteEngine
+from logitd._service.responses import ResponseCall
 
 logger = logging.getLogger("logitd")
 
@@ -84,6 +85,8 @@ class RemoteService(Service):
         self._prefixes = {}
 
     def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
+        if route is Route.RESPONSES:
+            return ResponseCall(self, body, account, counts_reasoning=self._engine.is_logitd)
         body = outgoing.with_defaults(route, body, self.options)
         ignore_unknown = self.options.ignore_unknown_fields
         request = requests.parse(_REQUESTS[route], body, ignore_unknown=ignore_unknown)
