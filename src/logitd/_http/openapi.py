@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from logitd._http.guard import needs_key
-from logitd._protocol import replies, requests
+from logitd._protocol import decisions, replies, requests
 from logitd._protocol.response_replies import Response
 from logitd._protocol.responses import ResponseRequest
 from logitd._protocol.validation import Body
@@ -86,6 +86,15 @@ _OPERATIONS = {
         "Score continuations of one context",
         [replies.Loglikelihood],
         (requests.LoglikelihoodRequest,),
+    ),
+    "/v1/decisions": _Operation(
+        "decide", "Answer typed questions", [decisions.Decision], (decisions.DecisionRequest,)
+    ),
+    "/v1/systemone": _Operation(
+        "system_one",
+        "Decisions in System One's shape",
+        [decisions.SystemOneReply],
+        (decisions.SystemOneRequest,),
     ),
     "/tokenize": _Operation(
         "tokenize", "Text or messages to ids", [replies.Tokenized], (requests.TokenizeRequest,)

@@ -30,8 +30,8 @@ class Result(NamedTuple):
     """`{"id": ...}`, or else `{"line": ...}`."""
     failure: str | None
     choices: list[_Choice]
-    winner: int | None
-    """Of several choices, the one with the largest total logprob."""
+    winner: str | None
+    """Of several choices, the one with the largest total logprob. Of decisions, their answers."""
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Comparison:
             yield f"A has {len(a.choices):,} choices and B has {len(b.choices):,}"
         elif a.winner != b.winner and None not in (a.winner, b.winner):
             self.changed_winners += 1
-            yield f"the winner is choice {a.winner} in A and choice {b.winner} in B"
+            yield f"the winner is {a.winner} in A and {b.winner} in B"
         for index, pair in enumerate(zip(a.choices, b.choices, strict=False)):
             for reason in self._choice_reasons(a.label | {"choice": index}, *pair):
                 yield f"choice {index}: {reason}"
@@ -203,12 +203,31 @@ def _read_result(fields: Json, number: int) -> Result:
         return Result(label, None, [document], None)
     if "output" in fields:
         return Result(label, None, [_read_choice(_response_as_choice(fields))], None)
+    if answers := fields.get("answers"):
+        answers = answers.values() if isinstance(answers, dict) else answers
+        options, winners = zip(*map(_read_answer, answers), strict=True)
+        return Result(label, None, list(options), ", ".join(winners))
     choices = [_read_choice(choice) for choice in fields["choices"]]
     winner = None
     if len(choices) > 1 and all(choice.logprobs for choice in choices):
         totals = [math.fsum(filter(None, choice.logprobs)) for choice in choices]
-        winner = totals.index(max(totals))
+        winner = f"choice {totals.index(max(totals))}"
     return Result(label, None, choices, winner)
+
+
+def _read_answer(answer: Json) -> tuple[_Choice, str]:
+    """A decision's options as if they were tokens, and the likeliest."""
+    given = answer.get("probabilities")
+    if given is None:
+        true = answer["probability" if "probability" in answer else "noul"]
+        pairs = [(True, true), (False, 1 - true)]
+    elif isinstance(given, dict):
+        pairs = list(given.items())
+    else:
+        pairs = [(option["value"], option["probability"]) for option in given]
+    odds = dict(sorted((wire.dumps(value).decode(), share) for value, share in pairs))
+    logprobs = [math.log(share) if share else None for share in odds.values()]
+    return _Choice(None, list(odds), logprobs, []), _likeliest(odds)
 
 
 def _response_as_choice(response: Json) -> Json:

@@ -23,6 +23,7 @@ _ROUTES = {
     "completion": Route.COMPLETIONS,
     "loglikelihood": Route.LOGLIKELIHOOD,
     "responses": Route.RESPONSES,
+    "decision": Route.DECISIONS,
 }
 _LABELS = ("id", "session", "t")
 _BATCH_FIELDS = ("custom_id", "method", "url", "body")
@@ -150,7 +151,7 @@ class _Request(Work):
 
 
 def _input_of(body: Json) -> object:
-    return [body.get("instructions"), body.get("input")]
+    return [body.get("instructions"), body.get("input") or body.get("state")]
 
 
 def _outcome(result: Json, reply: Json | None) -> Outcome:
@@ -161,8 +162,8 @@ def _outcome(result: Json, reply: Json | None) -> Outcome:
 def _token_counts(reply: Json) -> tuple[int, int, int]:
     """Prompt, completion and reused tokens. A remote engine may leave any of them out."""
     usage = reply.get("usage") or {}
-    if reply.get("object") == "response" and usage:
-        reused = usage["input_tokens_details"]["cached_tokens"]
+    if "input_tokens" in usage:
+        reused = usage.get("input_tokens_details", {}).get("cached_tokens", 0)
         return usage["input_tokens"], usage["output_tokens"], reused
     reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0, reused or 0
@@ -196,7 +197,7 @@ class _OwnRequest(_Request):
             self._warnings = bodies.score_by_default(self.body)
 
     def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome:
-        answers = _RESPONSE_FIELDS if self._route is Route.RESPONSES else ("choices",)
+        answers = _RESPONSE_FIELDS if self._route is Route.RESPONSES else ("choices", "answers")
         result = self._labels | {
             name: reply[name] for name in answers if reply.get(name) is not None
         }
@@ -279,11 +280,10 @@ class _BatchRequest(_Request):
     def _timeless(self, reply: Json) -> Json:
         """The reply, less all that differs from run to run."""
         reply = dict(reply)
+        # The clients of responses and decisions require these fields, so they stay, as zeros.
+        if details := (reply.get("usage") or {}).get("input_tokens_details"):
+            reply["usage"] = reply["usage"] | {"input_tokens_details": dict.fromkeys(details, 0)}
         if reply.get("object") == "response":
-            # Its clients require these fields, so they stay, as zeros.
-            if usage := reply["usage"]:
-                uncached = dict.fromkeys(usage["input_tokens_details"], 0)
-                reply["usage"] = usage | {"input_tokens_details": uncached}
             moments = {"created_at": 0, "completed_at": reply["completed_at"] and 0}
             return reply | {"id": f"resp_{self._tag}", **moments}
         if "id" in reply:

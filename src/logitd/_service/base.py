@@ -35,6 +35,8 @@ class Route(Enum):
     CHAT = "/v1/chat/completions"
     RESPONSES = "/v1/responses"
     LOGLIKELIHOOD = "/v1/loglikelihood"
+    DECISIONS = "/v1/decisions"
+    SYSTEMONE = "/v1/systemone"
     TOKENIZE = "/tokenize"
     DETOKENIZE = "/detokenize"
 

@@ -12,6 +12,7 @@ from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
 from logitd._engine.loop import Engine
 from logitd._protocol import requests, validation
+from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
 from logitd._protocol.errors import RequestError, queue_full
 from logitd._protocol.limits import EntryBudget
 from logitd._service.base import (
@@ -28,6 +29,7 @@ from logitd._service.call import EngineCall, ReadyCall, request_error
 from logitd._service.chat import ChatStyle
 from logitd._service.choices import Style
 from logitd._service.completions import CompletionStyle
+from logitd._service.decisions import DecisionTask, SystemOneTask
 from logitd._service.generating import GeneratingTask
 from logitd._service.llm_server import ScoredStyle, as_scoring, with_spaced_parts
 from logitd._service.options import Options
@@ -174,6 +176,12 @@ class LocalService(Service):
         if route is Route.LOGLIKELIHOOD:
             scoring = self._parse(requests.LoglikelihoodRequest, body)
             return LoglikelihoodTask(named(scoring.model), scoring, account)
+        if route is Route.DECISIONS:
+            decision = self._parse(DecisionRequest, body)
+            return DecisionTask(named(decision.model), decision, account)
+        if route is Route.SYSTEMONE:
+            system_one = self._parse(SystemOneRequest, body)
+            return SystemOneTask(named(system_one.model), system_one, account)
         style: Style
         if route is Route.CHAT:
             body = with_spaced_parts(body) if options.score_completions else body

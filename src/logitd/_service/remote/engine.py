@@ -33,7 +33,7 @@ class RemoteEngine:
             reply = await self.upstream.post(route.value, body)
         await self.keeper.check(body, reply, self.upstream.epoch)
         self._count(reply)
-        return self._signed(reply) if "choices" in reply else reply
+        return self._signed(reply) if "choices" in reply or "answers" in reply else reply
 
     async def generate(
         self, request: CompletionRequest | ChatRequest, body: Json, warnings: list[Json]
@@ -122,6 +122,9 @@ class RemoteEngine:
         match reply.get("usage"):
             case {
                 "prompt_tokens_details": {"cached_tokens": int(reused)},
+                "total_tokens": int(total),
+            } | {
+                "input_tokens_details": {"cached_tokens": int(reused)},
                 "total_tokens": int(total),
             }:
                 self.computed += total - reused

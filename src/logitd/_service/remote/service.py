@@ -12,6 +12,7 @@ from logitd._backends.base import Measures
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
 from logitd._protocol import requests
+from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
 from logitd._protocol.errors import LoadError, RequestError, queue_full
 from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
 from logitd._protocol.warnings import Warnings
@@ -46,6 +47,8 @@ _REQUESTS: dict[Route, type[requests.Request]] = {
     Route.COMPLETIONS: CompletionRequest,
     Route.CHAT: ChatRequest,
     Route.LOGLIKELIHOOD: LoglikelihoodRequest,
+    Route.DECISIONS: DecisionRequest,
+    Route.SYSTEMONE: SystemOneRequest,
     Route.TOKENIZE: requests.TokenizeRequest,
     Route.DETOKENIZE: requests.DetokenizeRequest,
 }
