@@ -60,6 +60,13 @@ def refusal(kind, body):
         ({"use_beam_search": True, "temperature": 1}, "temperature"),
         ({"use_beam_search": True, "top_k": 5}, "top_k"),
         ({"use_beam_search": True, "sampler_wasm": ""}, "sampler_wasm"),
+        ({"measures": "entropy"}, "measures"),
+        ({"measures": ["rank", ["entropy"]]}, "measures"),
+        ({"logprob_token_ids": [1, True]}, "logprob_token_ids"),
+        ({"stop_token_ids": 2}, "stop_token_ids"),
+        ({"prompt_logprobs": -2}, "prompt_logprobs"),
+        ({"prompt_logprobs": True}, "prompt_logprobs"),
+        ({"min_tokens": -1}, "min_tokens"),
     ],
 )
 def test_a_bad_completion_field_is_named(fields, param):
@@ -71,11 +78,12 @@ def test_a_bad_completion_field_is_named(fields, param):
 @pytest.mark.parametrize(
     ("name", "hint"),
     [
-        *((name, "") for name in ("min_tokens", "min_new_tokens", "entropy", "best_of", "top_a")),
+        *((name, "") for name in ("min_output_tokens", "entropy", "best_of", "top_a")),
         ("temprature", " Did you mean `temperature`?"),
         ("maxTokens", " Did you mean `max_tokens`?"),
         ("stpo", " Did you mean `stop`?"),
         ("repeat_penalty", " Use `repetition_penalty`."),
+        ("min_new_tokens", " Use `min_tokens`."),
         ("max_output_tokens", " Use `max_tokens`."),
     ],
 )

@@ -113,3 +113,17 @@ def test_a_token_that_is_shown_does_not_pass_for_a_hidden_bos(engine, vllm, prom
     with pytest.raises(RequestError) as caught:
         vllm.complete(prompt=[prompt], **SCORE)
     assert (caught.value.status, caught.value.param) == (501, "max_tokens")
+
+
+def test_vllm_is_sent_its_own_fields_and_must_answer_them(engine, vllm):
+    fields = {"prompt_logprobs": 0, "min_tokens": 2, "stop_token_ids": [7]}
+    places = [None, {"9": {"logprob": -1.5, "rank": 3, "decoded_token": " sea"}}]
+    engine.answer = lambda body: Answer(completion({"text": "", "prompt_logprobs": places}))
+    assert vllm.complete(prompt="a", **fields).choices[0].prompt_logprobs[1]["9"].rank == 3
+    assert fields.items() <= engine.received[-1].items()
+
+    engine.answer = lambda body: Answer(completion({"text": "", "prompt_logprobs": None}))
+    for refused in {"prompt_logprobs": 1}, {"logprob_token_ids": [1]}:
+        with pytest.raises(RequestError) as caught:
+            vllm.complete(prompt="a", **refused)
+        assert (caught.value.status, caught.value.param) == (501, *refused)

@@ -38,6 +38,8 @@ def lasting(reply):
         ("/v1", {"prompt": [[5, 6, 7], [5, 9]], "echo": True, "logprobs": 2, "max_tokens": 0}),
         ("/v1", {"prompt": "The", "regex": "[a-z]{3}", "aggregate": True, **SAMPLED}),
         ("/v1", {"messages": HELLO, "top_logprobs": 2, **SAMPLED}),
+        ("/v1", {"messages": HELLO, "prompt_logprobs": 1, "measures": ["entropy"], **SAMPLED}),
+        ("/v1", {"prompt": "The", "min_tokens": 2, "stop_token_ids": [*range(200)], **SAMPLED}),
         ("/v1", {"prompt": "The", "max_tokens": 1_000_000}),
         ("/v1/loglikelihood", {"messages": HELLO, "continuations": ["0", "1"], "add_eos": True}),
         ("/tokenize", {"messages": HELLO}),

@@ -114,6 +114,12 @@ def test_nor_is_one_that_echoed_the_text_but_scored_something_else(engine, servi
         {"regex": "a+"},
         {"logprobs_mode": "processed"},
         {"aggregate": True},
+        {"measures": ["entropy"]},
+        {"logprob_token_ids": [1]},
+        {"prompt_logprobs": 0},
+        {"return_tokens_as_token_ids": True},
+        {"min_tokens": 1},
+        {"stop_token_ids": [1]},
     ],
 )
 def test_what_it_would_ignore_is_refused_and_never_sent(engine, service, field):

@@ -26,10 +26,16 @@ def stream(service, route, **body):
             "ignore_eos": st.booleans(),
             "logit_bias": st.just({str(EOS): 4}),
             "return_token_ids": st.booleans(),
+            "prompt_logprobs": st.sampled_from([0, 3]),
+            "measures": st.just(["entropy", "rank"]),
+            "logprob_token_ids": st.just([EOS, 50]),
+            "stop_token_ids": st.just(list(range(100, 140))),
+            "min_tokens": st.integers(0, 8),
         },
     ),
 )
 def test_chunks_add_up_to_the_unstreamed_reply(service, chat, echo, logprobs, fields):
+    fields["max_tokens"] += fields.get("min_tokens", 0)
     if chat:
         route, body = Route.CHAT, {"messages": HELLO, "top_logprobs": logprobs}
     else:
@@ -39,6 +45,7 @@ def test_chunks_add_up_to_the_unstreamed_reply(service, chat, echo, logprobs, fi
     chunks = stream(service, route, **body, **fields, stream_options={"include_usage": True})
     folded = fold(chunks)
     assert folded["choices"] == whole["choices"]
+    assert folded.get("prompt_logprobs") == whole.get("prompt_logprobs")
     assert folded["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
     assert (folded["object"], folded["seed"]) == (whole["object"], whole["seed"])
     assert [len(chunk["choices"]) for chunk in chunks] == [1] * (len(chunks) - 1) + [0]

@@ -201,10 +201,11 @@ class Batch:
         else:
             measured, summary = None, cache.summary(slots, max(k, cache.k))
         _, top_ids, top_logprobs = _finite(summary)
-        top = top_ids[:, :k].copy(), top_logprobs[:, :k].copy()
+        top_ids, top_logprobs = top_ids[:, :k].copy(), top_logprobs[:, :k].copy()
         if measured:
-            return Scores(measured.logprobs, *top, *measured[1:])
-        return Scores(cache.logprobs_of(slots, query.upcoming(len(slots)), summary), *top)
+            return Scores(measured.logprobs, top_ids, top_logprobs, *measured[1:])
+        logprobs = cache.logprobs_of(slots, query.upcoming(len(slots)), summary)
+        return Scores(logprobs, top_ids, top_logprobs)
 
 
 def _count_reuse(query: Query) -> None:

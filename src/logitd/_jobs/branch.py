@@ -9,7 +9,7 @@ import numpy as np
 
 from logitd import _native
 from logitd._arrays import Floats, Ids
-from logitd._jobs.generation import Ending, Entry, Generation, Output
+from logitd._jobs.generation import Ending, Entry, Generation, Output, PlaceMeasures
 from logitd._protocol.errors import RequestError
 from logitd._sampling.draws import prompt_key
 from logitd._sampling.pipeline import Adjuster, ranks, shape
@@ -58,10 +58,11 @@ class Report(NamedTuple):
     row: Floats
     top_ids: Sequence[int]
     top_logprobs: Sequence[float]
+    measures: PlaceMeasures | None
 
     def entries(self, tokens: list[int]) -> list[Entry]:
         return [
-            Entry(logprob, rank, self.top_ids, self.top_logprobs)
+            Entry(logprob, rank, self.top_ids, self.top_logprobs, self.measures)
             for logprob, rank in zip(
                 self.row[tokens].tolist(), ranks(self.row, tokens), strict=True
             )
@@ -88,11 +89,15 @@ class Rules:
         self._generation = generation
         self._adjuster = Adjuster(generation.adjustments)
         self._token_bytes = generation.tokenizer.token_bytes
-        self._eos_ids = generation.tokenizer.eos_ids
-        self.endings = dict.fromkeys(() if generation.ignore_eos else self._eos_ids, Ending.EOS)
+        ends = generation.tokenizer.eos_ids + generation.stop_tokens
+        self._ends = frozenset(ends)
+        """They add no text, and none comes before `min_tokens`."""
+        self._end_ids = np.array(ends if generation.min_tokens else (), np.int32)
+        obeyed = generation.stop_tokens if generation.ignore_eos else ends
+        self.endings = dict.fromkeys(obeyed, Ending.EOS)
         """The tokens that end a choice by themselves."""
         self.key = prompt_key(generation.seed, generation.prompt, generation.repeat)
-        self.steers = self._adjuster.active or bool(generation.constraints)
+        self.steers = self._adjuster.active or bool(generation.constraints or generation.min_tokens)
         """Whether `steer` does more than hide the ids that the tokenizer lacks."""
 
     def start(self) -> History:
@@ -101,6 +106,9 @@ class Rules:
 
     def can_draw(self, token: int) -> bool:
         return token < len(self._token_bytes) and bool(self._token_bytes[token])
+
+    def ends_too_soon(self, history: History, token: int) -> bool:
+        return history.length < self._generation.min_tokens and token in self._ends
 
     def steer(
         self, row: Floats, log_sum_exp: float, path: Ids, constraints: Sequence[Constraint]
@@ -111,6 +119,8 @@ class Rules:
         row[len(self._token_bytes) :] = -np.inf
         if len(textless := _textless_ids(self._generation.tokenizer)):
             row[textless[textless < len(row)]] = -np.inf
+        if len(path) - len(self._generation.prompt) < self._generation.min_tokens:
+            row[self._end_ids[self._end_ids < len(row)]] = -np.inf
         for constraint in constraints:
             constraint.apply(row)
 
@@ -125,15 +135,21 @@ class Rules:
         return distribution
 
     def report(self, row: Floats) -> Report:
-        return Report(row, *packed(*_native.top(row, self._generation.logprobs or 0)))
+        generation, measures = self._generation, None
+        if generation.measured:
+            ids = generation.logprob_ids
+            listed = packed(ranks(row, ids.tolist()), row[ids].tolist())
+            measures = PlaceMeasures(*_native.moments(row), *listed)
+        return Report(row, *packed(*_native.top(row, generation.logprobs or 0)), measures)
 
     def extend(
         self, history: History, token: int, entry: Entry | None, constraints: Sequence[Constraint]
     ) -> History:
         """Appends a token, and advances the constraints past it."""
-        is_eos, stops, ending = token in self._eos_ids, history.stops, None
-        if stops and not is_eos:
-            stops = stops.feed(self._token_bytes[token])
+        stops, ending = history.stops, None
+        if stops and token not in self._ends:
+            may_stop = history.length >= self._generation.min_tokens
+            stops = stops.feed(self._token_bytes[token], may_stop)
         for constraint in constraints:
             constraint.advance(token)
         if stops and stops.hit:
@@ -149,4 +165,4 @@ class Rules:
     def charge(self, tokens: int) -> None:
         """Counts tokens of the reply against the limit on its entries."""
         if budget := self._generation.budget:
-            budget.spend(tokens * (1 + (self._generation.logprobs or 0)))
+            budget.spend(tokens * self._generation.width)

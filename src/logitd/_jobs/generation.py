@@ -1,9 +1,12 @@
 """What the service hands to a job that generates, and what it gets back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
+
+import numpy as np
 
 from logitd._arrays import Ids
 from logitd._protocol.limits import EntryBudget
@@ -15,7 +18,7 @@ from logitd._text.tokenizer import Tokenizer
 
 class Ending(Enum):
     EOS = "eos"
-    """The last token is end-of-sequence."""
+    """The last token is end-of-sequence, or a stop token."""
     STOP_STRING = "stop_string"
     LENGTH = "length"
     CONTENT_FILTER = "content_filter"
@@ -30,6 +33,16 @@ class Ending(Enum):
         return self.value if self in (Ending.LENGTH, Ending.CONTENT_FILTER) else "stop"
 
 
+class PlaceMeasures(NamedTuple):
+    """Of the whole distribution in a token's place."""
+
+    entropy: float
+    variance: float
+    id_ranks: Sequence[int]
+    id_logprobs: Sequence[float]
+    """Both are of the `logprob_ids`, and are packed."""
+
+
 class Entry(NamedTuple):
     """A generated token's logprob and the top k in its place, raw or processed as requested.
 
@@ -41,11 +54,14 @@ class Entry(NamedTuple):
     top_ids: Sequence[int]
     top_logprobs: Sequence[float]
     """Both are packed, as in a list an alternative takes nine times the memory."""
+    measures: PlaceMeasures | None = None
 
 
-def token_size(alternatives: int | None) -> int:
-    """About how many bytes a generated token takes, with its entry if it has one."""
-    return 16 if alternatives is None else 300 + 8 * alternatives
+def token_size(alternatives: int | None, ids: int | None = None) -> int:
+    """About how many bytes a generated token takes, with its entry and its measures if any."""
+    if alternatives is None:
+        return 16
+    return 300 + 8 * alternatives + (0 if ids is None else 300 + 8 * ids)
 
 
 class Output(NamedTuple):
@@ -68,7 +84,11 @@ class Output(NamedTuple):
         """About how many bytes of memory, if it shared none."""
         choices, tokens, entries, _, _ = self
         size = 320 if type(choices) is range else 400 + 4 * len(choices)
-        return size + len(tokens) * (token_size(len(entries[0].top_ids)) if entries else 16)
+        if not entries:
+            return size + len(tokens) * 16
+        _, _, top_ids, _, measures = entries[0]
+        ids = len(measures.id_ranks) if measures else None
+        return size + len(tokens) * token_size(len(top_ids), ids)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,9 +110,13 @@ class Generation:
     """In their starting state. The job works on copies."""
     tokenizer: Tokenizer
     stops: Stops | None = None
+    stop_tokens: tuple[int, ...] = ()
+    min_tokens: int = 0
     ignore_eos: bool = False
     logprobs: int | None = None
     """How many alternatives each entry has, or None for no entries."""
+    measures: tuple[str, ...] = ()
+    logprob_ids: Ids = field(default_factory=lambda: np.empty(0, np.int32))
     processed_logprobs: bool = False
     stream: bool = False
     aggregate: bool = False
@@ -102,3 +126,17 @@ class Generation:
     """Called once, after the first draw."""
     emit: Callable[[Output], None]
     """Called on the engine's thread, so it should only store the Output and wake a reader."""
+
+    @property
+    def measured(self) -> bool:
+        """Whether an entry has `measures`."""
+        return bool(self.measures) or len(self.logprob_ids) > 0
+
+    @property
+    def width(self) -> int:
+        """What a token counts against the limit on entries."""
+        return 1 + (self.logprobs or 0) + len(self.measures) + len(self.logprob_ids)
+
+    @cached_property
+    def token_size(self) -> int:
+        return token_size(self.logprobs, len(self.logprob_ids) if self.measured else None)

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from logitd import _native
 from logitd._arrays import Floats, Ids
-from logitd._jobs.branch import History, Report, Rules, appended, packed
+from logitd._jobs.branch import History, Report, Rules, appended
 from logitd._jobs.generation import Ending, Entry, Generation
 from logitd._protocol.errors import RequestError
 from logitd._steering.constraint import Constraint
@@ -166,6 +168,8 @@ class Grower:
         for token in tokens:
             if not self._rules.can_draw(token):
                 raise ProgramError(f"appended token {token}, which is not in the vocabulary")
+            if self._rules.ends_too_soon(branch.history, token):
+                raise ProgramError(f"appended token {token} to row {row} before `min_tokens`")
             if not all(constraint.allows(token) for constraint in branch.constraints):
                 text = self._generation.tokenizer.token_bytes[token].decode(errors="replace")
                 raise ProgramError(
@@ -195,6 +199,7 @@ class Grower:
 
     def _forced_entry(self, token: int, report: Report | None) -> Entry | None:
         if self._reports_processed:
-            k = self._generation.logprobs
-            return Entry(0.0, 1, *packed([token][:k], [0.0][:k]))
+            certain = np.full(self._generation.logprob_ids.max(initial=token) + 1, -np.inf, "f4")
+            certain[token] = 0
+            report = self._rules.report(certain)
         return report.entries([token])[0] if report else None

@@ -11,7 +11,7 @@ from logitd._arrays import Ids
 from logitd._engine.job import Distributions, Job, NextQuery, Query
 from logitd._jobs.branch import History, Report, Rules, appended, packed
 from logitd._jobs.drafts import look_up
-from logitd._jobs.generation import Ending, Entry, Generation, Output, token_size
+from logitd._jobs.generation import Ending, Entry, Generation, Output
 from logitd._protocol.wire import without_collecting
 from logitd._steering.constraint import Constraint
 
@@ -53,7 +53,8 @@ class SampleJob(Job):
         self._generation = generation
         self._rules = rules = Rules(generation)
         # A plain greedy choice can be read from a node's summary, without the head.
-        self._dense = rules.steers or generation.processed_logprobs or not generation.shaping.greedy
+        reports_more = generation.processed_logprobs or generation.measured
+        self._dense = rules.steers or reports_more or not generation.shaping.greedy
         self._branches: list[_Branch] = []
         self._forks: list[Iterator[_Branch | None]] = [self._root()]
         self._unopened = 1
@@ -74,7 +75,7 @@ class SampleJob(Job):
             _CHOICE_BYTES * generation.n
             + _CHILD_BYTES * self._unopened
             + fixed * (count + len(self._forks))
-            + tokens * (_HISTORY_BYTES + token_size(generation.logprobs))
+            + tokens * (_HISTORY_BYTES + generation.token_size)
         )
 
     def queries(self, spare_tokens: int) -> Iterator[Query]:

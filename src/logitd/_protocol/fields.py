@@ -6,7 +6,7 @@ shape on every item and report them all.
 
 from collections.abc import Callable
 from itertools import chain
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import PlainValidator
 
@@ -21,6 +21,8 @@ MAX_TOKEN_TABLE = 1 << 20
 MAX_STATES = 1024
 
 TextOrIds = str | list[int]
+Measure = Literal["entropy", "variance", "rank"]
+MEASURES = get_args(Measure)
 
 
 def _kinds(items: list[Any]) -> set[type]:
@@ -31,6 +33,22 @@ def _ids(value: object) -> list[int]:
     if not isinstance(value, list) or not _kinds(value) <= {int}:
         raise invalid("should be a list of token ids, which are whole numbers")
     return value
+
+
+def _distinct_ids(value: object) -> tuple[int, ...]:
+    if isinstance(value, list) and len(value) > MAX_TOKEN_TABLE:
+        raise invalid(f"has {len(value):,} ids, and the limit is {MAX_TOKEN_TABLE:,}")
+    return tuple(dict.fromkeys(_ids(value)))
+
+
+def _measures(value: object) -> tuple[str, ...]:
+    known = ", ".join(f'"{name}"' for name in MEASURES)
+    if not isinstance(value, list):
+        raise invalid(f"should be a list of some of {known}, not {shown(value)}")
+    for name in value:
+        if name not in MEASURES:
+            raise invalid(f"should hold only {known}, not {shown(name)}")
+    return tuple(name for name in MEASURES if name in value)
 
 
 def _text_or_ids(value: object) -> TextOrIds:
@@ -180,6 +198,8 @@ def _checked(check: Callable[[object], object], accepts: Any) -> PlainValidator:
 
 
 TokenIds = Annotated[list[int], _checked(_ids, list[int])]
+DistinctIds = Annotated[tuple[int, ...], _checked(_distinct_ids, list[int])]
+MeasureNames = Annotated[tuple[str, ...], _checked(_measures, list[Measure])]
 Token = Annotated[str | int, _checked(_token, str | int)]
 Prompt = Annotated[TextOrIds, _checked(_text_or_ids, TextOrIds)]
 Prompts = Annotated[list[TextOrIds], _checked(_prompts, TextOrIds | list[str] | list[list[int]])]

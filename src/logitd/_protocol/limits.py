@@ -48,7 +48,7 @@ class EntryBudget:
         if self._spent > self._limit:
             raise RequestError(
                 f"The reply would hold at least {self._spent:,} entries (tokens x choices x "
-                f"(1 + logprobs)), and the limit is {self._limit:,} (--max-entries). Lower n, "
-                "max_tokens or logprobs, or set aggregate.",
+                f"(1 + alternatives + measures)), and the limit is {self._limit:,} "
+                "(--max-entries). Lower n, max_tokens or logprobs, or set aggregate.",
                 code="too_many_entries",
             )

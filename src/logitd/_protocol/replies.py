@@ -63,6 +63,7 @@ class GeneratedChoice(Reply):
     finish_reason: str | None = None
     token_ids: list[int] | None = None
     prompt_token_ids: list[int] | None = None
+    stop_reason: int | str | None = Field(None, description="The one of `stop_token_ids` drawn.")
     score: float | None = Field(None, description="From beam search or a sampler program.")
     count: int | None = Field(None, description="With `aggregate`.")
     prompt_index: int | None = Field(None, description="With `aggregate`.")
@@ -73,11 +74,25 @@ class CompletionLogprobs(Reply):
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None] | None = None
     text_offset: list[int] | None = None
+    entropy: list[float | None] | None = None
+    variance: list[float | None] | None = None
+    rank: list[int | None] | None = None
+
+
+class PromptLogprob(Reply):
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+PromptLogprobs = list[dict[str, PromptLogprob] | None]
+"""For each token of the prompt but the first: itself and then its alternatives, by id."""
 
 
 class CompletionChoice(GeneratedChoice):
     text: str
     logprobs: CompletionLogprobs | None = None
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class Completion(Generated):
@@ -95,6 +110,8 @@ class Alternative(Reply):
 
 class TokenLogprob(Alternative):
     top_logprobs: list[Alternative]
+    entropy: float | None = None
+    variance: float | None = None
 
 
 class ChatLogprobs(Reply):
@@ -126,12 +143,14 @@ class ReplyMessage(Reply):
 class ChatChoice(GeneratedChoice):
     message: ReplyMessage
     logprobs: ChatLogprobs | None = None
+    token_logprobs: list[float] | None = Field(None, description="One for each of `token_ids`.")
 
 
 class ChatCompletion(Generated):
     """The reply of `/v1/chat/completions`."""
 
     choices: list[ChatChoice]
+    prompt_logprobs: PromptLogprobs | None = None
 
 
 class LoglikelihoodChoice(Reply):
@@ -148,6 +167,9 @@ class Loglikelihood(Envelope):
     """The reply of `/v1/loglikelihood`."""
 
     choices: list[LoglikelihoodChoice]
+    coverage: float | None = Field(
+        None, description="The summed probability of the `continuations`, before normalising."
+    )
 
 
 class Tokenized(Reply):

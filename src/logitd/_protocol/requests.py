@@ -29,6 +29,7 @@ _LENGTH_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
 # What other servers and libraries call our fields.
 _SYNONYMS = {
     "max_tokens": ("max_output_tokens", "max_tokens_to_sample", "n_predict", "num_predict"),
+    "min_tokens": ("min_new_tokens",),
     "n": ("num_return_sequences", "candidate_count"),
     "repetition_penalty": ("repeat_penalty",),
     "seed": ("random_seed",),
@@ -84,7 +85,6 @@ class GenerationRequest(Prefixed):
         "guided_choice": 'Use `structured_outputs`: {"choice": [...]}.',
         "sampler": "Only a call in Python takes it. Send a WebAssembly module as `sampler_wasm`.",
         "do_sample": "Set `temperature` to 0 for greedy output.",
-        "prompt_logprobs": "Use `echo` and `logprobs` on /v1/completions.",
         **{other: f"Use `{ours}`." for ours, others in _SYNONYMS.items() for other in others},
     }
 
@@ -105,9 +105,19 @@ class GenerationRequest(Prefixed):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     stop: fields.StopStrings = ()
+    stop_token_ids: fields.DistinctIds = Field((), description="They act as end-of-sequence does.")
+    min_tokens: Count = Field(0, description="No end-of-sequence or stop comes before so many.")
     ignore_eos: bool = False
 
     logprobs_mode: Literal["raw", "processed"] = "raw"
+    prompt_logprobs: int | None = Field(
+        None, ge=-1, le=2**31 - 1, description="Alternatives at each prompt token. -1 is all."
+    )
+    measures: fields.MeasureNames = Field((), description="Added to `logprobs`, which they imply.")
+    logprob_token_ids: fields.DistinctIds = Field(
+        (), description="Added to each token's alternatives. They imply `logprobs`."
+    )
+    return_tokens_as_token_ids: bool = Field(False, description="Name each token `token_id:N`.")
     return_token_ids: bool = False
     stream: bool = False
     stream_options: parts.StreamOptions | None = None
@@ -144,6 +154,13 @@ class GenerationRequest(Prefixed):
         if self.use_beam_search or (self.num_beams or 1) > 1:
             return self.beam_width or self.num_beams or self.n
         return None
+
+    @property
+    def measuring_field(self) -> str | None:
+        """A field that adds to each token's logprobs, and so implies them."""
+        return (
+            "measures" if self.measures else "logprob_token_ids" if self.logprob_token_ids else None
+        )
 
     @property
     def include_usage(self) -> bool:
@@ -253,7 +270,7 @@ class CompletionRequest(GenerationRequest):
 
     @property
     def alternatives(self) -> int | None:
-        return self.logprobs
+        return 0 if self.logprobs is None and self.measuring_field else self.logprobs
 
     @model_validator(mode="after")
     def _check_completion(self) -> Self:
@@ -304,7 +321,7 @@ _CONVERSATION_FIELDS = Conversation.model_fields.keys() - Request.model_fields.k
 class ChatRequest(GenerationRequest, Conversation):
     advice: ClassVar = GenerationRequest.advice | {
         "prompt": "Send it to /v1/completions, or send `messages`.",
-        "echo": "Use /v1/loglikelihood to score messages.",
+        "echo": "Use `prompt_logprobs`, or /v1/loglikelihood, to score messages.",
         "functions": "Use `tools`.",
         "function_call": "Use `tool_choice`.",
         "audio": "Only text is supported.",
@@ -324,9 +341,9 @@ class ChatRequest(GenerationRequest, Conversation):
     @property
     def alternatives(self) -> int | None:
         """How many alternatives each logprob entry shows, or None for no entries."""
-        if self.logprobs is None:
+        if self.logprobs is None and not self.measuring_field:
             return self.top_logprobs
-        return (self.top_logprobs or 0) if self.logprobs else None
+        return None if self.logprobs is False else self.top_logprobs or 0
 
     @property
     def tool_mode(self) -> str:
@@ -336,8 +353,9 @@ class ChatRequest(GenerationRequest, Conversation):
 
     @model_validator(mode="after")
     def _check_chat(self) -> Self:
-        if self.logprobs is False and self.top_logprobs:
-            raise RequestError("`top_logprobs` contradicts `logprobs: false`.", "top_logprobs")
+        implying = "top_logprobs" if self.top_logprobs else self.measuring_field
+        if self.logprobs is False and implying:
+            raise RequestError(f"`{implying}` contradicts `logprobs: false`.", implying)
         if (name := self.length_field) and getattr(self, name) == 0:
             raise RequestError(f"`{name}` should be at least 1 in chat.", name)
         if choice := self.tool_choice:

@@ -36,7 +36,7 @@ def _add_to_choice(choice: Json, piece: Json) -> None:
             logprobs = choice[key] = choice.get(key) or {}
             for name, entries in value.items():
                 _append(logprobs, name, entries)
-        elif key in ("text", "token_ids"):
+        elif key in ("text", "token_ids", "token_logprobs"):
             _append(choice, key, value)
         else:
             choice[key] = value

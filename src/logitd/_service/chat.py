@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import count
 
 import xxhash
 
@@ -14,6 +15,7 @@ from logitd._service.choices import FINISH_REASONS, Style, Writer
 from logitd._service.deltas import Deltas
 from logitd._service.model import Model
 from logitd._service.plan import Plan
+from logitd._service.task import finite
 from logitd._service.tools import ReplyRules
 
 
@@ -37,7 +39,7 @@ class ChatStyle(Style):
         self.alternatives = request.alternatives
         self.returns_ids = request.return_token_ids
         self._prompt_ids = self.plan.prompts[0].tolist() if self.returns_ids else None
-        self._last_top: tuple[Sequence[int], Sequence[float], list[Json]] = ((), (), [])
+        self._last_top: tuple[tuple[object, ...], list[Json]] = ((), [])
 
     def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
         marker = self.form.plain_without
@@ -68,13 +70,16 @@ class ChatStyle(Style):
             "logprobs": logprobs,
             "finish_reason": FINISH_REASONS[output.ending],
         }
-        return self.with_extras(choice, output, tokens, first=True)
+        return self.with_extras(choice, output, tokens, entries, first=True)
 
     def writer(self, prompt: int) -> Writer:
         return _ChatWriter(self)
 
     def opening(self) -> Json:
         return {"index": 0, "delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+
+    def shared_fields(self) -> Json:
+        return self.prompt_logprobs(0)
 
     def told_apart(self, choices: list[Json]) -> list[Json]:
         if self.form.calls is None:
@@ -91,33 +96,52 @@ class ChatStyle(Style):
                 choice[key] = choice[key] | {"tool_calls": calls}
         return choices
 
-    def with_extras(self, piece: Json, output: Output, tokens: Sequence[int], first: bool) -> Json:
+    def with_extras(
+        self,
+        piece: Json,
+        output: Output,
+        tokens: Sequence[int],
+        entries: Sequence[Entry],
+        first: bool,
+    ) -> Json:
         if self.returns_ids:
             piece["token_ids"] = list(tokens)
+            piece["token_logprobs"] = finite([entry.logprob for entry in entries])
         if output.score is not None:
             piece["score"] = output.score
         if self.returns_ids and first:
             piece["prompt_token_ids"] = self._prompt_ids
+        if self.plan.request.stop_token_ids:
+            piece |= self.stop_reason(output)
         return piece
 
     def entry(self, token: int, entry: Entry) -> Json:
-        names, spellings = self.model.names, self.model.spellings
-        logprob, rank, top_ids, top_logprobs = entry
         # Choices that fork at one place have the same alternatives there.
-        last_ids, last_logprobs, top = self._last_top
-        if top_ids != last_ids or top_logprobs != last_logprobs:
-            top = [
-                {"token": names[t], "logprob": value, "bytes": list(spellings[t]), "rank": place}
-                for place, (t, value) in enumerate(zip(top_ids, top_logprobs, strict=True), 1)
-            ]
-            self._last_top = (top_ids, top_logprobs, top)
-        return {
-            "token": names[token],
-            "logprob": logprob,
-            "bytes": list(spellings[token]),
-            "rank": rank,
-            "top_logprobs": top,
+        if (place := entry[2:]) != self._last_top[0]:
+            self._last_top = place, self._alternatives(entry)
+        shown = {
+            "token": self.plan.names[token],
+            "logprob": entry.logprob,
+            "bytes": list(self.model.spellings[token]),
+            "rank": entry.rank,
+            "top_logprobs": self._last_top[1],
         }
+        if entry.measures:
+            found = {"entropy": entry.measures.entropy, "variance": entry.measures.variance}
+            shown |= {name: found[name] for name in self.plan.request.measures if name in found}
+        return shown
+
+    def _alternatives(self, entry: Entry) -> list[Json]:
+        names, spellings = self.plan.names, self.model.spellings
+        listed = list(zip(count(1), entry.top_ids, entry.top_logprobs))
+        if measures := entry.measures:
+            ids, logprobs = self.plan.request.logprob_token_ids, finite(measures.id_logprobs)
+            asked = zip(measures.id_ranks, ids, logprobs, strict=True)
+            listed += sorted(each for each in asked if each[0] > len(entry.top_ids))
+        return [
+            {"token": names[token], "logprob": value, "bytes": list(spellings[token]), "rank": rank}
+            for rank, token, value in listed
+        ]
 
     def call_id(self, number: int, choice: int = 0) -> str:
         """Repeatable, and different in each turn. Mistral's templates insist on nine characters."""
@@ -153,12 +177,12 @@ class _ChatWriter:
         if self._deltas.has_calls and ending in (Ending.EOS, Ending.COMPLETE):
             reason = "tool_calls"
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-        return style.with_extras(choice, output, tokens, first)
+        return style.with_extras(choice, output, tokens, entries, first)
 
     def _logprobs(self, tokens: Sequence[int], entries: Sequence[Entry], final: bool) -> Json:
         for token, entry in zip(tokens, entries, strict=False):
             start = self._length
-            self._length += len(self._style.model.spellings[token])
+            self._length += len(self._style.plan.spellings[token])
             self._waiting.append((start, self._length, self._style.entry(token, entry)))
         logprobs: Json = {"content": []}
         while self._waiting and (final or self._waiting[0][1] <= self._deltas.settled):

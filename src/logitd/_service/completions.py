@@ -1,17 +1,17 @@
 """`/v1/completions`: how its choices look."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from logitd._arrays import Floats
 from logitd._budget.account import Account
+from logitd._engine.job import Scores
 from logitd._jobs.generation import Entry, Output
 from logitd._protocol.requests import CompletionRequest
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json
-from logitd._service.choices import FINISH_REASONS, Style, Writer
+from logitd._service.choices import FINISH_REASONS, Style, Writer, likeliest
 from logitd._service.model import Model
 from logitd._service.plan import Plan
 from logitd._service.task import finite
@@ -26,7 +26,8 @@ class _Opening(NamedTuple):
     logprobs: Json | None
     """Like `text`, empty without `echo`."""
     characters: int
-    token_ids: list[int] | None
+    fields: Json
+    """Those that tell of the prompt alone."""
 
 
 class CompletionStyle(Style):
@@ -41,6 +42,9 @@ class CompletionStyle(Style):
         super().__init__(Plan(model, request, request.prompt, grammar, account))
         self._model = model
         self._request = request
+        self._measured = request.measuring_field is not None
+        if request.prompt_logprobs is not None:
+            self.entry_bytes = 500
         self._last_opening: tuple[int, _Opening] | None = None
 
     def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
@@ -59,7 +63,7 @@ class CompletionStyle(Style):
         if len(entries) > 1:
             offsets = self._offsets(OffsetCounter(opening.characters), tokens)
         choice = self._piece(output, tokens, entries, data.decode(errors="replace"), offsets)
-        if opening.text or opening.logprobs or opening.token_ids:
+        if opening.text or opening.logprobs or opening.fields:
             _put_first(opening, choice)
         return choice
 
@@ -84,7 +88,7 @@ class CompletionStyle(Style):
         return write
 
     def _offsets(self, counter: OffsetCounter, tokens: Sequence[int]) -> list[int]:
-        spellings = self._model.spellings
+        spellings = self.plan.spellings
         return [counter.add(spellings[token]) for token in tokens]
 
     def _piece(
@@ -97,9 +101,9 @@ class CompletionStyle(Style):
     ) -> Json:
         logprobs = None
         if self.plan.alternatives is not None:
-            name = self._model.names.__getitem__
+            name = self.plan.names.__getitem__
             names, values, tops = [], [], []
-            for token, (logprob, _, top_ids, top_logprobs) in zip(tokens, entries, strict=True):
+            for token, (logprob, _, top_ids, top_logprobs, _) in zip(tokens, entries, strict=True):
                 top = dict(zip(map(name, top_ids), top_logprobs))  # noqa: B905 - strict is slow
                 top[name(token)] = logprob
                 names.append(name(token))
@@ -111,6 +115,15 @@ class CompletionStyle(Style):
                 "top_logprobs": tops,
                 "text_offset": offsets,
             }
+            if self._measured:
+                places = [entry.measures for entry in entries if entry.measures]
+                self._add_ids(tops, [place.id_logprobs for place in places])
+                columns = {
+                    "entropy": [place.entropy for place in places],
+                    "variance": [place.variance for place in places],
+                    "rank": [entry.rank for entry in entries],
+                }
+                logprobs |= {measure: columns[measure] for measure in self._request.measures}
         piece = {
             "index": 0,
             "text": text,
@@ -121,7 +134,14 @@ class CompletionStyle(Style):
             piece["token_ids"] = list(tokens)
         if output.score is not None:
             piece["score"] = output.score
+        if self._request.stop_token_ids:
+            piece |= self.stop_reason(output)
         return piece
+
+    def _add_ids(self, tops: list[Json], rows: Iterable[Floats | Sequence[float]]) -> None:
+        names = list(map(self.plan.names.__getitem__, self._request.logprob_token_ids))
+        for top, row in zip(tops, rows, strict=True):
+            top.update(zip(names, finite(row), strict=True))
 
     def _opening(self, prompt: int) -> _Opening:
         """Only the last is kept, since those of a thousand echoed prompts are large."""
@@ -132,39 +152,37 @@ class CompletionStyle(Style):
         given, ids = request.prompt[prompt], self.plan.prompts[prompt]
         text = given if isinstance(given, str) else joined_text(tokenizer, given)
         logprobs = None
-        if request.echo and request.logprobs is not None:
+        if request.echo and self.plan.alternatives is not None:
             if isinstance(given, str):
                 offsets = text_offsets(tokenizer, ids, given)
             else:
                 offsets = [0] * (len(ids) - len(given)) + text_offsets(tokenizer, given)
             logprobs = self._echoed_logprobs(prompt, offsets)
-        token_ids = ids.tolist() if request.return_token_ids else None
-        opening = _Opening(text if request.echo else "", logprobs, len(text), token_ids)
+        fields = self.prompt_logprobs(prompt)
+        if request.return_token_ids:
+            fields["prompt_token_ids"] = ids.tolist()
+        opening = _Opening(text if request.echo else "", logprobs, len(text), fields)
         self._last_opening = (prompt, opening)
         return opening
 
     def _echoed_logprobs(self, prompt: int, offsets: list[int]) -> Json:
-        name = self._model.names.__getitem__
+        name = self.plan.names.__getitem__
         names = list(map(name, self.plan.prompts[prompt].tolist()))
-        values: list[float | None] = [None]
-        tops: list[dict[str, float] | None] = [None]
-        if (scores := self.scores.get(prompt)) is not None:
-            logprobs = finite(scores.logprobs)
-            values += logprobs
-            rows = zip(scores.top_ids.tolist(), scores.top_logprobs.tolist(), strict=True)
-            for own, logprob, (top_ids, top_logprobs) in zip(
-                names[1:], logprobs, rows, strict=True
-            ):
-                while top_logprobs and top_logprobs[-1] == -np.inf:
-                    top_logprobs.pop()
-                top = dict(zip(map(name, top_ids), top_logprobs))  # noqa: B905 - may be shorter
-                top[own] = logprob
-                tops.append(top)
+        scores = self.scores.get(prompt) or Scores.of_nothing(0)
+        values, tops = finite(scores.logprobs), []
+        rows = likeliest(scores, self.plan.alternatives or 0)
+        for own, logprob, (top_ids, top_logprobs) in zip(names[1:], values, rows, strict=True):
+            top = dict(zip(map(name, top_ids), top_logprobs))  # noqa: B905 - strict is slow
+            top[own] = logprob
+            tops.append(top)
+        if self._request.logprob_token_ids:
+            self._add_ids(tops, scores.id_logprobs)
         return {
             "tokens": names,
-            "token_logprobs": values,
-            "top_logprobs": tops,
+            "token_logprobs": [None, *values],
+            "top_logprobs": [None, *tops],
             "text_offset": offsets,
+            **{each: [None, *getattr(scores, each).tolist()] for each in self._request.measures},
         }
 
 
@@ -173,5 +191,4 @@ def _put_first(opening: _Opening, piece: Json) -> None:
     if opening.logprobs is not None:
         generated = piece["logprobs"]
         piece["logprobs"] = {key: own + generated[key] for key, own in opening.logprobs.items()}
-    if opening.token_ids is not None:
-        piece["prompt_token_ids"] = opening.token_ids
+    piece |= opening.fields

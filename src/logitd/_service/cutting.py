@@ -15,9 +15,10 @@ class Cutter:
     The sum of what it releases does not depend on how the tokens were grouped into outputs.
     """
 
-    __slots__ = ("_entries", "_released", "_spellings", "_state", "_tokens")
+    __slots__ = ("_early", "_entries", "_released", "_spellings", "_state", "_tokens")
 
-    def __init__(self, spellings: list[bytes], stops: Stops | None) -> None:
+    def __init__(self, spellings: list[bytes], stops: Stops | None, min_tokens: int = 0) -> None:
+        self._early = min_tokens
         self._spellings = spellings
         self._state = None if stops is None else stops.start()
         self._tokens: tuple[int, ...] = ()
@@ -30,6 +31,10 @@ class Cutter:
         if self._state is None:
             return output.tokens, output.entries, data
 
+        if early := output.tokens[: self._early]:
+            self._early -= len(early)
+            passed = b"".join(map(spell, early))
+            self._state, data = self._state.feed(passed, may_stop=False), data[len(passed) :]
         state = self._state = self._state.feed(data)
         tokens, entries = self._tokens + output.tokens, self._entries + output.entries
         room = (state.cut if output.ending else state.safe) - self._released

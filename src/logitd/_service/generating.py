@@ -30,6 +30,7 @@ class GeneratingTask(Task[Json]):
         self._head = envelope(plan.model, style.id_prefix, style.kind)
         self._head |= {"seed": plan.seed, **plan.prefix_field}
         self._untold = plan.warnings.field()
+        self._unshared = plan.shared_entries(len(plan.prompts[0]))
         self._completion_tokens = 0
         self._stream = Stream(style)
 
@@ -41,6 +42,7 @@ class GeneratingTask(Task[Json]):
         largest = self._largest_choice(outputs)
         count = len(outputs) if self.plan.request.aggregate else self._listed_count
         entries = max(largest, min(largest * count, _SLICE_ENTRIES))
+        entries += self.plan.shared_entries(len(self.plan.prompts[0]))
         return entries * self._style.entry_bytes + 100 * len(outputs) + 48 * count * bool(outputs)
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
@@ -59,6 +61,9 @@ class GeneratingTask(Task[Json]):
         if isinstance(value, Output):
             self._completion_tokens += len(value.tokens) * len(value.choices)
         for piece, entries in self._stream.pieces(prompt, value):
+            if self._unshared:
+                self._untold |= self._style.shared_fields()
+                entries, self._unshared = entries + self._unshared, 0
             yield self._chunk([piece]), entries
 
     def last_chunks(self, reused: int) -> list[Json]:
@@ -88,7 +93,8 @@ class GeneratingTask(Task[Json]):
         if entries and step > 1:
             step = max(1, entries // self._largest_choice(map(itemgetter(1), outputs)))
         choices = (self._counted if self.plan.request.aggregate else self._listed)(outputs, step)
-        return {**self._head, "choices": choices, **self._totals(reused), **self._untold}
+        shared = self._style.shared_fields()
+        return {**self._head, "choices": choices, **shared, **self._totals(reused), **self._untold}
 
     def _listed(self, outputs: _Outputs, step: int) -> Iterator[list[Json]]:
         # A program may hand in fewer than n.

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, Self
 
-import numpy as np
 from pydantic import Field
 
 from logitd._arrays import Floats, Ids

@@ -1,11 +1,12 @@
 """What completions and chat share: a request checked against the model, and its jobs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._backends.base import Measures
 from logitd._budget.account import Account
 from logitd._engine.job import Job
 from logitd._jobs.generation import Ending, Generation, Output
@@ -49,13 +50,27 @@ class Plan:
         self.request = request
         self.warnings = model.warnings_for(request)
         self.alternatives = request.alternatives
+        self.prompt_alternatives = request.prompt_logprobs
+        if request.prompt_logprobs == -1:
+            self.prompt_alternatives = model.vocab_size
+        model.check_ids(request.logprob_token_ids, "logprob_token_ids")
+        model.check_ids(request.stop_token_ids, "stop_token_ids")
+        self._logprob_ids = np.array(request.logprob_token_ids, np.int32)
+        self.width = 1 + (self.alternatives or 0) + len(request.measures) + len(self._logprob_ids)
+        """Entries for each token."""
         self.echo = isinstance(request, CompletionRequest) and request.echo
-        is_chat = isinstance(request, ChatRequest)
+        is_chat = self._is_chat = isinstance(request, ChatRequest)
         self._param = "messages" if is_chat else "prompt"
         stated = self._length_field = request.length_field
         length = getattr(request, stated) if stated else request.max_tokens
         default = _CHAT_TOKENS if is_chat else _COMPLETION_TOKENS
         self._max_tokens: int = default if length is None else length
+        if request.min_tokens > self._max_tokens:
+            raise RequestError(
+                f"`min_tokens` is {request.min_tokens:,}, and `{stated or 'max_tokens'}` is only "
+                f"{self._max_tokens:,}{'' if stated else ' by default'}.",
+                "min_tokens",
+            )
 
         self._entries = EntryBudget(model.limits.max_entries)
         self._counts_up_front = stated is not None and not request.aggregate
@@ -93,19 +108,46 @@ class Plan:
         draws = len(self.prompts) * self.request.n * max(self._max_tokens, 1)
         return not self.searches and is_brief(sum(map(len, self.prompts)), draws)
 
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """What each id adds to the reply's text."""
+        spellings = self.model.spellings
+        if self.request.stop_token_ids:
+            spellings = spellings.copy()
+            for token in self.request.stop_token_ids:
+                spellings[token] = b""
+        return spellings
+
     @property
-    def width(self) -> int:
-        """Entries for each token."""
-        return 1 + (self.alternatives or 0)
+    def names(self) -> list[str]:
+        """How each id is shown in `logprobs`."""
+        as_ids = self.request.return_tokens_as_token_ids
+        return _id_names(self.model.vocab_size) if as_ids else self.model.names
 
     def prompt_entries(self, tokens: int) -> int:
         """What each choice repeats of a prompt that has so many tokens."""
-        if self.echo:
-            return tokens * self.width
-        return tokens if self.request.return_token_ids else 0
+        width = self.width if self.echo else int(self.request.return_token_ids)
+        return tokens * (width + (0 if self._is_chat else self._prompt_width))
+
+    def shared_entries(self, tokens: int) -> int:
+        """What the reply has of such a prompt apart from its choices."""
+        return tokens * self._prompt_width if self._is_chat else 0
+
+    @property
+    def _prompt_width(self) -> int:
+        return 0 if self.prompt_alternatives is None else 1 + self.prompt_alternatives
 
     def is_scored(self, prompt: int) -> bool:
-        return self.echo and self.alternatives is not None and len(self.prompts[prompt]) > 1
+        echoes_logprobs = self.echo and self.alternatives is not None
+        return (echoes_logprobs or self._prompt_width > 0) and len(self.prompts[prompt]) > 1
+
+    @cached_property
+    def _scoring(self) -> tuple[int, Measures | None]:
+        """One job serves both `echo` and `prompt_logprobs`."""
+        k = max(self.echo * (self.alternatives or 0), self.prompt_alternatives or 0)
+        if self.echo and self.request.measuring_field:
+            return k, Measures(self._logprob_ids)
+        return k, Measures() if self._prompt_width else None
 
     def sampler_fields(self) -> Json:
         """What the request's program wrote, once the jobs have ended."""
@@ -124,7 +166,8 @@ class Plan:
             # Equal prompts are neighbours in this order, and keep their order in the request.
             previous, repeat = prompt.tobytes(), repeat + 1 if prompt.tobytes() == previous else 0
             if self.is_scored(index):
-                yield ScoreJob(prompt, 1, self.alternatives or 0, emit_one)
+                k, measures = self._scoring
+                yield ScoreJob(prompt, 1, k, emit_one, measures=measures)
             emit_output: Callable[[Output], None] = emit_one
             if request.aggregate and (entries := self.prompt_entries(len(prompt))):
                 emit_output = partial(self._charge_and_emit, entries, emit_one)
@@ -143,12 +186,11 @@ class Plan:
         """Makes the cheap checks on all prompts first, so that a refusal comes quickly."""
         model, request, param = self.model, self.request, self._param
         model.check_prompt_count(len(given), param)
-        if (self.alternatives or 0) > model.vocab_size:
-            name = "logprobs" if param == "prompt" else "top_logprobs"
-            raise RequestError(
-                f"`{name}` is {self.alternatives}, and the model has {model.vocab_size} tokens.",
-                name,
-            )
+        for name in "top_logprobs" if self._is_chat else "logprobs", "prompt_logprobs":
+            if (k := getattr(request, name) or 0) > model.vocab_size:
+                raise RequestError(
+                    f"`{name}` is {k}, and the model has {model.vocab_size} tokens.", name
+                )
         model.refuse_huge(given, param)
         copies = 0 if request.aggregate else request.n
         generated = self._max_tokens * self.width if self._length_field else 0
@@ -166,18 +208,20 @@ class Plan:
             ids = model.prompt_ids(prompt, request, param, self.warnings)
             self._check_room(len(ids))
             self._entries.spend(copies * (generated + self.prompt_entries(len(ids))))
+            self._entries.spend(self.shared_entries(len(ids)))
             # With its key in the order of the jobs.
             account.take(256 + 2 * ids.nbytes)
             prompts.append(ids)
         return prompts
 
     def _check_room(self, prompt_tokens: int) -> None:
-        name = self._length_field
+        name = self._length_field or "min_tokens"
+        length = self._max_tokens if self._length_field else self.request.min_tokens
         # The last token is never fed back, so it needs no place in the context.
-        if name and prompt_tokens + self._max_tokens > self.model.max_context + 1:
+        if prompt_tokens + length > self.model.max_context + 1:
             raise self.model.too_long(
-                f"The prompt has {prompt_tokens} tokens and `{name}` is {self._max_tokens}, which "
-                f"makes {prompt_tokens + self._max_tokens}",
+                f"The prompt has {prompt_tokens} tokens and `{name}` is {length}, which "
+                f"makes {prompt_tokens + length}",
                 name,
             )
 
@@ -194,7 +238,9 @@ class Plan:
         emit: Callable[[Output], None],
         on_first_token: Callable[[], None],
     ) -> Generation:
-        request, prompt = self.request, self.prompts[index]
+        request, prompt, k = self.request, self.prompts[index], self.alternatives
+        if k is None and self._is_chat and request.return_token_ids:
+            k = 0  # For `token_logprobs`.
         return Generation(
             prompt=prompt,
             prompt_scored=self.is_scored(index),
@@ -207,8 +253,12 @@ class Plan:
             constraints=self._constraints,
             tokenizer=self.model.tokenizer,
             stops=self.stops,
+            stop_tokens=request.stop_token_ids,
+            min_tokens=request.min_tokens,
             ignore_eos=request.ignore_eos,
-            logprobs=self.alternatives,
+            logprobs=k,
+            measures=request.measures,
+            logprob_ids=self._logprob_ids,
             processed_logprobs=request.logprobs_mode == "processed",
             stream=request.stream,
             aggregate=request.aggregate,
@@ -216,6 +266,11 @@ class Plan:
             on_first_token=on_first_token,
             emit=emit,
         )
+
+
+@lru_cache(maxsize=2)
+def _id_names(vocab_size: int) -> list[str]:
+    return [f"token_id:{token}" for token in range(vocab_size)]
 
 
 def _compiling_size(request: GenerationRequest, limits: Limits) -> int:

@@ -1,6 +1,5 @@
 """`/v1/loglikelihood`, and scoring for callers that bring their own ids."""
 
-import decimal
 import math
 from collections.abc import Iterator, Sequence, Sized
 from functools import partial
@@ -20,6 +19,7 @@ from logitd._protocol.requests import LoglikelihoodRequest
 from logitd._protocol.validation import shown
 from logitd._service.base import Json, Passage
 from logitd._service.candidates import Candidate, Candidates
+from logitd._service.coverage import add_probabilities, warn_of_duplicates
 from logitd._service.model import Model
 from logitd._service.task import Emit, Event, Task, envelope, finite, is_brief, usage
 from logitd._text.forms import THINK_CLOSE
@@ -170,10 +170,13 @@ class LoglikelihoodTask(Task[Json]):
                     "is_greedy": scores[number].top_ids[:, 0].tolist() == tokens,
                 }
             )
-        for choice, share in zip(choices, _shares([c["logprob"] for c in choices]), strict=True):
-            choice["probability"] = share
+        coverage = add_probabilities(choices)
         length = sum(len(each.context) + len(each.tokens) for each in self._candidates)
-        reply = envelope(self.model, "ll", "loglikelihood") | self._warnings.field()
+        reply = envelope(self.model, "ll", "loglikelihood")
+        if self._request.continuations is not None:  # Turns have contexts of their own.
+            reply["coverage"] = coverage
+            warn_of_duplicates(choices, self._warnings)
+        reply |= self._warnings.field()
         reply |= self.model.prefix_field([self._context_given()], self._request)
         return reply | {"choices": choices, "usage": usage(length, 0, reused)}
 
@@ -183,12 +186,3 @@ class LoglikelihoodTask(Task[Json]):
         if isinstance(request.prompt, str) and request.add_bos is not False:
             return request.prompt.rstrip()
         return request.prompt or request.messages or ()
-
-
-def _shares(logprobs: list[float]) -> list[float]:
-    """The softmax, in decimal arithmetic: the last bit of `math.exp` depends on the machine."""
-    best = max(logprobs)
-    exp = decimal.Context(prec=20).exp
-    weights = [float(exp(decimal.Decimal(logprob - best))) for logprob in logprobs]
-    total = math.fsum(weights)
-    return [weight / total for weight in weights]

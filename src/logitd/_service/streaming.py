@@ -74,17 +74,20 @@ class Stream:
             yield from self._output_pieces(prompt, value)
 
     def _output_pieces(self, prompt: int, output: Output) -> Iterator[tuple[Json, int]]:
-        style, plan = self._style, self._style.plan
+        style = self._style
         if prompt not in self._prompts:
             self._prompts[prompt] = _Prompt(style, prompt)
         piece = self._prompts[prompt].write(output)
+        if piece is not None:
+            yield from self._copies(prompt, output, piece)
         if not self._prompts[prompt].branches:
             del self._prompts[prompt]
             style.scores.pop(prompt, None)
-        if piece is None:
-            return
+
+    def _copies(self, prompt: int, output: Output, piece: Json) -> Iterator[tuple[Json, int]]:
+        style, plan = self._style, self._style.plan
         entries = len(output.tokens) * plan.width
-        if "prompt_token_ids" in piece or plan.echo:
+        if plan.echo or "prompt_token_ids" in piece or "prompt_logprobs" in piece:
             entries += plan.prompt_entries(len(plan.prompts[prompt]))
         first, opening = prompt * plan.request.n, style.opening()
         for number in output.choices:

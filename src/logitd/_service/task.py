@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic
 
+import numpy as np
+
 from logitd._arrays import Floats
 from logitd._engine.job import Job, Scores
 from logitd._jobs.generation import Output
@@ -83,9 +85,9 @@ def usage(prompt_tokens: int, completion_tokens: int, reused: int) -> Json:
     }
 
 
-def finite(logprobs: Floats) -> list[float]:
+def finite(logprobs: Floats | Sequence[float]) -> list[float]:
     """For JSON, which cannot hold the -inf of a token that the model rules out."""
-    values: list[float] = logprobs.tolist()
+    values: list[float] = logprobs.tolist() if isinstance(logprobs, np.ndarray) else list(logprobs)
     if -math.inf in values:
         return [_IMPOSSIBLE if value == -math.inf else value for value in values]
     return values

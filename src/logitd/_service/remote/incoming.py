@@ -116,6 +116,9 @@ def verify(request: CompletionRequest | ChatRequest, reply: Json) -> None:
             raise needs_logits("logprobs")
         if request.return_token_ids and choice.get("token_ids") is None:
             raise needs_logits("return_token_ids")
+    holders = choices if isinstance(request, CompletionRequest) else [reply]
+    if request.prompt_logprobs is not None and not all(h.get("prompt_logprobs") for h in holders):
+        raise needs_logits("prompt_logprobs")
 
 
 def _verify_echo(request: CompletionRequest, choices: list[Json], usage: Usage | None) -> None:

@@ -4,7 +4,9 @@ import math
 
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.requests import LoglikelihoodRequest
+from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json
+from logitd._service.coverage import add_probabilities, warn_of_duplicates
 from logitd._service.remote.outgoing import needs_logits
 
 
@@ -53,8 +55,9 @@ def from_completion(request: LoglikelihoodRequest, reply: Json) -> Json:
                 "is_greedy": greedy,
             }
         )
-    best = max(choice["logprob"] for choice in choices)
-    total = math.fsum(math.exp(choice["logprob"] - best) for choice in choices)
-    for choice in choices:
-        choice["probability"] = math.exp(choice["logprob"] - best) / total
-    return reply | {"object": "loglikelihood", "choices": choices}
+    warnings = Warnings()
+    for warning in reply.get("warnings", ()):
+        warnings.add(warning["code"], warning["message"])
+    warn_of_duplicates(choices, warnings)
+    own = {"object": "loglikelihood", "choices": choices, "coverage": add_probabilities(choices)}
+    return reply | own | warnings.field()

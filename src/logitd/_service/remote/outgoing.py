@@ -12,12 +12,16 @@ _OUR_OWN = (
     "aggregate",
     "grammar",
     "json_schema",
+    # vLLM has it too, but for generated tokens alone, and in place of the likeliest.
+    "logprob_token_ids",
     "logprobs_mode",
+    "measures",
     "prefix_token",
     "regex",
     "structured_outputs",
     "temperature_first",
 )
+_VLLMS = ("min_tokens", "prompt_logprobs", "return_tokens_as_token_ids", "stop_token_ids")
 _NOT_OPENAIS = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
 # It takes a seed's low 32 bits, and draws a fresh one if those are all set.
 _LLAMA_CPP_SEEDS = 2**32 - 1
@@ -49,10 +53,11 @@ def for_other_engine(
     request: CompletionRequest | ChatRequest, body: Json, card: Card, warnings: Warnings
 ) -> Json:
     """The body in OpenAI's terms, with the defaults spelled out, as engines have their own."""
-    for name in _OUR_OWN:
+    lacking = _OUR_OWN if card.owner == "vllm" else _OUR_OWN + _VLLMS
+    for name in lacking:
         if _is_set(request, name):
             raise needs_logits(name)
-    dropped = {*_OUR_OWN, "max_new_tokens", "use_beam_search", "num_beams", "length_penalty"}
+    dropped = {*lacking, "max_new_tokens", "use_beam_search", "num_beams", "length_penalty"}
     plain = {name: value for name, value in body.items() if name not in dropped}
     plain |= {"temperature": request.temperature, "top_p": request.top_p}
     if request.max_new_tokens is not None or isinstance(request, CompletionRequest):
@@ -60,6 +65,8 @@ def for_other_engine(
         plain["max_tokens"] = getattr(request, field) if (field := request.length_field) else 16
     if isinstance(request, ChatRequest) and request.alternatives is not None:
         plain["logprobs"] = True
+    if isinstance(request, ChatRequest) and request.return_token_ids:
+        warnings.add("remote_differs", "This engine gives no `token_logprobs`. Ask for `logprobs`.")
     if card.owner == "llamacpp":
         return plain | _for_llama_cpp(request, card, warnings)
     if card.owner == "vllm":
@@ -100,6 +107,8 @@ def _for_llama_cpp(request: GenerationRequest, card: Card, warnings: Warnings) -
 
 def _for_vllm(request: GenerationRequest, warnings: Warnings) -> Json:
     """It takes what a request leaves out from the model's generation_config.json."""
+    if request.stream and request.prompt_logprobs is not None:  # Its chunks have no such field.
+        raise needs_logits("prompt_logprobs")
     if request.temperature not in (0, 1) and (request.top_p < 1 or request.min_p > 0):
         message = "vLLM applies `temperature` before `top_p` and `min_p`, and not after them."
         warnings.add("remote_differs", message)
