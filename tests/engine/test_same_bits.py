@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logitd._backends.base import Measures
 from logitd._backends.cpu.backend import CpuBackend
 from logitd._jobs.score import ScoreJob
 from logitd._sampling.settings import Adjustments, Shaping
@@ -19,6 +20,7 @@ from tests.support.tiny import write_llama
 
 # A change here must come with a new `CpuBackend.numerics`, so that fingerprints change too.
 PINNED = ("cpu-1", "993a4b1665334123")
+PINNED_MEASURES = "82df3514d44f7ef8"
 
 TRUNK = random_ids(300).tolist()
 forks = st.builds(
@@ -73,12 +75,23 @@ def digest(model):
     }
     with running_engine(model, threads=2) as engine:
         data = bits(score(engine, [TRUNK], 25)[0])
-        data += repr(sample(engine, model, ids(TRUNK[:9]), **drawn)).encode()
+        choices = sample(engine, model, ids(TRUNK[:9]), **drawn)
+    # The hash is of the fields that an entry had when it was pinned.
+    data += repr(choices).replace(", measures=None", "").encode()
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+def measures_digest(model):
+    measures = Measures(ids([7, 0]), [ids(range(0, 400, 3)), ids([5])])
+    found = []
+    with running_engine(model, threads=2) as engine:
+        engine.submit(ScoreJob(ids(TRUNK[:40]), 1, 0, found.append, measures=measures)).result()
+    return hashlib.sha256(bits(found[0])).hexdigest()[:16]
 
 
 def test_the_numerics_are_pinned(tiny_model):
     assert (CpuBackend.numerics, digest(tiny_model)) == PINNED
+    assert measures_digest(tiny_model) == PINNED_MEASURES
 
 
 def run_with_isa(isa, code, *arguments):
@@ -93,8 +106,9 @@ def run_with_isa(isa, code, *arguments):
 
 def test_the_portable_build_agrees(model):
     code = f"import sys, {__name__} as t, logitd._native as n\n"
-    code += "print(n.instruction_set(), t.digest(sys.argv[1]))"
-    assert run_with_isa("portable", code, model).stdout.split() == ["portable", digest(model)]
+    code += "print(n.instruction_set(), t.digest(sys.argv[1]), t.measures_digest(sys.argv[1]))"
+    found = run_with_isa("portable", code, model).stdout.split()
+    assert found == ["portable", digest(model), measures_digest(model)]
 
 
 def test_an_unknown_instruction_set_is_refused(tiny_model):

@@ -141,6 +141,37 @@ void absorb(uint64_t& hash, const std::vector<T>& values) {
   for (size_t i = 0; i < values.size() * sizeof(T); ++i) hash = (hash ^ bytes[i]) * 1099511628211u;
 }
 
+// Of all rows but the first and last three, against sums in double over the whole rows.
+std::vector<float> checked_measures(Head& head, const std::vector<int32_t>& slots,
+                                    const std::vector<int32_t>& tokens,
+                                    const std::vector<float>& rows) {
+  constexpr size_t kFirst = 3, kCount = kLength - 2 * kFirst;
+  std::vector<int32_t> odd, ranks(kCount);
+  for (int id = 1; id < kVocabulary; id += 2) odd.push_back(id);
+  std::vector<float> out(5 * kCount);
+  float *own = out.data(), *entropy = own + kCount, *variance = entropy + kCount;
+  float *last_id = variance + kCount, *log_mass = last_id + kCount;
+  std::vector<double> totals(kLength);
+  head.read(slots.data(), kLength, totals.data(),
+            {readout::Measures{kFirst, kCount, tokens.data(), {kVocabulary - 1}, {odd}, own, entropy,
+                               variance, ranks.data(), last_id, log_mass}});
+  for (size_t i = 0; i < kCount; ++i) {
+    const float* row = &rows[(kFirst + i) * kVocabulary];
+    double mean = 0, square = 0, mass = 0;
+    int ahead = 0;
+    for (int id = 0; id < kVocabulary; ++id) {
+      const double p = std::exp(double(row[id]));
+      mean += p * row[id], square += p * row[id] * row[id], mass += id % 2 * p;
+      ahead += Ranked{row[id], id} < Ranked{own[i], tokens[i]};
+    }
+    CHECK(own[i] == row[tokens[i]] && last_id[i] == row[kVocabulary - 1] && ranks[i] == ahead + 1);
+    CHECK(std::fabs(entropy[i] + mean) < 1e-5);
+    CHECK(std::fabs(variance[i] - (square - mean * mean)) < 1e-4);
+    CHECK(std::fabs(log_mass[i] - std::log(mass)) < 1e-5);
+  }
+  return out;
+}
+
 // Each inner list is a step, and gives the ends of its segments.
 uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<int>>& steps) {
   Network network(graph, std::make_shared<Pool>(threads));
@@ -181,6 +212,7 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
 
   uint64_t hash = 14695981039346656037u;
   absorb(hash, totals), absorb(hash, top_ids), absorb(hash, top), absorb(hash, rows);
+  absorb(hash, checked_measures(network.head(), slots, tokens, rows));
   absorb(hash, distribution.split(3, slots.data(), kLength, 4, tokens.data()).ends);
   absorb(hash, shaped), absorb(hash, tokens), absorb(hash, nats);
   return hash;
