@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
+from tests.support.responses import ENDLESS_RESPONSE, named_events_of
 from tests.support.server import server_process, wait_for
 from tests.support.wire import error_of, open_request
 
@@ -62,6 +63,14 @@ def test_bodies_that_do_not_fit_together_wait_or_get_a_429(tight):
         else:
             assert error_of(response, 429)["code"] == "memory_full"
             assert response.headers["retry-after"] == "1"
+
+
+def test_the_logprobs_that_a_response_keeps_are_counted(tight):
+    body = ENDLESS_RESPONSE | {"max_output_tokens": 400, "top_logprobs": 400}
+    assert error_of(tight.post("/v1/responses", json=body), 413)["code"] == "memory_limit"
+    with tight.stream("POST", "/v1/responses", json=body | {"stream": True}) as stream:
+        *_, error, failed = named_events_of(stream.read())
+    assert (error["code"], failed["type"]) == ("memory_limit", "response.failed")
 
 
 def test_a_stalled_upload_times_out(tight):

@@ -11,8 +11,17 @@ import psutil
 import pytest
 
 from tests.http.faulty import BREAKS_ENGINE, BREAKS_JOB, PRIVATE
+from tests.support.responses import checked_stream
 from tests.support.server import SERVE, server_process, wait_for
-from tests.support.wire import ENDLESS, error_of, events_of, open_request
+from tests.support.responses import 
+from tests.support.wire import (
+    ENDLESS,
+    ENDLESS_RESPONSE,
+    error_of,
+    events_of,
+    named_events_of,
+    open_request,
+)
 
 SHORT = {"prompt": "The sea", "max_tokens": 8, "seed": 1, "logprobs": 2}
 
@@ -36,9 +45,10 @@ def roomy(long_model):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_stops_costing_work(roomy, stream):
+@pytest.mark.parametrize(("path", "body"), [("/v1", ENDLESS), ("/v1/responses", ENDLESS_RESPONSE)])
+def test_a_client_that_leaves_stops_costing_work(roomy, path, body, stream):
     start = stats(roomy)["tokens_computed"]
-    with open_request(roomy.url, ENDLESS | {"stream": stream}):
+    with open_request(roomy.url, body | {"stream": stream}, path):
         wait_for(lambda: stats(roomy)["tokens_computed"] > start + 10)
         assert stats(roomy)["request_memory_used"] > 0
     wait_for_load(roomy, 0)
@@ -94,10 +104,11 @@ def test_a_stop_tells_unfinished_requests_why_they_failed(long_model, patience, 
         server_process(long_model, "--shutdown-timeout", patience) as server,
         open_request(server.url, ENDLESS) as plain,
         open_request(server.url, ENDLESS | {"stream": True}) as streamed,
+        open_request(server.url, ENDLESS_RESPONSE | {"stream": True}, "/v1/responses") as named,
         start_upload(server),
     ):
-        stream = streamed.getresponse()
-        wait_for_load(server, 2)
+        stream, named_stream = streamed.getresponse(), named.getresponse()
+        wait_for_load(server, 3)
         for number in signals:
             server.process.send_signal(number)
             wait_for(lambda: "Stopping" in server.log)
@@ -105,6 +116,8 @@ def test_a_stop_tells_unfinished_requests_why_they_failed(long_model, patience, 
         error = json.load(response)
         assert (response.status, error["error"]["code"]) == (503, "shutting_down")
         assert events_of(stream.read())[-1] == error
+        events = named_events_of(named_stream.read())
+        assert (checked_stream(events)["status"], events[-2]["error"]) == ("failed", error["error"])
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log
 

@@ -7,6 +7,7 @@ import openai
 import pydantic
 import pytest
 
+from tests.support.responses import checked_stream, named_events_of
 from tests.support.wire import HELLO, error_of
 
 ASKED = {"model": "any", "input": HELLO[0]["content"], "extra_body": {"seed": 2}}
@@ -70,11 +71,7 @@ def test_events_are_named_and_end_with_the_response(client):
     body = {"input": "Hello", "max_output_tokens": 3, "ignore_eos": True, "stream": True}
     reply = client.post("/responses", json=body)
     assert reply.headers["content-type"].startswith("text/event-stream")
-    *events, rest = [event.split("\n") for event in reply.text.split("\n\n")]
-    assert rest == [""]
-    for name, data in events:
-        assert name == f"event: {json.loads(data.removeprefix('data: '))['type']}"
-    assert events[-1][0] == "event: response.incomplete"
+    assert checked_stream(named_events_of(reply.content))["status"] == "incomplete"
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,7 @@ class _NamedEvents:
 
     def __init__(self, call: ResponseCall) -> None:
         self._call = call
-        # Logprobs are kept for the last events, and reading them may wait for memory.
-        self.light = not call.shows_logprobs
+        self.light = call.light
 
     def read(self) -> bytes:
         return self._encoded(self._call.chunks())

@@ -28,7 +28,7 @@ AS_IN_CHAT = (
     *("top_logprobs", "logprobs_mode", "return_token_ids"),
     *("json_schema", "regex", "grammar", "structured_outputs", "transitions"),
     *("use_beam_search", "beam_width", "num_beams", "length_penalty"),
-    *("sampler_wasm", "sampler_args"),
+    *("sampler", "sampler_wasm", "sampler_args"),
     *("model", "chat_template_kwargs", "continue_final_message", "parallel_tool_calls"),
 )
 """The fields that go to chat as they came."""
@@ -219,6 +219,17 @@ class ReasoningOptions(Body):
     mode: Literal["standard"] = "standard"
 
 
+def _metadata(value: object) -> dict[str, str]:
+    if not isinstance(value, dict) or not set(map(type, value.values())) <= {str}:
+        raise invalid("should be an object whose values are strings")
+    return value
+
+
+_Metadata = Annotated[
+    dict[str, str], PlainValidator(_metadata, json_schema_input_type=dict[str, str])
+]
+
+
 class ResponseFields(Request):
     """The fields that chat lacks, or has in another shape."""
 
@@ -255,7 +266,7 @@ class ResponseFields(Request):
         ]
     ] = Field(default_factory=list)
     stream_options: parts.StreamOptions | None = None
-    metadata: dict[str, str] | None = Field(None, description="The reply repeats it.")
+    metadata: _Metadata | None = Field(None, description="The reply repeats it.")
 
     store: bool = Field(False, description="Nothing is stored, so true draws a warning.")
     truncation: Literal["auto", "disabled"] = Field(

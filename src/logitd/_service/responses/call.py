@@ -19,6 +19,7 @@ from logitd._service.responses.request import as_chat, as_client_error, ignored_
 _KEPT_ENTRY_BYTES = 1000
 # A stream's first two events and its last repeat the settings.
 _SETTINGS_COPIES = 3
+_LIGHT_SETTINGS_BYTES = 64 << 10
 
 
 class ResponseCall(Call[Json]):
@@ -34,13 +35,16 @@ class ResponseCall(Call[Json]):
         request = parse(ResponseRequest, body, ignore_unknown=options.ignore_unknown_fields)
         assert isinstance(body, dict)
         chat = as_chat(request, body)
-        self.shows_logprobs = "logprobs" in chat
-        self._width = 1 + chat.get("top_logprobs", 0)
+        shows_logprobs = "logprobs" in chat
+        self._token_bytes = shows_logprobs * _KEPT_ENTRY_BYTES * (1 + chat.get("top_logprobs", 0))
         self._account = account
         repeated = settings(request, body, dict(options.chat_defaults))
-        self._take(_SETTINGS_COPIES * len(wire.dumps(repeated)))
+        size = len(wire.dumps(repeated))
+        self._take(_SETTINGS_COPIES * size)
+        self.light = not shows_logprobs and size <= _LIGHT_SETTINGS_BYTES
+        """Whether `chunks` is always quick, and never waits for memory."""
         turn = xxhash.xxh3_128_digest(wire.dumps(chat["messages"]))
-        self._writer = ResponseWriter(repeated, ignored_fields(request), turn, self.shows_logprobs)
+        self._writer = ResponseWriter(repeated, ignored_fields(request), turn, shows_logprobs)
         self._has_ended = False
         self._reply: Json | None = None
         if counts_reasoning:
@@ -100,9 +104,9 @@ class ResponseCall(Call[Json]):
         return self._writer.finish()
 
     def _charge_logprobs(self, chunk: Json) -> None:
-        for choice in chunk["choices"] if self.shows_logprobs else ():
+        for choice in chunk["choices"] if self._token_bytes else ():
             tokens = len((choice.get("logprobs") or {}).get("content") or ())
-            self._take(_KEPT_ENTRY_BYTES * self._width * tokens)
+            self._take(self._token_bytes * tokens)
 
     def _take(self, size: int) -> None:
         if self._account:

@@ -29,7 +29,7 @@ class _OpenItem:
         self._texts: list[str] = []
         self._entries: list[Json] = []
         self._place = {"item_id": head["id"], "output_index": index}
-        empty = {"arguments": ""} if self.kind == "function_call" else {"content": []}
+        empty: Json = {"arguments": ""} if self.kind == "function_call" else {"content": []}
         item = head | {"status": "in_progress"} | empty
         tell("response.output_item.added", {"output_index": index, "item": item})
         if self.kind != "function_call":
@@ -109,8 +109,7 @@ class Output:
     def _add_to_call(self, index: int, call: Json) -> None:
         function = call.get("function") or {}
         if index not in self._calls:
-            call_id = call.get("id") or self._new_id("call")
-            name = function.get("name") or ""
+            call_id, name = call.get("id"), function.get("name")
             self._calls[index] = self._begin("function_call", call_id=call_id, name=name)
         if arguments := function.get("arguments"):
             if self._calls[index] is not self._open:
@@ -127,15 +126,12 @@ class Output:
 
     def _begin(self, kind: str, **fields: object) -> _OpenItem:
         self._close("completed")
-        head = {"id": self._new_id(_ID_PREFIXES[kind]), "type": kind, **fields}
-        self._open = _OpenItem(head, len(self._closed), self._tell)
+        index = len(self._closed)
+        item_id = f"{_ID_PREFIXES[kind]}_{xxhash.xxh3_128_hexdigest(self._key, seed=index)}"
+        self._open = _OpenItem({"id": item_id, "type": kind, **fields}, index, self._tell)
         return self._open
 
     def _close(self, status: str) -> None:
         if self._open:
             self._closed.append(self._open.close(status))
             self._open = None
-
-    def _new_id(self, prefix: str) -> str:
-        number = len(self._closed) + (self._open is not None)
-        return f"{prefix}_{xxhash.xxh3_128_hexdigest(self._key, seed=number)}"

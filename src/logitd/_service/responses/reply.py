@@ -120,7 +120,7 @@ class ResponseWriter:
 
 
 def _entry(entry: Json) -> Json:
-    """Chat lets a remote engine leave out `bytes` and `top_logprobs`, and this API does not."""
+    """Chat lets a remote engine leave out `bytes`, and this API does not."""
     others = list(map(_spelled, entry.get("top_logprobs") or ()))
     return _spelled(entry) | {"top_logprobs": others}
 

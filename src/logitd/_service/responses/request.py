@@ -30,7 +30,7 @@ _CLIENT_NAMES = {
 }
 _QUOTED_FIELD = re.compile(r"(?<=`)[\w.\[\]]+(?=`)")
 _IN_TOOL = re.compile(r"(tools\[\d+\])\.function")
-_FIRST_NAME = re.compile(r"\w*")
+_CHATS_ADVICE = re.compile(r"Lower .*")
 
 
 def as_chat(request: ResponseFields, given: Json) -> Json:
@@ -133,8 +133,8 @@ def _named_schema(form: TextFormat) -> Json:
 def settings(request: ResponseFields, given: Json, defaults: Json) -> Json:
     """What a response repeats of its request. `defaults` are the operator's, for chat."""
     chat = defaults | {name: given[name] for name in AS_IN_CHAT if request.gives(name)}
-    form = request.text.format or TextFormat(type="text")
-    schema = _named_schema(form) if form.type == "json_schema" else {}
+    form = request.text.format
+    schema = _named_schema(form) if form and form.type == "json_schema" else {}
     return {
         "instructions": request.instructions,
         "max_output_tokens": request.max_output_tokens,
@@ -144,7 +144,7 @@ def settings(request: ResponseFields, given: Json, defaults: Json) -> Json:
         "tools": [tool.model_dump(exclude={"defer_loading"}) for tool in request.tools],
         "tool_choice": given.get("tool_choice") or "auto",
         "parallel_tool_calls": chat.get("parallel_tool_calls", True),
-        "text": {"format": {"type": form.type, **schema}},
+        "text": {"format": {"type": form.type if form else "text", **schema}},
         "reasoning": {
             "effort": request.reasoning.effort or chat.get("reasoning_effort"),
             "summary": None,
@@ -187,11 +187,14 @@ def reworded(message: str) -> str:
 def as_client_error(error: RequestError) -> RequestError:
     """Changes it in place, since a batch run tells an outage by its class."""
     error.message = reworded(error.message)
+    if error.code == "too_many_entries":
+        error.message = _CHATS_ADVICE.sub(
+            "Lower `max_output_tokens` or `top_logprobs`.", error.message
+        )
     error.args = (error.message,)
     error.param = error.param and _client_name(error.param)
     return error
 
 
 def _client_name(param: str) -> str:
-    first = _FIRST_NAME.match(param)
-    return (first and _CLIENT_NAMES.get(first[0])) or _IN_TOOL.sub(r"\1", param)
+    return _CLIENT_NAMES.get(re.split(r"[.\[]", param)[0]) or _IN_TOOL.sub(r"\1", param)
