@@ -11,17 +11,9 @@ import psutil
 import pytest
 
 from tests.http.faulty import BREAKS_ENGINE, BREAKS_JOB, PRIVATE
-from tests.support.responses import checked_stream
+from tests.support.responses import ENDLESS_RESPONSE, checked_stream, named_events_of
 from tests.support.server import SERVE, server_process, wait_for
-from tests.support.responses import 
-from tests.support.wire import (
-    ENDLESS,
-    ENDLESS_RESPONSE,
-    error_of,
-    events_of,
-    named_events_of,
-    open_request,
-)
+from tests.support.wire import ENDLESS, error_of, events_of, open_request
 
 SHORT = {"prompt": "The sea", "max_tokens": 8, "seed": 1, "logprobs": 2}
 
