@@ -1,0 +1,125 @@
+import math
+
+import numpy as np
+import pytest
+
+from logitd._protocol.errors import RequestError
+from logitd._service.base import Route
+from logitd._service.classifying import Classifier
+from logitd._service.grading import Grades
+from logitd._service.steps import finish
+from tests.decisions.helpers import answer, choice, odds
+from tests.service.helpers import ask, refusal, serve
+
+TEXTS = [f"The keeper counted {number} ships." for number in range(40)]
+
+
+def classify(service, texts, labels, **how):
+    return finish(Classifier.of(labels, **how).run(service, texts))
+
+
+def masses(service, prompt, continuations):
+    reply = ask(service, Route.LOGLIKELIHOOD, prompt=prompt, continuations=continuations)
+    return np.array([math.exp(each["logprob"]) for each in reply["choices"]])
+
+
+@pytest.mark.parametrize("orderings", [None, 1])
+def test_a_question_gives_each_text_its_decision(service, orderings):
+    how = {"question": "Which?", "orderings": orderings}
+    columns = classify(service, TEXTS, ["sea ", " fox"], **how).columns()
+    assert list(columns) == ["label", "p_sea", "p_fox", "coverage"]
+    for text, row in zip(TEXTS, zip(*columns.values(), strict=True), strict=True):
+        alone = answer(service, choice("sea", "fox"), input=text, orderings=orderings)
+        assert row == (alone["choice"], *odds(alone), alone["coverage"])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "context", "space"),
+    [
+        ("{text}\nMood:", "{text} {0}\nMood:", " "),
+        ("{text}\nMood: ", "{text} {0}\nMood:", " "),
+        ("{text}\n", "{text} {0}\n", ""),
+        ('{"a": "{text}", "b": "', '{"a": "{text} {0}", "b": "', ""),
+        ('"{text}"', '"{text} {0}"', " "),
+    ],
+)
+def test_a_prompt_keeps_its_braces_and_gets_one_space(service, prompt, context, space):
+    done = classify(service, ["{text} {0}"], ["sea", "fox"], prompt=prompt)
+    raw = masses(service, context, [f"{space}sea", f"{space}fox"])
+    assert done.probabilities[0] == pytest.approx(raw / raw.sum())
+    assert done.coverage[0] == pytest.approx(raw.sum(), rel=1e-9, abs=0)
+
+
+def test_a_label_gives_up_the_mass_of_those_that_it_begins(service):
+    labels = ["the sea is", "the", "the sea", "the keeper", "fox"]
+    calm, the, sea, keeper, fox = masses(service, "a", [f" {label}" for label in labels])
+    own = np.array([calm, the - sea - keeper, sea - calm, keeper, fox])
+    done = classify(service, ["a"], labels, prompt="{text}")
+    assert done.probabilities[0] == pytest.approx(own / own.sum(), rel=1e-9)
+    assert done.coverage[0] == pytest.approx(the + fox, rel=1e-9)
+
+
+def test_a_bad_text_keeps_its_place_even_in_a_short_queue(roomy_model):
+    texts = ["sea " * 5000, *TEXTS, RequestError("Unreadable."), "\ud800"]
+    with serve(roomy_model, max_queue_depth=1) as service:
+        done = classify(service, texts, ["sea", "fox"], question="Which?")
+    assert sorted(done.errors) == [0, 41, 42]
+    failed = [number in done.errors for number in range(len(texts))]
+    assert [label is None for label in done.columns()["label"]] == failed
+    assert np.isnan(done.coverage).tolist() == failed
+
+
+def test_closing_cancels_every_call(service, monkeypatch):
+    calls = []
+
+    class Unfinished:
+        finished = cancelled = False
+
+        def __init__(self, *_):
+            calls.append(self)
+
+        def cancel(self):
+            self.cancelled = True
+
+    monkeypatch.setattr(service, "submit", Unfinished)
+    steps = Classifier.of(["sea", "fox"], question="Which?").run(service, TEXTS)
+    next(steps)
+    steps.close()
+    assert 1 < len(calls) < len(TEXTS)
+    assert all(call.cancelled for call in calls)
+
+
+@pytest.mark.parametrize(
+    ("labels", "how", "param"),
+    [
+        ("ab", {"question": "a"}, "labels"),
+        ([0, 1], {"question": "a"}, "labels"),
+        (["a"], {"question": "a"}, "labels"),
+        (["a", " "], {"question": "a"}, "labels"),
+        (["a", "b", "a "], {"question": "a"}, "labels"),
+        (["a", "b"], {}, "question"),
+        (["a", "b"], {"question": " "}, "question"),
+        (["a", "b"], {"question": "a", "prompt": "{text}"}, "question"),
+        (["a", "b"], {"prompt": "{review}"}, "prompt"),
+        (["a", "b"], {"prompt": "{text}", "orderings": 2}, "orderings"),
+    ],
+)
+def test_bad_settings_are_named(labels, how, param):
+    assert refusal(Classifier.of, labels, **how).param == param
+
+
+def test_grades_match_a_calculation_by_hand():
+    grades = Grades(["yes", "no"])
+    assert grades.figures()["accuracy"] is None
+    for gold, yes in [("yes", 0.92), (" No ", 0.98), ("no", 0.35), ("no", 0), ("", 1), ("n/a", 1)]:
+        grades.add(gold, "yes" if yes > 0.5 else "no", [yes, 1 - yes])
+    grades.add("yes", None, [])
+    assert grades.figures() == {
+        "graded": 4,
+        "accuracy": 0.75,
+        "log_loss": pytest.approx(-math.log(0.92 * 0.02 * 0.65 * 1) / 4),
+        "calibration_error": pytest.approx((abs(0.92 + 0.98 + 1 - 2) + abs(0.65 - 1)) / 4),
+        "confusion": {"yes": {"yes": 1, "no": 0}, "no": {"yes": 1, "no": 2}},
+        "left_out": {"failed": 1, "blank": 1, "unknown": 1},
+        "unknown_labels": ["n/a"],
+    }
