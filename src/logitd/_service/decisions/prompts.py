@@ -32,7 +32,7 @@ class Prompts:
         self._warnings = warnings
         model.refuse_huge([text], param)
         before, after = _frame(model, f"{text}\n\n" if text else "")
-        ids = model.prompt_ids(before, Prefixed(), param, warnings)
+        ids = model.prompt_ids(before, Prefixed.model_construct(), param, warnings)
         self._start = Context(model.tokenizer, before, ids)
         self._ending = after + _PREFILL
         self._end = Context(model.tokenizer, self._ending, model.tokenizer.encode(self._ending))
