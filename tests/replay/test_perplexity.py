@@ -159,13 +159,12 @@ TABLE = "item,sentence\n1,the sea\n"
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"stim.csv": TABLE}, "stim.csv is a table"),
-        ({"a.jsonl": "{}", "STIM.TSV": TABLE}, "STIM.TSV is a table"),
+        ({"stim.csv": "item,body\n1,a\n"}, "stim.csv has no column 'sentence'"),
         ({"stim.json": TABLE}, "stim.json is not one"),
         ({"stim.json": '[{"sentence": "a"}]'}, "one JSON array"),
     ],
 )
-def test_a_field_of_what_is_not_jsonl_is_refused(cli, files, cause):
+def test_a_field_that_cannot_be_read_is_refused(cli, files, cause):
     for name, text in files.items():
         Path(name).write_text(text)
     finished = cli("perplexity", *files, "--field", "sentence")

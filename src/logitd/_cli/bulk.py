@@ -6,16 +6,17 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeGuard
 
 import typer
 
 from logitd._cli.terminal import progress_bar, say, write_json
 from logitd._protocol.errors import LoadError
 from logitd._replay.backlog import Backlog
+from logitd._replay.journal import Journal
 from logitd._replay.output import OutputFile
 from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Numbered, Runner
 from logitd._replay.saving import Inputs, refuse_to_overwrite
@@ -81,12 +82,17 @@ def plan_output(
     path: Path | None, inputs: Inputs, *, resume: bool, overwrite: bool
 ) -> OutputFile | None:
     """The output file, or None if there is only standard output."""
+    if not _is_to_file(path, inputs, resume=resume):
+        return None
+    return OutputFile(path, inputs, resume=resume, overwrite=overwrite)
+
+
+def _is_to_file(path: Path | None, inputs: Inputs, *, resume: bool) -> TypeGuard[Path]:
     refuse_to_overwrite(1, inputs)
-    if path is not None and not is_standard_output(path):
-        return OutputFile(path, inputs, resume=resume, overwrite=overwrite)
-    if resume:
+    is_to_file = path is not None and not is_standard_output(path)
+    if resume and not is_to_file:
         raise LoadError("--resume needs the file to go on with: -o OUT.")
-    return None
+    return is_to_file
 
 
 @dataclass
@@ -107,7 +113,7 @@ class Summary:
         self.lines += 1
         self.kept += 1
         self.failed += status_of(result) != 200
-        self._warn(reply_in(result).get("warnings") or ())
+        self.warn(reply_in(result).get("warnings") or ())
 
     def add(self, outcome: Outcome) -> None:
         self.lines += 1
@@ -115,9 +121,9 @@ class Summary:
         self.prompt_tokens += outcome.prompt_tokens
         self.completion_tokens += outcome.completion_tokens
         self.reused_tokens += outcome.reused_tokens
-        self._warn(outcome.warnings)
+        self.warn(outcome.warnings)
 
-    def _warn(self, warnings: Iterable[Json]) -> None:
+    def warn(self, warnings: Iterable[Json]) -> None:
         for warning in warnings:
             if warning not in self.warnings and len(self.warnings) < _SHOWN_WARNINGS:
                 alike = sum(shown["code"] == warning["code"] for shown in self.warnings)
@@ -138,6 +144,29 @@ class Summary:
                 text += f", {self.reused_tokens / max(self.prompt_tokens, 1):.0%} of prompts reused"
             text += "."
         return text
+
+
+def say_kept(output: Path) -> None:
+    say(f"Stopped. What was done for {output} is kept: go on with --resume.")
+
+
+@contextmanager
+def journal_for(
+    path: Path | None, inputs: Inputs, *, resume: bool, overwrite: bool, growing: bool
+) -> Iterator[Journal | None]:
+    """As `plan_output`, for an output that is made from a journal of results."""
+    if not _is_to_file(path, inputs, resume=resume):
+        yield None
+        return
+    journal = Journal(path, inputs, resume=resume, overwrite=overwrite, growing=growing)
+    try:
+        yield journal
+    except (KeyboardInterrupt, LoadError):
+        if journal.has_progressed:
+            say_kept(path)
+        raise
+    finally:
+        journal.close()
 
 
 def run_to_end(
@@ -195,7 +224,7 @@ def run_to_end(
             summary.seconds = time.perf_counter() - started
     except (KeyboardInterrupt, LoadError):
         if has_begun and output is not None and output.resumable:
-            say(f"Stopped. What was done for {output.path} is kept: go on with --resume.")
+            say_kept(output.path)
         raise
     finally:
         if output is not None:

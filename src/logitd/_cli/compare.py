@@ -18,8 +18,9 @@ from logitd._compare.run import Run
 from logitd._compare.spool import Records
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._replay.documents import Corpus, document_name
+from logitd._replay.documents import document_name, documents_of
 from logitd._replay.pipeline import Runner
+from logitd._replay.rows.corpus import Corpus
 from logitd._replay.saving import Inputs, check_replaceable, refuse_to_overwrite, save
 from logitd._replay.source import Source
 from logitd._replay.work import Outcome, Work
@@ -83,7 +84,9 @@ def compare(
         say(f"Reference: {options.model}")
         try:
             prefix = perplexity.text_or_id(prefix_token)
-            run.record(corpus.documents, window, stride, prefix, passes.of_reference)
+            run.record(
+                lambda s: documents_of(corpus, s), window, stride, prefix, passes.of_reference
+            )
         except RequestError as error:
             raise LoadError(error.message.replace("`prefix_token`", "--prefix-token")) from None
         try:

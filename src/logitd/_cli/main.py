@@ -17,6 +17,7 @@ from logitd._version import __version__
 _COMMANDS = {
     "serve": "serve",
     "replay": "replay",
+    "score": "score",
     "perplexity": "perplexity",
     "compare": "compare",
     "diff": "diff",

@@ -15,9 +15,10 @@ from logitd._cli.terminal import print_heading, printable, write_json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
 from logitd._replay import report
-from logitd._replay.documents import Corpus, Document, Scoring, document_name, tally_of
+from logitd._replay.documents import Document, Scoring, document_name, documents_of, tally_of
 from logitd._replay.output import OutputFile
 from logitd._replay.pipeline import Runner, run_one
+from logitd._replay.rows.corpus import Corpus
 from logitd._replay.saving import Inputs, check_replaceable, refuse_to_overwrite, save
 from logitd._replay.source import Source
 from logitd._replay.work import Outcome
@@ -37,7 +38,7 @@ _COLUMNS = {
 FilesArgument = Annotated[
     list[str],
     typer.Argument(
-        metavar="FILE...", help="Text files, or .jsonl files with a document on each line."
+        metavar="FILE...", help="Text files, JSONL files, or with --field, CSV, TSV or Parquet."
     ),
 ]
 WindowFlag = Annotated[
@@ -52,7 +53,7 @@ StrideFlag = Annotated[
 ]
 FieldFlag = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="The field that holds a line's text.", show_default="text"),
+    typer.Option(metavar="NAME", help="The field or column with the text.", show_default="text"),
 ]
 PrefixTokenFlag = Annotated[
     str | None,
@@ -114,7 +115,7 @@ def perplexity(
         results = _Results(stack.enter_context(tempfile.TemporaryFile()) if is_spooled else None)
         summary = bulk.run_to_end(
             runner,
-            corpus.documents(scoring),
+            documents_of(corpus, scoring),
             file,
             settings={
                 "command": "perplexity",
@@ -130,6 +131,7 @@ def perplexity(
             on_kept=results.add,
             on_outcome=results.add_outcome,
         )
+        warnings = corpus.warnings + summary.warnings
         if as_json:
             about = {
                 "model": runner.model.name,
@@ -137,14 +139,14 @@ def perplexity(
                 "window": windows.size,
                 "stride": windows.stride,
                 **prefix,
-                **({"warnings": summary.warnings} if summary.warnings else {}),
+                **({"warnings": warnings} if warnings else {}),
             }
             _print_json(results, about)
         elif not to_stdout:
             total = results.total if summary.lines != 1 or not is_listed else None
             _print_table(results.lines() if is_listed else (), total)
         if html is not None:
-            _write_report(html, runner.model.name, results, summary.warnings)
+            _write_report(html, runner.model.name, results, warnings)
     raise typer.Exit(1 if summary.failed else 0)
 
 

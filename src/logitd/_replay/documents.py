@@ -1,26 +1,21 @@
-"""The documents of a perplexity run: text files, and the lines of JSONL files."""
+"""The documents of a perplexity run."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from pathlib import PurePath
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from logitd._protocol import wire
-from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.errors import RequestError
 from logitd._replay.report import ScoredDocument
-from logitd._replay.source import STANDARD_STREAM, Line, Source, check_utf8, json_name
+from logitd._replay.rows import cells
+from logitd._replay.rows.corpus import Corpus
 from logitd._replay.work import Outcome, Work, failure
 from logitd._service import base
 from logitd._service.base import Json, Service
 from logitd._service.perplexity import Tally, Windows
 from logitd._service.steps import Steps
 
-DEFAULT_FIELD = "text"
-
-_JSONL_SUFFIXES = (".jsonl", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 # For its text, its ids and its scores.
 _MEMORY_PER_BYTE = 8
 
@@ -32,81 +27,17 @@ class Scoring(NamedTuple):
     """With these, each outcome's detail is a `ScoredDocument`."""
 
 
-class Corpus:
-    def __init__(self, sources: Sequence[Source], field: str | None, limit: int) -> None:
-        self._sources = sources
-        self._field_was_named = field is not None
-        self.field = DEFAULT_FIELD if field is None else field
-        self._limit = limit
-        self._jsonl = set(filter(self._is_jsonl, sources))
-        for source in sources:
-            if self._field_was_named and source not in self._jsonl:
-                self._check_may_be_text(source)
-        digest = hashlib.sha256()
-        self.count = 0
-        for _, line in self._lines():
-            digest.update(b"%d %d %b" % (line.number, len(line.data), line.data))
-            self.count += 1
-        self.digest = digest.hexdigest()
-
-    def documents(self, scoring: Scoring) -> Iterator["Document"]:
-        for source, line in self._lines():
-            # A file's name may hold bytes that JSON cannot.
-            name = source.path.encode(errors="backslashreplace").decode()
-            document = Document({"file": name, "line": line.number}, len(line.data), scoring)
-            try:
-                if source in self._jsonl:
-                    document.take_field(line.parse_only(("id", self.field)), self.field)
-                else:
-                    document.labels["id"] = name
-                    check_utf8(line.data)
-                    document.prompt = line.data
-                    document.warnings = self._text_warnings(source, name)
-            except RequestError as error:
-                document.refusal = error
-            yield document
-
-    def _lines(self) -> Iterator[tuple[Source, Line]]:
-        for source in self._sources:
-            if source in self._jsonl:
-                yield from ((source, line) for line in source.lines(self._limit))
-            else:
-                yield source, Line(1, source.read())
-
-    def _is_jsonl(self, source: Source) -> bool:
-        is_named_so = _suffix(source) in _JSONL_SUFFIXES
-        if is_named_so or (self._field_was_named and _may_be_json(source)):
-            source.check_is_jsonl(self._limit)
-        return is_named_so or (self._field_was_named and source.starts_with_object(self._limit))
-
-    def _check_may_be_text(self, source: Source) -> None:
-        is_table = _suffix(source) in _TABLE_SUFFIXES
-        if is_table or _may_be_json(source):
-            raise LoadError(
-                f"--field names a field of a JSONL file, and {source.name} is "
-                f"{'a table' if is_table else 'not one'}. Save it with a JSON object on each "
-                "line, or leave --field out to score the whole file as one text."
-            )
-
-    def _text_warnings(self, source: Source, name: str) -> list[Json]:
-        if _suffix(source) in (*_TABLE_SUFFIXES, ".json"):
-            message = (
-                f"{name} is scored as one text, with its field names and separators. To score "
-                "one field, save the file with a JSON object on each line, and pass --field."
-            )
-            return [{"code": "table_as_text", "message": message}]
-        if self._field_was_named:
-            message = f"{name} is not JSONL, so it is scored as one text, whatever --field says."
-            return [{"code": "field_unused", "message": message}]
-        return []
-
-
-def _suffix(source: Source) -> str:
-    return PurePath(source.path.lower().removesuffix(".gz")).suffix
-
-
-def _may_be_json(source: Source) -> bool:
-    return source.path == STANDARD_STREAM or _suffix(source) == ".json"
+def documents_of(corpus: Corpus, scoring: Scoring) -> Iterator["Document"]:
+    for row in corpus.rows():
+        labels: Json = {"file": row.file, "line": row.line}
+        if row.cells.get("id") is not None:
+            labels["id"] = cells.portable(row.cells["id"])
+        document = Document(labels, row.size, scoring)
+        if isinstance(row.text, RequestError):
+            document.refusal = row.text
+        else:
+            document.prompt, document.warnings = row.text.encode(), list(row.warnings)
+        yield document
 
 
 def document_name(result: Json) -> str:
@@ -134,18 +65,6 @@ class Document(Work):
         self.refusal: RequestError | None = None
         self.warnings: list[Json] = []
         self._scoring = scoring
-
-    def take_field(self, fields: Json, name: str) -> None:
-        if fields.get("id") is not None:
-            self.labels["id"] = fields["id"]
-        if name not in fields:
-            present = ", ".join(repr(key[:40]) for key in list(fields)[:8]) or "none"
-            raise RequestError(
-                f"The line has no field {name!r}. Name one with --field; it has {present}.", name
-            )
-        if not isinstance(fields[name], str):
-            raise RequestError(f"{name} must be a string, and is {json_name(fields[name])}.", name)
-        self.prompt = fields[name].encode()
 
     def encode(self, service: Service) -> base.Document:
         if self.refusal is not None:

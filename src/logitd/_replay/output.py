@@ -8,16 +8,55 @@ from contextlib import suppress
 from pathlib import Path
 
 from logitd._protocol.errors import LoadError, RequestError
+from logitd._replay import compression
 from logitd._replay.backlog import Backlog
 from logitd._replay.pipeline import Numbered, Runner
-from logitd._replay.resume import FORMAT, ResumeFile, cannot_resume
-from logitd._replay.saving import Inputs, check_replaceable, refuse_to_overwrite, write_all
+from logitd._replay.resume import (
+    MARK,
+    ResumeFile,
+    cannot_resume,
+    change,
+    check_model,
+    model_state,
+    resume_path,
+)
+from logitd._replay.saving import (
+    Inputs,
+    check_replaceable,
+    is_stream,
+    refuse_to_overwrite,
+    write_all,
+)
 from logitd._replay.source import Line
 from logitd._replay.witnesses import Witnesses
 from logitd._replay.work import Outcome, Work, status_of
 from logitd._service.base import Json
 
 logger = logging.getLogger("logitd")
+
+
+def check_output(path: Path, inputs: Inputs, *, resume: bool, overwrite: bool) -> None:
+    for target in path, resume_path(path):
+        refuse_to_overwrite(target, inputs)
+    if resume and overwrite:
+        raise LoadError("--resume keeps the output and --overwrite replaces it. Pass one.")
+    if path.is_dir():
+        raise LoadError(f"{path} is a folder. Name a file for the output.")
+    if not path.parent.is_dir():
+        raise LoadError(f"There is no folder {path.parent} for the output.")
+    if resume and is_stream(path):
+        raise LoadError(f"{path} is not a regular file, so it cannot be resumed.")
+    if path.is_file() and not (resume or overwrite):
+        raise LoadError(f"{path} exists. Pass --resume to go on with it, or --overwrite.")
+
+
+def lock(descriptor: int, output: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise LoadError(f"Another run is writing to {output}.") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
 
 
 class OutputFile:
@@ -29,25 +68,12 @@ class OutputFile:
         self._resume = resume and path.exists()
         self._descriptor: int | None = None
         self._size = self._lines = 0
-        # A pipe or a device is only written to.
-        self.resumable = path.is_file() or not path.exists()
-        for target in path, self.resume_file.path:
-            refuse_to_overwrite(target, inputs)
-        if resume and overwrite:
-            raise LoadError("--resume keeps the output and --overwrite replaces it. Pass one.")
-        if path.is_dir():
-            raise LoadError(f"{path} is a folder. Name a file for the output.")
-        if not path.parent.is_dir():
-            raise LoadError(f"There is no folder {path.parent} for the output.")
-        if path.suffix == ".gz":
+        self.resumable = not is_stream(path)
+        if path.suffix.lower() in compression.SUFFIXES:
             raise LoadError(f"The output is plain text, so that it can be resumed: not {path}.")
-        if resume and not self.resumable:
-            raise LoadError(f"{path} is not a regular file, so it cannot be resumed.")
-        if path.is_file() and not (resume or overwrite):
-            raise LoadError(f"{path} exists. Pass --resume to go on with it, or --overwrite.")
+        check_output(path, inputs, resume=resume, overwrite=overwrite)
         if self.resumable and not (self._resume and path.stat().st_size):
-            mark = f'"{FORMAT}"'.encode()
-            check_replaceable(self.resume_file.path, "resume file", mark, overwrite=overwrite)
+            check_replaceable(self.resume_file.path, "resume file", MARK, overwrite=overwrite)
 
     def begin(self, settings: Json, runner: Runner, works: Iterator[Work]) -> Iterator[Json]:
         """Yield the results that the output has, and take their works out of `works`.
@@ -57,15 +83,14 @@ class OutputFile:
         self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         if not self.resumable:
             return
-        self._lock(self._descriptor)
+        lock(self._descriptor, self.path)
         if self._resume and (self.path.stat().st_size or self.resume_file.has_results):
             yield from self._resumed(settings, runner, works)
             self.resume_file.read_results(self._lines)
         # In this order, a kill never leaves one run's lines beside another's state.
         os.ftruncate(self._descriptor, self._size)
         os.fsync(self._descriptor)
-        model = {"identity": runner.model.identity, "system_fingerprint": runner.model.fingerprint}
-        self.resume_file.begin(settings | model)
+        self.resume_file.begin(settings | model_state(runner.model))
 
     def unanswered(self, works: Numbered, backlog: Backlog) -> Numbered:
         """Leaves out the works whose results wait in the resume file, and adds those instead."""
@@ -94,20 +119,11 @@ class OutputFile:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise LoadError(f"Another run is writing to {self.path}.") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-
     def _resumed(self, settings: Json, runner: Runner, works: Iterator[Work]) -> Iterator[Json]:
         saved = self.resume_file.read_state(settings)
         before, now = saved.get("system_fingerprint"), runner.model.fingerprint
-        change = f"the fingerprint was {before} and is now {now}"
-        if saved["version"] > 1 and saved.get("identity") != runner.model.identity:
-            raise cannot_resume(self.path, f"the model or its options have changed ({change})")
+        if saved["version"] > 1:
+            check_model(self.path, saved, runner.model)
         is_certain = saved["version"] > 1 or (before == now and saved.keys() >= settings.keys())
         witnesses = Witnesses()
         outages = 0
@@ -118,17 +134,13 @@ class OutputFile:
                 outages = outages or self._lines
             yield result
         if not witnesses.agree(runner):
-            problem = f"its lines do not compute to the same values again, and {change}"
-            raise cannot_resume(self.path, problem)
+            problem = "its lines do not compute to the same values again"
+            raise cannot_resume(self.path, f"{problem}, and {change(saved, runner.model)}")
         if not is_certain:
             logger.warning(
                 "%s is from an earlier release, which did not record the model apart from its own "
                 "version. Going on, as the kept results that were checked agree with this model.",
                 self.path,
-            )
-        elif before != now:
-            logger.warning(
-                "The model is the same, but the software that runs it is not: %s.", change
             )
         if outages:
             logger.warning(

@@ -31,7 +31,7 @@ def check_replaceable(path: Path, kind: str, mark: bytes, *, overwrite: bool) ->
     folder = path.resolve().parent
     if path.is_dir() or not folder.is_dir():
         raise LoadError(f"Cannot write the {kind} to {path}: name a file in a folder that exists.")
-    if _is_stream(path):
+    if is_stream(path):
         return
     if not all(os.access(each, os.W_OK) for each in (folder, path) if each.exists()):
         raise LoadError(f"Cannot write the {kind} to {path}: it or its folder is read-only.")
@@ -48,7 +48,7 @@ def check_replaceable(path: Path, kind: str, mark: bytes, *, overwrite: bool) ->
 def save(path: Path, pieces: Iterable[bytes]) -> None:
     """Afterwards the file has all of the pieces, or is as it was."""
     try:
-        if _is_stream(path):
+        if is_stream(path):
             with path.open("wb") as stream:
                 stream.writelines(pieces)
         else:
@@ -57,7 +57,7 @@ def save(path: Path, pieces: Iterable[bytes]) -> None:
         raise LoadError(f"Cannot write to {path}: {error.strerror}.") from None
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A pipe or a device, which can only be written to."""
     return path.exists() and not path.is_file()
 

@@ -1,6 +1,5 @@
-"""Input files as people save them: gzip or not, UTF-8 or UTF-16, with any line ends."""
+"""Input files as people save them: compressed or not, UTF-8 or UTF-16, with any line ends."""
 
-import gzip
 import io
 import json
 import os
@@ -8,26 +7,25 @@ import re
 import shutil
 import stat
 import tempfile
-import zlib
 from collections.abc import Container, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple
 
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
+from logitd._replay import compression
 from logitd._service.base import Json
 from logitd._text.files import as_text
 
 STANDARD_STREAM = "-"
+PARQUET = b"PAR1\x15"
 
-_GZIP = b"\x1f\x8b"
 _OTHER_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "Zstandard",
     b"\xfd7zXZ": "xz",
     b"BZh91AY": "bzip2",
     b"PK\x03\x04": "zip",
-    b"PAR1\x15": "Parquet",
+    PARQUET: "Parquet",
 }
 _STARTS_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(\{|$)")
 _STARTS_OBJECT = re.compile(rb'\{\s*["}]')
@@ -111,12 +109,12 @@ class Source:
 
     def read(self) -> bytes:
         """The whole text, as UTF-8 with LF."""
-        with self._open_text() as text:
+        with self.open_text() as text:
             return _encode(text.read())
 
     def lines(self, limit: int) -> Iterator[Line]:
         """The lines that are not blank or a comment. None is held beyond `limit` bytes."""
-        with self._open_text() as text:
+        with self.open_text() as text:
             number = 0
             while line := text.readline(limit + 1):
                 number += 1
@@ -159,36 +157,42 @@ class Source:
             f"`{remedy}` converts it."
         )
 
+    @contextmanager
+    def open_bytes(self) -> Iterator[io.BufferedReader]:
+        """As stored."""
+        if self._copy is not None:
+            with open(self._copy.fileno(), "rb", closefd=False) as copy:
+                copy.seek(0)
+                yield copy
+            return
+        with self._open_original() as file:
+            self._check_unchanged(file)
+            yield file
+            self._check_unchanged(file)
+
+    @contextmanager
+    def open_text(self, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+        with self.open_bytes() as stored:
+            try:
+                file = compression.decompressed(stored)
+                head = file.read(8)
+                file.seek(0)
+                self._check_is_text(head)
+                # Bad bytes are kept, so that they fail their own line and no other.
+                text = as_text(file, newline)
+                yield text
+            except (*compression.ERRORS, UnicodeDecodeError) as error:
+                raise LoadError(f"{self.name} is damaged or cut short: {error}.") from None
+
     def _open_original(self) -> io.BufferedReader:
         if self.path == STANDARD_STREAM:
             return open(0, "rb", closefd=False)
         return open(self.path, "rb")
 
-    @contextmanager
-    def _open_text(self) -> Iterator[io.TextIOWrapper]:
-        with ExitStack() as stack:
-            if self._copy is None:
-                raw = stack.enter_context(self._open_original())
-                self._check_unchanged(raw)
-            else:
-                raw = stack.enter_context(open(self._copy.fileno(), "rb", closefd=False))
-                raw.seek(0)
-            file = gzip.GzipFile(fileobj=raw) if raw.peek().startswith(_GZIP) else raw
-            try:
-                head = file.read(8)
-                file.seek(0)
-                self._check_is_text(head)
-                # Bad bytes are kept, so that they fail their own line and no other.
-                yield stack.enter_context(as_text(cast(IO[bytes], file)))
-            except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
-                raise LoadError(f"{self.name} is damaged or cut short: {error}.") from None
-            if self._copy is None:
-                self._check_unchanged(raw)
-
     def _check_is_text(self, head: bytes) -> None:
         for signature, name in _OTHER_FORMATS.items():
             if head.startswith(signature):
-                raise LoadError(f"{self.name} is a {name} file. Give it as text, or as gzip.")
+                raise LoadError(f"{self.name} is a {name} file. Give it as text, gzip or zstd.")
 
     def _check_unchanged(self, file: io.BufferedReader) -> None:
         now = os.fstat(file.fileno())

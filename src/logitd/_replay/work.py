@@ -40,9 +40,9 @@ class Work(ABC):
     @abstractmethod
     def fail(self, service: Service, error: RequestError) -> Outcome: ...
 
-    @abstractmethod
     def is_answered_by(self, result: Json) -> bool:
-        """Whether a line of an earlier run's output is this line's."""
+        """Whether a line of an earlier run's output is this line's. A journal never asks."""
+        return False
 
     def repeating(self, result: Json) -> "Work":
         """This work, with whatever was left to chance set as it was for `result`."""

@@ -11,12 +11,12 @@ from logitd._protocol.errors import LoadError
 _BAD_BYTE = re.compile("[\0\ud800-\udfff]")
 
 
-def as_text(file: IO[bytes]) -> io.TextIOWrapper:
-    """UTF-8, UTF-16 or UTF-32, with LF ending its lines. What is not valid comes as surrogates."""
+def as_text(file: IO[bytes], newline: str | None = None) -> io.TextIOWrapper:
+    """UTF-8, UTF-16 or UTF-32, by default with LF ending its lines. Bad bytes become surrogates."""
     encoding = json.detect_encoding(file.read(4))
     file.seek(0)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    return io.TextIOWrapper(file, encoding, errors)
+    return io.TextIOWrapper(file, encoding, errors, newline)
 
 
 def read_text(path: Path) -> str:

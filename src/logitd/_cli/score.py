@@ -1,0 +1,90 @@
+"""`logitd score`."""
+
+import sys
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from logitd._cli import bulk, perplexity, rows
+from logitd._cli.options import with_options
+from logitd._cli.score_view import SHOWN_CHARACTERS, View
+from logitd._protocol.errors import LoadError
+from logitd._replay.rows.scores import Scores
+from logitd._service.columns import DEFAULT_MIN_K
+from logitd._service.options import Options
+from logitd._service.perplexity import Windows
+from logitd._service.texts import Scoring
+
+
+class _By(StrEnum):
+    DOCUMENT = "document"
+    WORD = "word"
+    TOKEN = "token"
+
+
+@with_options
+def score(
+    files: rows.FilesArgument,
+    field: rows.FieldFlag = None,
+    by: Annotated[_By, typer.Option(help="What a row of the output stands for.")] = _By.DOCUMENT,
+    top_k: Annotated[
+        int, typer.Option(min=0, metavar="K", help="By token, list the K likeliest in each place.")
+    ] = 0,
+    min_k: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="The share of a document's tokens that min_k averages.",
+            show_default=str(DEFAULT_MIN_K),
+        ),
+    ] = None,
+    window: perplexity.WindowFlag = None,
+    stride: perplexity.StrideFlag = None,
+    prefix_token: perplexity.PrefixTokenFlag = None,
+    output: rows.OutputFlag = None,
+    raw_csv: rows.RawCsvFlag = False,
+    resume: bulk.ResumeFlag = False,
+    overwrite: bulk.OverwriteFlag = False,
+    ray: bulk.RayFlag = None,
+    workers: bulk.WorkersFlag = None,
+    *,
+    options: Options,
+) -> None:
+    """Add logprobs, surprisal and entropy to a table of texts, by document, word or token."""
+    options.refuse_adapters("score")
+    if top_k and by is not _By.TOKEN:
+        raise LoadError("--top-k lists the alternatives to a token, so it needs --by token.")
+    if min_k is not None and by is not _By.DOCUMENT:
+        raise LoadError("--min-k is a figure of a whole text, so it needs --by document.")
+    if min_k is not None and not 0 < min_k <= 1:
+        raise LoadError(f"--min-k is a share, above 0 and at most 1, such as 0.2: not {min_k:g}.")
+    unit, share = by.value, min_k or DEFAULT_MIN_K
+    with rows.Run(
+        files,
+        field,
+        output,
+        options,
+        resume=resume,
+        overwrite=overwrite,
+        raw_csv=raw_csv,
+        ray=ray,
+        workers=workers,
+    ) as run:
+        view = View(unit, run.corpus.count) if output is None and sys.stdout.isatty() else None
+        windows = Windows.choose(run.runner.model.max_context, window, stride)
+        scoring = Scoring(windows, perplexity.text_or_id(prefix_token), top_k)
+        settings = {
+            "command": "score",
+            "by": unit,
+            "top_k": top_k,
+            "min_k": share,
+            "window": windows.size,
+            "stride": windows.stride,
+            "prefix_token": scoring.prefix_token,
+        }
+        measure = Scores(scoring, unit, share, SHOWN_CHARACTERS if view else 0)
+        finished = run.to_end(measure, settings, view, to_stdout=view is None)
+    if view is not None:
+        view.show()
+    raise typer.Exit(1 if finished.failed else 0)
