@@ -1,12 +1,12 @@
 """`/v1/responses` against the chat request that a person would write for it."""
 
-import json
-
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from logitd._protocol.errors import RequestError
+from logitd._protocol.validation import InProcess
 from logitd._service.base import Route
 from logitd._service.responses.reply import ResponseWriter
 from tests.service.helpers import HELLO, ask, read_stream, refusal, serve
@@ -141,6 +141,8 @@ def service(tmp_path_factory):
             for own in (
                 {"regex": "[a-z]{5}", "top_k": 9, "temperature": 0.5},
                 {"top_logprobs": 2, "stop": "e", "logit_bias": {"300": 3}},
+                {"measures": ["entropy"], "min_tokens": 4, "stop_token_ids": list(range(200))},
+                {"logprob_token_ids": [7], "return_tokens_as_token_ids": True},
             )
         ],
     ],
@@ -149,8 +151,10 @@ def test_it_gives_the_tokens_of_chat_streamed_or_not(service, body, chat):
     body = {"input": HELLO, "max_output_tokens": 90, **SHARED, **body}
     expected = ask(service, Route.CHAT, **{"messages": HELLO, "max_tokens": 90, **SHARED, **chat})
     (choice,), response = expected["choices"], ask(service, Route.RESPONSES, **body)
-    for name in "prompt_token_ids", "token_ids":
-        assert response[name] == choice[name]
+    for name in "prompt_token_ids", "token_ids", "token_logprobs", "stop_reason":
+        assert response.get(name) == choice.get(name)
+    if choice["logprobs"]:
+        assert response["output"][0]["content"][0]["logprobs"] == choice["logprobs"]["content"]
 
     def texts(kind):
         return [item["content"][0]["text"] for item in response["output"] if item["type"] == kind]
@@ -180,6 +184,14 @@ def test_reasoning_tokens_are_counted_and_logprobs_come_only_if_asked_for(servic
         plain = ask(service, Route.RESPONSES, **body, include=include)
         assert plain["usage"]["output_tokens_details"] == {"reasoning_tokens": 0}
         assert len(plain["output"][0]["content"][0]["logprobs"]) == count
+
+
+def test_a_python_sampler_steers_it(service):
+    def only_seven(ids, logprobs):
+        return np.where(np.arange(len(logprobs)) == 7, 0.0, -np.inf)
+
+    body = {"input": HELLO, "max_output_tokens": 3, "sampler": InProcess(only_seven), **SHARED}
+    assert ask(service, Route.RESPONSES, **body)["token_ids"] == [7, 7, 7]
 
 
 def test_item_ids_repeat_with_the_request_and_differ_between_turns(service):
@@ -331,4 +343,4 @@ def test_what_clients_send_by_default_draws_no_warning(service):
     body |= {"text": {"format": {"type": "text"}}, "metadata": {"run": "7"}, "user": "a"}
     response = ask(service, Route.RESPONSES, input="a", max_output_tokens=1, **body)
     assert "warnings" not in response
-    assert json.dumps(response["metadata"]) == '{"run": "7"}'
+    assert response["metadata"] == {"run": "7"}

@@ -16,8 +16,10 @@ class _Chunks:
         prompt = body.get("prompt")
         several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
         alternatives = body.get("top_logprobs") or body.get("logprobs") or 0
+        alternatives += len(body.get("logprob_token_ids") or ())
         entries = (body.get("n") or 1) * (1 + alternatives)
-        self.light = entries <= 32 and not several and not body.get("echo")
+        scores_prompt = body.get("echo") or body.get("prompt_logprobs") is not None
+        self.light = entries <= 32 and not several and not scores_prompt
         """Whether a step is a handful of entries, which the event loop may render itself."""
 
     def read(self) -> bytes:

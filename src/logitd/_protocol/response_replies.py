@@ -81,6 +81,7 @@ class Response(Reply):
     system_fingerprint: str | None = None
     seed: int | None = Field(None, description="Null if none was given and nothing was drawn.")
     token_ids: list[int] | None = None
+    token_logprobs: list[float] | None = None
     prompt_token_ids: list[int] | None = None
     warnings: list[ReplyWarning] | None = None
 

@@ -22,10 +22,12 @@ from logitd._protocol.validation import Body, Items, invalid, shown
 NOTHING_STORED = "logitd stores nothing, so send the whole conversation as `input`"
 LOGPROBS = "message.output_text.logprobs"
 AS_IN_CHAT = (
-    *("stream", "seed", "stop", "ignore_eos", "add_bos", "prefix_token"),
+    *("stream", "seed", "add_bos", "prefix_token"),
+    *("stop", "stop_token_ids", "min_tokens", "ignore_eos"),
     *("temperature", "top_k", "top_p", "min_p", "temperature_first"),
     *("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("top_logprobs", "logprobs_mode", "return_token_ids"),
+    *("top_logprobs", "logprobs_mode", "measures", "logprob_token_ids"),
+    *("return_token_ids", "return_tokens_as_token_ids"),
     *("json_schema", "regex", "grammar", "structured_outputs", "transitions"),
     *("use_beam_search", "beam_width", "num_beams", "length_penalty"),
     *("sampler", "sampler_wasm", "sampler_args"),
@@ -100,6 +102,7 @@ class FunctionCallItem(_Item):
     name: str
     arguments: str
     parsed_arguments: Any = None
+    caller: Any = None
 
 
 class FunctionCallOutputItem(_Item):
@@ -238,6 +241,7 @@ class ResponseFields(Request):
         **dict.fromkeys(
             ("max_tokens", "max_completion_tokens", "max_new_tokens"), "Use `max_output_tokens`."
         ),
+        "sampler": ChatRequest.advice["sampler"],
         "messages": "Use `input`.",
         "response_format": "Use `text.format`.",
         "verbosity": "Use `text.verbosity`.",
@@ -291,9 +295,8 @@ class ResponseFields(Request):
         return self
 
 
+_CHAT_FIELDS = ChatRequest.model_fields
 _shared: dict[str, Any] = {
-    name: (field.annotation, field)
-    for name, field in ChatRequest.model_fields.items()
-    if name in AS_IN_CHAT
+    name: (_CHAT_FIELDS[name].annotation, _CHAT_FIELDS[name]) for name in AS_IN_CHAT
 }
 ResponseRequest = create_model("ResponseRequest", __base__=ResponseFields, **_shared)

@@ -36,7 +36,8 @@ class ResponseCall(Call[Json]):
         assert isinstance(body, dict)
         chat = as_chat(request, body)
         shows_logprobs = "logprobs" in chat
-        self._token_bytes = shows_logprobs * _KEPT_ENTRY_BYTES * (1 + chat.get("top_logprobs", 0))
+        width = 1 + chat.get("top_logprobs", 0) + len(chat.get("logprob_token_ids", ()))
+        self._token_bytes = _KEPT_ENTRY_BYTES * width if shows_logprobs else 0
         self._account = account
         repeated = settings(request, body, dict(options.chat_defaults))
         size = len(wire.dumps(repeated))

@@ -40,6 +40,9 @@ def as_chat(request: ResponseFields, given: Json) -> Json:
         case [MessageItem(role="assistant", status="completed")]:
             # Chat would continue it, but it has said that it is whole.
             chat.setdefault("continue_final_message", False)
+    implies_logprobs = (
+        "top_logprobs" in chat or chat.get("measures") or chat.get("logprob_token_ids")
+    )
     translated = {
         "messages": _messages(request),
         "max_tokens": request.max_output_tokens,
@@ -48,7 +51,7 @@ def as_chat(request: ResponseFields, given: Json) -> Json:
         "response_format": request.text.format and _format(request.text.format),
         "verbosity": request.text.verbosity,
         "reasoning_effort": request.reasoning.effort,
-        "logprobs": LOGPROBS in request.include or request.gives("top_logprobs") or None,
+        "logprobs": True if LOGPROBS in request.include or implies_logprobs else None,
         "stream_options": {"include_usage": True} if chat.get("stream") else None,
     }
     return chat | {name: value for name, value in translated.items() if value is not None}
