@@ -18,6 +18,7 @@ _COMMANDS = {
     "serve": "serve",
     "replay": "replay",
     "score": "score",
+    "classify": "classify",
     "perplexity": "perplexity",
     "compare": "compare",
     "diff": "diff",

@@ -68,8 +68,7 @@ class Classifier(ABC):
         labels = _checked(labels)
         if (question is None) == (prompt is None):
             raise RequestError(
-                "Give either `question` (--question), for a chat model, or `prompt` (--prompt), "
-                "for a base model.",
+                "Give either `question`, for a chat model, or `prompt`, for a base model.",
                 "question",
             )
         if prompt is None:

@@ -24,19 +24,17 @@ class Grades:
         self._loss = 0.0
         self._excess = [0.0] * _BINS
         """In each bin of confidence, its sum less the number of right answers."""
-        self._left_out = {"failed": 0, "blank": 0, "unknown": 0}
+        self.left_out = {"failed": 0, "blank": 0, "unknown": 0}
         self._unknown: list[str] = []
 
-    def add(self, gold: str | None, label: str | None, probabilities: Sequence[float]) -> None:
-        """`label` is None for a row that failed. Padding and case do not matter in `gold`."""
+    def add(self, gold: str | None, label: str, probabilities: Sequence[float]) -> None:
+        """Padding and case do not matter in `gold`."""
         gold = (gold or "").strip()
         known = gold if gold in self._confusion else self._by_letters.get(gold.casefold())
-        if label is None:
-            self._left_out["failed"] += 1
-        elif not gold:
-            self._left_out["blank"] += 1
+        if not gold:
+            self.left_out["blank"] += 1
         elif known is None:
-            self._left_out["unknown"] += 1
+            self.left_out["unknown"] += 1
             if gold not in self._unknown and len(self._unknown) < _NAMED_UNKNOWN:
                 self._unknown.append(gold)
         else:
@@ -58,6 +56,6 @@ class Grades:
             "graded": graded,
             **{name: total / graded if graded else None for name, total in totals.items()},
             "confusion": self._confusion,
-            "left_out": self._left_out,
+            "left_out": self.left_out,
             "unknown_labels": self._unknown,
         }

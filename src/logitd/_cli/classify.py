@@ -1,0 +1,189 @@
+"""`logitd classify`."""
+
+import csv
+import re
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from logitd._cli import bulk, rows
+from logitd._cli.options import with_options
+from logitd._cli.terminal import printable, say, write_json
+from logitd._protocol import wire
+from logitd._protocol.decisions import MAX_OPTIONS
+from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.validation import shown
+from logitd._replay.rows.chunks import Measure, Measured
+from logitd._replay.rows.inputs import Row
+from logitd._service.base import Json, Service
+from logitd._service.classifying import Classifier, column_types
+from logitd._service.grading import Grades
+from logitd._service.options import Options
+from logitd._service.steps import Steps
+
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
+_LEFT_OUT = {
+    "blank": "with no gold label",
+    "unknown": "with a gold label that is not in --labels",
+    "failed": "that failed",
+}
+
+
+@with_options
+def classify(
+    files: rows.FilesArgument,
+    labels: Annotated[
+        str, typer.Option(metavar="A,B,...", help="Put one that has a comma in double quotes.")
+    ],
+    question: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Ask a chat model this about each text.")
+    ] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="Or score each label after this, such as 'Review: {text}\\nMood:'.",
+        ),
+    ] = None,
+    orderings: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=MAX_OPTIONS,
+            metavar="N",
+            help="Ask the question with the labels in N orders.",
+            show_default="one a label, up to 8",
+        ),
+    ] = None,
+    field: rows.FieldFlag = None,
+    gold: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Grade the labels against this column.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the grades as JSON.")] = False,
+    output: rows.OutputFlag = None,
+    raw_csv: rows.RawCsvFlag = False,
+    resume: bulk.ResumeFlag = False,
+    overwrite: bulk.OverwriteFlag = False,
+    ray: bulk.RayFlag = None,
+    workers: bulk.WorkersFlag = None,
+    *,
+    options: Options,
+) -> None:
+    """Add a label, and the probability of each, to a table of texts."""
+    options.refuse_adapters("classify")
+    if as_json and gold is None:
+        raise LoadError("--json prints the grades, so it needs --gold COLUMN.")
+    rows_on_stdout = bulk.is_standard_output(output) or (output is None and gold is None)
+    if as_json and rows_on_stdout:
+        raise LoadError("--json and -o - would both write to standard output. Pass one.")
+    prompt = prompt and _unescaped(prompt)
+    try:
+        classifier = Classifier.of(_split(labels), question, prompt, orderings)
+    except RequestError as error:
+        raise LoadError(re.sub(r"`(\w+)`", r"--\1", error.message)) from None
+    with rows.Run(
+        files,
+        field,
+        output,
+        options,
+        resume=resume,
+        overwrite=overwrite,
+        raw_csv=raw_csv,
+        ray=ray,
+        workers=workers,
+    ) as run:
+        column = None if gold is None else run.corpus.column(gold)
+        settings = {
+            "command": "classify",
+            "labels": list(classifier.labels),
+            "question": question,
+            "prompt": prompt,
+            "orderings": orderings,
+            "gold": column,
+        }
+        tally = None if column is None else _Grading(classifier, column)
+        finished = run.to_end(_Labels(classifier), settings, tally, to_stdout=rows_on_stdout)
+    if as_json:
+        write_json(wire.dumps(finished.figures) + b"\n")
+    elif tally is not None:
+        (say if rows_on_stdout else print)("\n".join(_report(finished.figures)))
+    raise typer.Exit(1 if finished.failed else 0)
+
+
+def _unescaped(text: str) -> str:
+    """A shell's quotes leave `\\n` as two characters."""
+    return re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], text)
+
+
+def _split(labels: str) -> list[str]:
+    try:
+        return next(csv.reader([labels], skipinitialspace=True))
+    except csv.Error:
+        raise LoadError("--labels should be one line, with commas between the labels.") from None
+
+
+class _Labels(Measure):
+    # All of a chunk's texts start at once, so chunks end in turn, and an interruption loses little.
+    chunk_rows = 16
+
+    def __init__(self, classifier: Classifier) -> None:
+        self._classifier = classifier
+        self.columns = column_types(classifier.labels)
+
+    def check(self, service: Service) -> None:
+        self._classifier.check(service)
+
+    def run(self, service: Service, texts: list[str]) -> Steps[Measured]:
+        done = yield from self._classifier.run(service, texts)
+        source = np.arange(len(texts))
+        return Measured(source, done.columns(), done.errors, done.warnings, sum(done.tokens))
+
+
+class _Grading:
+    def __init__(self, classifier: Classifier, column: str) -> None:
+        self._grades = Grades(classifier.labels)
+        self._names = [f"p_{label}" for label in classifier.labels]
+        self._column = column
+
+    def add(self, rows: list[Row], measured: Measured) -> None:
+        odds = np.stack([measured.columns[name] for name in self._names], 1).tolist()
+        for number, label, each in zip(
+            measured.source, measured.columns["label"], odds, strict=True
+        ):
+            self._grades.add(rows[number].cell_text(self._column), label, each)
+        self._grades.left_out["failed"] += len(measured.errors)
+
+    def figures(self) -> Json:
+        return self._grades.figures()
+
+
+def _report(figures: Json) -> list[str]:
+    lines = [f"graded rows        {figures['graded']:,}"]
+    if figures["graded"]:
+        lines += [
+            f"accuracy           {figures['accuracy']:.1%}",
+            f"log loss           {figures['log_loss']:.4f}",
+            f"calibration error  {figures['calibration_error']:.4f}",
+            "",
+            *_confusion_table(figures["confusion"]),
+        ]
+    for kind, words in _LEFT_OUT.items():
+        if count := figures["left_out"][kind]:
+            examples = ", ".join(map(shown, figures["unknown_labels"])) * (kind == "unknown")
+            lines.append(
+                f"Left out: {count:,} row{'s' * (count > 1)} {words}"
+                + (f", such as {examples}." if examples else ".")
+            )
+    return lines
+
+
+def _confusion_table(confusion: dict[str, dict[str, int]]) -> list[str]:
+    table = [["gold \\ label", *map(printable, confusion)]]
+    table += [
+        [printable(gold), *(f"{n:,}" for n in row.values())] for gold, row in confusion.items()
+    ]
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table
+    ]
