@@ -38,6 +38,11 @@ double log_sum_exp(const float* x, int n) {
   return most + logarithm(kernels().exponentials(x, n, most, 1, nullptr));
 }
 
+double log_add(double a, double b) {
+  if (a < b) std::swap(a, b);
+  return std::isinf(a) ? a : a + logarithm(1 + exponential(b - a));
+}
+
 void select_top(const float* x, int n, double shift, int k, std::vector<Ranked>& top) {
   constexpr int kChunk = 256;
   int32_t found[kChunk];
@@ -236,6 +241,27 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
   }
   for (size_t i = 0; i < count; ++i) grouped[starts[places[i]]++] = streams[i];
   return result;
+}
+
+Shares Distribution::apportion(int32_t count, double offset) const {
+  if (empty()) throw std::domain_error("nothing is left to draw");
+  Shares shares;
+  const double total = cumulative_.back();
+  const auto last = std::lower_bound(cumulative_.begin(), cumulative_.end(), total);
+  auto place = cumulative_.begin();
+  for (int32_t drawn = 0; drawn < count; ++place) {
+    place = std::upper_bound(place, last, (drawn + offset) / count * total);
+    const double reached = place == last ? count : std::ceil(*place / total * count - offset);
+    const int32_t through = int32_t(std::clamp<double>(reached, drawn + 1, count));
+    shares.tokens.push_back(ids_[place - cumulative_.begin()]);
+    shares.counts.push_back(through - drawn);
+    drawn = through;
+  }
+  return shares;
+}
+
+double Distribution::log_total() const {
+  return empty() ? -INFINITY : most_ + logarithm(cumulative_.back());
 }
 
 }  // namespace logitd

@@ -18,6 +18,8 @@ struct Ranked {
 };
 
 double log_sum_exp(const float* x, int n);
+// log(exp(a) + exp(b)), for weights that would underflow. Either may be infinite.
+double log_add(double a, double b);
 
 // The k first of the finite values float(x[i] - shift), in order.
 void select_top(const float* x, int n, double shift, int k, std::vector<Ranked>& top);
@@ -43,6 +45,11 @@ struct Split {
   std::vector<int32_t> tokens, ends;
 };
 
+// The tokens that got any of a number of draws, and how many each got.
+struct Shares {
+  std::vector<int32_t> tokens, counts;
+};
+
 // What truncation and temperature leave of a row. It is empty if no value was finite.
 class Distribution {
  public:
@@ -55,6 +62,11 @@ class Distribution {
   int32_t draw(uint64_t key, uint64_t stream, uint64_t step) const;
   Split split(uint64_t key, const int32_t* streams, size_t count, uint64_t step,
               int32_t* grouped) const;
+  // Systematic sampling: `count` draws at even steps, from a uniform `offset` within the first.
+  // Each token gets its expected number, rounded up or down, at a cost that ignores the count.
+  Shares apportion(int32_t count, double offset) const;
+  // The log of the sum of the exponentials of what is left, at temperature 1.
+  double log_total() const;
 
  private:
   void collect(const float* logits, float threshold);

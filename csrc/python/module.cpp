@@ -7,6 +7,7 @@
 #include "distribution.h"
 #include "kernels/kernels.h"
 #include "scalar.h"
+#include "scalar.h"
 #include "tree.h"
 
 namespace logitd {
@@ -57,7 +58,13 @@ void bind_sampling(nb::module_& m) {
                                      {temperature, top_k, top_p, min_p, temperature_first});
            })
       .def_prop_ro("empty", &Distribution::empty)
+      .def_prop_ro("log_total", &Distribution::log_total)
       .def("draw", &Distribution::draw)
+      .def("apportion",
+           [](const Distribution& self, int32_t count, double offset) {
+             Shares shares = self.apportion(count, offset);
+             return std::pair(std::move(shares.tokens), std::move(shares.counts));
+           })
       .def("logprobs",
            [](const Distribution& self) {
              auto row = new_array<float>({size_t(self.row_size())});
@@ -99,6 +106,21 @@ void bind_sampling(nb::module_& m) {
       "row"_a.noconvert(), "words"_a);
 }
 
+// NumPy's and the C library's differ between processors in their last bit.
+void bind_arithmetic(nb::module_& m) {
+  m.def("exp", &exponential);
+  m.def("log", &logarithm);
+  m.def("log_add", &log_add);
+  m.def("log_sum_exp", [](Vector<const double> logs) {
+    const double *begin = logs.data(), *end = begin + logs.size();
+    const double most = begin == end ? -INFINITY : *std::max_element(begin, end);
+    if (std::isinf(most)) return most;
+    double sum = 0;
+    for (const double* log = begin; log != end; ++log) sum += exponential(*log - most);
+    return most + logarithm(sum);
+  });
+}
+
 void bind_machine(nb::module_& m) {
   m.def("instruction_set", [] { return kernels().name; });
   m.def(
@@ -123,5 +145,6 @@ NB_MODULE(_native, m) {
   bind_network(m);
   bind_tree(m);
   bind_sampling(m);
+  bind_arithmetic(m);
   bind_machine(m);
 }

@@ -115,6 +115,7 @@ _FLAGS = [
     _flag("max_grammar_size", int, "Largest grammar or schema.", **_SIZE),
     _flag("max_sampler_size", int, "Largest sampler program.", **_SIZE),
     _flag("max_sampler_memory", int, "Memory of a sampler program.", **_SIZE),
+    _flag("max_nodes", int, "The most that `enumerate` may visit for a prompt.", **_COUNT),
     _flag("max_sampler_rows", int, "Rows of a sampler program or a beam.", **_COUNT),
     _flag("max_sampler_fuel", int, "Fuel for a step of a sampler program.", **_COUNT),
 ]

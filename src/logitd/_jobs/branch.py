@@ -40,6 +40,13 @@ class History:
         self.stops = stops
         self.ending = ending
 
+    def tokens(self) -> list[int]:
+        tokens, node = [], self
+        while node.parent:
+            tokens.append(node.token)
+            node = node.parent
+        return tokens[::-1]
+
     def output(self, choices: Ids | range, since: int = 0) -> Output:
         """The tokens after the first `since`."""
         tokens, entries = [], []

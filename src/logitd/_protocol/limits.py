@@ -7,6 +7,7 @@ from logitd._protocol.errors import RequestError
 MIB = 1 << 20
 MAX_NESTING = 128
 MAX_CHOICES = 1_000_000
+MAX_PARTICLES = 1_000_000
 _REQUEST_MEMORY = 10**9
 
 
@@ -19,6 +20,7 @@ class Limits:
     max_entries: int = 8_000_000
     max_queue_depth: int = 1_024
     max_grammar_size: int = MIB
+    max_nodes: int = 65_536
     max_sampler_size: int = 2 * MIB
     max_sampler_memory: int = 256 * MIB
     max_sampler_rows: int = 64

@@ -56,6 +56,16 @@ class Generated(Envelope):
     seed: int | None = Field(None, description="Null if none was given and nothing was drawn.")
     sampler_logs: str | list[str] | None = Field(None, description="A list for several prompts.")
     sampler_result: str | list[str | None] | None = None
+    unexplored: float | list[float | None] | None = Field(
+        None, description="With `enumerate`: the most that unvisited paths could add, if bounded."
+    )
+    proven: bool | list[bool] | None = Field(
+        None, description="With `enumerate`: whether the list and its order are certain."
+    )
+    log_evidence: float | list[float] | None = Field(
+        None, description="With `particles`: the log of the estimated weight of all valid outputs."
+    )
+    effective_particles: float | list[float] | None = None
 
 
 class GeneratedChoice(Reply):
@@ -65,6 +75,8 @@ class GeneratedChoice(Reply):
     prompt_token_ids: list[int] | None = None
     stop_reason: int | str | None = Field(None, description="The one of `stop_token_ids` drawn.")
     score: float | None = Field(None, description="From beam search or a sampler program.")
+    probability: float | None = Field(None, description="With `enumerate`. It is not normalised.")
+    logprob: float | None = Field(None, description="With `enumerate`.")
     count: int | None = Field(None, description="With `aggregate`.")
     prompt_index: int | None = Field(None, description="With `aggregate`.")
 

@@ -7,7 +7,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from logitd._protocol import fields, parts
 from logitd._protocol.errors import RequestError
-from logitd._protocol.limits import MAX_CHOICES
+from logitd._protocol.limits import MAX_CHOICES, MAX_PARTICLES
 from logitd._protocol.validation import Body, InProcess, parse, shown
 
 __all__ = [
@@ -129,6 +129,12 @@ class GenerationRequest(Prefixed):
     structured_outputs: parts.StructuredOutputs | None = None
     transitions: parts.TransitionTable | None = None
 
+    enumerate: bool = Field(False, description="List the `n` likeliest outputs, and draw nothing.")
+    max_nodes: Positive | None = Field(None, description="Where `enumerate` gives up: 4,096.")
+    particles: int | None = Field(
+        None, ge=1, le=MAX_PARTICLES, description="Draw by the model's odds among valid outputs."
+    )
+
     use_beam_search: bool | None = None
     beam_width: Positive | None = None
     num_beams: Positive | None = None
@@ -161,6 +167,11 @@ class GenerationRequest(Prefixed):
         return (
             "measures" if self.measures else "logprob_token_ids" if self.logprob_token_ids else None
         )
+
+    @property
+    def conditioning(self) -> str | None:
+        """The field that asks for the model's own distribution among valid outputs, if any."""
+        return "enumerate" if self.enumerate else "particles" if self.particles else None
 
     @property
     def include_usage(self) -> bool:
@@ -210,8 +221,34 @@ class GenerationRequest(Prefixed):
                 "max_completion_tokens",
             )
         self._check_languages()
+        self._check_conditioning()
         self._check_beam()
         return self
+
+    def _check_conditioning(self) -> None:
+        if self.max_nodes is not None and not self.enumerate:
+            raise RequestError("`max_nodes` needs `enumerate: true`.", "max_nodes")
+        if (method := self.conditioning) is None:
+            return
+        length = self.length_field or "max_tokens"
+        conflicts = {
+            "particles": self.enumerate and self.particles,
+            "aggregate": self.enumerate and self.aggregate,
+            "temperature": self.temperature != 1,
+            "top_k": self.top_k > 0,
+            "top_p": self.top_p < 1,
+            "min_p": self.min_p > 0,
+            "use_beam_search" if self.use_beam_search else "num_beams": self.beams,
+            "stream": self.stream,
+            "logprobs_mode": self.logprobs_mode == "processed",
+            length: getattr(self, length) == 0,
+        }
+        for name, conflict in conflicts.items():
+            if conflict:
+                stated = f"{name}: {shown(getattr(self, name))}"
+                raise RequestError(f"`{stated}` cannot be combined with `{method}`.", name)
+        if field := self.sampler_field:
+            raise RequestError(f"`{field}` cannot be combined with `{method}`.", field)
 
     def _check_languages(self) -> None:
         form = self.response_format

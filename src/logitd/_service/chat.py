@@ -108,7 +108,7 @@ class ChatStyle(Style):
             piece["token_ids"] = list(tokens)
             piece["token_logprobs"] = finite([entry.logprob for entry in entries])
         if output.score is not None:
-            piece["score"] = output.score
+            piece |= self.plan.score_fields(output.score)
         if self.returns_ids and first:
             piece["prompt_token_ids"] = self._prompt_ids
         if self.plan.request.stop_token_ids:

@@ -133,7 +133,7 @@ class CompletionStyle(Style):
         if self._request.return_token_ids:
             piece["token_ids"] = list(tokens)
         if output.score is not None:
-            piece["score"] = output.score
+            piece |= self.plan.score_fields(output.score)
         if self._request.stop_token_ids:
             piece |= self.stop_reason(output)
         return piece

@@ -93,8 +93,8 @@ class GeneratingTask(Task[Json]):
         if entries and step > 1:
             step = max(1, entries // self._largest_choice(map(itemgetter(1), outputs)))
         choices = (self._counted if self.plan.request.aggregate else self._listed)(outputs, step)
-        shared = self._style.shared_fields()
-        return {**self._head, "choices": choices, **shared, **self._totals(reused), **self._untold}
+        shared = self._style.shared_fields() | self._totals(reused) | self.plan.warnings.field()
+        return {**self._head, "choices": choices, **shared}
 
     def _listed(self, outputs: _Outputs, step: int) -> Iterator[list[Json]]:
         # A program may hand in fewer than n.
@@ -142,7 +142,7 @@ class GeneratingTask(Task[Json]):
     def _totals(self, reused: int) -> Json:
         generated = self._completion_tokens if self._style.counts_tokens else 0
         tokens = usage(sum(map(len, self.plan.prompts)), generated, reused)
-        return {"usage": tokens, **self.plan.sampler_fields()}
+        return {"usage": tokens, **self.plan.findings()}
 
 
 def _merged(outputs: _Outputs) -> _Outputs:

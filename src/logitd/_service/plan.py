@@ -22,9 +22,11 @@ from logitd._protocol.warnings import Warnings
 from logitd._protocol.wire import dumps
 from logitd._sampling.settings import Adjustments, Shaping
 from logitd._service.base import Json
+from logitd._service.conditioning import Conditioning, weight_fields
 from logitd._service.model import Model
 from logitd._service.task import Emit, is_brief
 from logitd._steering.constraint import Constraint
+from logitd._steering.program import Notes
 from logitd._text.stops import Stops
 
 _COMPLETION_TOKENS = 16
@@ -72,6 +74,9 @@ class Plan:
                 "min_tokens",
             )
 
+        self._conditioning = None
+        if request.conditioning:
+            self._conditioning = Conditioning(request, model.limits, self.warnings)
         self._entries = EntryBudget(model.limits.max_entries)
         self._counts_up_front = stated is not None and not request.aggregate
         with account.borrowing(model.tokenising_size(prompts)):
@@ -81,7 +86,9 @@ class Plan:
             model.check_ids(list(request.logit_bias), "logit_bias")
         with account.borrowing(_compiling_size(request, model.limits)):
             constraints = (grammar(self.warnings), model.steering.transitions(request))
-        self._constraints = tuple(c for c in constraints if c is not None)
+            self._constraints = tuple(c for c in constraints if c is not None)
+            if request.conditioning:
+                self._constraints = tuple(c.in_any_spelling() for c in self._constraints)
         self._make_program = model.steering.program(request, account)
         self.stops = None
         if request.stop or model.content_filter:
@@ -89,24 +96,27 @@ class Plan:
         self.seed = request.seed if self._max_tokens else None
         if self.seed is None and self.draws:
             self.seed = model.chance.getrandbits(_SEED_BITS)
-        self._notes: dict[int, tuple[str, str | None]] = {}
+        self._findings: dict[int, Json] = {}
 
     @property
     def draws(self) -> bool:
         """Whether the seed can matter."""
         request = self.request
-        if not self._max_tokens or request.beams is not None:
+        if not self._max_tokens or request.beams is not None or request.enumerate:
             return False
         return request.sampler_field is not None or not _shaping(request).greedy
 
     @property
     def searches(self) -> bool:
-        return self._make_program is not None
+        """Whether its outputs have scores."""
+        return self._make_program is not None or self.request.enumerate
 
     @property
     def brief(self) -> bool:
         draws = len(self.prompts) * self.request.n * max(self._max_tokens, 1)
-        return not self.searches and is_brief(sum(map(len, self.prompts)), draws)
+        if self.searches or self._conditioning:
+            return False
+        return is_brief(sum(map(len, self.prompts)), draws)
 
     @cached_property
     def spellings(self) -> list[bytes]:
@@ -149,14 +159,15 @@ class Plan:
             return k, Measures(self._logprob_ids)
         return k, Measures() if self._prompt_width else None
 
-    def sampler_fields(self) -> Json:
-        """What the request's program wrote, once the jobs have ended."""
-        if not self._notes:
-            return {}
-        logs, results = zip(*map(self._notes.__getitem__, range(len(self.prompts))), strict=True)
-        if len(logs) == 1:
-            return {"sampler_logs": logs[0], "sampler_result": results[0]}
-        return {"sampler_logs": list(logs), "sampler_result": list(results)}
+    def score_fields(self, score: float) -> Json:
+        return weight_fields(score) if self.request.enumerate else {"score": score}
+
+    def findings(self) -> Json:
+        """What the jobs have to say of each prompt, once they have ended: lists, for several."""
+        if len(self._findings) <= 1:
+            return self._findings.get(0, {})
+        found = [self._findings[prompt] for prompt in range(len(self.prompts))]
+        return {name: [fields[name] for fields in found] for name in found[0]}
 
     def jobs(self, emit: Emit, on_first_token: Callable[[], None]) -> Iterator[Job]:
         request, prompts = self.request, self.prompts
@@ -176,11 +187,18 @@ class Plan:
                 emit_output(Output(every, (), (), Ending.LENGTH))
                 continue
             generation = self._generation(index, repeat, emit_output, on_first_token)
-            if self._make_program is None:
-                yield SampleJob(generation)
-            else:
-                keep = partial(self._notes.__setitem__, index)
-                yield SearchJob(generation, self._make_program, self.model.limits, keep)
+            yield self._job(generation, partial(self._findings.__setitem__, index))
+
+    def _job(self, generation: Generation, keep: Callable[[Json], None]) -> Job:
+        if self._conditioning:
+            return self._conditioning.job(generation, keep)
+        if self._make_program is None:
+            return SampleJob(generation)
+
+        def keep_notes(notes: Notes) -> None:
+            keep({"sampler_logs": notes.logs, "sampler_result": notes.result})
+
+        return SearchJob(generation, self._make_program, self.model.limits, keep_notes)
 
     def _checked_prompts(self, given: Sequence[TextOrIds], account: Account) -> list[Ids]:
         """Makes the cheap checks on all prompts first, so that a refusal comes quickly."""

@@ -36,3 +36,6 @@ class Constraint(Protocol):
         """Undo the last `count` calls of `advance`."""
 
     def copy(self) -> Self: ...
+
+    def in_any_spelling(self) -> "Constraint":
+        """A starting state like this one, whose masks allow every tokenisation of forced text."""

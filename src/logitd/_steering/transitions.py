@@ -50,6 +50,8 @@ class _Table:
         self.state_of[self.state_of < 0] = self._numbers[OTHER]
 
         self._weights = {self._number(name): self._read(name, row) for name, row in weights.items()}
+        weighted = [weight for row in self._weights.values() for weight in row.values()]
+        self.greatest = max(weighted, default=0.0)
         self.row = lru_cache(_CACHED_ROWS)(self._spread)
 
     def _number(self, name: str) -> int:
@@ -92,6 +94,8 @@ class Transitions:
     ) -> None:
         self._table = _Table(states, weights, vocab_size)
         self._path = [self._table.start]
+        self.greatest = self._table.greatest
+        """The largest weight in the table."""
 
     def apply(self, logprobs: Floats) -> None:
         if (row := self._table.row(self._path[-1])) is not None:
@@ -114,3 +118,6 @@ class Transitions:
         twin = copy.copy(self)
         twin._path = self._path.copy()
         return twin
+
+    def in_any_spelling(self) -> Self:
+        return self

@@ -10,6 +10,7 @@ from logitd._service.remote.card import Card
 _OUR_OWN = (
     "add_bos",
     "aggregate",
+    "enumerate",
     "grammar",
     "json_schema",
     # vLLM has it too, but for generated tokens alone, and in place of the likeliest.
@@ -42,6 +43,8 @@ def refuse_steering(request: GenerationRequest) -> None:
         "sampler": request.sampler,
         "sampler_wasm": request.sampler_wasm,
         "transitions": request.transitions,
+        "enumerate": request.enumerate or None,
+        "particles": request.particles,
         "use_beam_search" if request.use_beam_search else "num_beams": request.beams,
     }
     for name, value in wanted.items():

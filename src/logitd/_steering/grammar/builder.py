@@ -4,12 +4,18 @@ import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 from logitd._protocol.limits import MIB
 from logitd._steering.grammar import lark
 from logitd._steering.grammar.errors import GrammarError, explain
-from logitd._steering.grammar.matcher import GrammarConstraint, Origin, ScoutedConstraint
+from logitd._steering.grammar.matcher import (
+    GrammarConstraint,
+    Origin,
+    ScoutedConstraint,
+    UnforcedConstraint,
+)
 from logitd._steering.grammar.metered import Level
 from logitd._steering.grammar.schema.probes import LEXER_FUEL
 from logitd._steering.grammar.vocabulary import Vocabulary
@@ -68,22 +74,29 @@ class Builder:
         self, parts: Parts, param: str, users_lark: bool, level: Level | None
     ) -> GrammarConstraint:
         limits, length = _limits(parts, level), sum(map(len, parts.values()))
-        origin = Origin(self.vocabulary, param, length, self._forget)
+        # llguidance recurses along references between rules, and a long chain of them would
+        # overflow an ordinary stack and kill the process.
+        stack = min(16 + length * _STACK_PER_CHARACTER // MIB, _LARGEST_STACK_MIB) * MIB
 
-        def work() -> GrammarConstraint:
+        def without_forcing() -> "LLMatcher":
+            return self._matcher({name: text + _NO_FORCING for name, text in parts.items()}, limits)
+
+        @cache
+        def unforced() -> GrammarConstraint:
+            return UnforcedConstraint(_with_stack(stack, without_forcing), plain)
+
+        def forced() -> GrammarConstraint:
             matcher = self._matcher(parts, limits, quote=users_lark)
             if users_lark:
-                scout = self._matcher({k: text + _NO_FORCING for k, text in parts.items()}, limits)
-                first: GrammarConstraint = ScoutedConstraint(matcher, scout, origin)
+                first: GrammarConstraint = ScoutedConstraint(matcher, without_forcing(), origin)
             else:
                 first = GrammarConstraint(matcher, origin)
             first.prepare()
             return first
 
-        # llguidance recurses along references between rules, and a long chain of them would
-        # overflow an ordinary stack and kill the process.
-        stack_mib = min(16 + length * _STACK_PER_CHARACTER // MIB, _LARGEST_STACK_MIB)
-        return _with_stack(stack_mib * MIB, work)
+        plain = Origin(self.vocabulary, param, length, self._forget)
+        origin = plain._replace(unforced=unforced)
+        return _with_stack(stack, forced)
 
     def _matcher(self, parts: Parts, limits: "LLParserLimits", quote: bool = False) -> "LLMatcher":
         from llguidance import LLMatcher

@@ -104,3 +104,8 @@ class CallsOrContent:
         twin._shared = self._shared.copy()
         twin._splitter = copy.copy(self._splitter)
         return twin
+
+    def in_any_spelling(self) -> Self:
+        twin = self.copy()
+        twin._sides = [side.in_any_spelling() for side in self._sides]
+        return twin

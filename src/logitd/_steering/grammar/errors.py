@@ -5,11 +5,12 @@ import re
 _MAX_LINE = 200
 _MAX_LINES = 8
 _TOO_LARGE = "it is too large or too intricate to compile."
+DEAD_END = "NoExtensionBias"
 _REWORDED = {
     "panic: ": _TOO_LARGE,
     "schema too large": _TOO_LARGE,
     "too big (limit": _TOO_LARGE,
-    "NoExtensionBias": "it allows no text here that this model's tokens can spell.",
+    DEAD_END: "it allows no text here that this model's tokens can spell.",
 }
 _POSITION = re.compile(r"^(at )?\d+\(\d+\): (failed to compile JSON schema: )?")
 _QUOTED_LINES = re.compile(r"\n +\d+ \| .*", re.DOTALL)

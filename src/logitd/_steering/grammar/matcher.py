@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from logitd._arrays import Floats
 from logitd._native import apply_mask
 from logitd._protocol.errors import RequestError
-from logitd._steering.grammar.errors import explain
+from logitd._steering.grammar.errors import DEAD_END, explain
 from logitd._steering.grammar.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ class Origin(NamedTuple):
     """Of its text."""
     forget: Callable[[], None]
     """Keeps later requests from being given this grammar."""
+    unforced: Callable[[], "GrammarConstraint"] | None = None
+    """Compiles the first state with forcing off, once. None if it is off already."""
 
 
 class TooManyItemsError(RequestError):
@@ -120,6 +122,10 @@ class GrammarConstraint:
         twin._matcher = self._matcher.deep_copy()
         return twin
 
+    def in_any_spelling(self) -> "GrammarConstraint":
+        unforced = self._origin.unforced
+        return (unforced() if unforced else self).copy()
+
     def _roll_back(self, count: int) -> None:
         self._call(self._matcher.rollback, count)
 
@@ -155,6 +161,20 @@ class GrammarConstraint:
         when = f" after {self._length:,} tokens" if self._length else ""
         param = self._origin.param
         return kind(f"`{param}` cannot be enforced{when}: {reason}", param)
+
+
+class UnforcedConstraint(GrammarConstraint):
+    """For searches that sum over tokenisations. To them, a dead end is only a weight of zero."""
+
+    def apply(self, logprobs: Floats) -> None:
+        try:
+            apply_mask(logprobs, self._allowed())
+        except RequestError:
+            if DEAD_END not in self._error():
+                raise
+            logprobs.fill(-np.inf)
+        if not self.complete:  # A range of ids, such as <[*]>, can hold end-of-sequence.
+            logprobs[list(self._vocabulary.ends)] = -np.inf
 
 
 class ScoutedConstraint(GrammarConstraint):

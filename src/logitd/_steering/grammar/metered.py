@@ -103,6 +103,12 @@ class MeteredConstraint:
         twin._inner = self._inner.copy()
         return twin
 
+    def in_any_spelling(self) -> "MeteredConstraint":
+        start = self._start
+        return MeteredConstraint(
+            lambda level: start(level).in_any_spelling(), self._param, self._names_ids
+        )
+
     def _attempt(self, step: Callable[[GrammarConstraint], T]) -> T:
         while True:
             try:
