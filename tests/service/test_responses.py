@@ -273,7 +273,7 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
         ({"input": [said("user", [IMAGE])]}, "input[0].content", "input_image"),
         ({"input": [called("a"), returned("a", [IMAGE])]}, "input[1].output", "input_image"),
         ({"input": [said("user", [{"type": "input_file"}])]}, "input[0].content", "input_file"),
-        ({"input": [said("user", [{"type": "input_text"}])]}, "input[0].content", "parts such as"),
+        ({"input": [said("user", [{"type": "input_text"}])]}, "input[0].content", "not a string"),
         ({"input": [said("tool", "a")]}, "input[0].role", "'tool'"),
         ({"input": [called("a") | {"name": None}]}, "input[0].name", "required"),
         ({"input": [{"type": ["a"]}]}, "input[0]", "a list"),

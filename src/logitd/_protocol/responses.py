@@ -15,7 +15,7 @@ from pydantic import (
 
 from logitd._protocol import parts
 from logitd._protocol.errors import RequestError
-from logitd._protocol.fields import Schema, ToolChoice
+from logitd._protocol.fields import Content, Schema, ToolChoice
 from logitd._protocol.requests import ChatRequest, Positive, Request
 from logitd._protocol.validation import Body, Items, invalid, shown
 
@@ -35,11 +35,7 @@ AS_IN_CHAT = (
 )
 """The fields that go to chat as they came."""
 
-_TEXT_FIELDS = {
-    **dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text"), "text"),
-    "text": "text",
-    "refusal": "refusal",
-}
+_TEXTS = ("input_text", "output_text", "reasoning_text", "summary_text")
 
 
 def _refused(reason: str) -> PlainValidator:
@@ -51,24 +47,16 @@ def _refused(reason: str) -> PlainValidator:
     return PlainValidator(refuse, json_schema_input_type=None)
 
 
-def _text(value: object) -> str:
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, list):
-        raise invalid(f"should be a string or a list of text parts, not {shown(value)}")
-    return "".join(map(_part_text, value))
+def _as_chat_parts(content: object) -> object:
+    if not isinstance(content, list):
+        return content
+    return [
+        part | {"type": "text"} if isinstance(part, dict) and part.get("type") in _TEXTS else part
+        for part in content
+    ]
 
 
-def _part_text(part: object) -> str:
-    match part:
-        case {"type": str(kind)} if kind not in _TEXT_FIELDS:
-            raise invalid(f"has a part of type {shown(kind)}. Only text is supported")
-        case {"type": str(kind), **rest} if isinstance(text := rest.get(_TEXT_FIELDS[kind]), str):
-            return text
-    raise invalid('should hold parts such as {"type": "input_text", "text": "..."}')
-
-
-_Text = Annotated[str, PlainValidator(_text, json_schema_input_type=str | list[dict[str, Any]])]
+_Text = Annotated[Content, BeforeValidator(_as_chat_parts)]
 
 
 class _Item(Body):
