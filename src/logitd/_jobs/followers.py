@@ -37,7 +37,7 @@ class Follower(ABC):
 
     def _count_alternatives(self, tokens: int) -> None:
         """Rows hold their alternatives in memory, whether or not they will be choices."""
-        EntryBudget(self._limits.max_entries).spend(tokens * (self._generation.logprobs or 0))
+        EntryBudget(self._limits.max_entries).spend(tokens * (self._generation.width - 1))
 
 
 class Ranking(Follower):
@@ -92,7 +92,7 @@ class Ranking(Follower):
 
     def _count_entries(self) -> None:
         generation = self._generation
-        if not generation.logprobs and not generation.budget:
+        if generation.width == 1 and not generation.budget:
             return
         held = self._frontier.live + self._emitted
         if generation.aggregate:

@@ -6,7 +6,7 @@ from functools import partial
 
 from logitd._jobs.followers import InOrder, Ranking
 from logitd._jobs.frontier import Frontier
-from logitd._jobs.generation import Generation, token_size
+from logitd._jobs.generation import Generation
 from logitd._jobs.threaded import ThreadedJob, Walk
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
@@ -41,7 +41,7 @@ class SearchJob(ThreadedJob):
         generation = self._generation
         branch = _ROW_BYTES_PER_ID * generation.tokenizer.size + generation.prompt.nbytes
         branch += sum(constraint.size for constraint in generation.constraints)
-        return branches * branch + tokens * (160 + token_size(generation.logprobs))
+        return branches * branch + tokens * (160 + generation.token_size)
 
     def walk(self) -> Walk:
         generation, rows = self._generation, self._limits.max_sampler_rows
