@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from logitd import _native
@@ -17,7 +18,8 @@ from logitd._service.base import Passage
 from logitd._service.perplexity import Windows
 from logitd._service.steps import finish
 from tests.backends.family_cases import CASES
-from tests.service.helpers import refusal, serve
+from tests.lora.support import write_adapter
+from tests.service.helpers import load, refusal, serve
 from tests.support.engine import bits, ids, random_ids, running_engine, score
 from tests.support.reference import GPT2
 from tests.support.tiny import VOCAB_SIZE, write_llama
@@ -119,14 +121,35 @@ def test_capped_and_hybrid_models_give_the_same_bits_however_they_run(family, tm
     assert [bits(scores[:3]) for scores in alone] == list(map(bits, plain))
 
 
+def test_an_adapter_is_measured_by_its_own_distribution(tiny_model, tmp_path):
+    body = {"prompt": TEXT[:9].tolist(), "echo": True, "max_tokens": 0, "measures": ["entropy"]}
+    with load(tiny_model, adapter={"tuned": write_adapter(tmp_path, tiny_model)}) as lm:
+        base, tuned = (
+            lm.complete(**body, model=name, logprobs=VOCAB_SIZE).choices[0].logprobs
+            for name in (None, "tuned")
+        )
+    rows = np.array([list(top.values()) for top in tuned.top_logprobs[1:]])
+    np.testing.assert_allclose(tuned.entropy[1:], -(np.exp(rows) * rows).sum(1), atol=1e-5)
+    assert tuned.entropy != base.entropy
+
+
+def with_head(folder, rows, value, **config):
+    model = write_llama(folder, **config)
+    weights = load_file(model / "model.safetensors")
+    weights["lm_head.weight"][rows] = value
+    save_file(weights, model / "model.safetensors", metadata={"format": "pt"})
+    return model
+
+
+def test_a_model_that_overflows_is_an_error_and_no_number(tmp_path):
+    with serve(with_head(tmp_path, 5, np.inf), backend="cpu") as service:
+        call = service.score([Passage(TEXT, 1)], 0, None, MEASURES)
+        assert refusal(call.result).code == "non_finite_logits"
+
+
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_tied_ranks_follow_the_top_tokens_in_a_padded_vocabulary(backend, tmp_path):
-    from safetensors.numpy import load_file, save_file
-
-    model = write_llama(tmp_path, vocab_size=VOCAB_SIZE + 13)
-    weights = load_file(model / "model.safetensors")
-    weights["lm_head.weight"][::2] = 0
-    save_file(weights, model / "model.safetensors", metadata={"format": "pt"})
+    model = with_head(tmp_path, slice(0, None, 2), 0, vocab_size=VOCAB_SIZE + 13)
     with serve(model, backend=backend) as service:
         (scores,) = service.score([Passage(TEXT, 1)], VOCAB_SIZE + 13, None, MEASURES).result()
     assert scores.top_ids[np.arange(len(TEXT) - 1), scores.rank - 1].tolist() == TEXT[1:].tolist()

@@ -71,6 +71,9 @@ def test_memory_follows_the_reply_of_many_aggregated_prompts(service):
         (Route.COMPLETIONS, {"prompt": "a", "n": 4, "max_tokens": 100, "logprobs": 400}),
         (Route.COMPLETIONS, SCORE | {"prompt": [[p] * 400 for p in range(4)], "logprobs": 100}),
         (Route.CHAT, {"messages": HELLO, "max_tokens": 100, "top_logprobs": 400}),
+        (Route.COMPLETIONS, {"prompt": [[5] * 90, [6] * 90], "prompt_logprobs": 200}),
+        (Route.CHAT, {"messages": HELLO * 7, "max_tokens": 1, "prompt_logprobs": -1}),
+        (Route.CHAT, {"messages": HELLO, "max_tokens": 100, "logprob_token_ids": [*range(400)]}),
     ],
 )
 def test_an_account_covers_what_its_request_takes(service, route, body):
