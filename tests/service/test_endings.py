@@ -92,6 +92,14 @@ def test_the_content_filter_does_not_wait(tiny_model, tmp_path):
     assert (choice.text, choice.finish_reason) == ("the ", "content_filter")
 
 
+@pytest.mark.parametrize("how", [{}, {"stream": True}, {"particles": 9}])
+def test_a_grammar_that_allows_no_more_ends_it_with_a_warning(lm, how):
+    body = DRAWN | how | {"min_tokens": 4, "n": 3}
+    (warning,) = lm.complete(**body, regex="[a-c]{3}").warnings
+    assert warning.code == "below_min_tokens"
+    assert lm.complete(**body, regex="[X-Z]{4}").warnings is None
+
+
 def test_a_program_cannot_end_early(lm):
     program = scripted({1: [entry(0, TOKENS, [EOS])]})
     assert lm.complete(**DRAWN, sampler_wasm=program, min_tokens=1).choices[0].token_ids[1] == EOS

@@ -66,9 +66,10 @@ def test_only_the_measures_asked_for_are_added(service):
         {"n": 5, "top_k": 2, "aggregate": True},
         {"regex": "the keeper (counted|wrote) [a-z]+"},
         {"use_beam_search": True, "n": 2},
+        {"enumerate": True, "regex": "[a-c]{2}", "n": 2},
         {"sampler_wasm": scripted({1: [entry(0, TEXT, b" the sea is calm")]})},
     ],
-    ids=["drafted", "forked", "aggregated", "forced", "beam", "program"],
+    ids=["drafted", "forked", "aggregated", "forced", "beam", "enumerated", "program"],
 )
 def test_a_token_has_the_same_bits_generated_or_echoed(service, how):
     for _ in range(2):  # The second time, it is drafted from the cache.

@@ -51,6 +51,7 @@ class EntryBudget:
             raise RequestError(
                 f"The reply would hold at least {self._spent:,} entries (tokens x choices x "
                 f"(1 + alternatives + measures)), and the limit is {self._limit:,} "
-                "(--max-entries). Lower n, max_tokens or logprobs, or set aggregate.",
+                "(--max-entries). Lower n, max_tokens, logprobs or prompt_logprobs, or set "
+                "aggregate.",
                 code="too_many_entries",
             )

@@ -37,6 +37,7 @@ class ChatStyle(Style):
             )
         self.model = model
         self.alternatives = request.alternatives
+        self._names = self.reporting.names if self.alternatives is not None else []
         self.returns_ids = request.return_token_ids
         self._prompt_ids = self.plan.prompts[0].tolist() if self.returns_ids else None
         self._last_top: tuple[tuple[object, ...], list[Json]] = ((), [])
@@ -120,7 +121,7 @@ class ChatStyle(Style):
         if (place := entry[2:]) != self._last_top[0]:
             self._last_top = place, self._alternatives(entry)
         shown = {
-            "token": self.plan.names[token],
+            "token": self._names[token],
             "logprob": entry.logprob,
             "bytes": list(self.model.spellings[token]),
             "rank": entry.rank,
@@ -132,7 +133,7 @@ class ChatStyle(Style):
         return shown
 
     def _alternatives(self, entry: Entry) -> list[Json]:
-        names, spellings = self.plan.names, self.model.spellings
+        names, spellings = self._names, self.model.spellings
         listed = list(zip(count(1), entry.top_ids, entry.top_logprobs))
         if measures := entry.measures:
             ids, logprobs = self.plan.request.logprob_token_ids, finite(measures.id_logprobs)

@@ -39,6 +39,7 @@ class Style(ABC):
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.reporting = plan.reporting
         self.scores: dict[int, Scores] = {}
         """Of each scored prompt, by its number."""
         self._stop_tokens = frozenset(plan.request.stop_token_ids)
@@ -64,7 +65,7 @@ class Style(ABC):
 
     def prompt_logprobs(self, prompt: int) -> Json:
         """The field, in vLLM's shape, or nothing if it was not asked for."""
-        if (k := self.plan.prompt_alternatives) is None:
+        if (k := self.reporting.prompt_alternatives) is None:
             return {}
         names, places = self.plan.model.names, list[Json | None]([None])
         if (scores := self.scores.get(prompt)) is not None:
@@ -90,9 +91,9 @@ class Style(ABC):
     def bare_texts(self, outputs: Sequence[tuple[int, Output]]) -> list[str] | None:
         """The choices' texts if they have nothing else, which makes a million draws quick."""
         plan = self.plan
-        if plan.prompt_entries(1) or plan.searches:
+        if plan.reporting.prompt_entries(1) or plan.searches:
             return None
-        if plan.alternatives is not None or plan.stops is not None or self._stop_tokens:
+        if plan.reporting.alternatives is not None or plan.stops is not None or self._stop_tokens:
             return None
         spell, join = plan.model.spellings.__getitem__, b"".join
         return [join(map(spell, output.tokens)).decode("utf-8", "replace") for _, output in outputs]

@@ -100,8 +100,8 @@ class CompletionStyle(Style):
         offsets: list[int],
     ) -> Json:
         logprobs = None
-        if self.plan.alternatives is not None:
-            name = self.plan.names.__getitem__
+        if self.reporting.alternatives is not None:
+            name = self.reporting.names.__getitem__
             names, values, tops = [], [], []
             for token, (logprob, _, top_ids, top_logprobs, _) in zip(tokens, entries, strict=True):
                 top = dict(zip(map(name, top_ids), top_logprobs))  # noqa: B905 - strict is slow
@@ -139,7 +139,7 @@ class CompletionStyle(Style):
         return piece
 
     def _add_ids(self, tops: list[Json], rows: Iterable[Floats | Sequence[float]]) -> None:
-        names = list(map(self.plan.names.__getitem__, self._request.logprob_token_ids))
+        names = list(map(self.reporting.names.__getitem__, self._request.logprob_token_ids))
         for top, row in zip(tops, rows, strict=True):
             top.update(zip(names, finite(row), strict=True))
 
@@ -152,7 +152,7 @@ class CompletionStyle(Style):
         given, ids = request.prompt[prompt], self.plan.prompts[prompt]
         text = given if isinstance(given, str) else joined_text(tokenizer, given)
         logprobs = None
-        if request.echo and self.plan.alternatives is not None:
+        if request.echo and self.reporting.alternatives is not None:
             if isinstance(given, str):
                 offsets = text_offsets(tokenizer, ids, given)
             else:
@@ -166,11 +166,11 @@ class CompletionStyle(Style):
         return opening
 
     def _echoed_logprobs(self, prompt: int, offsets: list[int]) -> Json:
-        name = self.plan.names.__getitem__
+        name = self.reporting.names.__getitem__
         names = list(map(name, self.plan.prompts[prompt].tolist()))
         scores = self.scores.get(prompt) or Scores.of_nothing(0)
         values, tops = finite(scores.logprobs), []
-        rows = likeliest(scores, self.plan.alternatives or 0)
+        rows = likeliest(scores, self.reporting.alternatives or 0)
         for own, logprob, (top_ids, top_logprobs) in zip(names[1:], values, rows, strict=True):
             top = dict(zip(map(name, top_ids), top_logprobs))  # noqa: B905 - strict is slow
             top[own] = logprob

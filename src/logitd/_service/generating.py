@@ -29,8 +29,8 @@ class GeneratingTask(Task[Json]):
         self.streamed, self.brief = plan.request.stream, plan.brief
         self._head = envelope(plan.model, style.id_prefix, style.kind)
         self._head |= {"seed": plan.seed, **plan.prefix_field}
-        self._untold = plan.warnings.field()
-        self._unshared = plan.shared_entries(len(plan.prompts[0]))
+        self._told: Json = {}
+        self._unshared = plan.reporting.shared_entries(len(plan.prompts[0]))
         self._completion_tokens = 0
         self._stream = Stream(style)
 
@@ -42,7 +42,7 @@ class GeneratingTask(Task[Json]):
         largest = self._largest_choice(outputs)
         count = len(outputs) if self.plan.request.aggregate else self._listed_count
         entries = max(largest, min(largest * count, _SLICE_ENTRIES))
-        entries += self.plan.shared_entries(len(self.plan.prompts[0]))
+        entries += self.plan.reporting.shared_entries(len(self.plan.prompts[0]))
         return entries * self._style.entry_bytes + 100 * len(outputs) + 48 * count * bool(outputs)
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
@@ -61,10 +61,11 @@ class GeneratingTask(Task[Json]):
         if isinstance(value, Output):
             self._completion_tokens += len(value.tokens) * len(value.choices)
         for piece, entries in self._stream.pieces(prompt, value):
+            chunk = self._chunk([piece])
             if self._unshared:
-                self._untold |= self._style.shared_fields()
+                chunk |= self._style.shared_fields()
                 entries, self._unshared = entries + self._unshared, 0
-            yield self._chunk([piece]), entries
+            yield chunk, entries
 
     def last_chunks(self, reused: int) -> list[Json]:
         totals = self._totals(reused)
@@ -80,8 +81,8 @@ class GeneratingTask(Task[Json]):
         """In entries."""
         plan = self.plan
         tokens = max(map(len, map(attrgetter("tokens"), outputs)), default=0)
-        repeated = plan.prompt_entries(max(map(len, plan.prompts)))
-        return CHOICE_ENTRIES + repeated + tokens * plan.width
+        repeated = plan.reporting.prompt_entries(max(map(len, plan.prompts)))
+        return CHOICE_ENTRIES + repeated + tokens * plan.reporting.width
 
     def _outline(self, events: Sequence[Event], reused: int, entries: int | None) -> Json:
         """The reply with its choices as an iterator of lists, each of about so many entries."""
@@ -89,6 +90,9 @@ class GeneratingTask(Task[Json]):
         self._completion_tokens = sum([len(each.tokens) * len(each.choices) for _, each in outputs])
         if len(outputs) < len(events):
             self._style.scores = {at: each for at, each in events if isinstance(each, Scores)}
+        if self.plan.request.min_tokens:
+            for _, output in outputs:
+                self.plan.note_length(len(output.tokens), output.ending)
         step = self._listed_count
         if entries and step > 1:
             step = max(1, entries // self._largest_choice(map(itemgetter(1), outputs)))
@@ -132,9 +136,11 @@ class GeneratingTask(Task[Json]):
         return self._style.told_apart(choices)
 
     def _chunk(self, choices: list[Json]) -> Json:
-        chunk = {**self._head, "object": self._style.chunk_kind, "choices": choices, **self._untold}
-        # Warnings go with the first chunk, as many clients expect a choice in every one.
-        self._untold = {}
+        chunk = {**self._head, "object": self._style.chunk_kind, "choices": choices}
+        # Warnings go with a choice, as many clients expect one in every chunk.
+        if (warnings := self.plan.warnings.field()) != self._told:
+            chunk |= warnings
+            self._told = warnings
         if self.plan.request.include_usage:
             chunk["usage"] = None
         return chunk

@@ -1,12 +1,11 @@
 """What completions and chat share: a request checked against the model, and its jobs."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from logitd._arrays import Ids
-from logitd._backends.base import Measures
 from logitd._budget.account import Account
 from logitd._engine.job import Job
 from logitd._jobs.generation import Ending, Generation, Output
@@ -24,6 +23,7 @@ from logitd._sampling.settings import Adjustments, Shaping
 from logitd._service.base import Json
 from logitd._service.conditioning import Conditioning, weight_fields
 from logitd._service.model import Model
+from logitd._service.reporting import Reporting
 from logitd._service.task import Emit, is_brief
 from logitd._steering.constraint import Constraint
 from logitd._steering.program import Notes
@@ -51,17 +51,9 @@ class Plan:
         self.model = model
         self.request = request
         self.warnings = model.warnings_for(request)
-        self.alternatives = request.alternatives
-        self.prompt_alternatives = request.prompt_logprobs
-        if request.prompt_logprobs == -1:
-            self.prompt_alternatives = model.vocab_size
-        model.check_ids(request.logprob_token_ids, "logprob_token_ids")
+        self.reporting = Reporting(model, request)
         model.check_ids(request.stop_token_ids, "stop_token_ids")
-        self._logprob_ids = np.array(request.logprob_token_ids, np.int32)
-        self.width = 1 + (self.alternatives or 0) + len(request.measures) + len(self._logprob_ids)
-        """Entries for each token."""
-        self.echo = isinstance(request, CompletionRequest) and request.echo
-        is_chat = self._is_chat = isinstance(request, ChatRequest)
+        is_chat = isinstance(request, ChatRequest)
         self._param = "messages" if is_chat else "prompt"
         stated = self._length_field = request.length_field
         length = getattr(request, stated) if stated else request.max_tokens
@@ -128,36 +120,16 @@ class Plan:
                 spellings[token] = b""
         return spellings
 
-    @property
-    def names(self) -> list[str]:
-        """How each id is shown in `logprobs`."""
-        as_ids = self.request.return_tokens_as_token_ids
-        return _id_names(self.model.vocab_size) if as_ids else self.model.names
-
-    def prompt_entries(self, tokens: int) -> int:
-        """What each choice repeats of a prompt that has so many tokens."""
-        width = self.width if self.echo else int(self.request.return_token_ids)
-        return tokens * (width + (0 if self._is_chat else self._prompt_width))
-
-    def shared_entries(self, tokens: int) -> int:
-        """What the reply has of such a prompt apart from its choices."""
-        return tokens * self._prompt_width if self._is_chat else 0
-
-    @property
-    def _prompt_width(self) -> int:
-        return 0 if self.prompt_alternatives is None else 1 + self.prompt_alternatives
-
     def is_scored(self, prompt: int) -> bool:
-        echoes_logprobs = self.echo and self.alternatives is not None
-        return (echoes_logprobs or self._prompt_width > 0) and len(self.prompts[prompt]) > 1
+        return self.reporting.scores_prompts and len(self.prompts[prompt]) > 1
 
-    @cached_property
-    def _scoring(self) -> tuple[int, Measures | None]:
-        """One job serves both `echo` and `prompt_logprobs`."""
-        k = max(self.echo * (self.alternatives or 0), self.prompt_alternatives or 0)
-        if self.echo and self.request.measuring_field:
-            return k, Measures(self._logprob_ids)
-        return k, Measures() if self._prompt_width else None
+    def note_length(self, length: int, ending: Ending | None) -> None:
+        """Warns of a choice that has ended although `min_tokens` masked its endings."""
+        if length < self.request.min_tokens and ending is not Ending.CONTENT_FILTER:
+            self.warnings.add(
+                "below_min_tokens",
+                "A choice has fewer than `min_tokens`: its grammar or its sampler ended it.",
+            )
 
     def score_fields(self, score: float) -> Json:
         return weight_fields(score) if self.request.enumerate else {"score": score}
@@ -170,17 +142,17 @@ class Plan:
         return {name: [fields[name] for fields in found] for name in found[0]}
 
     def jobs(self, emit: Emit, on_first_token: Callable[[], None]) -> Iterator[Job]:
-        request, prompts = self.request, self.prompts
+        request, prompts, reporting = self.request, self.prompts, self.reporting
         previous, repeat = b"", 0
         for index in prefix_order(prompts) if len(prompts) > 1 else (0,):
             prompt, emit_one = prompts[index], partial(emit, index)
             # Equal prompts are neighbours in this order, and keep their order in the request.
             previous, repeat = prompt.tobytes(), repeat + 1 if prompt.tobytes() == previous else 0
             if self.is_scored(index):
-                k, measures = self._scoring
+                k, measures = reporting.scoring_k, reporting.scoring_measures
                 yield ScoreJob(prompt, 1, k, emit_one, measures=measures)
             emit_output: Callable[[Output], None] = emit_one
-            if request.aggregate and (entries := self.prompt_entries(len(prompt))):
+            if request.aggregate and (entries := reporting.prompt_entries(len(prompt))):
                 emit_output = partial(self._charge_and_emit, entries, emit_one)
             if not self._max_tokens:
                 every = range(request.n) if request.aggregate else np.arange(request.n, dtype="i4")
@@ -203,18 +175,14 @@ class Plan:
     def _checked_prompts(self, given: Sequence[TextOrIds], account: Account) -> list[Ids]:
         """Makes the cheap checks on all prompts first, so that a refusal comes quickly."""
         model, request, param = self.model, self.request, self._param
+        reporting = self.reporting
         model.check_prompt_count(len(given), param)
-        for name in "top_logprobs" if self._is_chat else "logprobs", "prompt_logprobs":
-            if (k := getattr(request, name) or 0) > model.vocab_size:
-                raise RequestError(
-                    f"`{name}` is {k}, and the model has {model.vocab_size} tokens.", name
-                )
         model.refuse_huge(given, param)
         copies = 0 if request.aggregate else request.n
-        generated = self._max_tokens * self.width if self._length_field else 0
-        least = copies * len(given) * (generated or (self.width if self._max_tokens else 1))
+        generated = self._max_tokens * reporting.width if self._length_field else 0
+        least = copies * len(given) * (generated or (reporting.width if self._max_tokens else 1))
         EntryBudget(model.limits.max_entries).spend(least)
-        if per_token := copies * self.prompt_entries(1):
+        if per_token := copies * reporting.prompt_entries(1):
             fewest = model.fewest_tokens(given, model.limits.max_entries // per_token)
             EntryBudget(model.limits.max_entries).spend(per_token * fewest)
         if len(given) > _MANY_PROMPTS:
@@ -225,8 +193,8 @@ class Plan:
         for prompt in given:
             ids = model.prompt_ids(prompt, request, param, self.warnings)
             self._check_room(len(ids))
-            self._entries.spend(copies * (generated + self.prompt_entries(len(ids))))
-            self._entries.spend(self.shared_entries(len(ids)))
+            self._entries.spend(copies * (generated + reporting.prompt_entries(len(ids))))
+            self._entries.spend(reporting.shared_entries(len(ids)))
             # With its key in the order of the jobs.
             account.take(256 + 2 * ids.nbytes)
             prompts.append(ids)
@@ -256,9 +224,7 @@ class Plan:
         emit: Callable[[Output], None],
         on_first_token: Callable[[], None],
     ) -> Generation:
-        request, prompt, k = self.request, self.prompts[index], self.alternatives
-        if k is None and self._is_chat and request.return_token_ids:
-            k = 0  # For `token_logprobs`.
+        request, prompt = self.request, self.prompts[index]
         return Generation(
             prompt=prompt,
             prompt_scored=self.is_scored(index),
@@ -274,9 +240,9 @@ class Plan:
             stop_tokens=request.stop_token_ids,
             min_tokens=request.min_tokens,
             ignore_eos=request.ignore_eos,
-            logprobs=k,
+            logprobs=self.reporting.drawn_alternatives,
             measures=request.measures,
-            logprob_ids=self._logprob_ids,
+            logprob_ids=self.reporting.ids,
             processed_logprobs=request.logprobs_mode == "processed",
             stream=request.stream,
             aggregate=request.aggregate,
@@ -284,11 +250,6 @@ class Plan:
             on_first_token=on_first_token,
             emit=emit,
         )
-
-
-@lru_cache(maxsize=2)
-def _id_names(vocab_size: int) -> list[str]:
-    return [f"token_id:{token}" for token in range(vocab_size)]
 
 
 def _compiling_size(request: GenerationRequest, limits: Limits) -> int:

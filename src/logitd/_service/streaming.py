@@ -17,6 +17,7 @@ class _Branch:
     choices: int
     past: list[Output] = field(default_factory=list)
     """What a fork's new writer must be told. It is kept only while choices can still part."""
+    length: int = 0
 
 
 class _Prompt:
@@ -35,7 +36,9 @@ class _Prompt:
         if len(output.choices) < self.branches[key].choices:
             key = self._fork(self.branches[key], output)
         branch = self.branches[key]
+        branch.length += len(output.tokens)
         if output.ending:
+            self._style.plan.note_length(branch.length, output.ending)
             del self.branches[key]
         elif branch.choices > 1:
             branch.past.append(output._replace(choices=range(0)))
@@ -44,7 +47,8 @@ class _Prompt:
         return branch.write(output)
 
     def _fork(self, parent: _Branch, output: Output) -> int:
-        child = _Branch(self._style.writer(self._number), len(output.choices), parent.past.copy())
+        write = self._style.writer(self._number)
+        child = _Branch(write, len(output.choices), parent.past.copy(), parent.length)
         for earlier in parent.past:
             child.write(earlier)
         parent.choices -= child.choices
@@ -86,9 +90,9 @@ class Stream:
 
     def _copies(self, prompt: int, output: Output, piece: Json) -> Iterator[tuple[Json, int]]:
         style, plan = self._style, self._style.plan
-        entries = len(output.tokens) * plan.width
-        if plan.echo or "prompt_token_ids" in piece or "prompt_logprobs" in piece:
-            entries += plan.prompt_entries(len(plan.prompts[prompt]))
+        entries = len(output.tokens) * plan.reporting.width
+        if plan.reporting.echo or "prompt_token_ids" in piece or "prompt_logprobs" in piece:
+            entries += plan.reporting.prompt_entries(len(plan.prompts[prompt]))
         first, opening = prompt * plan.request.n, style.opening()
         for number in output.choices:
             index = first + int(number)
