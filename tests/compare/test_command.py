@@ -76,9 +76,10 @@ def test_other_vocabularies_are_refused_before_any_model_loads(compare):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--resume"], "does not take --resume"),
-        (["--ray", "local"], "does not take --ray"),
-        (["--workers", 2], "does not take --workers"),
+        (["--resume"], "--resume needs the file"),
+        (["--workers", 2], "--workers needs --ray"),
+        (["-o", "out.gz"], "plain text"),
+        (["-o", "kept"], "kept.states exists"),
         (["--against", "./missing"], "does not exist"),
         (["--against", "http://"], "is a server"),
         (["--prefix-token", "two tokens"], "--prefix-token"),
@@ -86,15 +87,15 @@ def test_other_vocabularies_are_refused_before_any_model_loads(compare):
         (["--json", "-o", "-"], "Pass one"),
         (["-o", "in.jsonl", "--overwrite"], "overwrite the input"),
         (["--against", "m", "--html", "m/config.json", "--overwrite"], "overwrite the input"),
-        (["-o", "notes"], "Pass --overwrite"),
+        (["-o", "notes"], "or --overwrite"),
         (["--html", "notes"], "not an earlier report"),
         (["-o", "x", "--html", "x"], "the same file"),
-        (["-o", "no/folder"], "folder that exists"),
+        (["-o", "no/folder"], "no folder"),
     ],
 )
 def test_refusals_name_their_cause_and_change_nothing(compare, flags, cause):
     Path("m").mkdir()
-    for name in "notes", "m/config.json":
+    for name in "notes", "m/config.json", "kept.states":
         Path(name).write_text("mine")
     before = {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
     finished = compare(*flags)

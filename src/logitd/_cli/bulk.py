@@ -14,11 +14,11 @@ from typing import Annotated, TypeGuard
 import typer
 
 from logitd._cli.terminal import progress_bar, say, write_json
-from logitd._protocol.errors import LoadError
+from logitd._protocol.errors import LoadError, RequestError
 from logitd._replay.backlog import Backlog
 from logitd._replay.journal import Journal
 from logitd._replay.output import OutputFile
-from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Numbered, Runner
+from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Numbered, Opener, Runner
 from logitd._replay.saving import Inputs, refuse_to_overwrite
 from logitd._replay.source import STANDARD_STREAM, Source
 from logitd._replay.work import Outcome, Work, reply_in, status_of
@@ -47,16 +47,33 @@ WorkersFlag = Annotated[
 ]
 
 
+def spreading(ray: str | None, workers: int | None) -> Callable[[Options, Opener], Runner] | None:
+    """What opens a runner on Ray, if that was asked for."""
+    if ray is None:
+        if workers is not None:
+            raise LoadError("--workers needs --ray local, or --ray and a cluster's address.")
+        return None
+    from logitd._integrations.ray_runner import RayRunner
+
+    return lambda options, opener: RayRunner(options, ray, workers, opener)
+
+
 def open_runner(
     options: Options, ray: str | None, workers: int | None, in_flight: int = IN_FLIGHT
 ) -> Runner:
-    if ray is not None:
-        from logitd._integrations.ray_runner import RayRunner
-
-        return RayRunner(options, ray, workers)
-    if workers is not None:
-        raise LoadError("--workers needs --ray local, or --ray and a cluster's address.")
+    if spread := spreading(ray, workers):
+        return spread(options, LocalRunner.open)
     return LocalRunner.open(options, in_flight)
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """A refusal that names a field, as `top_k`, names its flag instead."""
+    try:
+        yield
+    except RequestError as error:
+        flag = f"--{error.param}".replace("_", "-")
+        raise LoadError(error.message.replace(f"`{error.param}`", flag)) from None
 
 
 def is_standard_output(path: Path | None) -> bool:
@@ -117,6 +134,7 @@ class Summary:
 
     def add(self, outcome: Outcome) -> None:
         self.lines += 1
+        self.kept += outcome.kept
         self.failed += outcome.failed
         self.prompt_tokens += outcome.prompt_tokens
         self.completion_tokens += outcome.completion_tokens

@@ -1,9 +1,12 @@
 """`logitd compare`."""
 
 import json
-from collections.abc import Callable, Iterator
+import sys
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,19 +14,21 @@ import typer
 
 from logitd._cli import bulk, perplexity
 from logitd._cli.options import with_options
-from logitd._cli.terminal import print_heading, printable, say, write_json
+from logitd._cli.terminal import print_heading, printable, progress_bar, say, write_json
 from logitd._compare import report, table
 from logitd._compare.models import survey
-from logitd._compare.run import Run
-from logitd._compare.spool import Records
+from logitd._compare.run import Keeping, Run, states_path
+from logitd._compare.spool import ROWS_MARK
 from logitd._protocol import wire
-from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.errors import LoadError
 from logitd._replay.documents import document_name, documents_of
+from logitd._replay.journal import Journal
+from logitd._replay.output import check_is_plain
 from logitd._replay.pipeline import Runner
 from logitd._replay.rows.corpus import Corpus
 from logitd._replay.saving import Inputs, check_replaceable, refuse_to_overwrite, save
 from logitd._replay.source import Source
-from logitd._replay.work import Outcome, Work
+from logitd._replay.work import Outcome
 from logitd._service.base import Json
 from logitd._service.options import Options
 
@@ -55,72 +60,81 @@ def compare(
         Path | None,
         typer.Option(metavar="OUT", help="Write plots, and the passages that differ most."),
     ] = None,
+    resume: bulk.ResumeFlag = False,
     overwrite: bulk.OverwriteFlag = False,
-    resume: Annotated[bool, typer.Option("--resume", hidden=True)] = False,
-    ray: Annotated[str | None, typer.Option(hidden=True)] = None,
-    workers: Annotated[int | None, typer.Option(hidden=True)] = None,
+    ray: bulk.RayFlag = None,
+    workers: bulk.WorkersFlag = None,
     *,
     options: Options,
 ) -> None:
     """Measure how far other models depart from this one, by KL divergence."""
-    for flag, given in ("--resume", resume or None), ("--ray", ray), ("--workers", workers):
-        if given is not None:
-            raise LoadError(
-                f"compare does not take {flag}: the reference's hidden states are kept only by "
-                "this process, while it runs."
-            )
     to_stdout = bulk.is_standard_output(output)
     if to_stdout and as_json:
         raise LoadError("--json and -o - would both write to standard output. Pass one.")
-    output = None if to_stdout else output
+    spread = bulk.spreading(ray, workers)
+
+    def show(figures: Json) -> None:
+        if as_json:
+            write_json(wire.dumps(figures) + b"\n")
+        elif not to_stdout:
+            _print_table(figures)
+
     with ExitStack() as stack:
         sources = [stack.enter_context(closing(Source(path))) for path in files]
         inputs = bulk.inputs_of(sources, options, *(replace(options, model=m) for m in against))
-        _check_paths(output, html, inputs, overwrite=overwrite)
+        journal = stack.enter_context(
+            bulk.journal_for(output, inputs, resume=resume, overwrite=overwrite, growing=True)
+        )
+        _check_paths(journal, html, inputs, overwrite=overwrite)
         corpus = Corpus(sources, field, options.limits.max_body_size)
-        run = stack.enter_context(closing(Run(survey(options, against))))
-        rows = None if output is None else stack.enter_context(closing(Records[bytes]()))
-        passes = _Passes(corpus.count, to_stdout, rows)
+        models = survey(options, against)
+        settings = {"command": "compare", "input": corpus.digest, "field": corpus.field}
+        names = {"against": [candidate.name for candidate in models.candidates]}
+        keeping = Keeping(journal, settings | names) if journal else None
+        run = stack.enter_context(closing(Run(models, keeping, spread)))
+        passes = _Passes(corpus.count, to_stdout, journal, corpus.warnings)
         say(f"Reference: {options.model}")
+        with bulk.naming_flags():
+            documents, prefix = partial(documents_of, corpus), perplexity.text_or_id(prefix_token)
+            summary = run.record(documents, window, stride, prefix, passes.of_reference)
+        if summary is not None:
+            if html is not None and not html.exists():
+                raise LoadError(f"The run for {output} is over, and kept no scores for --html.")
+            say(f"{output} is already whole.")
+            show(summary["figures"])
+            raise typer.Exit(1 if summary["failed"] else 0)
         try:
-            prefix = perplexity.text_or_id(prefix_token)
-            run.record(
-                lambda s: documents_of(corpus, s), window, stride, prefix, passes.of_reference
-            )
-        except RequestError as error:
-            raise LoadError(error.message.replace("`prefix_token`", "--prefix-token")) from None
-        try:
-            for number, candidate in enumerate(run.models.candidates, 1):
+            for number, candidate in enumerate(models.candidates, 1):
                 say(f"Candidate {number} of {len(against)}: {candidate.name}")
-                run.compare(candidate, passes.of_candidate)
+                run.compare_next(passes.of_candidate)
         finally:
             # A candidate that cannot run does not cost the results of those before it.
+            figures = run.figures() | ({"warnings": passes.warnings} if passes.warnings else {})
             if run.findings:
-                if as_json:
-                    warnings = {"warnings": passes.warnings} if passes.warnings else {}
-                    write_json(wire.dumps(run.figures() | warnings) + b"\n")
-                elif not to_stdout:
-                    _print_table(run.figures())
-                if output is not None and rows is not None:
-                    save(output, rows)
+                show(figures)
                 if html is not None:
                     page = report.page(run, passes.failures(), passes.messages())
                     save(html, (piece.encode(errors="replace") for piece in page))
+        if journal is not None:
+            journal.finish({"failed": passes.failed, "figures": figures})
+            if journal.resumable:
+                states_path(journal.output).unlink()
     raise typer.Exit(1 if passes.failed else 0)
 
 
-def _check_paths(output: Path | None, html: Path | None, inputs: Inputs, overwrite: bool) -> None:
-    refuse_to_overwrite(1, inputs)
-    if output is not None:
-        refuse_to_overwrite(output, inputs)
-        if output.suffix == ".gz":
-            raise LoadError(f"The output is plain text: not {output}.")
-        if output.is_file() and not overwrite:
-            raise LoadError(f"{output} exists. Pass --overwrite to replace it.")
-        check_replaceable(output, "output", b"", overwrite=True)
+def _check_paths(
+    journal: Journal | None, html: Path | None, inputs: Inputs, overwrite: bool
+) -> None:
+    taken = []
+    if journal is not None:
+        check_is_plain(journal.output)
+        taken = [journal.output, journal.path, states_path(journal.output)]
+        if journal.resumable:
+            refuse_to_overwrite(taken[-1], inputs)
+            check_replaceable(taken[-1], "file of hidden states", ROWS_MARK, overwrite=overwrite)
     if html is not None:
         refuse_to_overwrite(html, inputs)
-        if output is not None and html.resolve() == output.resolve():
+        if html.resolve() in map(Path.resolve, taken):
             raise LoadError("--html and -o name the same file.")
         check_replaceable(html, "report", report.MARK, overwrite=overwrite)
 
@@ -131,27 +145,18 @@ class _Passes:
 
     documents: int
     to_stdout: bool
-    rows: Records[bytes] | None
-    warnings: list[Json] = field(default_factory=list)
+    journal: Journal | None
+    warnings: list[Json]
     failed: int = 0
     _listed: dict[str, str] = field(default_factory=dict)
 
-    def of_reference(
-        self, runner: Runner, works: Iterator[Work], take: Callable[[Outcome], None]
-    ) -> None:
-        self.warnings = self._run(runner, works, take, False).warnings
+    def of_reference(self, runner: Runner, outcomes: Iterator[Outcome]) -> None:
+        self.warnings = self.warnings + self._follow(runner, outcomes, wanted=True).warnings
 
-    def of_candidate(
-        self, runner: Runner, works: Iterator[Work], take: Callable[[Outcome], None]
-    ) -> None:
-        def keep(outcome: Outcome) -> None:
-            take(outcome)
-            if self.rows is not None:
-                self.rows.append(outcome.data)
-            if outcome.failed:
-                self._note_failure(json.loads(outcome.data))
-
-        self._run(runner, works, keep, self.to_stdout)
+    def of_candidate(self, runner: Runner, outcomes: Iterator[Outcome]) -> None:
+        # Results that scroll past on the terminal are their own progress.
+        wanted = not (self.to_stdout and sys.stdout.isatty())
+        self._follow(runner, map(self._write, outcomes), wanted=wanted)
 
     def failures(self) -> list[tuple[str, str]]:
         unlisted = self.failed - len(self._listed)
@@ -160,19 +165,25 @@ class _Passes:
     def messages(self) -> list[str]:
         return [warning["message"] for warning in self.warnings]
 
-    def _run(
-        self, runner: Runner, works: Iterator[Work], take: Callable[[Outcome], None], show: bool
-    ) -> bulk.Summary:
-        return bulk.run_to_end(
-            runner,
-            works,
-            None,
-            settings={},
-            unit="document",
-            total=self.documents,
-            to_stdout=show,
-            on_outcome=take,
-        )
+    def _follow(self, runner: Runner, outcomes: Iterator[Outcome], wanted: bool) -> bulk.Summary:
+        summary, started = bulk.Summary("document"), time.perf_counter()
+        with progress_bar("documents", wanted=wanted, note=runner.activity) as show:
+            show(0, self.documents)
+            for outcome in outcomes:
+                summary.add(outcome)
+                show(summary.lines, self.documents)
+        summary.seconds = time.perf_counter() - started
+        say(str(summary))
+        return summary
+
+    def _write(self, outcome: Outcome) -> Outcome:
+        if self.journal is not None:
+            self.journal.write(outcome.data)
+        elif self.to_stdout:
+            write_json(outcome.data)
+        if outcome.failed:
+            self._note_failure(json.loads(outcome.data))
+        return outcome
 
     def _note_failure(self, row: Json) -> None:
         self.failed += 1

@@ -15,9 +15,8 @@ from logitd._cli.terminal import print_heading, printable, write_json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
 from logitd._replay import report
-from logitd._replay.documents import Document, Scoring, document_name, documents_of, tally_of
+from logitd._replay.documents import Scoring, document_name, documents_of, prefix_labels, tally_of
 from logitd._replay.output import OutputFile
-from logitd._replay.pipeline import Runner, run_one
 from logitd._replay.rows.corpus import Corpus
 from logitd._replay.saving import Inputs, check_replaceable, refuse_to_overwrite, save
 from logitd._replay.source import Source
@@ -109,7 +108,8 @@ def perplexity(
             text_or_id(prefix_token),
             None if html is None else report.ALTERNATIVES,
         )
-        prefix = _prefix_labels(runner, scoring)
+        with bulk.naming_flags():
+            prefix = prefix_labels(runner, scoring)
         is_listed = as_json or output is None
         is_spooled = is_listed or html is not None
         results = _Results(stack.enter_context(tempfile.TemporaryFile()) if is_spooled else None)
@@ -160,14 +160,6 @@ def _check_report_path(
     if html.resolve() in taken:
         raise LoadError("--html and -o name the same file.")
     check_replaceable(html, "report", _REPORT_MARK, overwrite=overwrite)
-
-
-def _prefix_labels(runner: Runner, scoring: Scoring) -> Json:
-    """From an empty document, which also finds what would fail every other."""
-    result = json.loads(run_one(runner, Document({}, 0, scoring)).data)
-    if "error" in result:
-        raise LoadError(result["error"].replace("`prefix_token`", "--prefix-token"))
-    return {name: result[name] for name in ("prefix_token", "prefix_token_id")}
 
 
 class _Results:

@@ -14,8 +14,8 @@ import typer
 from logitd._cli import bulk
 from logitd._cli.terminal import printable, progress_bar, say, write_json
 from logitd._replay.journal import outcomes
-from logitd._replay.pipeline import Runner, run_one
-from logitd._replay.rows.chunks import CHUNK_CHARACTERS, Check, Chunk, Measure, Measured, chunks
+from logitd._replay.pipeline import Runner
+from logitd._replay.rows.chunks import CHUNK_CHARACTERS, Chunk, Measure, Measured, check, chunks
 from logitd._replay.rows.corpus import Corpus
 from logitd._replay.rows.inputs import Row
 from logitd._replay.rows.layout import Done, Layout
@@ -101,7 +101,8 @@ class Run:
     ) -> Finished:
         """`settings` is what a resumed run must share, besides the input and the model."""
         journal, layout = self._journal, Layout(self.corpus, measure)
-        run_one(self.runner, Check(measure))
+        with bulk.naming_flags():
+            check(measure, self.runner)
         if journal is not None:
             shape = {"field": self.corpus.field, "chunk": [measure.chunk_rows, CHUNK_CHARACTERS]}
             earlier = journal.begin(settings | {"input": self.corpus.digest} | shape)

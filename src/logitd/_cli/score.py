@@ -1,7 +1,6 @@
 """`logitd score`."""
 
 import sys
-from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -14,20 +13,15 @@ from logitd._replay.rows.scores import Scores
 from logitd._service.columns import DEFAULT_MIN_K
 from logitd._service.options import Options
 from logitd._service.perplexity import Windows
+from logitd._service.scored import Unit
 from logitd._service.texts import Scoring
-
-
-class _By(StrEnum):
-    DOCUMENT = "document"
-    WORD = "word"
-    TOKEN = "token"
 
 
 @with_options
 def score(
     files: rows.FilesArgument,
     field: rows.FieldFlag = None,
-    by: Annotated[_By, typer.Option(help="What a row of the output stands for.")] = _By.DOCUMENT,
+    by: Annotated[Unit, typer.Option(help="What a row of the output stands for.")] = "document",
     top_k: Annotated[
         int, typer.Option(min=0, metavar="K", help="By token, list the K likeliest in each place.")
     ] = 0,
@@ -53,13 +47,13 @@ def score(
 ) -> None:
     """Add logprobs, surprisal and entropy to a table of texts, by document, word or token."""
     options.refuse_adapters("score")
-    if top_k and by is not _By.TOKEN:
+    if top_k and by != "token":
         raise LoadError("--top-k lists the alternatives to a token, so it needs --by token.")
-    if min_k is not None and by is not _By.DOCUMENT:
+    if min_k is not None and by != "document":
         raise LoadError("--min-k is a figure of a whole text, so it needs --by document.")
     if min_k is not None and not 0 < min_k <= 1:
         raise LoadError(f"--min-k is a share, above 0 and at most 1, such as 0.2: not {min_k:g}.")
-    unit, share = by.value, min_k or DEFAULT_MIN_K
+    share = min_k or DEFAULT_MIN_K
     with rows.Run(
         files,
         field,
@@ -71,19 +65,19 @@ def score(
         ray=ray,
         workers=workers,
     ) as run:
-        view = View(unit, run.corpus.count) if output is None and sys.stdout.isatty() else None
+        view = View(by, run.corpus.count) if output is None and sys.stdout.isatty() else None
         windows = Windows.choose(run.runner.model.max_context, window, stride)
         scoring = Scoring(windows, perplexity.text_or_id(prefix_token), top_k)
         settings = {
             "command": "score",
-            "by": unit,
+            "by": by,
             "top_k": top_k,
             "min_k": share,
             "window": windows.size,
             "stride": windows.stride,
             "prefix_token": scoring.prefix_token,
         }
-        measure = Scores(scoring, unit, share, SHOWN_CHARACTERS if view else 0)
+        measure = Scores(scoring, by, share, SHOWN_CHARACTERS if view else 0)
         finished = run.to_end(measure, settings, view, to_stdout=view is None)
     if view is not None:
         view.show()

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -14,10 +15,9 @@ from logitd._compare.run import Run
 from logitd._protocol.errors import RequestError
 from logitd._protocol.replies import Reply, ReplyWarning
 from logitd._protocol.warnings import Warnings
-from logitd._replay.backlog import Backlog
 from logitd._replay.documents import Document, Scoring
 from logitd._replay.pipeline import Runner
-from logitd._replay.work import Outcome, Work
+from logitd._replay.work import Outcome
 
 ModelName = str | os.PathLike[str]
 
@@ -79,21 +79,19 @@ def compare(
     models = survey(make_options(_name(reference), **options), list(map(_name, candidates)))
     warnings = Warnings()
 
-    def drive(runner: Runner, works: Iterator[Work], take: Callable[[Outcome], None]) -> None:
-        with closing(runner.run(enumerate(works), Backlog())) as outcomes:
-            for outcome in outcomes:
-                if outcome.failed:
-                    line = json.loads(outcome.data)
-                    message = f"{runner.model.name}, texts[{line['index']}]: {line['error']}"
-                    raise RequestError(message, "texts", line["code"], line["status"])
-                for warning in outcome.warnings:
-                    warnings.add(warning["code"], warning["message"])
-                take(outcome)
+    def follow(runner: Runner, outcomes: Iterator[Outcome]) -> None:
+        for outcome in outcomes:
+            if outcome.failed:
+                line = json.loads(outcome.data)
+                message = f"{runner.model.name}, texts[{line['index']}]: {line['error']}"
+                raise RequestError(message, "texts", line["code"], line["status"])
+            for warning in outcome.warnings:
+                warnings.add(warning["code"], warning["message"])
 
     with closing(Run(models)) as run:
-        run.record(lambda scoring: _documents(texts, scoring), window, stride, prefix_token, drive)
-        for candidate in models.candidates:
-            run.compare(candidate, drive)
+        run.record(partial(_documents, texts), window, stride, prefix_token, follow)
+        for _ in models.candidates:
+            run.compare_next(follow)
         return Comparison.model_validate(run.figures() | warnings.field())
 
 

@@ -1,9 +1,16 @@
 """Runs the reference once and keeps its head, then runs each candidate against that."""
 
 import gc
-from collections.abc import Callable, Iterator
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
+
+import orjson
 
 from logitd._backends.base import Head
 from logitd._compare.departures import Departure, Departures
@@ -11,26 +18,32 @@ from logitd._compare.models import Entrant, Models
 from logitd._compare.spool import Records, Rows
 from logitd._compare.statistics import Mean, Quantiles, kl_figures
 from logitd._compare.works import (
+    CandidateService,
     Compared,
     Comparing,
     Failed,
     Recorded,
     Recording,
-    Reference,
     ratios,
 )
+from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
-from logitd._replay.documents import Document, Scoring
-from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Runner, for_batches
+from logitd._replay.documents import Document, Scoring, prefix_labels
+from logitd._replay.journal import Journal, outcomes
+from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Opener, Runner, for_batches
+from logitd._replay.resume import cannot_resume
 from logitd._replay.work import Outcome, Work
 from logitd._service.base import Json
 from logitd._service.local import LocalService
+from logitd._service.options import Options
 from logitd._service.perplexity import Tally, Windows
 
 SPREAD = (0.01, 0.25, 0.5, 0.75, 0.99, 1.0)
 
-Drive = Callable[[Runner, Iterator[Work], Callable[[Outcome], None]], None]
-"""Runs one model's works to the end, and hands their outcomes over in order."""
+Follow = Callable[[Runner, Iterator[Outcome]], None]
+"""Takes one model's outcomes, a document at a time, to the end. Their data are output lines."""
+Spread = Callable[[Options, Opener], Runner]
+"""Opens a runner whose workers are other processes."""
 
 
 class Findings(NamedTuple):
@@ -43,20 +56,36 @@ class Findings(NamedTuple):
     departures: list[Departure]
 
 
-class Run:
-    """Call `record`, and then `compare` for each candidate."""
+class Keeping(NamedTuple):
+    """What lets a run be resumed."""
 
-    _reference: Reference
-    _head: Head
-    _in_flight: int
+    journal: Journal
+    settings: Json
+
+
+def states_path(output: Path) -> Path:
+    return Path(f"{output}.states")
+
+
+class Run:
+    """Call `record`, and then `compare_next` for each candidate."""
+
+    _windows: Windows
+    _states: Rows
     _about: Json
 
-    def __init__(self, models: Models) -> None:
+    def __init__(
+        self, models: Models, keeping: Keeping | None = None, spread: Spread | None = None
+    ) -> None:
         self.models = models
         self.findings: list[Findings] = []
+        self._keeping, self._spread = keeping, spread
+        self._journal = keeping.journal if keeping else None
+        self._travels = spread is not None
+        self._head: Head | None = None
         self._tally = Tally()
         self._spools = ExitStack()
-        self._documents = self._spools.enter_context(closing(Records[Recorded | bytes]()))
+        self._documents = self._spools.enter_context(closing(Records[Recorded | Json]()))
 
     def record(
         self,
@@ -64,37 +93,48 @@ class Run:
         window: int | None,
         stride: int | None,
         prefix_token: str | int | None,
-        drive: Drive,
-    ) -> None:
-        with LocalService(for_batches(self.models.reference.options)) as service:
-            windows = Windows.choose(service.max_context, window, stride)
-            prefix = service.encode_document("", prefix_token).labels()
-            prefix.pop("warnings", None)
+        follow: Follow,
+    ) -> Json | None:
+        """Returns the journal's summary instead, if that is of a finished run."""
+        options, service = self.models.reference.options, None
+        if self._spread is None:
+            service = LocalService(for_batches(options))
+            runner: Runner = self._local_runner(service)
+        else:
+            runner = self._spread(options, LocalRunner.open)
+        with closing(runner):
+            self._windows = windows = Windows.choose(runner.model.max_context, window, stride)
+            scoring = Scoring(windows, prefix_token)
+            prefix = prefix_labels(runner, scoring)
             self._about = {"window": windows.size, "stride": windows.stride, **prefix}
-            self._reference = Reference(windows, self._spools.enter_context(closing(Rows())))
-            # The torch backend's rounding depends on the batch. With one document at a time, a
-            # model meets the same batches again, and so agrees with itself exactly.
-            is_serial = self.models.has_twin and service.backend_name == "torch"
-            self._in_flight = 1 if is_serial else IN_FLIGHT
-            scored = documents(Scoring(windows, prefix_token))
-            works = (Recording(document, self._reference) for document in scored)
-            drive(LocalRunner(service, self._in_flight), works, self._keep)
-            self._head = service.close_but_for_head()
+            if (summary := self._begin(runner)) is None:
+                works = (
+                    Recording(d, windows, self._states, self._travels) for d in documents(scoring)
+                )
+                with closing(self._recorded(runner, works)) as each:
+                    follow(runner, each)
+                self._head = service.close_but_for_head() if service else None
+                return None
+        for number, candidate in enumerate(self.models.candidates, 1):
+            opening = self._spread or (lambda options, opener: opener(options))
+            with closing(opening(candidate.options, LocalRunner.open)) as runner:
+                self._use_model(number, runner)
+        return summary
 
-    def compare(self, candidate: Entrant, drive: Drive) -> None:
+    def compare_next(self, follow: Follow) -> None:
         gc.collect()  # The model before may be held by a cycle.
-        window = self._reference.windows.size
-        with (
-            LocalService(for_batches(candidate.options)) as service,
-            closing(Records[bytes]()) as spool,
-        ):
-            if service.max_context is not None and service.max_context < window:
+        number, window = len(self.findings) + 1, self._windows.size
+        candidate = self.models.candidates[number - 1]
+        with closing(self._open(candidate)) as runner, closing(Records[bytes]()) as spool:
+            if (context := runner.model.max_context) is not None and context < window:
                 raise LoadError(
                     f"The window is {window:,} tokens, and the context of {candidate.name} holds "
-                    f"{service.max_context:,}. Give a smaller window."
+                    f"{context:,}. Give a smaller window."
                 )
+            self._use_model(number, runner)
             totals = _Totals(Mean(window), Quantiles(spool), Departures(self.models.vocabulary))
-            drive(LocalRunner(service, self._in_flight), self._works(candidate.name), totals.add)
+            with closing(self._compared(runner, number, totals)) as each:
+                follow(runner, each)
             self.findings.append(totals.findings(candidate))
 
     def figures(self) -> Json:
@@ -109,20 +149,97 @@ class Run:
         }
 
     def close(self) -> None:
-        vars(self).pop("_head", None)
+        self._head = None
         self._spools.close()
 
-    def _keep(self, outcome: Outcome) -> None:
-        self._documents.append(outcome.data if outcome.failed else outcome.detail)
-        if not outcome.failed:
-            self._tally += outcome.detail.tally
+    def _local_runner(self, service: LocalService) -> LocalRunner:
+        # The torch backend's rounding depends on the batch. With one document at a time, a
+        # model meets the same batches again, and so agrees with itself exactly.
+        is_serial = self.models.has_twin and service.backend_name == "torch"
+        return LocalRunner(service, 1 if is_serial else IN_FLIGHT)
 
-    def _works(self, model: str) -> Iterator[Work]:
-        for document in self._documents:
-            if isinstance(document, bytes):
-                yield Failed(document, model)
-            else:
-                yield Comparing(document, self._reference, self._head, model)
+    def _open(self, candidate: Entrant) -> Runner:
+        if self._spread is None:
+            assert self._head is not None
+            return self._local_runner(CandidateService(for_batches(candidate.options), self._head))
+        reference = self.models.reference.options
+        name = os.path.abspath(reference.model) if Path(reference.model).exists() else None
+        opener = partial(_open_beside, name or reference.model, reference.revision)
+        return self._spread(candidate.options, opener)
+
+    def _begin(self, runner: Runner) -> Json | None:
+        path = None
+        if self._keeping is not None:
+            journal, settings = self._keeping
+            summary = journal.begin(settings | self._about)
+            self._use_model(0, runner)
+            if summary is not None:
+                return summary
+            if journal.resumable:
+                path = states_path(journal.output)
+                if not journal.has_results:
+                    path.unlink(missing_ok=True)
+        self._states = self._spools.enter_context(closing(Rows(path)))
+        return None
+
+    def _use_model(self, number: int, runner: Runner) -> None:
+        if self._journal is not None:
+            self._journal.use_model(number, runner.model)
+
+    def _recorded(self, runner: Runner, works: Iterator[Work]) -> Generator[Outcome, None, None]:
+        with closing(outcomes(runner, works, self._journal)) as ended:
+            for outcome in ended:
+                record = orjson.loads(outcome.data)
+                if "error" in record:
+                    self._documents.append(record)
+                    yield outcome._replace(failed=True)
+                    continue
+                recorded = Recorded.from_record(record)
+                if outcome.kept:
+                    self._check_states(recorded, record["checksum"])
+                self._documents.append(recorded)
+                self._tally += recorded.tally
+                yield outcome._replace(warnings=recorded.labels.get("warnings", ()))
+
+    def _check_states(self, recorded: Recorded, checksum: int) -> None:
+        assert self._journal is not None
+        if self._states.checksum(recorded.first_row, recorded.tally.tokens) != checksum:
+            output = self._journal.output
+            raise cannot_resume(output, f"{states_path(output)} is missing or damaged")
+
+    def _compared(
+        self, runner: Runner, number: int, totals: "_Totals"
+    ) -> Generator[Outcome, None, None]:
+        model = self.models.candidates[number - 1].name
+        waiting: deque[Recorded | Json] = deque()
+
+        def works() -> Iterator[Work]:
+            for document in self._documents:
+                waiting.append(document)
+                if isinstance(document, Recorded):
+                    yield Comparing(document, self._windows, self._states, model, self._travels)
+                else:
+                    yield Failed(document, model)
+
+        first = number * len(self._documents)
+        with closing(outcomes(runner, works(), self._journal, first)) as ended:
+            for outcome in ended:
+                document, record = waiting.popleft(), orjson.loads(outcome.data)
+                if "error" in record:
+                    yield outcome._replace(failed=True)
+                    continue
+                assert isinstance(document, Recorded)
+                totals.add(Compared.from_record(record, document))
+                yield outcome._replace(data=wire.dumps(record["row"]) + b"\n")
+
+
+def _open_beside(reference: str, revision: str | None, options: Options) -> LocalRunner:
+    """Opens a candidate in a worker, which has to get the reference's head for itself."""
+    options = for_batches(options)
+    with LocalService(replace(options, model=reference, revision=revision)) as service:
+        head = service.close_but_for_head()
+    gc.collect()
+    return LocalRunner(CandidateService(options, head))
 
 
 class _Totals:
@@ -133,10 +250,7 @@ class _Totals:
         self._tally = self._reference_tally = Tally()
         self._agreed = 0
 
-    def add(self, outcome: Outcome) -> None:
-        if outcome.failed:
-            return
-        document: Compared = outcome.detail
+    def add(self, document: Compared) -> None:
         self._mean.add(document.kl)
         self._quantiles.add(document.kl)
         self._departures.add(document)

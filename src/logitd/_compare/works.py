@@ -1,8 +1,12 @@
-"""A document's two kinds of turn on the batch runner: under the reference, and a candidate."""
+"""A document's two kinds of turn on the batch runner: under the reference, and a candidate.
 
-import json
-from dataclasses import dataclass
-from typing import NamedTuple
+An outcome's data is a record for the journal, or else the line of a failure.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import astuple
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
@@ -14,23 +18,33 @@ from logitd._engine.job import Divergences, HiddenStates, Scores
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._replay.documents import Document
+from logitd._replay.packing import packed, unpacked
 from logitd._replay.work import Outcome, Work, failure
 from logitd._service.base import Json, Service
+from logitd._service.local import LocalService
+from logitd._service.options import Options
 from logitd._service.perplexity import Tally, Windows
 from logitd._service.steps import Steps
 
 # For its ids, and two models' scores.
 _MEMORY_PER_TOKEN = 48
+# A guess, which keeps small the parcels that bring hidden states back from a worker.
+_STATES_PER_BYTE = 2048
+_SCORES = ("logprobs", "top_ids", "top_logprobs")
 
 
-@dataclass
-class Reference:
-    """What is kept of the reference model."""
+def _record_of(scores: Scores) -> Json:
+    return {name: packed(getattr(scores, name)) for name in _SCORES}
 
-    windows: Windows
-    hidden_states: Rows
-    rows: int = 0
-    """Those of `hidden_states` that documents have claimed."""
+
+def _scores_in(record: Json) -> Scores:
+    return Scores(*(unpacked(record[name]) for name in _SCORES))
+
+
+class CandidateService(LocalService):
+    def __init__(self, options: Options, reference: Head) -> None:
+        super().__init__(options)
+        self.reference = reference
 
 
 class Recorded(NamedTuple):
@@ -43,6 +57,17 @@ class Recorded(NamedTuple):
     tally: Tally
     first_row: int
 
+    def record(self, checksum: int) -> bytes:
+        """`checksum` is that of its hidden states."""
+        fields = {"labels": self.labels, "ids": packed(self.ids), **_record_of(self.scores)}
+        fields |= {"tally": astuple(self.tally), "first_row": self.first_row, "checksum": checksum}
+        return wire.dumps(fields) + b"\n"
+
+    @classmethod
+    def from_record(cls, record: Json) -> Self:
+        ids, tally = unpacked(record["ids"]), Tally(*record["tally"])
+        return cls(record["labels"], ids, _scores_in(record), tally, record["first_row"])
+
 
 class Compared(NamedTuple):
     recorded: Recorded
@@ -51,6 +76,15 @@ class Compared(NamedTuple):
     kl: Floats
     agreed: int
     """Places at which both models have the same likeliest token."""
+
+    @classmethod
+    def of(cls, recorded: Recorded, scores: Scores, kl: Floats) -> Self:
+        agreed = int(np.count_nonzero(scores.top_ids == recorded.scores.top_ids))
+        return cls(recorded, scores, Tally.of("", 0, scores.logprobs), kl, agreed)
+
+    @classmethod
+    def from_record(cls, record: Json, recorded: Recorded) -> Self:
+        return cls.of(recorded, _scores_in(record), unpacked(record["kl"]))
 
 
 def ratios(tally: Tally, reference: Tally, agreed: int) -> Json:
@@ -63,50 +97,85 @@ def ratios(tally: Tally, reference: Tally, agreed: int) -> Json:
     }
 
 
-class _Unresumable(Work):
-    def is_answered_by(self, result: Json) -> bool:
-        return False
-
-
-class Recording(_Unresumable):
-    """Its outcome's detail is a `Recorded`."""
-
-    def __init__(self, document: Document, reference: Reference) -> None:
-        self.prompt, self.size, self.memory = document.prompt, document.size, document.memory
+class Recording(Work):
+    def __init__(self, document: Document, windows: Windows, states: Rows, travels: bool) -> None:
+        self.prompt, self.size = document.prompt, document.size
+        self.memory = document.memory + travels * _STATES_PER_BYTE * len(self.prompt)
         self._document = document
-        self._reference = reference
+        self._windows = windows
+        self._states: Rows | None = states
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process sends the hidden states back in its outcome."""
+        return vars(self) | {"_states": None}
 
     def run(self, service: Service) -> Steps[Outcome]:
-        reference, encoded = self._reference, self._document.encode(service)
-        readout = HiddenStates(write=reference.hidden_states.write, first=reference.rows)
-        reference.rows += len(encoded.ids) - 1
-        scores = yield from reference.windows.score(service, encoded.ids, 1, readout)
-        tally = Tally.of(self.prompt.decode(), encoded.scored_bytes, scores.logprobs)
-        labels = self._document.labels | encoded.labels()
-        recorded = Recorded(labels, encoded.ids, scores, tally, readout.first)
-        return Outcome(b"", prompt_tokens=tally.tokens, warnings=encoded.warnings, detail=recorded)
+        if self._states is not None:
+            return self._outcome((yield from self._score(service, self._states)), self._states)
+        with closing(Rows()) as own:
+            recorded = yield from self._score(service, own)
+            return Outcome(b"", detail=(recorded, own.read(0, recorded.tally.tokens)))
+
+    def returned(self, outcome: Outcome) -> Outcome:
+        if outcome.failed:
+            return outcome
+        assert self._states is not None
+        recorded, rows = outcome.detail
+        first = self._states.claim(len(rows))
+        self._states.write(first, rows)
+        return self._outcome(recorded._replace(first_row=first), self._states)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
         if error.code == "cannot_record":
             raise LoadError(error.message)
         return self._document.fail(service, error)
 
+    def _score(self, service: Service, states: Rows) -> Steps[Recorded]:
+        encoded = self._document.encode(service)
+        readout = HiddenStates(write=states.write, first=states.claim(len(encoded.ids) - 1))
+        scores = yield from self._windows.score(service, encoded.ids, 1, readout)
+        tally = Tally.of(self.prompt.decode(), encoded.scored_bytes, scores.logprobs)
+        labels = self._document.labels | encoded.labels()
+        return Recorded(labels, encoded.ids, scores, tally, readout.first)
 
-class Comparing(_Unresumable):
-    """Its outcome's detail is a `Compared`."""
+    def _outcome(self, recorded: Recorded, states: Rows) -> Outcome:
+        tokens = recorded.tally.tokens
+        checksum = states.checksum(recorded.first_row, tokens)
+        return Outcome(recorded.record(checksum), prompt_tokens=tokens)
 
-    def __init__(self, recorded: Recorded, reference: Reference, head: Head, model: str) -> None:
-        self.prompt = recorded.ids[: reference.windows.size].tobytes()
+
+class _Carried(NamedTuple):
+    """A document's hidden states, on their way to another process."""
+
+    first: int
+    rows: Floats
+
+    def read(self, first: int, count: int) -> Floats:
+        return self.rows[first - self.first :][:count]
+
+
+class Comparing(Work):
+    """Runs on a `CandidateService`."""
+
+    def __init__(
+        self, recorded: Recorded, windows: Windows, states: Rows, model: str, travels: bool
+    ) -> None:
+        self.prompt = recorded.ids[: windows.size].tobytes()
         self.size = recorded.ids.nbytes
-        self.memory = _MEMORY_PER_TOKEN * len(recorded.ids)
-        self.memory += reference.windows.memory(len(recorded.ids))
+        self.memory = _MEMORY_PER_TOKEN * len(recorded.ids) + windows.memory(len(recorded.ids))
+        self.memory += travels * 4 * states.width * len(recorded.ids)
         self._recorded = recorded
-        self._reference = reference
-        self._head = head
+        self._windows = windows
+        self._read: Callable[[int, int], Floats] = states.read
         self._labels = recorded.labels | {"model": model}
 
+    def __getstate__(self) -> dict[str, Any]:
+        first = self._recorded.first_row
+        carried = _Carried(first, self._read(first, self._recorded.tally.tokens))
+        return vars(self) | {"_read": carried.read}
+
     def run(self, service: Service) -> Steps[Outcome]:
-        recorded, reference = self._recorded, self._reference
+        recorded = self._recorded
         kl = np.empty(recorded.tally.tokens, np.float32)
 
         def write(row: int, values: Floats) -> None:
@@ -115,32 +184,30 @@ class Comparing(_Unresumable):
         readout = Divergences(
             write=write,
             first=recorded.first_row,
-            reference=self._head,
-            hidden_states=reference.hidden_states.read,
+            reference=cast(CandidateService, service).reference,
+            hidden_states=self._read,
         )
-        scores = yield from reference.windows.score(service, recorded.ids, 1, readout)
+        scores = yield from self._windows.score(service, recorded.ids, 1, readout)
         if not (np.isfinite(kl).all() and np.isfinite(scores.logprobs).all()):
             message = "KL is not finite: this model rules out a token that the reference allows."
             raise RequestError(message, code="non_finite_logits")
-        tally = Tally.of("", 0, scores.logprobs)
-        agreed = int(np.count_nonzero(scores.top_ids == recorded.scores.top_ids))
-        figures = {"tokens": tally.tokens, "kl": document_figures(kl, reference.windows.size)}
-        data = wire.dumps(self._labels | figures | ratios(tally, recorded.tally, agreed)) + b"\n"
-        compared = Compared(recorded, scores, tally, kl, agreed)
-        return Outcome(data, prompt_tokens=tally.tokens, detail=compared)
+        _, _, tally, _, agreed = Compared.of(recorded, scores, kl)
+        figures = {"tokens": tally.tokens, "kl": document_figures(kl, self._windows.size)}
+        row = self._labels | figures | ratios(tally, recorded.tally, agreed)
+        record = {"row": row, "kl": packed(kl), **_record_of(scores)}
+        return Outcome(wire.dumps(record) + b"\n", prompt_tokens=tally.tokens)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
         return failure(self._labels, error)
 
 
-class Failed(_Unresumable):
+class Failed(Work):
     """A document that the reference could not score, and so fails for every candidate."""
 
-    prompt, memory = b"", 0
+    prompt, size, memory = b"", 0, 0
 
-    def __init__(self, line: bytes, model: str) -> None:
-        self.size = len(line)
-        self._result = json.loads(line)
+    def __init__(self, result: Json, model: str) -> None:
+        self._result = result
         self._model = model
 
     def run(self, service: Service) -> Steps[Outcome]:

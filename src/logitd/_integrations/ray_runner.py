@@ -20,6 +20,7 @@ from logitd._replay.pipeline import (
     RUNNING_MEMORY,
     LocalRunner,
     Numbered,
+    Opener,
     Served,
     windows,
 )
@@ -42,10 +43,10 @@ Parcel = dict[int, Work]
 
 
 class _Worker:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, opener: Opener) -> None:
         self._runner: LocalRunner | LogitdError
         try:
-            self._runner = LocalRunner.open(options)
+            self._runner = opener(options)
         except LogitdError as error:
             # Raised here, it would reach the user as the traceback of a dead actor.
             self._runner = error
@@ -70,7 +71,8 @@ class _Worker:
 class RayRunner:
     """Ray places the workers, restarts one that dies, and runs its parcels again."""
 
-    def __init__(self, options: Options, address: str, workers: int | None) -> None:
+    def __init__(self, options: Options, address: str, workers: int | None, opener: Opener) -> None:
+        self._opener = opener
         self._ray = connect(address, workers)
         try:
             self._workers = self._start_workers(options, workers, is_local=address == LOCAL)
@@ -84,7 +86,7 @@ class RayRunner:
 
     def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:
         unsent = _Unsent(works, len(self._workers))
-        sent: dict[Any, tuple[int, list[int]]] = {}
+        sent: dict[Any, tuple[int, Parcel]] = {}
         counts = [0] * len(self._workers)
         with self._plain_errors():
             while True:
@@ -96,15 +98,15 @@ class RayRunner:
                         parcel := unsent.take(number, backlog.due if backlog.is_full else None)
                     ):
                         reference = worker.run.remote(list(parcel.values()), self.model)
-                        sent[reference] = number, list(parcel)
+                        sent[reference] = number, parcel
                         counts[number] += 1
                 if not sent:
                     return
                 (reference,), _ = self._ray.wait(list(sent))
-                number, places = sent.pop(reference)
+                number, parcel = sent.pop(reference)
                 counts[number] -= 1
-                for place, outcome in zip(places, self._ray.get(reference), strict=True):
-                    backlog.add(place, outcome)
+                for place, outcome in zip(parcel, self._ray.get(reference), strict=True):
+                    backlog.add(place, parcel[place].returned(outcome))
 
     def activity(self) -> str:
         return ""
@@ -147,7 +149,7 @@ class RayRunner:
         )(_Worker)
         if not is_local:
             logger.info("Waiting for Ray to place %d workers of %d CPUs each.", count, threads)
-        return [actor.remote(replace(options, threads=threads)) for _ in range(count)]
+        return [actor.remote(replace(options, threads=threads), self._opener) for _ in range(count)]
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:

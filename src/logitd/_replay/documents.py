@@ -1,5 +1,6 @@
 """The documents of a perplexity run."""
 
+import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
+from logitd._replay.pipeline import Runner, run_one
 from logitd._replay.report import ScoredDocument
 from logitd._replay.rows import cells
 from logitd._replay.rows.corpus import Corpus
@@ -38,6 +40,14 @@ def documents_of(corpus: Corpus, scoring: Scoring) -> Iterator["Document"]:
         else:
             document.prompt, document.warnings = row.text.encode(), list(row.warnings)
         yield document
+
+
+def prefix_labels(runner: Runner, scoring: Scoring) -> Json:
+    """From an empty document, which also finds what would fail every other."""
+    result = json.loads(run_one(runner, Document({}, 0, scoring)).data)
+    if "error" in result:
+        raise RequestError(result["error"], "prefix_token", result["code"], result["status"])
+    return {name: result[name] for name in ("prefix_token", "prefix_token_id")}
 
 
 def document_name(result: Json) -> str:

@@ -85,6 +85,10 @@ class Journal:
             self._models.append(state.model_state(model))
             self._append(wire.dumps({"model": self._models[-1]}) + b"\n")
 
+    @property
+    def has_results(self) -> bool:
+        return bool(self._offsets)
+
     def has(self, place: int) -> bool:
         return place < len(self._offsets) and self._offsets[place] > 0
 

@@ -50,6 +50,11 @@ def check_output(path: Path, inputs: Inputs, *, resume: bool, overwrite: bool) -
         raise LoadError(f"{path} exists. Pass --resume to go on with it, or --overwrite.")
 
 
+def check_is_plain(path: Path) -> None:
+    if path.suffix.lower() in compression.SUFFIXES:
+        raise LoadError(f"The output is plain text, so that it can be resumed: not {path}.")
+
+
 def lock(descriptor: int, output: Path) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -69,8 +74,7 @@ class OutputFile:
         self._descriptor: int | None = None
         self._size = self._lines = 0
         self.resumable = not is_stream(path)
-        if path.suffix.lower() in compression.SUFFIXES:
-            raise LoadError(f"The output is plain text, so that it can be resumed: not {path}.")
+        check_is_plain(path)
         check_output(path, inputs, resume=resume, overwrite=overwrite)
         if self.resumable and not (self._resume and path.stat().st_size):
             check_replaceable(self.resume_file.path, "resume file", MARK, overwrite=overwrite)

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -109,6 +109,10 @@ class LocalRunner:
 
     def close(self) -> None:
         self._service.close()
+
+
+Opener = Callable[[Options], LocalRunner]
+"""Loads a model where it is to run. It can be pickled."""
 
 
 def windows(works: Numbered) -> Iterator[dict[int, Work]]:

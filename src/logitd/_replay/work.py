@@ -44,6 +44,10 @@ class Work(ABC):
         """Whether a line of an earlier run's output is this line's. A journal never asks."""
         return False
 
+    def returned(self, outcome: Outcome) -> Outcome:
+        """Gets, in its own process, the outcome of a copy that another process ran."""
+        return outcome
+
     def repeating(self, result: Json) -> "Work":
         """This work, with whatever was left to chance set as it was for `result`."""
         return self

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from logitd._arrays import Places
 from logitd._protocol import wire
-from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.errors import RequestError
 from logitd._replay.packing import packed, unpacked
+from logitd._replay.pipeline import Runner, run_one
 from logitd._replay.rows.inputs import Row
 from logitd._replay.work import Outcome, Work
 from logitd._service.base import Json, Service
@@ -138,9 +139,7 @@ class Chunk(Work):
         return Outcome(Measured(np.empty(0, np.int64), columns, self._errors | errors).encoded())
 
 
-class Check(Work):
-    """Stops the run if the model cannot give the measure at all."""
-
+class _Check(Work):
     prompt, size, memory = b"", 0, 0
 
     def __init__(self, measure: Measure) -> None:
@@ -152,5 +151,10 @@ class Check(Work):
         return Outcome(b"")
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
-        flag = f"--{error.param}".replace("_", "-")
-        raise LoadError(error.message.replace(f"`{error.param}`", flag))
+        return Outcome(b"", failed=True, detail=error.bare())
+
+
+def check(measure: Measure, runner: Runner) -> None:
+    """Raises `RequestError` if the runner's model cannot give the measure at all."""
+    if (outcome := run_one(runner, _Check(measure))).failed:
+        raise outcome.detail
