@@ -8,31 +8,55 @@ from logitd._version import __version__
 
 if TYPE_CHECKING:
     from logitd._api import LanguageModel, load
+    from logitd._api.chunks import ChatCompletionChunk, CompletionChunk
+    from logitd._api.scores import ScoredText, TextScores
     from logitd._compare.api import Comparison, compare
+    from logitd._protocol.decisions import Decision
     from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
+    from logitd._protocol.response_replies import Response
     from logitd._service.perplexity import Perplexity
+    from logitd._steering.python import Program
 
 __all__ = [
     "ChatCompletion",
+    "ChatCompletionChunk",
     "Comparison",
     "Completion",
+    "CompletionChunk",
+    "Decision",
     "LanguageModel",
     "LoadError",
     "LogitdError",
     "Loglikelihood",
     "Perplexity",
+    "Program",
     "RequestError",
+    "Response",
+    "ScoredText",
+    "TextScores",
     "__version__",
     "compare",
     "load",
 ]
 
+_MODULES = {
+    "_api": ("LanguageModel", "load"),
+    "_api.chunks": ("ChatCompletionChunk", "CompletionChunk"),
+    "_api.scores": ("ScoredText", "TextScores"),
+    "_compare.api": ("Comparison", "compare"),
+    "_protocol.decisions": ("Decision",),
+    "_protocol.replies": ("ChatCompletion", "Completion", "Loglikelihood"),
+    "_protocol.response_replies": ("Response",),
+    "_service.perplexity": ("Perplexity",),
+    "_steering.python": ("Program",),
+}
+
 
 def __getattr__(name: str) -> Any:
     # Every command imports this package, and most never need NumPy or pydantic from it.
-    if name in __all__:
-        module = "_compare.api" if name in ("Comparison", "compare") else "_api"
-        return getattr(importlib.import_module(f"logitd.{module}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"logitd.{module}"), name)
     raise AttributeError(f"module 'logitd' has no attribute {name!r}")
 
 

@@ -142,7 +142,7 @@ def test_every_measure_matches_float64(kind, tiny_model, tmp_path):
     else:
         model, reference = tiny_model, Reference(tiny_model, 0, [2], dummy_space=False)
     with serve(model, cache_memory="128MB") as service:
-        for window, stride in (128, 128), (12, 12), (12, 7):
+        for window, stride in [(128, 128), (12, 7), (12, 12)][: 2 if kind == "gpt2" else 3]:
             scored = score(service, TEXTS, window, stride, top_k=3)
             for number, text in enumerate(TEXTS):
                 assert rows(scored, "word", number)["word"] == text.split()

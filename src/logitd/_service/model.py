@@ -277,7 +277,7 @@ class Model:
 
 def local_model(service: Service) -> Model:
     """The main model of a service that runs it in this process."""
-    model = getattr(service, "model", None) or getattr(service, "_model", None)
+    model = getattr(service, "model", None)
     if not isinstance(model, Model):
         raise RequestError(
             "This needs the model's vocabulary and whole distributions, which a remote engine "

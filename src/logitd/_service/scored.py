@@ -61,7 +61,7 @@ class ScoredTexts(_Tokens):
     def take(self, numbers: Sequence[int]) -> Self:
         """Those texts alone, in that order."""
         chosen = np.array(numbers, np.int64)
-        counts = np.diff(self.bounds)[chosen]
+        counts = self.bounds[chosen + 1] - self.bounds[chosen]
         bounds = bounds_of(counts)
         rows = np.arange(bounds[-1]) + (self.bounds[chosen] - bounds[:-1]).repeat(counts)
         arrays = {field.name: getattr(self, field.name) for field in fields(_Tokens)}

@@ -1,0 +1,163 @@
+"""Every call, once, as steps that a thread or an event loop can drive."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Generator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import BaseModel
+
+from logitd._api import inputs
+from logitd._api.chunks import (
+    ChatCompletionChunk,
+    CompletionChunk,
+    SummedChatCompletion,
+    SummedCompletion,
+)
+from logitd._api.scores import TextScores
+from logitd._arrays import Floats
+from logitd._engine.job import WholeRows
+from logitd._protocol import wire
+from logitd._protocol.decisions import Decision
+from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
+from logitd._protocol.response_replies import Response
+from logitd._service.base import Call, Json, Passage, Route, Service
+from logitd._service.model import local_model
+from logitd._service.perplexity import Perplexity, Windows, perplexity
+from logitd._service.steps import Steps, result_of
+from logitd._service.texts import Scoring, score_texts
+
+Chunk = CompletionChunk | ChatCompletionChunk
+Fields = Mapping[str, Any]
+
+LOAD_IN_WORKER = (
+    "Call logitd.load in the worker process, or use threads, which share one model and its batches."
+)
+
+_Reply = TypeVar("_Reply", bound=BaseModel)
+
+
+class Calls:
+    """It owns the service, which closes when no model, stream or call refers to this any more."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self._process = os.getpid()
+        # A notebook that runs its `load` cell again must not keep the earlier model.
+        self.close = weakref.finalize(self, _close, service, self._process)
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise LoadError(
+                "This model was loaded before a fork, which its threads do not survive. "
+                + LOAD_IN_WORKER
+            )
+
+    def complete(self, prompt: object, fields: Fields) -> Steps[Completion]:
+        kind = SummedCompletion if fields.get("stream") else Completion
+        return self._typed(Route.COMPLETIONS, {"prompt": prompt, **fields}, kind)
+
+    def chat(self, messages: object, fields: Fields) -> Steps[ChatCompletion]:
+        kind = SummedChatCompletion if fields.get("stream") else ChatCompletion
+        return self._typed(Route.CHAT, {"messages": messages, **fields}, kind)
+
+    def respond(self, input: object, fields: Fields) -> Steps[Response]:
+        return self._typed(Route.RESPONSES, {"input": input, **fields}, Response)
+
+    def decide(self, input: object, questions: object, fields: Fields) -> Steps[Decision]:
+        body = {"input": input, "questions": questions, **fields}
+        return self._typed(Route.DECISIONS, body, Decision)
+
+    def loglikelihood(
+        self, prompt: object, continuations: object, fields: Fields
+    ) -> Steps[Loglikelihood]:
+        body = {"prompt": prompt, "continuations": continuations, **fields}
+        return self._typed(Route.LOGLIKELIHOOD, body, Loglikelihood)
+
+    def perplexity(
+        self, text: str, window: int | None, stride: int | None, prefix_token: str | int | None
+    ) -> Steps[Perplexity]:
+        return perplexity(self.service, text, *map(inputs.listed, (window, stride, prefix_token)))
+
+    def score(
+        self,
+        texts: object,
+        top_k: int,
+        window: int | None,
+        stride: int | None,
+        prefix_token: str | int | None,
+    ) -> Steps[TextScores]:
+        windows = Windows.choose(self.service.max_context, *map(inputs.listed, (window, stride)))
+        scoring = Scoring(windows, prefix_token, inputs.listed(top_k))
+        items = inputs.texts_or_ids(texts)
+        scored = yield from score_texts(self.service, items, scoring, strict=True)
+        return TextScores(scored, inputs.labels_of(texts))
+
+    def logprobs(self, text_or_ids: object) -> Steps[Floats]:
+        model, name = local_model(self.service), "text_or_ids"
+        given = inputs.text_or_ids(text_or_ids, name)
+        model.refuse_huge([given], name)
+        if isinstance(given, str):
+            given = yield from self.tokenize(given, {})
+        ids = model.ids(given, name)
+        if len(ids) > model.max_context:
+            raise model.too_long(f"It has {len(ids)} tokens", name)
+        rows = np.empty((len(ids), model.vocab_size), np.float32)
+
+        def write(first: int, some: Floats) -> None:
+            rows[first : first + len(some)] = some
+
+        # A passage ends with a token to score, and any will do.
+        passage = Passage(np.concatenate([ids, ids[:1]]), 1)
+        yield from result_of(self.service.score([passage], 0, WholeRows(write=write)))
+        return rows
+
+    def tokenize(self, prompt: object, fields: Fields) -> Steps[list[int]]:
+        reply = yield from self._ask(Route.TOKENIZE, {"prompt": prompt, **fields})
+        for warning in reply.get("warnings", ()):  # A list of ids has no place for them.
+            warnings.warn(warning["message"], stacklevel=1)
+        return list(reply["tokens"])
+
+    def detokenize(self, ids: object, fields: Fields) -> Steps[str]:
+        reply = yield from self._ask(Route.DETOKENIZE, {"tokens": ids, **fields})
+        return str(reply["prompt"])
+
+    def stream(self, prompt: object, fields: Fields) -> Generator[Call[Json] | Chunk, None, None]:
+        """Yields each chunk, and the call whenever it has none. The first item is the call."""
+        if fields.get("stream") not in (None, True):
+            raise RequestError("lm.stream always streams. Use lm.complete or lm.chat.", "stream")
+        body = inputs.with_messages_named(inputs.as_sent({"prompt": prompt, **fields}))
+        if ("prompt" in body) == ("messages" in body):
+            raise RequestError("Give either `prompt` or `messages`.", "prompt")
+        kind = CompletionChunk if "prompt" in body else ChatCompletionChunk
+        call = self.service.submit(Route.for_body(body), body | {"stream": True})
+        try:
+            yield call
+            while True:
+                finished, chunks = call.finished, call.chunks()
+                yield from map(kind.model_validate, chunks)
+                if not chunks:
+                    if finished:
+                        return
+                    yield call
+        finally:
+            call.cancel()
+
+    def _typed(self, route: Route, body: Fields, kind: type[_Reply]) -> Steps[_Reply]:
+        reply = yield from self._ask(route, body)
+        return wire.without_collecting(kind.model_validate, reply)
+
+    def _ask(self, route: Route, body: Fields) -> Steps[Json]:
+        sent = inputs.as_sent(body)
+        if route in (Route.LOGLIKELIHOOD, Route.TOKENIZE):
+            sent = inputs.with_messages_named(sent)
+        return (yield from result_of(self.service.submit(route, sent)))
+
+
+def _close(service: Service, process: int) -> None:
+    # A forked child would wait for threads that only its parent has.
+    if os.getpid() == process:
+        service.close()

@@ -1,0 +1,3 @@
+from tests.service.conftest import encode, lm, service
+
+__all__ = ["encode", "lm", "service"]
