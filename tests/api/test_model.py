@@ -35,6 +35,8 @@ def test_python_values_are_taken_as_json_would_carry_them(lm):
     assert other.choices == plain.choices
     for bad in ({"temperature": float("nan")}, {"stop": {"a set"}}, {"prompt": "\ud800"}):
         assert refusal(lm.complete, **{"prompt": "a"} | bad).status == 400
+    error = refusal(lm.complete, "a", samplr=print)
+    assert (error.param, "`sampler`" in error.message) == ("samplr", True)
 
 
 def test_threads_and_a_running_event_loop_get_the_replies_of_one_thread(lm):

@@ -16,14 +16,20 @@ from logitd._service.base import Json
 
 def as_sent(body: Mapping[str, Any]) -> Json:
     """The body as it would arrive over HTTP, so that both accept the same things."""
+    sent: Json = {}
+    for name, value in body.items():
+        if value is not None:
+            sent |= {name: InProcess(value)} if name == "sampler" else _through_json(name, value)
+    return sent
+
+
+def _through_json(name: str, value: object) -> Json:
     try:
-        text = json.dumps({**body, "sampler": None}, allow_nan=False, default=_plain)
+        text = json.dumps({name: value}, allow_nan=False, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"The request cannot be written as JSON: {error}.") from None
-    parsed = cast(Json, wire.loads(text.encode()))
-    if body.get("sampler") is not None:
-        parsed["sampler"] = InProcess(body["sampler"])
-    return {name: value for name, value in parsed.items() if value is not None}
+        advice = " Only `sampler` takes a function." * callable(value)
+        raise RequestError(f"`{name}` cannot be written as JSON: {error}.{advice}", name) from None
+    return cast(Json, wire.loads(text.encode()))
 
 
 def _plain(value: object) -> object:

@@ -99,6 +99,8 @@ class _Sampling(_Prefixed, total=False):
     beam_width: int | None
     num_beams: int | None
     length_penalty: float | None
+    sampler: Sampler | None
+    """A function `(ids, logprobs)` that returns the edited row, or a `logitd.Program`."""
     sampler_wasm: bytes | str | None
     """A WebAssembly module, as bytes or in base64."""
     sampler_args: str | None
@@ -114,8 +116,6 @@ class _Generation(_Sampling, total=False):
     aggregate: bool | None
     """Each distinct sequence once, with its `count`."""
     response_format: Object | None
-    sampler: Sampler | None
-    """A function `(ids, logprobs)` that returns the edited row, or a `logitd.Program`."""
     enumerate: bool | None
     """List the `n` likeliest outputs, and draw nothing."""
     max_nodes: int | None

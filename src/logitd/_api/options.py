@@ -54,6 +54,8 @@ class LoadKeywords(TypedDict, total=False):
     max_entries: int | None
     """The most that a reply may hold: tokens x choices x (1 + logprobs)."""
     max_queue_depth: int | None
+    max_nodes: int | None
+    """The most that a call with `enumerate` may ask for."""
     max_grammar_size: Size
     max_sampler_size: Size
     max_sampler_memory: Size
