@@ -7,7 +7,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import comparing, decoding, families, files, machine, overheads, quantised, scoring
+from benchmarks import (
+    comparing,
+    conditioning,
+    decoding,
+    families,
+    files,
+    machine,
+    overheads,
+    quantised,
+    scoring,
+)
 from benchmarks.harness import HEADER, Setup
 from logitd._service.options import DEFAULT_MODEL
 
@@ -23,6 +33,7 @@ WORKLOADS = {
     "crowded": decoding.crowded,
     "million": overheads.million,
     "steering": overheads.steering,
+    "particles": conditioning.particles,
     "http": overheads.http,
     "start": files.start,
     "memory": files.memory,

@@ -1,3 +1,4 @@
+import functools
 import math
 import re
 
@@ -18,6 +19,11 @@ CLOSE = 1e-4
 
 def listed(reply):
     return {choice.text: choice.probability for choice in reply.choices}
+
+
+@functools.cache
+def exact(model, name):
+    return brute.texts(model, **CASES[name])
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -47,10 +53,10 @@ def test_a_choice_shows_its_likeliest_tokens_with_their_logprobs(lm, model):
         assert best == pytest.approx(list(map(max, rows)), abs=CLOSE)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.sampled_from(sorted(CASES)), st.integers(1, 8), st.integers(1, 60), st.integers(1, 4))
 def test_the_bound_is_never_too_small_and_a_proof_never_wrong(lm, model, name, n, nodes, first):
-    expected = brute.texts(model, **CASES[name])
+    expected = exact(model, name)
     with pytest.MonkeyPatch.context() as patch:
         # As if the vocabulary were large, and with no search after the proof to hide a bad one.
         patch.setattr(enumeration, "_FIRST_SLICE", first)

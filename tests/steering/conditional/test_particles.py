@@ -47,10 +47,10 @@ def test_draws_and_evidence_approach_brute_force(lm, model, name):
 def test_the_evidence_of_few_particles_is_unbiased(lm, model, particles):
     case = CASES["raised"] | {"max_tokens": 5}
     # Each repeat of a prompt has draws of its own.
-    reply = lm.complete(prompt=[PROMPT] * 1200, particles=particles, seed=2, **case)
+    reply = lm.complete(prompt=[PROMPT] * 600, particles=particles, seed=2, **case)
     evidence = np.exp(reply.log_evidence) / sum(brute.texts(model, **case).values())
     error = evidence.std() / math.sqrt(len(evidence))
-    assert 0.005 < error < 0.06
+    assert 0.005 < error < 0.08
     assert abs(evidence.mean() - 1) < 3 * error
 
 

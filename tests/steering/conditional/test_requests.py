@@ -10,7 +10,7 @@ from logitd._service.base import Route
 from tests.service.helpers import ask, load, refusal, serve
 
 OPEN = {"prompt": "The sea", "regex": "[a-z ]{3,12}", "max_tokens": 6, "logprobs": 1, "seed": 4}
-METHODS = {"enumerate": {"enumerate": True, "max_nodes": 300}, "particles": {"particles": 300}}
+METHODS = {"enumerate": {"enumerate": True, "max_nodes": 150}, "particles": {"particles": 150}}
 ENDLESS = {
     "enumerate": {"enumerate": True, "max_nodes": 65_536, "n": 1000},
     "particles": {"particles": 10**6},

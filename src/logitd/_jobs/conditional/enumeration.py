@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +10,17 @@ import numpy as np
 from logitd import _native
 from logitd._arrays import Floats
 from logitd._jobs.conditional.frontier import Frontier, Lead
+from logitd._jobs.conditional.tails import Tails, log_total
 from logitd._jobs.conditional.target import NODES_AT_ONCE, Node, Target, nothing_satisfies
 from logitd._jobs.generation import Generation
 from logitd._jobs.threaded import ThreadedJob, Walk
-from logitd._sampling.pipeline import shape
-from logitd._sampling.settings import Shaping
 
 # A node's tokens become leads in slices. For each later one, the head runs again.
 _FIRST_SLICE = 16
 _SLICE_GROWTH = 8
 _LEADS_PER_NODE = 64
-_EFFORT_OF_A_VISIT = 512
+# In leads that a review passes over in the same time, with a small model.
+_EFFORT_OF_A_VISIT = 128
 # Best-first search ends no long output for a long time, so it has nothing to show and nothing to
 # prune by. The likeliest first tokens are therefore followed greedily to their ends, up to `n`.
 _DIVES = 15
@@ -67,6 +67,11 @@ class EnumerationJob(ThreadedJob):
         self._most_leads = generation.tokenizer.size + generation.n + _LEADS_PER_NODE * max_nodes
         self._nodes = self._leads = self._text_bytes = 0
         self._dives: list[Lead] = []
+
+    @cached_property
+    def _tails(self) -> Tails:
+        """Making it takes too long for the engine's thread."""
+        return Tails(self._generation)
 
     @property
     def size(self) -> int:
@@ -168,12 +173,15 @@ class EnumerationJob(ThreadedJob):
             spelling = self._target.spelling(token)
             sure = min(stops.feed(spelling).safe, _LONGEST_PREFIX) if stops else _LONGEST_PREFIX
             prefix, own = (text + spelling)[:sure], weight + gain
-            leads.append(Lead(own, own + headroom, prefix, node, weight, token))
+            leads.append(Lead(own, own, headroom, prefix, node, weight, token))
         row[tokens] = -np.inf
         if width := int(np.count_nonzero(row > -np.inf)):
-            rest = weight + shape(row, Shaping()).log_total + _ROUNDING
-            prefix = text[: stops.safe] if stops else text
-            leads.append(Lead(rest, rest + headroom, prefix, node, weight, None, end, width))
+            total = one = log_total(row)
+            if not (stops and stops.held):
+                one = min(total, self._tails.heaviest_text(row))
+            prefix, room_left = text[: stops.safe] if stops else text, headroom + _ROUNDING
+            rest = weight + one, weight + total, room_left, prefix, node, weight
+            leads.append(Lead(*rest, None, end, width))
         return leads
 
     def _hand_in(self) -> Walk:

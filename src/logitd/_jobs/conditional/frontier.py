@@ -21,8 +21,11 @@ class Lead(NamedTuple):
     """Unvisited paths: those through one token after a node, or through all but its likeliest."""
 
     weight: float
-    bound: float
-    """The most that they can weigh together, once they have ended."""
+    """The most that those of any one text weigh so far."""
+    total: float
+    """What all of them weigh so far."""
+    headroom: float
+    """The most that their later tokens can add."""
     prefix: bytes
     """All of their texts start with this."""
     parent: Node
@@ -83,7 +86,7 @@ class Frontier:
         return heapq.nsmallest(self._n, texts, key=lambda text: (-texts[text].weight, text))
 
     def unexplored(self) -> float:
-        return reduce(log_add, (lead.bound for lead in self._leads()), -math.inf)
+        return reduce(log_add, (lead.total + lead.headroom for lead in self._leads()), -math.inf)
 
     def review(self) -> None:
         """A text can gain only from leads whose prefix it starts with, which bounds each apart.
@@ -133,7 +136,8 @@ def _along_prefixes(
     """For each prefix and text: the longest other that it starts with, and what it may gain."""
     pending = dict.fromkeys(texts, -math.inf)
     for lead in leads:
-        pending[lead.prefix] = log_add(pending.get(lead.prefix, -math.inf), lead.bound)
+        others = pending.get(lead.prefix, -math.inf)
+        pending[lead.prefix] = log_add(others, lead.weight + lead.headroom)
     parents: dict[bytes, bytes | None] = {}
     parent = None
     for text in sorted(pending):
