@@ -40,6 +40,7 @@ def test_rows_gain_a_label_and_its_odds(run, service, flags, how):
     assert [row["input_label"] or "" for row in rows] == GOLD
     assert (finished.status, failed["label"]) == (1, None)
     assert "too long" in failed["error"]
+    assert "`input`" not in failed["error"]
 
 
 def test_the_grades_are_those_of_the_rows_written(run):
@@ -88,6 +89,7 @@ def test_a_resumed_run_grades_every_row(run, monkeypatch):
         ([], "either --question"),
         (["--prompt", "Mood:"], "--prompt needs {text}"),
         (["--question", "a", "--labels", "a,b, a"], "--labels has 'a' twice"),
+        (["--question", "a", "--labels", "a,A"], "only in case"),
         (["--question", "a", "--labels", "a,b,"], "--labels has an empty one"),
         (["--question", "a", "--labels", "a\nb"], "--labels should be one line"),
         (["--question", "a", "--labels", ""], "--labels should have 2"),

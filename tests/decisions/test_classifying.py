@@ -122,3 +122,21 @@ def test_grades_match_a_calculation_by_hand():
         "left_out": {"failed": 0, "blank": 1, "unknown": 1},
         "unknown_labels": ["n/a"],
     }
+
+
+def test_gold_labels_are_known_as_tools_respell_them():
+    grades = Grades(["1", "é", "True", "2.5"])
+    for gold, label in [
+        ("1.0", "1"),
+        ("E\u0301", "é"),
+        ("true", "True"),
+        ("2.5", "2.5"),
+        ("10", "1"),
+    ]:
+        grades.add(gold, label, [0.25] * 4)
+    assert (grades.figures()["accuracy"], grades.figures()["unknown_labels"]) == (1, ["10"])
+
+
+def test_an_empty_text_is_labelled_with_a_warning(service):
+    done = classify(service, ["a", " "], ["sea", "fox"], prompt="{text}")
+    assert (done.errors, list(done.warnings)) == ({}, [1])

@@ -82,6 +82,8 @@ def classify(
         classifier = Classifier.of(_split(labels), question, prompt, orderings)
     except RequestError as error:
         raise LoadError(re.sub(r"`(\w+)`", r"--\1", error.message)) from None
+    if len({label.lower() for label in classifier.labels}) < len(classifier.labels):
+        raise LoadError("Two of --labels differ only in case, which a table's columns cannot.")
     with rows.Run(
         files,
         field,

@@ -26,6 +26,10 @@ _IN_FLIGHT = 32
 _OPEN_END = re.compile(r"""(\s|[(\[{<“]|[\s:=(\[{]["'`])\Z""")
 # The engine is busy, cancelled or gone, which says nothing of the text.
 _NOT_THE_TEXTS = (429, 499, 503)
+_EMPTY = {
+    "code": "empty_text",
+    "message": "A text is empty, so its label shows only which one the model favours.",
+}
 
 
 class Labelled(NamedTuple):
@@ -92,7 +96,8 @@ class Classifier(ABC):
 
     def check(self, service: Service) -> None:
         """Refuses what would fail for every text."""
-        finish(result_of(self._submit(service, "a")))
+        for error in finish(self.run(service, ["a"])).errors.values():
+            raise error
 
     def run(self, service: Service, texts: Sequence[str | RequestError]) -> Steps[Labelled]:
         """An error stands for a text that its caller could not read, and keeps its place."""
@@ -108,6 +113,8 @@ class Classifier(ABC):
                     try:
                         if isinstance(text, RequestError):
                             raise text
+                        if not text.strip():
+                            done.warnings[number] = [_EMPTY]
                         running.append((number, self._submit(service, text)))
                     except RequestError as error:
                         if error.status == 429 and running:  # Our own calls may fill the queue.
@@ -130,14 +137,16 @@ class Classifier(ABC):
         done.probabilities[number], done.coverage[number] = self._read(reply)
         done.tokens[number] = (reply.get("usage") or {}).get("total_tokens", 0)
         if warnings := reply.get("warnings"):
-            done.warnings[number] = warnings
+            done.warnings[number] = [*done.warnings.get(number, ()), *warnings]
         return None
 
 
 def _note(error: RequestError, number: int, done: Labelled) -> None:
     if isinstance(error, OutageError) or error.status in _NOT_THE_TEXTS or error.param == "model":
         raise error
-    done.errors[number] = error.bare()
+    # The caller wrote no request, and knows none of its fields.
+    message = error.message.replace("`input`", "The text").replace("`questions[0]`", "the question")
+    done.errors[number] = RequestError(message, error.param, error.code, error.status)
 
 
 def _checked(given: Sequence[str]) -> tuple[str, ...]:

@@ -1,7 +1,9 @@
 """How well a classifier's probabilities agree with known labels."""
 
 import math
+import re
 import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,15 +13,18 @@ _BINS = 10
 _NAMED_UNKNOWN = 5
 
 
+def _loosely(label: str) -> str:
+    """Without what tools change in passing. pandas writes 1 as 1.0 in a column that has a blank."""
+    return re.sub(r"(?<=\d)\.0\Z", "", unicodedata.normalize("NFKC", label).casefold())
+
+
 class Grades:
     """Running totals, whose size does not grow with the rows."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels = labels
-        folded = Counter(label.casefold() for label in labels)
-        self._by_letters = {
-            each.casefold(): each for each in labels if folded[each.casefold()] == 1
-        }
+        keys = Counter(map(_loosely, labels))
+        self._by_key = {_loosely(label): label for label in labels if keys[_loosely(label)] == 1}
         self._confusion = {gold: dict.fromkeys(labels, 0) for gold in labels}
         self._loss = 0.0
         self._excess = [0.0] * _BINS
@@ -28,9 +33,8 @@ class Grades:
         self._unknown: list[str] = []
 
     def add(self, gold: str | None, label: str, probabilities: Sequence[float]) -> None:
-        """Padding and case do not matter in `gold`."""
         gold = (gold or "").strip()
-        known = gold if gold in self._confusion else self._by_letters.get(gold.casefold())
+        known = gold if gold in self._confusion else self._by_key.get(_loosely(gold))
         if not gold:
             self.left_out["blank"] += 1
         elif known is None:
