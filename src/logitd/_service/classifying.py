@@ -31,6 +31,8 @@ _EMPTY = {
     "message": "A text is empty, so its label shows only which one the model favours.",
 }
 
+_Running = deque[tuple[int, Call[Json]]]
+
 
 class Labelled(NamedTuple):
     """One row for each text. That of a failed text is NaN."""
@@ -104,41 +106,51 @@ class Classifier(ABC):
         size = len(texts)
         blank = np.full((size, len(self.labels)), np.nan), np.full(size, np.nan)
         done = Labelled(self.labels, *blank, {}, {}, [0] * size)
-        running: deque[tuple[int, Call[Json]]] = deque()
-        number = 0
+        running: _Running = deque()
         try:
-            while number < size or running:
-                if number < size and len(running) < _IN_FLIGHT:
-                    text = texts[number]
-                    try:
-                        if isinstance(text, RequestError):
-                            raise text
-                        if not text.strip():
-                            done.warnings[number] = [_EMPTY]
-                        running.append((number, self._submit(service, text)))
-                    except RequestError as error:
-                        if error.status == 429 and running:  # Our own calls may fill the queue.
-                            yield from self._collect(*running.popleft(), done)
-                            continue
-                        _note(error, number, done)
-                    number += 1
-                else:
+            for number, text in enumerate(texts):
+                while not self._start(service, number, text, running, done):
                     yield from self._collect(*running.popleft(), done)
+            while running:
+                yield from self._collect(*running.popleft(), done)
         finally:
             for _, call in running:
                 call.cancel()
         return done
 
+    def _start(
+        self,
+        service: Service,
+        number: int,
+        text: str | RequestError,
+        running: _Running,
+        done: Labelled,
+    ) -> bool:
+        """False if an earlier call must end first. Our own calls may be what fills the queue."""
+        if len(running) == _IN_FLIGHT:
+            return False
+        try:
+            if isinstance(text, RequestError):
+                raise text
+            running.append((number, self._submit(service, text)))
+            if not text.strip():
+                done.warnings[number] = [_EMPTY]
+        except RequestError as error:
+            if error.status == 429 and running:
+                return False
+            _note(error, number, done)
+        return True
+
     def _collect(self, number: int, call: Call[Json], done: Labelled) -> Steps[None]:
         try:
             reply = yield from result_of(call)
         except RequestError as error:
-            return _note(error, number, done)
+            _note(error, number, done)
+            return
         done.probabilities[number], done.coverage[number] = self._read(reply)
         done.tokens[number] = (reply.get("usage") or {}).get("total_tokens", 0)
         if warnings := reply.get("warnings"):
             done.warnings[number] = [*done.warnings.get(number, ()), *warnings]
-        return None
 
 
 def _note(error: RequestError, number: int, done: Labelled) -> None:
