@@ -36,6 +36,12 @@ XML = _template(
     "{% for key, value in call.function.arguments.items() %}<{{ key }}>{{ value }}{% endfor %}"
     "{% endfor %}"
 )
+LIST_WITH_IDS = _template(
+    "[TOOL_CALLS][{% for call in message.tool_calls %}"
+    "{% if call.id | length != 9 %}{{ raise_exception('An id has nine characters.') }}{% endif %}"
+    '{{ (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}'
+    "{{ '' if loop.last else ', ' }}{% endfor %}]"
+).replace("system\n", "system\n[AVAILABLE_TOOLS]")
 THINKS = _template(
     _TAGGED_CALLS,
     "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}",

@@ -5,8 +5,8 @@ import pytest
 from logitd._protocol.errors import RequestError
 from logitd._text.chat import ChatTemplate, read_sources
 from logitd._text.forms import CallForm, Thinking
+from logitd._text.known_forms import FALLBACK_FORM
 from logitd._text.tokenizer import Tokenizer
-from logitd._text.tools import FALLBACK_FORM
 from tests.support.tiny import CHAT_TEMPLATE, write_byte_level_tokenizer
 from tests.text.templates import (
     ALWAYS_THINKS,
@@ -86,7 +86,11 @@ def test_tools_equal_transformers_where_the_template_takes_them(render, tiny_mod
     assert render(source, history('{"city":"Köln"}'), tools=[WEATHER]).text == expected
 
 
-TAGGED_FORM = CallForm(*(text.replace("tool_call", "call") for text in FALLBACK_FORM))
+def json_form(opening, middle, between, closing):
+    return CallForm((opening,), (middle,), (between,) if between else (), (closing,))
+
+
+TAGGED_FORM = json_form(*(part[0].replace("tool_call", "call") for part in FALLBACK_FORM[:4]))
 
 
 @pytest.mark.parametrize(
@@ -94,15 +98,16 @@ TAGGED_FORM = CallForm(*(text.replace("tool_call", "call") for text in FALLBACK_
     [
         (TAGGED, TAGGED_FORM),
         (ALWAYS_THINKS, TAGGED_FORM),
-        (BARE, CallForm('{"name": "', '", "parameters": ', None, "}")),
-        (SPECIAL, CallForm('<|endoftext|>[{"name": "', '", "arguments": ', '}, {"name": "', "}]")),
+        (BARE, json_form('{"name": "', '", "parameters": ', None, "}")),
+        (SPECIAL, json_form('<|endoftext|>[{"name": "', '", "arguments": ', '}, {"name": "', "}]")),
         (XML, FALLBACK_FORM),
         (CHAT_TEMPLATE, FALLBACK_FORM),
     ],
     ids=["tag", "thinks", "bare", "id", "xml", "none"],
 )
 def test_the_form_of_calls_is_learnt(render, source, form):
-    assert render(source, [QUESTION], tools=[WEATHER]).form.calls == form
+    learnt = render(source, [QUESTION], tools=[WEATHER]).form
+    assert (learnt.calls, learnt.replaces_own) == (form, source is XML)
     assert render(source, history("{}")).form.calls is None
 
 

@@ -4,12 +4,12 @@ from itertools import groupby, pairwise
 
 import pytest
 
-from logitd._text.forms import CallForm, ReplyForm, Thinking
+from logitd._text.forms import ArgumentTypes, CallForm, ReplyForm, Thinking
+from logitd._text.known_forms import FALLBACK_FORM
 from logitd._text.reply import ReplySplitter
-from logitd._text.tools import FALLBACK_FORM
 
-BARE = CallForm('{"name": "', '", "parameters": ', None, "}")
-EITHER = ReplyForm(calls=BARE, instead_of_content=("f",))
+BARE = CallForm(('{"name": "',), ('", "parameters": ',), (), ("}",))
+EITHER = ReplyForm(calls=BARE, formatted=True, functions={"f": ArgumentTypes()})
 ARGUMENTS = r'{"a": ["}", "\"}\\"], "é": {}}'
 CALL = f'<tool_call>\n{{"name": "f", "arguments": {ARGUMENTS}}}\n</tool_call>'
 FRAGMENTS = [
@@ -24,7 +24,7 @@ FRAGMENTS = [
     "\\",
     "{",
     "}",
-    *FALLBACK_FORM,
+    *(part[0] for part in FALLBACK_FORM[:4]),
 ]
 
 
@@ -82,7 +82,7 @@ def test_replies_whole_and_a_byte_at_a_time(form, text, expected):
 
 @pytest.mark.parametrize("calls", [FALLBACK_FORM, BARE])
 def test_a_required_call_leaves_no_content_wherever_it_is_cut(calls):
-    data = f"{calls.opening}f{calls.middle}{ARGUMENTS}{calls.closing}".encode()
+    data = f"{calls.openings[0]}f{calls.middles[0]}{ARGUMENTS}{calls.closings[0]}".encode()
     for length in range(len(data)):
         pieces = split(ReplyForm(calls=calls, must_call=True), [data[:length]])
         assert {kind for kind, *_ in pieces} <= {"name", "arguments"}
@@ -91,8 +91,9 @@ def test_a_required_call_leaves_no_content_wherever_it_is_cut(calls):
 def test_chunking_changes_nothing():
     rng, fragments = random.Random(0), [*map(str.encode, [*FRAGMENTS, "f"]), b"\xe2\x80", b"\x80"]
     for _ in range(2000):
-        mode = rng.choice([{}, {}, {"must_call": True}, {"instead_of_content": ("f", "a")}])
-        form = ReplyForm(rng.choice([*Thinking]), rng.choice([None, FALLBACK_FORM, BARE]), **mode)
+        mode = rng.choice([{}, {}, {"must_call": True}, {"formatted": True}])
+        calls = rng.choice([FALLBACK_FORM, BARE, *[None] * ("must_call" not in mode)])
+        form = ReplyForm(rng.choice([*Thinking]), calls, functions=EITHER.functions, **mode)
         data = b"".join(rng.choices(fragments, k=rng.randint(0, 14)))
         cuts = rng.choices(range(len(data) + 1), k=rng.randint(0, 40))
         chunks = [data[start:end] for start, end in pairwise(sorted({0, *cuts, len(data)}))]

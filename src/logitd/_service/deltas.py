@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from logitd._service.base import Json
 from logitd._text.forms import ReplyForm
-from logitd._text.reply import Piece, ReplySplitter
+from logitd._text.reply import ReplySplitter
+from logitd._text.scanner import Piece
 
 _FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 

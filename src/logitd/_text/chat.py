@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import xxhash
 
 from logitd._protocol.errors import LoadError, RequestError
+from logitd._text import history
 from logitd._text.files import read_settings, read_text
-from logitd._text.forms import THINK_CLOSE, THINK_OPEN, CallForm, ReplyForm, Thinking
+from logitd._text.forms import CallForm, ReplyForm, Thinking
+from logitd._text.habits import QUESTION, REASONING_KEYS, Habits, Message, Tool
+from logitd._text.known_forms import FALLBACK_FORM
 from logitd._text.tokenizer import Tokenizer
-from logitd._text.tools import FALLBACK_FORM, Message, Tool, learn_call_form, write_into_messages
 
 if TYPE_CHECKING:
     import jinja2
@@ -24,7 +26,6 @@ FIXED_DATE = "2025-01-01"
 
 _OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _END_MARK = "LOGITD_END_OF_PREFILL "
-_QUESTION = {"role": "user", "content": "A question."}
 
 
 class ChatPrompt(NamedTuple):
@@ -75,7 +76,7 @@ def _as_templates_expect(message: Mapping[str, Any], knows_developer: bool) -> M
     if calls := plain.pop("tool_calls", None):
         plain["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
     if "reasoning_content" in plain:
-        plain.setdefault("thinking", plain["reasoning_content"])
+        plain = dict.fromkeys(REASONING_KEYS, plain["reasoning_content"]) | plain
     if plain["role"] == "developer" and not knows_developer:
         plain["role"] = "system"
     return plain
@@ -117,11 +118,13 @@ def _cut_at_mark(text: str) -> str:
 
 
 class _Template:
-    """One template, compiled when first used, and what trying it out shows about it."""
+    """One template, compiled when first used."""
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source = source
         self._tokenizer = tokenizer
+        endings = filter(None, (tokenizer.token_bytes[token] for token in tokenizer.eos_ids))
+        self.habits = Habits(self.render, source, [end.decode(errors="replace") for end in endings])
 
     @cached_property
     def _compiled(self) -> "jinja2.Template":
@@ -146,29 +149,29 @@ class _Template:
             | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         )
 
-    def probe(self, messages: list[Message], tools: list[Tool] | None, prompt: bool) -> str | None:
-        with suppress(Exception):
-            return self.render(messages, tools, prompt, {})
-        return None
 
-    @cached_property
-    def call_form(self) -> CallForm | None:
-        endings = [self._tokenizer.token_bytes[token] for token in self._tokenizer.eos_ids]
-        return learn_call_form(self.probe, [end.decode(errors="replace") for end in endings if end])
+def _thinking(habits: Habits, text: str, prefill: str | None, enabled: bool) -> Thinking:
+    opening, closing = habits.reasoning.opening, habits.reasoning.closing
+    if prefill:
+        return Thinking.OPEN if prefill.rfind(opening) > prefill.rfind(closing) else Thinking.OVER
+    if prefill is not None and habits.reasoning.headers:
+        return Thinking.OVER
+    if text.endswith(closing) and habits.gap_after_reasoning:
+        return Thinking.CLOSING
+    if text.rstrip().endswith(closing):
+        return Thinking.OVER
+    if text.rstrip().endswith(opening):
+        return Thinking.OPEN
+    return Thinking.POSSIBLE if enabled and habits.reasons else Thinking.UNEXPECTED
 
-    @cached_property
-    def has_system_role(self) -> bool:
-        text = self.probe([{"role": "system", "content": "probe_system"}, _QUESTION], None, True)
-        return "probe_system" in (text or "")
 
-    def thinking(self, text: str, prefill: str, enabled: bool) -> Thinking:
-        if prefill.rfind(THINK_OPEN) > prefill.rfind(THINK_CLOSE):
-            return Thinking.OPEN
-        if prefill or text.rstrip().endswith(THINK_CLOSE):
-            return Thinking.OVER
-        if text.rstrip().endswith(THINK_OPEN):
-            return Thinking.OPEN
-        return Thinking.POSSIBLE if enabled and THINK_CLOSE in self.source else Thinking.UNEXPECTED
+def _inside_content(form: ReplyForm) -> ReplyForm:
+    """A prefill has passed its message's header, so a call has to end that message first."""
+    calls, reasoning = form.calls, form.reasoning
+    if calls and form.calls_are_messages:
+        gap = reasoning.closing + reasoning.after
+        calls = calls._replace(openings=tuple(gap + opening for opening in calls.openings))
+    return form._replace(calls=calls, reasoning=reasoning._replace(headers=()))
 
 
 class ChatTemplate:
@@ -189,7 +192,7 @@ class ChatTemplate:
         ends = self._tokenizer.eos_ids
         if "default" in self._templates:
             answer = {"role": "assistant", "content": "probe_answer"}
-            text = self._templates["default"].probe([_QUESTION, answer], None, False) or ""
+            text = self._templates["default"].habits.probe([QUESTION, answer])
             after = self._tokenizer.encode_fragment(text.partition("probe_answer")[2]).tolist()
             ends = (*(token for token in after if token in ends), *ends)
         return ends[0] if ends else None
@@ -200,8 +203,8 @@ class ChatTemplate:
         bos = self._tokenizer.bos_id
         if "default" not in self._templates or bos in self._tokenizer.eos_ids:
             return False
-        text = self._templates["default"].probe([_QUESTION], None, True) or ""
-        header = text.partition(_QUESTION["content"])[2]
+        text = self._templates["default"].habits.probe([QUESTION], prompt=True)
+        header = text.partition(QUESTION["content"])[2]
         return bos in self._tokenizer.encode_fragment(header).tolist()
 
     def render(
@@ -221,17 +224,20 @@ class ChatTemplate:
         variables = _variables(kwargs or {}, reasoning_effort)
         turns = [_as_templates_expect(m, "developer" in template.source) for m in messages]
         continues = _continues(turns[-1], continue_final_message)
-        prefill = turns[-1]["content"] if continues else ""
-
-        shown = list(tools) if tools else None
-        calls = None
-        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            calls = template.call_form
-            if calls is None:
-                turns = write_into_messages(turns, shown, template.has_system_role)
-                shown, calls = None, FALLBACK_FORM
+        prefill = turns[-1]["content"] if continues else None
         if continues:
             turns[-1]["content"] += _END_MARK
+
+        habits, shown = template.habits, list(tools) if tools else None
+        calls: CallForm | None = None
+        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
+            if calls := habits.calls:
+                turns = history.in_own_form(turns, calls, habits)
+                shown = shown and history.as_template_takes(shown, habits)
+            else:
+                turns = history.in_fallback_form(turns, shown, habits.has_system_role)
+                shown, calls = None, FALLBACK_FORM
+        turns = history.with_thoughts_placed(turns, habits)
 
         try:
             text = template.render(turns, shown, add_generation_prompt and not continues, variables)
@@ -239,8 +245,13 @@ class ChatTemplate:
             raise RequestError(f"The model's chat template failed: {error}", "messages") from None
         if continues:
             text = _cut_at_mark(text)
-        thinking = template.thinking(text, prefill, bool(variables.get("enable_thinking", True)))
-        return ChatPrompt(text, ReplyForm(thinking, calls if tools else None))
+        form = ReplyForm(
+            _thinking(habits, text, prefill, bool(variables.get("enable_thinking", True))),
+            calls if tools else None,
+            habits.reasoning,
+            replaces_own=calls is FALLBACK_FORM and habits.knows_tools,
+        )
+        return ChatPrompt(text, _inside_content(form) if continues else form)
 
     def _choose(self, has_tools: bool) -> _Template:
         name = "tool_use" if has_tools and "tool_use" in self._templates else "default"

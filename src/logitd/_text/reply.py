@@ -1,47 +1,21 @@
 """Splits a chat reply into reasoning, content and tool calls as its bytes arrive."""
 
-import codecs
-import re
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
 
-from logitd._text.forms import (
-    AFTER_THINKING,
-    THINK_CLOSE,
-    THINK_OPEN,
-    CallForm,
-    ReplyForm,
-    Thinking,
-)
-
-Kind = Literal["reasoning", "content", "name", "arguments"]
-
-_JSON_STRUCTURE = re.compile(rb'[][{}"]')
-_STRING_STRUCTURE = re.compile(rb'\\.?|"', re.DOTALL)
+from logitd._text.arguments import Step, done, read_arguments
+from logitd._text.forms import CALL_ID, LEADING_TAG, ArgumentTypes, CallForm, ReplyForm, Thinking
+from logitd._text.scanner import Piece, Scanner
 
 
-class Piece(NamedTuple):
-    """Whole characters of one kind. A name comes in one piece, and begins a call."""
-
-    kind: Kind
-    text: str
-    start: int
-    end: int
-    """With `start`, the piece's byte range in all that was fed."""
-    call: int
-    """The number of the call that a name or arguments belong to."""
+def _after_newlines(markers: Iterable[str], most: int) -> list[str]:
+    return ["\n" * count + marker for marker in markers for count in range(most, -1, -1)]
 
 
-def _after_newlines(marker: str, most: int) -> tuple[bytes, ...]:
-    return tuple(("\n" * count + marker).encode() for count in range(most, -1, -1))
+def _past_ids(markers: Iterable[str]) -> list[str]:
+    return [marker.rpartition(CALL_ID)[2] for marker in markers]
 
 
-_OPENERS = _after_newlines(THINK_OPEN, 2)
-_CLOSERS = _after_newlines(THINK_CLOSE, 1)
-_SEPARATORS = (AFTER_THINKING.encode(), b"\n")
-
-
-class ReplySplitter:
+class ReplySplitter(Scanner):
     """The result does not depend on how the bytes are chunked. `copy.copy` forks a splitter.
 
     Each state is a method that consumes what it can, and returns the next state, or None to wait.
@@ -49,151 +23,130 @@ class ReplySplitter:
     """
 
     def __init__(self, form: ReplyForm) -> None:
-        self.calls = 0
-        self._form = form.calls
-        self._must_call = form.must_call
-        self._names = form.instead_of_content
-        self._buffer = b""
-        self._offset = 0
-        self._finished = False
-        self._pieces: list[Piece] = []
-        self._depth = 0
-        self._in_string = False
-        first = {Thinking.OVER: ReplySplitter._answer, Thinking.OPEN: ReplySplitter._reasoning}
-        self._state: _State = first.get(form.thinking, ReplySplitter._beginning)
+        super().__init__()
+        self._form = form
+        self._step: Step = done
+        self._awaited: list[str] = []
+        self._state: _State = {
+            Thinking.OVER: ReplySplitter._answer,
+            Thinking.CLOSING: ReplySplitter._closed,
+            Thinking.OPEN: ReplySplitter._reasoning,
+        }.get(form.thinking, ReplySplitter._beginning)
 
     def feed(self, data: bytes) -> list[Piece]:
-        self._buffer += data
-        self._pieces = []
+        self.buffer += data
+        self.pieces = []
         while (state := self._state(self)) is not None:
             self._state = state
-        return self._pieces
+        return self.pieces
 
     def finish(self) -> list[Piece]:
         """What was held back in case it began a marker or a character."""
-        self._finished = True
+        self.finished = True
         return self.feed(b"")
 
+    @property
+    def _calls(self) -> CallForm:
+        assert self._form.calls
+        return self._form.calls
+
     def _beginning(self) -> "_State | None":
-        return self._branch(_OPENERS, ReplySplitter._opened, ReplySplitter._answer)
+        openers = _after_newlines([self._form.reasoning.opening], 2)
+        return self._branch(openers, ReplySplitter._opened, ReplySplitter._answer)
 
     def _opened(self) -> "_State | None":
-        return self._branch((b"\n",), ReplySplitter._reasoning, ReplySplitter._reasoning)
+        return self._branch(["\n"], ReplySplitter._reasoning, ReplySplitter._reasoning)
 
     def _reasoning(self) -> "_State | None":
-        return ReplySplitter._closed if self._read_to(_CLOSERS, "reasoning") else None
+        closers = _after_newlines([self._form.reasoning.closing], 1)
+        return ReplySplitter._closed if self.read_to(closers, "reasoning") else None
 
     def _closed(self) -> "_State | None":
-        return self._branch(_SEPARATORS, ReplySplitter._answer, ReplySplitter._answer)
+        reasoning = self._form.reasoning
+        if reasoning.headers:
+            return None if self.skip(reasoning.after, "") is None else ReplySplitter._beginning
+        gaps = [reasoning.after] if self._form.formatted and reasoning.after != "\n\n" else None
+        return self._branch(gaps or ["\n\n", "\n"], ReplySplitter._answer, ReplySplitter._answer)
 
     def _answer(self) -> "_State | None":
-        if self._form is None:
+        if self._form.must_call:
+            return self._name_after(self._calls.openings)
+        openings = self._calls.openings if self._form.calls_are_messages else ()
+        found = self.skip(*openings, *self._form.reasoning.headers, "")
+        if found is None:
+            return None
+        return ReplySplitter._name if found in openings else ReplySplitter._message
+
+    def _message(self) -> "_State | None":
+        form = self._form
+        if form.calls is None or form.calls_are_messages:
             return ReplySplitter._content
-        opening = self._form.opening.encode()
-        if self._must_call:
-            return ReplySplitter._name if self._read_to((opening,), None) else None
-        if self._names:
-            return self._call_or_content(self._form)
-        if self._form.tag:
+        if form.formatted:
+            return self._call_or_content()
+        if form.calls.tags:
             return ReplySplitter._text_before_calls
-        return self._branch((opening,), ReplySplitter._name, ReplySplitter._content)
+        return self._branch(form.calls.openings, ReplySplitter._name, ReplySplitter._content)
 
-    def _call_or_content(self, form: CallForm) -> "_State | None":
+    def _call_or_content(self) -> "_State | None":
         """JSON can start as a call does, so it is one only from its name's end on."""
-        heads = [f"{form.opening}{name}{form.middle}".encode() for name in self._names]
-        if any(map(self._buffer.startswith, heads)):
-            self._take(len(form.opening.encode()))
-            return ReplySplitter._name
-        if not any(head.startswith(self._buffer) for head in heads):
+        calls = self._calls
+        heads = {
+            (opening + name + end).partition(CALL_ID)[0].encode()
+            for opening in calls.openings
+            for end in calls.name_ends
+            for name in self._form.functions
+        }
+        if any(map(self.buffer.startswith, heads)):
+            return self._name_after(calls.openings)
+        if not any(head.startswith(self.buffer) for head in heads):
             return ReplySplitter._content
-        is_markup = form.tag and len(self._buffer) > 1
-        return ReplySplitter._content if self._finished and not is_markup else None
+        is_markup = len(self.buffer) > 1 and not self.buffer.startswith(b"{")
+        return ReplySplitter._content if self.finished and not is_markup else None
 
-    def _content(self) -> None:
-        self._read_to((), "content")
+    def _content(self) -> "_State | None":
+        reasoning = self._form.reasoning
+        ends = [reasoning.closing] if reasoning.headers and not self._form.formatted else []
+        return ReplySplitter._closed if self.read_to(ends, "content") else None
 
     def _text_before_calls(self) -> "_State | None":
-        assert self._form
-        tag = _after_newlines(self._form.tag or "", 2)
-        return ReplySplitter._tagged if self._read_to(tag, "content") else None
+        tags = self._calls.tags
+        found = self.read_to(_after_newlines(tags, 2), "content")
+        return self._name_after(tags[found.lstrip("\n")]) if found else None
 
-    def _tagged(self) -> "_State | None":
-        assert self._form
-        rest = self._form.opening.removeprefix(self._form.tag or "").encode()
-        return ReplySplitter._name if self._read_to((rest,), None) else None
+    def _name_after(self, markers: Iterable[str]) -> "_State":
+        self._awaited = _past_ids(markers)
+        return ReplySplitter._before_name
+
+    def _before_name(self) -> "_State | None":
+        return None if self.read_to(self._awaited) is None else ReplySplitter._name
 
     def _name(self) -> "_State | None":
-        assert self._form
-        middle = self._form.middle.encode()
-        length = self._buffer.find(middle)
-        if length < 0:
+        if not (found := self.find(self._calls.name_ends)):
             return None
         self.calls += 1
-        self._take(length, "name")
-        self._take(len(middle))
-        return ReplySplitter._arguments
+        name = self.take(found[0], "name")
+        types = self._form.functions.get(name, ArgumentTypes())
+        self._step = read_arguments(self._calls.notation, types)
+        return ReplySplitter._middle
+
+    def _middle(self) -> "_State | None":
+        passed = self.read_to(_past_ids(self._calls.middles))
+        return None if passed is None else ReplySplitter._arguments
 
     def _arguments(self) -> "_State | None":
-        at, end = 0, self._whole(len(self._buffer))
-        while mark := (_STRING_STRUCTURE if self._in_string else _JSON_STRUCTURE).search(
-            self._buffer, at, end
-        ):
-            at = mark.end()
-            if mark[0] == b"\\" and not self._finished:
-                end = mark.start()  # Wait for the character that it escapes.
-            elif mark[0] == b'"':
-                self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += 1 if mark[0] in b"[{" else -1
-                if self._depth == 0:
-                    self._take(at, "arguments")
-                    return ReplySplitter._after_call
-        self._take(end, "arguments")
-        return None
-
-    def _after_call(self) -> "_State | None":
-        assert self._form
-        markers = (self._form.between.encode(),) if self._form.between else ()
-        return ReplySplitter._name if self._read_to(markers, None) else None
+        while (step := self._step(self)) is not None:
+            self._step = step
+        return self._name_after(self._calls.betweens) if self._step is done else None
 
     def _branch(
-        self, markers: tuple[bytes, ...], present: "_State", absent: "_State"
+        self, markers: Iterable[str], present: "_State", absent: "_State"
     ) -> "_State | None":
         """Chooses a state by whether one of `markers`, longest first, comes next, and skips it."""
-        for marker in markers:
-            if self._buffer.startswith(marker):
-                self._take(len(marker))
-                return present
-            if marker.startswith(self._buffer) and not self._finished:
-                return None
-        return absent
-
-    def _read_to(self, markers: tuple[bytes, ...], kind: Kind | None) -> bool:
-        """Emits the text before the first of `markers`, and says whether one was passed."""
-        found = [(at, marker) for marker in markers if (at := self._buffer.find(marker)) >= 0]
-        if found:
-            at, marker = min(found)
-            self._take(at, kind)
-            self._take(len(marker))
-            return True
-        end = len(self._buffer)
-        if markers and not self._finished:
-            starts = range(max(0, end - len(markers[0])), end)
-            begun = (at for at in starts for m in markers if m.startswith(self._buffer[at:]))
-            end = next(begun, end)
-        self._take(self._whole(end), kind)
-        return False
-
-    def _whole(self, length: int) -> int:
-        """`length`, less the start of a character that is still to be completed."""
-        return codecs.utf_8_decode(self._buffer[:length], "replace", self._finished)[1]
-
-    def _take(self, length: int, kind: Kind | None = None) -> None:
-        data, self._buffer = self._buffer[:length], self._buffer[length:]
-        start, self._offset = self._offset, self._offset + length
-        if kind and (data or kind == "name"):
-            text = data.decode(errors="replace")
-            self._pieces.append(Piece(kind, text, start, self._offset, max(0, self.calls - 1)))
+        # What only began a marker is text, unless it got past a whole tag.
+        if self.finished and not LEADING_TAG.match(self.buffer.decode(errors="replace")):
+            markers = [marker for marker in markers if self.buffer.startswith(marker.encode())]
+        found = self.skip(*markers, "")
+        return None if found is None else present if found else absent
 
 
 _State = Callable[[ReplySplitter], "_State | None"]

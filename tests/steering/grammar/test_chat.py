@@ -13,9 +13,9 @@ from logitd._protocol.warnings import Warnings
 from logitd._steering.grammar import Grammars
 from logitd._text.chat import ChatTemplate
 from logitd._text.forms import ReplyForm, Thinking
+from logitd._text.known_forms import FALLBACK_FORM
 from logitd._text.reply import ReplySplitter
 from logitd._text.tokenizer import Tokenizer
-from logitd._text.tools import FALLBACK_FORM
 from tests.steering.grammar.walks import (
     accepted,
     accepts,
@@ -44,7 +44,7 @@ def calls_of(grammars, tools, choice, form, parallel=True, warnings=None):
         warnings or Warnings(),
         callable_names=names,
         several=parallel and not names,
-    )
+    )[0]
 
 
 def calls_in(text, form):
@@ -56,8 +56,9 @@ def calls_in(text, form):
 
 
 def written(form, *arguments, name="weather"):
-    calls = [f"{name}{form.calls.middle}{json.dumps(each)}" for each in arguments]
-    return form.calls.opening + (form.calls.between or "").join(calls) + form.calls.closing
+    calls = [f"{name}{form.calls.middles[0]}{json.dumps(each)}" for each in arguments]
+    between = "".join(form.calls.betweens)
+    return form.calls.openings[0] + between.join(calls) + form.calls.closings[0]
 
 
 def test_required_calls_obey_their_functions(grammars, tokenizer, form):
@@ -85,7 +86,7 @@ def test_a_named_function_or_no_parallel_calls_gives_one(
 def test_calls_may_be_parallel_where_the_template_writes_that(grammars, tokenizer, form):
     twice = written(form, {"city": "Oslo"}, {"city": "Rome"})
     constraint = calls_of(grammars, TOOLS, "required", form)
-    assert can_produce(constraint, tokenizer, twice) == (form.calls.between is not None)
+    assert can_produce(constraint, tokenizer, twice) == bool(form.calls.betweens)
     assert not can_produce(calls_of(grammars, TOOLS, "required", form, False), tokenizer, twice)
 
 
@@ -93,11 +94,11 @@ def test_auto_allows_any_text_but_only_valid_calls(grammars, tokenizer, form):
     constraint = calls_of(grammars, TOOLS, "auto", form)
     for text in "", "It is <not> {raining}.\n", written(form, {"city": "Oslo"}):
         assert can_produce(constraint, tokenizer, text)
-    for text in written(form, {"city": 1}), written(form, {}, name="tide"), form.calls.opening:
+    for text in written(form, {"city": 1}), written(form, {}, name="tide"), form.calls.openings[0]:
         assert not can_produce(constraint, tokenizer, text)
     later = "Let me look.\n" + written(form, {"city": "Oslo"})
     assert can_produce(constraint, tokenizer, later)
-    assert calls_in(later, form) == ([("weather", {"city": "Oslo"})] if form.calls.tag else [])
+    assert calls_in(later, form) == ([("weather", {"city": "Oslo"})] if form.calls.tags else [])
 
 
 def test_each_function_has_its_own_definitions(grammars, tokenizer, form):
@@ -213,8 +214,9 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(
 
 
 def calls_or_json(grammars, form, schema):
-    form = form._replace(instead_of_content=("weather", "clock"))
-    calls = grammars.tool_calls(TOOLS, form, Warnings())
+    form = form._replace(formatted=True)
+    calls, functions = grammars.tool_calls(TOOLS, form, Warnings())
+    form = form._replace(functions=functions)
     return grammars.either(calls, grammars.json_schema(schema, "response_format", form), form), form
 
 

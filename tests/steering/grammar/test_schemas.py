@@ -12,7 +12,7 @@ from logitd._protocol.errors import RequestError
 from logitd._protocol.warnings import Warnings
 from logitd._steering.grammar.vocabulary import Vocabulary
 from logitd._text.forms import ReplyForm
-from logitd._text.tools import FALLBACK_FORM
+from logitd._text.known_forms import FALLBACK_FORM
 from tests.steering.grammar.test_constraints import PERSON
 from tests.steering.grammar.test_strings import values_accepted
 from tests.steering.grammar.walks import accepted, allowed, finished_walks, random_walk

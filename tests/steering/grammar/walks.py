@@ -84,7 +84,7 @@ def check_retreats(start, tokenizer, seed, steps):
     """Walks back and forth at random, and compares each state with one reached directly."""
     random, constraint, tokens = Random(seed), start.copy(), []
     for _ in range(steps):
-        if tokens and (tokens[-1] == EOS or random.random() < 0.15):
+        if tokens and (tokens[-1] in tokenizer.eos_ids or random.random() < 0.15):
             count = random.randint(1, min(4, len(tokens)))
             constraint.retreat(count)
             del tokens[-count:]

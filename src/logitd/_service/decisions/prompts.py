@@ -10,7 +10,7 @@ from logitd._protocol.requests import Conversation, Prefixed
 from logitd._protocol.warnings import Warnings
 from logitd._service.model import Model
 from logitd._text.continuation import Context
-from logitd._text.forms import AFTER_THINKING, THINK_CLOSE, Thinking
+from logitd._text.forms import Thinking
 from logitd._text.turns import BLANK_TURN, Turn
 
 _MARK = "LOGITD_QUESTION"
@@ -78,6 +78,6 @@ def _frame(model: Model, start: str) -> tuple[str, str]:
     answered = Turn(render, asked, ()).continuing(BLANK_TURN)[0].rpartition(_MARK)[2]
     # A finished turn shows what a prompt may stop short of, such as the header of a channel.
     after = answered if answered.startswith(prompt) else prompt
-    if form.thinking is Thinking.OPEN and THINK_CLOSE not in after:
-        after += f"\n{THINK_CLOSE}{AFTER_THINKING}"
+    if form.thinking is Thinking.OPEN and form.reasoning.closing not in after:
+        after += f"\n{form.reasoning.closing}{form.reasoning.after}"
     return before, after

@@ -19,7 +19,7 @@ from logitd._steering.grammar.errors import GrammarError
 from logitd._steering.grammar.inline import with_inline_schemas
 from logitd._steering.grammar.metered import MeteredConstraint
 from logitd._steering.grammar.vocabulary import Vocabulary
-from logitd._text.forms import ReplyForm, Thinking
+from logitd._text.forms import ArgumentTypes, ReplyForm
 from logitd._text.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 64
@@ -30,12 +30,12 @@ class _Translation(NamedTuple):
     parts: Parts
     may_be_ambiguous: bool = False
     users_lark: bool = False
-    warnings: Sequence[str] = ()
+    notes: chat.Notes = chat.Notes()
 
 
 class _Compiled(NamedTuple):
     for_request: Callable[[], Constraint]
-    warnings: Sequence[str]
+    notes: chat.Notes
 
 
 _Translate = Callable[[str, Vocabulary], _Translation]
@@ -70,8 +70,8 @@ class _Tools:
     calling: chat.Calling
 
     def __call__(self, text: str, vocabulary: Vocabulary) -> _Translation:
-        answer, warnings = chat.tool_calls(json.loads(text), self.calling, vocabulary)
-        return _Translation({"answer": answer}, warnings=warnings)
+        answer, notes = chat.tool_calls(json.loads(text), self.calling, vocabulary)
+        return _Translation({"answer": answer}, notes=notes)
 
 
 class Grammars:
@@ -121,17 +121,21 @@ class Grammars:
         *,
         callable_names: Collection[str] | None = None,
         several: bool = True,
-    ) -> Constraint:
-        """Calls of the named tools, by default of any, after text if the form allows that."""
+    ) -> tuple[Constraint, Mapping[str, ArgumentTypes]]:
+        """Calls of the named tools, by default of any, after text if the form allows that.
+
+        With it come the types of their arguments, by which the reply has to be read.
+        """
         assert form.calls, "the prompt was rendered without tools"
         with _blaming("tools"):
             text = schema.dumps(tools)
         names = None if callable_names is None else frozenset(callable_names)
-        calling = chat.Calling(form.calls, names, not form.call_starts_reply, several)
-        compiled = self._compiled(_Tools(calling), text, "tools", form)
-        for message in compiled.warnings:
+        lead = chat.Lead.of(form) if form.calls_are_messages else None
+        calling = chat.Calling(form.calls, lead, names, not form.call_starts_reply, several)
+        compiled = self._compiled(_Tools(calling), text, "tools", None if lead else form)
+        for message in compiled.notes.warnings:
             warnings.add("schema_not_enforced", message)
-        return compiled.for_request()
+        return compiled.for_request(), compiled.notes.functions
 
     def either(self, calls: Constraint, content: Constraint, form: ReplyForm) -> Constraint:
         return CallsOrContent(calls, content, form, self._builder().vocabulary)
@@ -151,27 +155,27 @@ class Grammars:
             )
         compile_ = self._cached_compile if size <= _LARGEST_CACHED else self._compile
         with _blaming(param):
-            return compile_(translate, text, param, form.thinking if form else Thinking.OVER)
+            return compile_(translate, text, param, chat.Lead.of(form) if form else None)
 
     def _compile(
-        self, translate: _Translate, text: str, param: str, thinking: Thinking
+        self, translate: _Translate, text: str, param: str, lead: chat.Lead | None
     ) -> _Compiled:
         builder = self._builder()
         translation = translate(text, builder.vocabulary)
         compiled = self._built(translation, param)  # Fails now, not after the reasoning.
-        if thinking not in (Thinking.POSSIBLE, Thinking.OPEN):
+        if lead is None:
             return compiled
-        parts = {"reply": chat.after_reasoning(thinking, builder.vocabulary)} | translation.parts
+        parts = {"reply": lead.to_lark(builder.vocabulary)} | translation.parts
         return self._built(translation._replace(parts=parts), param)
 
     def _built(self, translation: _Translation, param: str) -> _Compiled:
         build = partial(self._builder().build, translation.parts, param, translation.users_lark)
         if not translation.may_be_ambiguous:
-            return _Compiled(build(None).copy, translation.warnings)
+            return _Compiled(build(None).copy, translation.notes)
         names_ids = "<[" in translation.parts["answer"]
         for_request = partial(MeteredConstraint, cache(build), param, names_ids)
         for_request()  # Compiles it, or fails.
-        return _Compiled(for_request, translation.warnings)
+        return _Compiled(for_request, translation.notes)
 
     def _builder(self) -> Builder:
         with self._setup_lock:

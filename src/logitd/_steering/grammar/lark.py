@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 from logitd._steering.grammar.errors import GrammarError, TooLargeError
 
@@ -9,6 +10,8 @@ from logitd._steering.grammar.errors import GrammarError, TooLargeError
 MAX_RULES_AND_GROUPS = 20_000
 # llguidance reads forced text to its end in one call, however long it is.
 MAX_LEAST_LENGTH = 1_000_000
+
+ANY_TEXT = "/(?s:.*)/"
 
 # Strings, patterns and comments are matched so that nothing is looked for inside them.
 TOKEN = re.compile(
@@ -26,6 +29,16 @@ _ITEMS_OF_A_COUNTED_REPETITION = 64
 
 def string(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def sequence(parts: Sequence[str | int]) -> str:
+    """Texts and special tokens, one after another."""
+    return " ".join(f"<[{p}]>" if isinstance(p, int) else string(p) for p in parts) or '""'
+
+
+def without(*texts: str) -> str:
+    """For use after `&` in a terminal: any text that holds none of these."""
+    return f"~({ANY_TEXT} ({' | '.join(map(string, texts))}) {ANY_TEXT})"
 
 
 def character(code: int) -> str:

@@ -82,9 +82,20 @@ _WHOLE = {
 }
 PATTERNS = {name: f"^(?:{pattern})$" for name, pattern in _WHOLE.items()}
 
-BUILT_IN = {"duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
-"""Those that llguidance has a pattern for."""
-STANDARD = BUILT_IN | {"date", "time", "date-time"}
+_SHORT_LABEL = "[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,39}[a-zA-Z0-9])?"
+_CLOCK = r"T(?:\d+H(?:\d+M(?:\d+S)?)?|\d+M(?:\d+S)?|\d+S)"
+_BUILT_IN = {
+    "duration": rf"P(?:\d+W|{_CLOCK}|(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)(?:{_CLOCK})?)",
+    "email": rf"[\w'+-]+(?:\.[\w'+-]+)*@{_NAME}\.[A-Za-z]{{2,}}",
+    "hostname": rf"{_SHORT_LABEL}(?:\.{_SHORT_LABEL}){{0,5}}",
+    "ipv4": _IPV4,
+    "ipv6": _IPV6,
+    "uri": rf"{_SCHEME}:(?://(?:{_NAME}(?::\d{{1,5}})?)?{_PATH}|{_RELATIVE}){_URI_TAIL}",
+    "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}
+BUILT_IN = {name: f"^(?:{pattern})$" for name, pattern in _BUILT_IN.items()}
+"""Those that llguidance has a pattern for in JSON, and ours for a string outside JSON."""
+STANDARD = BUILT_IN.keys() | {"date", "time", "date-time"}
 """These hold even beside a `pattern`, which is taken to define any other format."""
 
 NARROWED = {
@@ -113,8 +124,7 @@ WITHOUT_LOOK_AHEAD = {
         r"^(?:[\w'+-]+\.)*[\w'+-]*[\w+-]" + _ZOD_DOMAIN
     ),
     rf"^(?=.{{1,253}}\.?$){_LABEL}(?:\.[a-zA-Z0-9](?:[-0-9a-zA-Z]{{0,61}}[0-9a-zA-Z])?)*\.?$": (
-        r"^[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,39}[a-zA-Z0-9])?"
-        r"(?:\.[a-zA-Z0-9](?:[a-zA-Z0-9-]{0,39}[a-zA-Z0-9])?){0,5}$"
+        BUILT_IN["hostname"]
     ),
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
     r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$": (

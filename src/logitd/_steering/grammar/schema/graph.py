@@ -24,12 +24,19 @@ class Union:
     """What one subschema allows."""
 
     terminals: list[str] = field(default_factory=list)
-    leaves: list[dict[str, Any]] = field(default_factory=list)
-    """Strings and multiples, as schemas for llguidance."""
+    multiples: list[dict[str, Any]] = field(default_factory=list)
+    strings: dict[String, dict[str, Any]] = field(default_factory=dict)
+    """These and the multiples are schemas for llguidance."""
+    scalars: list[Word | Number] = field(default_factory=list)
+    """What the terminals and the multiples stand for."""
     arrays: list[Array] = field(default_factory=list)
     objects: list[Members] = field(default_factory=list)
     conflict: str | None = None
     """Why one of its shapes was left out."""
+
+    @property
+    def leaves(self) -> list[dict[str, Any]]:
+        return [*self.strings.values(), *self.multiples]
 
     @property
     def containers(self) -> list[Array | Members]:
@@ -39,6 +46,7 @@ class Union:
 class Graph:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
+        self.root = reader.root
         self._numbers: dict[Number, str | dict[str, Any] | None] = {}
         self.unions: dict[Schema, Union] = {}
         pending = [reader.root]
@@ -50,6 +58,11 @@ class Graph:
         if reader.root not in self.alive:
             raise GrammarError(f"it allows no value{self._cause()}.")
 
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The keywords that are not enforced, each with the reason."""
+        return self._reader.left_out
+
     def has_value(self, shape: Array | Members) -> bool:
         alive = self.alive
         if isinstance(shape, Array):
@@ -60,9 +73,14 @@ class Graph:
         most += any(schema in alive for _, schema in shape.others)
         return most >= shape.size.least and alive.issuperset(_needed(shape))
 
-    def leaf(self, shape: String) -> dict[str, Any] | None:
-        relaxed = replace(shape, patterns=())
-        return self._or_else("pattern", self._reader.strings.schema, shape, relaxed)
+    def string(self, shape: String) -> dict[String, dict[str, Any]]:
+        """What can be enforced of a shape, and its schema. Empty if no string fits."""
+
+        def work(shape: String) -> dict[String, dict[str, Any]]:
+            schema = self._reader.strings.schema(shape)
+            return {shape: schema} if schema else {}
+
+        return self._or_else("pattern", work, shape, replace(shape, patterns=()))
 
     def _or_else(self, keyword: str, work: Callable[[T], R], shape: T, relaxed: T) -> R:
         try:
@@ -81,28 +99,29 @@ class Graph:
                 union.conflict = shape.conflict
             elif isinstance(shape, Word):
                 union.terminals.append(f'"{shape.text}"')
+                union.scalars.append(shape)
             elif isinstance(shape, Array):
                 union.arrays.append(shape)
             elif isinstance(shape, Object):
                 union.objects.append(members_of(shape, self._reader))
+            elif isinstance(shape, Number):
+                self._add_number(union, shape)
+            elif found := self.string(shape):
+                union.strings |= found
             else:
-                self._add_scalar(union, shape)
+                union.conflict = "no string fits its `pattern`, `format`, `enum` and length"
         return union
 
-    def _add_scalar(self, union: Union, shape: String | Number) -> None:
-        found: str | dict[str, Any] | None
-        if isinstance(shape, String):
-            found = self.leaf(shape)
-            conflict = "no string fits its `pattern`, `format`, `enum` and length"
-        else:
-            found = self._or_else("multipleOf", self._number, shape, replace(shape, step=None))
-            conflict = "no number fits its `minimum`, `maximum` and `multipleOf`"
+    def _add_number(self, union: Union, shape: Number) -> None:
+        found = self._or_else("multipleOf", self._number, shape, replace(shape, step=None))
         if found is None:
-            union.conflict = conflict
-        elif isinstance(found, str):
+            union.conflict = "no number fits its `minimum`, `maximum` and `multipleOf`"
+            return
+        union.scalars.append(shape)
+        if isinstance(found, str):
             union.terminals.append(found)
         else:
-            union.leaves.append(found)
+            union.multiples.append(found)
 
     def _number(self, shape: Number) -> str | dict[str, Any] | None:
         if shape not in self._numbers:
@@ -124,7 +143,7 @@ class Graph:
         return regex and f"/{regex}/"
 
     def _those_with_a_value(self) -> set[Schema]:
-        self.alive = {s for s, union in self.unions.items() if union.terminals or union.leaves}
+        self.alive = {s for s, union in self.unions.items() if union.scalars or union.strings}
         # Children tend to be found after their parents, so one or two rounds are usual.
         waiting = [schema for schema in reversed(self.unions) if schema not in self.alive]
         while True:

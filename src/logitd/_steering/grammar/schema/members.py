@@ -5,17 +5,17 @@ from itertools import combinations
 from typing import NamedTuple
 
 from logitd._steering.grammar.errors import GrammarError, TooLargeError
-from logitd._steering.grammar.schema import strings
 from logitd._steering.grammar.schema.reader import Reader
 from logitd._steering.grammar.schema.shapes import ANY, Count, Object, Schema, String, both
+from logitd._steering.grammar.schema.strings import Keys
 from logitd._steering.grammar.schema.unions import shapes_of
 
 
 class Members(NamedTuple):
     listed: dict[str, Schema]
     required: frozenset[str]
-    others: list[tuple[str | String, Schema]]
-    """Keys that are not listed, as a Lark terminal or a string's shape, with their values."""
+    others: list[tuple[Keys | String, Schema]]
+    """Keys that are not listed, with their values."""
     size: Count
 
 
@@ -35,7 +35,7 @@ def members_of(shape: Object, reader: Reader) -> Members:
         raise
     except GrammarError as error:
         reader.give_up("patternProperties", str(error))
-        others = [(strings.keys_except(strings.ANY_KEY, list(map(strings.key, names))), ANY)]
+        others = [(Keys(None, tuple(names)), ANY)]
 
     open_kinds = [kind for kind in kinds if kind.options is None]
     if others and String() not in kinds:
@@ -61,23 +61,24 @@ def _is_allowed(name: str, kinds: list[String], reader: Reader) -> bool:
 
 def _others(
     shape: Object, names: list[str], patterns: list[str], reader: Reader
-) -> list[tuple[str | String, Schema]]:
+) -> list[tuple[Keys | String, Schema]]:
     texts = reader.strings
-    matching = {pattern: texts.keys_matching(pattern) for pattern in patterns}
+    matching = {pattern: texts.json_keys(Keys(pattern)) for pattern in patterns}
     for first, second in combinations(patterns, 2):
         if not texts.probe(f"{matching[first]} & {matching[second]}").empty:
             raise GrammarError(f"has patterns that overlap: {first[:100]!r} and {second[:100]!r}")
 
     ways = []
     for pattern in patterns:
-        taken = [strings.key(name) for name in names if texts.is_found(pattern, name)]
+        taken = tuple(name for name in names if texts.is_found(pattern, name))
         values = [part.patterns.get(pattern, part.additional) for part in shape.parts]
-        ways.append((strings.keys_except(matching[pattern], taken), values))
-    rest = strings.keys_except(strings.ANY_KEY, [*map(strings.key, names), *matching.values()])
+        ways.append((Keys(pattern, taken), values))
+    rest = Keys(None, tuple(names), tuple(patterns))
     ways.append((rest, [part.additional for part in shape.parts]))
     return [
-        (String() if keys == strings.ANY_KEY else keys, reduce(both, values, ANY))
+        (String() if keys == Keys(None) else keys, reduce(both, values, ANY))
         for keys, values in ways
         # Where no key is left, a comma must not be offered.
-        if reader.never not in values and not (patterns and texts.probe(keys).empty)
+        if reader.never not in values
+        and not (patterns and texts.probe(texts.json_keys(keys)).empty)
     ]

@@ -16,10 +16,14 @@ class Member(NamedTuple):
 
 
 def in_order(
-    rules: Rules, members: list[Member], other: str | None, size: Count, started: bool = False
+    rules: Rules,
+    comma: str,
+    members: list[Member],
+    other: str | None,
+    size: Count,
+    started: bool = False,
 ) -> str:
     """The members as they are listed, then any others. If `started`, a comma comes first."""
-    comma = rules.comma
     # A state is a place in the list, and a count of members that stops where it ceases to matter.
     enough = max(size.least, 1) if size.most is None else size.most + 1
     states = [(0, int(started))]
@@ -67,9 +71,8 @@ def _ending(comma: str, lead: str, other: str | None, size: Count, count: int) -
     return ways
 
 
-def in_any_order(rules: Rules, members: list[Member], other: str | None) -> str:
+def in_any_order(rules: Rules, comma: str, members: list[Member], other: str | None) -> str:
     """Each member at most once. Those past the first 64 come after them, as they are listed."""
-    comma = rules.comma
     free = sorted(members[:FREE_TO_MOVE], key=lambda member: not member.required)
     required = sum(member.required for member in free)
     fixed = members[FREE_TO_MOVE:]
@@ -83,9 +86,9 @@ def in_any_order(rules: Rules, members: list[Member], other: str | None) -> str:
     if other:
         first.append(f"{other} {rest}::0x0")
         later.append(f"{comma} {other} {rest}::_")
-    end = in_order(rules, fixed, None, Count(), started=True) if fixed else '""'
+    end = in_order(rules, comma, fixed, None, Count(), started=True) if fixed else '""'
     later.append(f"{end} %if is_ones([0:{required}])" if required else end)
     if not required:
-        first.append(in_order(rules, fixed, None, Count()))
+        first.append(in_order(rules, comma, fixed, None, Count()))
     rules.define(f"{rest}::_", later)
     return rules.rule(first)

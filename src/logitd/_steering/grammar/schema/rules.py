@@ -9,8 +9,7 @@ from logitd._steering.grammar.errors import TooLargeError
 class Rules:
     """Gives names to rules and terminals, and the same name to the same text."""
 
-    def __init__(self, comma: str) -> None:
-        self.comma = comma
+    def __init__(self) -> None:
         self._lines: list[str] = []
         self._names: dict[str, str] = {}
         self._count = 0

@@ -2,8 +2,9 @@
 
 import json
 import re
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitd._steering.grammar import lark
 from logitd._steering.grammar.schema import formats
@@ -14,9 +15,17 @@ from logitd._steering.grammar.schema.probes import Probe
 from logitd._steering.grammar.schema.shapes import String
 
 _PROBE_STEPS = 400
-_ESCAPED = [*map(chr, range(0x20)), '"', "\\", "\x7f"]
+ESCAPED = "".join(map(chr, range(0x20))) + '"\\\x7f'
 _UNESCAPED = r'[^"\\\x00-\x1F\x7F]'
-ANY_KEY = rf'/"(?:{_UNESCAPED}|\\["\\bfnrt]|\\u00(?:[01][0-9a-fA-F]|7[fF]))*"/'
+_ANY_KEY = rf'/"(?:{_UNESCAPED}|\\["\\bfnrt]|\\u00(?:[01][0-9a-fA-F]|7[fF]))*"/'
+
+
+class Keys(NamedTuple):
+    """The names that an object does not list."""
+
+    pattern: str | None
+    but_names: tuple[str, ...] = ()
+    but_patterns: tuple[str, ...] = ()
 
 
 def quoted(text: str) -> str:
@@ -59,22 +68,18 @@ def _as_schema(shape: String) -> dict[str, Any]:
 
 
 @lru_cache(1024)
-def _in_json(characters: str) -> str:
-    """Every way to write one of a class of characters inside a JSON string."""
+def escaped(characters: str, plain: str = _UNESCAPED, specials: str = ESCAPED) -> str:
+    """Every way to write one of a class of characters between quotes, by default JSON's."""
     if characters.isalnum():
         return characters
     members = Probe(f"/{characters}/")
-    ways = [_within(characters, _UNESCAPED)]
-    for special in filter(members.matches, _ESCAPED):
-        if len(short := quoted(special)[1:-1]) == 2:
+    ways = [_within(characters, plain)]
+    for special in filter(members.matches, specials):
+        if len(short := quoted(special)[1:-1].replace("'", r"\'")) == 2:
             ways.append(re.escape(short))
         if not special.isprintable():
             ways.append(rf"\\u(?i:{ord(special):04x})")
     return f"(?:{'|'.join(ways)})"
-
-
-def keys_except(keys: str, others: list[str]) -> str:
-    return f"{keys} & ~({' | '.join(others)})" if others else keys
 
 
 def key(name: str) -> str:
@@ -87,7 +92,7 @@ class Strings:
     def __init__(self, effort: Effort) -> None:
         self.effort = effort
         self._probes: dict[str, Probe] = {}
-        self._keys: dict[str, str] = {}
+        self._spelled: dict[tuple[str, Callable[[str], str]], str] = {}
         self._schemas: dict[String, dict[str, Any]] = {}
 
     def probe(self, expression: str) -> Probe:
@@ -122,11 +127,21 @@ class Strings:
             return None
         return self._translated(shape)
 
-    def keys_matching(self, pattern: str) -> str:
-        if pattern not in self._keys:
+    def json_keys(self, keys: Keys) -> str:
+        """A Lark terminal."""
+        allowed = _ANY_KEY if keys.pattern is None else self._keys_matching(keys.pattern)
+        others = [*map(key, keys.but_names), *map(self._keys_matching, keys.but_patterns)]
+        return f"{allowed} & ~({' | '.join(others)})" if others else allowed
+
+    def spelled(self, pattern: str, spell: Callable[[str], str]) -> str:
+        """A regex for the texts in which `pattern` is found, with each character spelled so."""
+        if (pattern, spell) not in self._spelled:
             self.effort.spend(_PROBE_STEPS * (1 + pattern.count("[")) + 4 * len(pattern))
-            self._keys[pattern] = f'/"{translate(pattern, _in_json)}"/'
-        return self._keys[pattern]
+            self._spelled[pattern, spell] = translate(pattern, spell)
+        return self._spelled[pattern, spell]
+
+    def _keys_matching(self, pattern: str) -> str:
+        return f'/"{self.spelled(pattern, escaped)}"/'
 
     def _translated(self, shape: String) -> dict[str, Any]:
         if shape not in self._schemas:

@@ -40,17 +40,12 @@ class Writer:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.rules = Rules(lark.string(layout.comma))
-        self._strings = strings.Strings(Effort())
+        self.rules = Rules()
+        self.strings = strings.Strings(Effort())
 
-    def add(self, contents: Any, *, strict: bool = True) -> tuple[str, dict[str, str]]:
-        """A schema's rule, and the keywords that were left out, each with the reason.
-
-        Unless `strict`, properties come in any order, and what cannot be enforced is left out.
-        """
-        reader = Reader(contents, self._strings, lenient=not strict)
-        values = _Values(self, Graph(reader), any_order=not strict)
-        return values.write(reader.root), reader.left_out
+    def read(self, contents: Any, *, strict: bool = True) -> Graph:
+        """Unless `strict`, what cannot be enforced is left out."""
+        return Graph(Reader(contents, self.strings, lenient=not strict))
 
     def finish(self) -> str:
         """The rules of the schemas that were added since the last call."""
@@ -64,8 +59,8 @@ class Writer:
         return self.rules.rule([f"%json {dumps(schema | {'x-guidance': options})}"])
 
 
-class _Values:
-    """The rules of one schema."""
+class Values:
+    """The rules of one schema, in JSON. With `any_order`, properties may change places."""
 
     def __init__(self, writer: Writer, graph: Graph, any_order: bool) -> None:
         self._writer = writer
@@ -73,21 +68,31 @@ class _Values:
         self._graph = graph
         self._any_order = any_order
         self._colon = lark.string(writer.layout.colon)
+        self._comma = lark.string(writer.layout.comma)
+        self._braces = '"{"', '"}"'
         self._names: dict[Schema, str] = {}
         self._pending: list[Schema] = []
 
-    def write(self, root: Schema) -> str:
-        start = self._value(root)
-        for schema in self._pending:
-            union, has_value = self._graph.unions[schema], self._graph.has_value
-            ways = [
-                *map(self._array, filter(has_value, union.arrays)),
-                *map(self._object, filter(has_value, union.objects)),
-            ]
-            check_ways(len(ways), "objects and arrays in one union")
-            self._rules.count(len(ways))
-            self._rules.define(self._names[schema], [*self._scalars(union), *ways])
+    def write(self) -> str:
+        """The rule of the whole."""
+        start = self._value(self._graph.root)
+        self.define_pending()
         return start
+
+    def define_pending(self) -> None:
+        for schema in self._pending:
+            union = self._graph.unions[schema]
+            containers = self.containers(union)
+            self._rules.define(self._names[schema], [*self._scalars(union), *containers])
+
+    def containers(self, union: Union) -> list[str]:
+        ways = [
+            *map(self._array, filter(self._graph.has_value, union.arrays)),
+            *map(self._object, filter(self._graph.has_value, union.objects)),
+        ]
+        check_ways(len(ways), "objects and arrays in one union")
+        self._rules.count(len(ways))
+        return ways
 
     def _value(self, schema: Schema) -> str:
         if schema not in self._names:
@@ -107,7 +112,7 @@ class _Values:
         return ways
 
     def _array(self, shape: Array) -> str:
-        rules, alive, comma = self._rules, self._graph.alive, self._rules.comma
+        rules, alive, comma = self._rules, self._graph.alive, self._comma
         places = [*shape.prefix, shape.items]
         dead = next((index for index, each in enumerate(places) if each not in alive), None)
         least, most = shape.length & Count(0, dead)
@@ -130,7 +135,7 @@ class _Values:
     def _object(self, shape: Members) -> str:
         rules, alive = self._rules, self._graph.alive
         members = [
-            objects.Member(self._member(strings.key(name), schema), name in shape.required)
+            objects.Member(self._member(self._key(name), name, schema), name in shape.required)
             for name, schema in shape.listed.items()
             if schema in alive
         ]
@@ -138,29 +143,34 @@ class _Values:
         optional = "".join(" " if member.required else "?" for member in members).split()
         check_ways(max(map(len, optional), default=0), "optional `properties` in a row")
         others = [
-            self._member(key, schema)
+            self._member(key, None, schema)
             for keys, schema in shape.others
             if schema in alive and (key := self._keys(keys))
         ]
         other = rules.rule(others) if others else None
         if self._any_order and shape.size == Count() and members:
-            return f'"{{" {objects.in_any_order(rules, members, other)} "}}"'
-        return f'"{{" {objects.in_order(rules, members, other, shape.size)} "}}"'
+            inside = objects.in_any_order(rules, self._comma, members, other)
+        else:
+            inside = objects.in_order(rules, self._comma, members, other, shape.size)
+        return f" {inside} ".join(self._braces)
 
-    def _member(self, key: str, schema: Schema) -> str:
+    def _member(self, key: str, name: str | None, schema: Schema) -> str:
         return f"{key} {self._colon} {self._value(schema)}"
 
-    def _keys(self, keys: str | String) -> str | None:
-        if isinstance(keys, str):
-            return self._rules.terminal(keys)
-        leaf = self._graph.leaf(keys)
-        return self._writer.leaf([leaf]) if leaf else None
+    def _key(self, name: str) -> str:
+        return strings.key(name)
+
+    def _keys(self, keys: strings.Keys | String) -> str | None:
+        if isinstance(keys, strings.Keys):
+            return self._rules.terminal(self._writer.strings.json_keys(keys))
+        leaves = list(self._graph.string(keys).values())
+        return self._writer.leaf(leaves) if leaves else None
 
 
 def to_lark(*texts: str) -> list[str]:
     """A grammar for each schema. The limits on size hold for them all together."""
     writer, grammars = Writer(FLEXIBLE), []
     for text in texts:
-        start, _ = writer.add(loads(text))
+        start = Values(writer, writer.read(loads(text)), any_order=False).write()
         grammars.append(f"start: {start}\n{writer.finish()}")
     return grammars
