@@ -1,5 +1,6 @@
 """The bodies of requests. What depends on the model or on a limit is checked by the service."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, InstanceOf, model_validator
@@ -225,6 +226,11 @@ class GenerationRequest(Prefixed):
         self._check_beam()
         return self
 
+    def _refuse_any(self, conflicts: Mapping[str, object], reason: str) -> None:
+        for name, conflict in conflicts.items():
+            if conflict:
+                raise RequestError(f"`{name}: {shown(getattr(self, name))}` {reason}.", name)
+
     def _check_conditioning(self) -> None:
         if self.max_nodes is not None and not self.enumerate:
             raise RequestError("`max_nodes` needs `enumerate: true`.", "max_nodes")
@@ -243,10 +249,7 @@ class GenerationRequest(Prefixed):
             "logprobs_mode": self.logprobs_mode == "processed",
             length: getattr(self, length) == 0,
         }
-        for name, conflict in conflicts.items():
-            if conflict:
-                stated = f"{name}: {shown(getattr(self, name))}"
-                raise RequestError(f"`{stated}` cannot be combined with `{method}`.", name)
+        self._refuse_any(conflicts, f"cannot be combined with `{method}`")
         if field := self.sampler_field:
             raise RequestError(f"`{field}` cannot be combined with `{method}`.", field)
 
@@ -282,10 +285,7 @@ class GenerationRequest(Prefixed):
             "top_p": self.top_p < 1,
             "min_p": self.min_p > 0,
         }
-        for name, conflict in conflicts.items():
-            if conflict:
-                stated = f"{name}: {shown(getattr(self, name))}"
-                raise RequestError(f"`{stated}` contradicts a beam search of width {width}.", name)
+        self._refuse_any(conflicts, f"contradicts a beam search of width {width}")
         if field := self.sampler_field:
             raise RequestError(f"`{field}` cannot be combined with beam search.", field)
 

@@ -38,6 +38,13 @@ def generated_by_transformers(folder, **settings):
     return sequences[:, len(PROMPT) :].tolist()
 
 
+def test_echoed_and_generated_entropy_are_those_of_transformers(lm, folder):
+    [choice] = lm.complete(**IDS, max_tokens=3, seed=1, echo=True, measures=["entropy"]).choices
+    rows = reference_logprobs(folder, PROMPT + choice.token_ids)[:-1]
+    expected = -(np.exp(rows) * rows).sum(1)
+    np.testing.assert_allclose(choice.logprobs.entropy[1:], expected, atol=1e-3)
+
+
 def test_greedy_text_is_that_of_transformers(lm, folder):
     [choice] = lm.complete(**IDS, max_tokens=24, temperature=0).choices
     assert [choice.token_ids] == generated_by_transformers(folder, max_new_tokens=24)
