@@ -1,4 +1,5 @@
 import struct
+import threading
 
 import pytest
 
@@ -48,6 +49,10 @@ def failure(lm, **body):
         complete(lm, **body)
     assert (caught.value.status, caught.value.code) == (400, "sampler_error")
     return caught.value.message
+
+
+def program_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "logitd-program"]
 
 
 def store(offset, value):

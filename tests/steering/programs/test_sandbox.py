@@ -25,6 +25,7 @@ from tests.steering.programs.support import (
     entry,
     failure,
     load,
+    program_threads,
     scripted,
     service,
     set_logit,
@@ -288,10 +289,6 @@ def test_entries_are_counted_as_a_program_makes_them(tiny_model):
 def test_n_is_limited_to_the_rows(lm):
     with pytest.raises(logitd.RequestError, match="--max-sampler-rows"):
         complete(lm, sampler_wasm=sampler(), n=65)
-
-
-def program_threads():
-    return [thread for thread in threading.enumerate() if thread.name == "logitd-program"]
 
 
 def test_slow_programs_hold_up_no_other_and_stop_when_cancelled(tiny_model):

@@ -16,7 +16,7 @@ from logitd._protocol.errors import RequestError, SamplerRaised
 from logitd._steering import program
 from logitd._steering.program import MakeProgram, Next, Notes, Op, Plan, ProgramError, Row, Setup
 from logitd._steering.python.public import Function, Program
-from logitd._steering.python.rows import edited_row
+from logitd._steering.python.rows import described, edited_row
 
 Result = TypeVar("Result")
 
@@ -114,7 +114,7 @@ class _ProgramHost(program.Program):
         if not isinstance(context.hold, Integral) or context.hold < 0:
             raise ProgramError(f"set hold to {context.hold!r}, which is no number of tokens")
         if not isinstance(context.result, str | None):
-            raise ProgramError(f"set result to a {type(context.result).__name__}, and not a str")
+            raise ProgramError(f"set result to {described(context.result)}, which is no str")
         return Plan(self._entries(moves, rows), int(context.hold))
 
     def _moves(self, rows: list[Program.Row]) -> object:
@@ -140,13 +140,15 @@ class _ProgramHost(program.Program):
     def _entries(self, moves: object, rows: Sequence[Row]) -> list[Next]:
         if not isinstance(moves, list):
             raise ProgramError(
-                f"returned {_kind(moves)} from step, which should yield moves such as "
+                f"returned {described(moves)} from step, which should yield moves such as "
                 "row.sample(), or return a list of them"
             )
         present = set(map(id, rows))
         for move in moves:
             if not isinstance(move, Program.Move):
-                raise ProgramError(f"gave {_kind(move)} in place of a move, such as row.sample()")
+                raise ProgramError(
+                    f"gave {described(move)} in place of a move, such as row.sample()"
+                )
             if id(move._shown) not in present:
                 raise ProgramError("moved a row that is not one of this step's")
         entries = [move._entry for move in moves]
@@ -157,7 +159,3 @@ class _ProgramHost(program.Program):
                 f"{self._max_rows:,} go on (--max-sampler-rows)"
             )
         return entries
-
-
-def _kind(value: object) -> str:
-    return "None" if value is None else f"a {type(value).__name__}"

@@ -10,20 +10,19 @@ def edited_row(given: object, shown: Floats) -> Floats | None:
 
     The message of its `ValueError` names what was given, as in "it returned ...".
     """
-    kind = type(given).__name__
     try:
-        array = np.asarray(given)
+        array = np.asanyarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"a {kind} that NumPy cannot read ({error})") from None
+        raise ValueError(f"{described(given)} that NumPy cannot read ({error})") from None
     wanted = f"and a row is {len(shown):,} logprobs, one for each token"
     if not array.ndim:
-        raise ValueError(f"{'None' if given is None else f'one {kind}'}, {wanted}")
+        raise ValueError(f"{described(given)}, {wanted}")
     if array.shape != shown.shape:
         raise ValueError(f"an array of shape {array.shape}, {wanted}")
     if array.dtype.kind not in "fiu":
         raise ValueError(f"an array of {array.dtype.name}, {wanted}")
     with np.errstate(over="ignore"):
-        row = array.astype(np.float32)
+        row: Floats = np.ma.filled(array.astype(np.float32), -np.inf)
     if (row == shown).all():
         return None
     # Before the checks, since arithmetic on a masked token's -inf easily gives NaN.
@@ -34,3 +33,7 @@ def edited_row(given: object, shown: Floats) -> Floats | None:
     if highest == -np.inf and shown.max() > -np.inf:
         raise ValueError("a row that masks every token that could be drawn")
     return row if highest > -np.inf else None
+
+
+def described(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"
