@@ -1,8 +1,10 @@
-"""The example programs in C. The beam search is tested beside the built-in one."""
+"""The example programs. The beam search is tested beside the built-in one."""
 
 import itertools
 import re
+import runpy
 
+import numpy as np
 import pytest
 
 from logitd._service.base import Route
@@ -16,7 +18,7 @@ from tests.steering.programs.support import (
     service,
     unscored,
 )
-from tests.support.samplers import example
+from tests.support.samplers import EXAMPLES, example
 
 PHRASE = "the sea"
 
@@ -86,6 +88,31 @@ def test_backtracking_keeps_to_a_grammar(lm):
     for choice in reply.choices:
         assert re.fullmatch("[abc]{12}", choice.text)
         assert "ab" not in choice.text
+
+
+@pytest.mark.parametrize("phrase", [PHRASE, "EA", "aa"])
+@pytest.mark.parametrize(
+    "fields", [{"n": 6}, {"stream": True}, {"n": 2, "regex": "[a-z ]+", "prompt": ["a", "b"]}]
+)
+def test_backtracking_in_python_gives_the_tokens_of_its_wasm_twin(lm, tempted, phrase, fields):
+    program = runpy.run_path(str(EXAMPLES / "ban_phrase.py"))["BanPhrase"](phrase)
+    body = tempted | {"logprobs": 1} | fields
+    reply, twin = complete(lm, **body, sampler=program), complete(lm, **body, **banning(phrase))
+    assert "back" in str(twin.sampler_logs)
+    assert (reply.choices, reply.sampler_logs) == (twin.choices, twin.sampler_logs)
+
+
+def test_eta_sampling_cuts_what_numpy_does(lm):
+    def eta(_, logprobs):
+        weights = np.exp(logprobs.astype(float))
+        shares = weights / weights.sum()
+        entropy = -sum(share * np.log(share) for share in shares if share)
+        return np.where(shares < min(0.5, 0.5**0.5 * np.exp(-entropy)), -np.inf, logprobs)
+
+    body = {"n": 6, "logit_bias": {40: 3}, "logprobs": 1, "logprobs_mode": "processed"}
+    reply = complete(lm, **body, sampler_wasm=example("eta_sampling"), sampler_args="0.5")
+    assert unscored(reply) == unscored(complete(lm, **body, sampler=eta))
+    assert ids(reply) != ids(complete(lm, **body))
 
 
 def test_the_transition_table_equals_the_transitions_field(lm, tokenizer):
