@@ -1,12 +1,11 @@
 """One request's use of the process, from its first byte to its last."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from logitd._budget.memory import Lease, MemoryBudget
+from logitd._budget.memory import Lease, MemoryBudget, nobody
 from logitd._budget.turns import SLICE_SECONDS, Turns
 from logitd._protocol.errors import RequestError, cancelled
 
@@ -31,9 +30,9 @@ class Budget:
         """The requests of clients that have needed no turn, and when they came."""
 
     @classmethod
-    def of(cls, memory: int, threads: int | None) -> "Budget":
+    def of(cls, memory: int, cores: int) -> "Budget":
         """Long work gets about a quarter of the cores."""
-        return cls(memory, max(1, (threads or os.cpu_count() or 1) // 4))
+        return cls(memory, max(1, cores // 4))
 
     def open(self, *, waits: bool = True) -> "Account":
         """Unless it `waits`, its caller's thread is never held up, and only its jobs are."""
@@ -90,7 +89,7 @@ class Account:
         """Only while no job runs, as what the jobs hold is not in `held`."""
         self.held -= size
         if self.held + _GRAIN < self._lease.size:
-            self._memory.resize(self._lease, self.held + _GRAIN, _ignore)
+            self._memory.resize(self._lease, self.held + _GRAIN, nobody)
 
     def borrowing(self, size: int) -> AbstractContextManager[None]:
         """For a step that needs memory only while it runs."""
@@ -204,7 +203,3 @@ class Part:
 
     def close(self) -> None:
         self._memory.release(self._lease)
-
-
-def _ignore() -> None:
-    pass

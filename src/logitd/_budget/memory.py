@@ -48,12 +48,12 @@ class Lease:
         self.size = 0
         self.claim = 0
         """The size that it waits to have, if it waits."""
-        self.wake: Callable[[], None] = _nobody
+        self.wake: Callable[[], None] = nobody
         self.slow = False
         """What it claims next is for a step that is expected to take long."""
 
 
-def _nobody() -> None:
+def nobody() -> None:
     pass
 
 
@@ -145,7 +145,7 @@ class MemoryBudget:
     def _end_claim(self, lease: Lease) -> None:
         if lease.claim:
             self._waiting.remove(lease)
-            wake, lease.wake, lease.claim = lease.wake, _nobody, 0
+            wake, lease.wake, lease.claim = lease.wake, nobody, 0
             wake()
 
     def _refuse(self, holder: Holder, error: RequestError) -> None:

@@ -25,8 +25,8 @@ class Ticket:
     """The last batch that it was in."""
     served: bool = False
     answers: int = 0
-    answered: bool = False
-    """Since it took its place in the line. Until then, nothing overtakes it at the front."""
+    may_be_overtaken: bool = False
+    """It has had an answer since it took its place in the line, and is not brief."""
     overtook: bool = False
     """It has moved up, and is yet to pay for the tokens that this may evict."""
     thinking: float = 0.0
@@ -64,7 +64,9 @@ class Line:
     def let_overtake(self, left_out: list[Ticket]) -> None:
         """Jobs that have never run go first, even on credit. Then the one that waited longest."""
         tickets = self.tickets
-        front = next((place for place, ticket in enumerate(tickets) if ticket.answered), None)
+        front = next(
+            (place for place, ticket in enumerate(tickets) if ticket.may_be_overtaken), None
+        )
         if front is None or self._credit <= -self._most_credit:
             return
         ahead = set(tickets[:front])
@@ -76,5 +78,5 @@ class Line:
             self._credit -= _CREDIT_PER_TURN
         for ticket in moving:
             tickets.remove(ticket)
-            ticket.answered, ticket.overtook = False, True
+            ticket.may_be_overtaken, ticket.overtook = False, True
         tickets[front:front] = moving

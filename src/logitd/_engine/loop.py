@@ -170,7 +170,7 @@ class Engine:
             query = reading.query
             try:
                 if ticket.error is None and batch.answer(reading):
-                    ticket.answered = not ticket.job.brief
+                    ticket.may_be_overtaken = not ticket.job.brief
                     ticket.answers += 1
                     self._counts["tokens_reused"] += query.progress.reused
                     if isinstance(query, NextQuery):

@@ -358,6 +358,7 @@ _CONVERSATION_FIELDS = Conversation.model_fields.keys() - Request.model_fields.k
 class ChatRequest(GenerationRequest, Conversation):
     advice: ClassVar = GenerationRequest.advice | {
         "prompt": "Send it to /v1/completions, or send `messages`.",
+        "input": "Send it to /v1/responses, or send `messages`.",
         "echo": "Use `prompt_logprobs`, or /v1/loglikelihood, to score messages.",
         "functions": "Use `tools`.",
         "function_call": "Use `tool_choice`.",

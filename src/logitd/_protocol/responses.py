@@ -30,6 +30,7 @@ AS_IN_CHAT = (
     *("return_token_ids", "return_tokens_as_token_ids"),
     *("json_schema", "regex", "grammar", "structured_outputs", "transitions"),
     *("use_beam_search", "beam_width", "num_beams", "length_penalty"),
+    *("enumerate", "max_nodes", "particles"),
     *("sampler", "sampler_wasm", "sampler_args"),
     *("model", "chat_template_kwargs", "continue_final_message", "parallel_tool_calls"),
 )

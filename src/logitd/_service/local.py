@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from logitd._backends.base import Head, Measures
 from logitd._backends.locate import Located, load_text, locate
+from logitd._backends.machine import usable_cores
 from logitd._backends.select import open_backend
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
@@ -90,7 +91,7 @@ class LocalService(Service):
             ServedAdapter(model.name, model.fingerprint, model.identity)
             for model in served.adapters.values()
         ]
-        self.budget = Budget.of(options.limits.memory_budget, options.threads)
+        self.budget = Budget.of(options.limits.memory_budget, options.threads or usable_cores())
         self._repeats = RepeatWarning()
         self._admitting = threading.Lock()
         self._closed = False

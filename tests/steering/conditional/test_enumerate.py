@@ -1,6 +1,8 @@
 import functools
+import itertools
 import math
 import re
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -8,10 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._jobs.conditional import enumeration
+from logitd._jobs.conditional.tails import Tails
+from logitd._jobs.generation import Generation
+from logitd._text.stops import Stops
 from tests.service.helpers import HELLO, load, refusal
 from tests.steering.conditional import brute
 from tests.steering.conditional.brute import PROMPT
 from tests.steering.conditional.cases import CASES
+from tests.support.engine import tokenizer_of
 from tests.support.reference import reference_logprobs
 
 CLOSE = 1e-4
@@ -94,6 +100,23 @@ def test_open_text_is_proven_in_a_wide_vocabulary(wide, tiny_model):
     reply = wide.complete(prompt=prompt, enumerate=True, n=200, max_tokens=1, logprobs=0)
     assert [c.logprob for c in reply.choices] == pytest.approx(np.sort(first)[:-201:-1], abs=CLOSE)
     assert reply.proven
+
+
+@pytest.mark.parametrize("stop", [[], ["b."], ["0", "ab"]], ids=str)
+def test_no_text_gains_more_from_a_row_than_its_bound(model, stop):
+    tokenizer, spell = tokenizer_of(model), brute.TOKENS
+    stops = Stops(stop) if stop else None
+    tails = Tails(
+        Generation(prompt=None, max_tokens=9, tokenizer=tokenizer, stops=stops, emit=None)
+    )
+    outputs = ["".join(each) for each in itertools.product(spell[3:], repeat=2)]
+    for row in np.random.default_rng(0).normal(size=(20, len(spell))).astype(np.float32):
+        gains = defaultdict(set)
+        for output in outputs:
+            text = re.split("|".join(map(re.escape, stop)) or "$", output)[0]
+            gains[text] |= {t for t, data in enumerate(spell) if output.startswith(data)}
+        most = max(np.exp(row[list(tokens)]).sum() for tokens in gains.values())
+        assert most <= math.exp(tails.heaviest_text(row)) < np.exp(row).sum()
 
 
 def test_a_long_output_is_found_although_few_nodes_are_allowed(wide):

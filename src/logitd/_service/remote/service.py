@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from logitd._backends.base import Measures
+from logitd._backends.machine import usable_cores
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
 from logitd._protocol import requests
@@ -65,7 +66,7 @@ class RemoteService(Service):
         self.options = options
         self._engine = RemoteEngine(options, self._adopt)
         self._upstream = self._engine.upstream
-        self.budget = Budget.of(options.limits.memory_budget, options.threads)
+        self.budget = Budget.of(options.limits.memory_budget, options.threads or usable_cores())
         self._lock = threading.Lock()
         self._calls: set[RemoteCall[Any]] = set()
         self._prefixes: dict[str | int | None, Document] = {}
