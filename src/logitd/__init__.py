@@ -9,6 +9,7 @@ from logitd._version import __version__
 if TYPE_CHECKING:
     from logitd._api import LanguageModel, load
     from logitd._api.chunks import ChatCompletionChunk, CompletionChunk
+    from logitd._api.classifications import Classification, Classifications
     from logitd._api.scores import ScoredText, TextScores
     from logitd._compare.api import Comparison, compare
     from logitd._protocol.decisions import Decision
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 __all__ = [
     "ChatCompletion",
     "ChatCompletionChunk",
+    "Classification",
+    "Classifications",
     "Comparison",
     "Completion",
     "CompletionChunk",
@@ -42,6 +45,7 @@ __all__ = [
 _MODULES = {
     "_api": ("LanguageModel", "load"),
     "_api.chunks": ("ChatCompletionChunk", "CompletionChunk"),
+    "_api.classifications": ("Classification", "Classifications"),
     "_api.scores": ("ScoredText", "TextScores"),
     "_compare.api": ("Comparison", "compare"),
     "_protocol.decisions": ("Decision",),

@@ -89,6 +89,7 @@ def test_awaited_calls_give_what_blocking_ones_do(lm):
         (lambda m: m.loglikelihood(HELLO, pd.Series(["a", "b"])), lambda r: r.choices),
         (lambda m: m.respond("Hello", seed=1, max_output_tokens=4), lambda r: r.output_text),
         (lambda m: m.decide("The sea", [question]), lambda r: r.answers),
+        (lambda m: m.classify("Calm", ["a", "b"], prompt="{text}:"), list),
         (lambda m: m.perplexity("The sea is calm", 2), lambda r: r),
         (lambda m: m.score(["The sea"], 2), lambda r: r[0].top_logprobs.tolist()),
         (lambda m: m.logprobs("The sea"), lambda r: r.tolist()),

@@ -6,6 +6,7 @@ from typing import Unpack, overload
 from logitd._api.awaiting import Driver
 from logitd._api.calls import Calls, Chunk
 from logitd._api.chunks import ChatCompletionChunk, CompletionChunk
+from logitd._api.classifications import Classifications
 from logitd._api.keywords import (
     ChatKeywords,
     CompletionKeywords,
@@ -120,6 +121,20 @@ class AsyncLanguageModel:
     ) -> Decision:
         """Read the odds of each answer to some questions, as `LanguageModel.decide`."""
         return await self._driver.finish(self._calls.decide(input, questions, fields))
+
+    async def classify(
+        self,
+        texts: str | Iterable[str],
+        labels: Iterable[str],
+        *,
+        question: str | None = None,
+        prompt: str | None = None,
+        orderings: int | None = None,
+        model: str | None = None,
+    ) -> Classifications:
+        """Give each text one of the labels, as `LanguageModel.classify`."""
+        fields = {"question": question, "prompt": prompt, "orderings": orderings, "model": model}
+        return await self._driver.finish(self._calls.classify(texts, labels, fields))
 
     @spelled_out
     async def tokenize(

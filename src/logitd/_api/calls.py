@@ -16,6 +16,7 @@ from logitd._api.chunks import (
     SummedChatCompletion,
     SummedCompletion,
 )
+from logitd._api.classifications import Classification, Classifications, classified
 from logitd._api.scores import TextScores
 from logitd._arrays import Floats
 from logitd._engine.job import WholeRows
@@ -25,10 +26,11 @@ from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
 from logitd._protocol.response_replies import Response
 from logitd._service.base import Call, Json, Passage, Route, Service
+from logitd._service.classifying import Classifier
 from logitd._service.model import local_model
 from logitd._service.perplexity import Perplexity, Windows, perplexity
 from logitd._service.steps import Steps, result_of
-from logitd._service.texts import Scoring, score_texts
+from logitd._service.texts import Scoring, refuse_first, score_texts
 
 Chunk = CompletionChunk | ChatCompletionChunk
 Fields = Mapping[str, Any]
@@ -37,6 +39,7 @@ LOAD_IN_WORKER = (
     "Call logitd.load in the worker process, or use threads, which share one model and its batches."
 )
 
+_CLASSIFIED_AT_ONCE = 256
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
 
@@ -94,7 +97,18 @@ class Calls:
         scoring = Scoring(windows, prefix_token, inputs.listed(top_k))
         items = inputs.texts_or_ids(texts)
         scored = yield from score_texts(self.service, items, scoring, strict=True)
-        return TextScores(scored, inputs.labels_of(texts))
+        return TextScores(scored, inputs.index_of(texts))
+
+    def classify(self, texts: object, labels: object, fields: Fields) -> Steps[Classifications]:
+        classifier = Classifier.of(inputs.strings(labels, "labels"), **inputs.as_sent(fields))
+        given, items = inputs.strings(texts, "texts"), list[Classification]()
+        # A part at a time, so that a text that fails does so before all the rest have run.
+        for first in range(0, len(given), _CLASSIFIED_AT_ONCE):
+            part = given[first : first + _CLASSIFIED_AT_ONCE]
+            done = yield from classifier.run(self.service, part)
+            refuse_first(done.errors, first)
+            items += classified(part, done)
+        return Classifications(items, classifier.labels, inputs.index_of(texts))
 
     def logprobs(self, text_or_ids: object) -> Steps[Floats]:
         model, name = local_model(self.service), "text_or_ids"

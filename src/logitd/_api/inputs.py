@@ -91,7 +91,7 @@ def _is_id(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def several(texts: object) -> list[Any]:
+def _several(texts: object, name: str = "texts") -> list[Any]:
     """One string stands for a list of one."""
     plain = list(texts) if isinstance(texts, Set) else listed(texts)
     if isinstance(plain, str):
@@ -99,21 +99,29 @@ def several(texts: object) -> list[Any]:
     if not isinstance(plain, list):
         advice = " Give one of its columns." if hasattr(texts, "columns") else ""
         raise RequestError(
-            f"texts should be a string or a list of them, not {type(texts).__name__}.{advice}",
-            "texts",
+            f"{name} should be a list of strings, not {type(texts).__name__}.{advice}",
+            name,
         )
     return plain
 
 
+def strings(texts: object, name: str) -> list[str]:
+    items = _several(texts, name)
+    for number, item in enumerate(items):
+        if not isinstance(item, str):
+            raise RequestError(f"{name}[{number}] should be a string, not {shown(item)}.", name)
+    return list(map(str, items))
+
+
 def texts_or_ids(texts: object) -> list[str | list[int]]:
-    items = several(texts)
+    items = _several(texts)
     # A column of numbers is more likely a mistake than the ids of one text.
-    if items and all(map(_is_id, items)) and labels_of(texts) is None:
+    if items and all(map(_is_id, items)) and index_of(texts) is None:
         items = [items]
     return [text_or_ids(item, f"texts[{number}]") for number, item in enumerate(items)]
 
 
-def labels_of(texts: object) -> Any:
+def index_of(texts: object) -> Any:
     """The index of a pandas Series, or None."""
     index = getattr(texts, "index", None)
     return index if hasattr(index, "take") else None

@@ -10,6 +10,7 @@ from typing import NoReturn, Self, Unpack, overload
 from logitd._api.aio import AsyncLanguageModel
 from logitd._api.calls import LOAD_IN_WORKER, Calls, Chunk
 from logitd._api.chunks import ChatCompletionChunk, CompletionChunk
+from logitd._api.classifications import Classifications
 from logitd._api.keywords import (
     ChatKeywords,
     CompletionKeywords,
@@ -187,6 +188,29 @@ class LanguageModel:
         "score" with `levels`.
         """
         return self._finish(self._calls.decide(input, questions, fields))
+
+    def classify(
+        self,
+        texts: str | Iterable[str],
+        labels: Iterable[str],
+        *,
+        question: str | None = None,
+        prompt: str | None = None,
+        orderings: int | None = None,
+        model: str | None = None,
+    ) -> Classifications:
+        """Give each text one of the labels, with every label's probability.
+
+        Args:
+            texts: A string, or strings in a list, a Series or any iterable.
+            labels: From 2 to 255 of them.
+            question: For a chat model, which is asked it as by `decide`.
+            prompt: For a base model, in its place: what the labels continue, with `{text}` in it.
+            orderings: With a question, in how many rotations the labels are listed.
+            model: The name of an adapter that `load` was given.
+        """
+        fields = {"question": question, "prompt": prompt, "orderings": orderings, "model": model}
+        return self._finish(self._calls.classify(texts, labels, fields))
 
     @spelled_out
     def tokenize(

@@ -24,12 +24,12 @@ def figures(scored: ScoredTexts, number: int) -> str:
     return f"{count(len(logprobs), 'token')}, logprob {math.fsum(logprobs):,.2f}"
 
 
-def html(scored: ScoredTexts, warnings: Sequence[ReplyWarning]) -> str:
+def html(scored: ScoredTexts, numbers: Sequence[int], warnings: Sequence[ReplyWarning]) -> str:
     """The first texts, and of a long one its start, with each token shaded by its surprisal."""
-    listed = min(len(scored), _MOST_TEXTS)
-    parts = [part for i in range(listed) for part in _text(scored, i, _MOST_CHARACTERS // listed)]
-    if listed < len(scored) or not listed:
-        parts.append(_note(f"{listed} of {count(len(scored), 'text')}. A slice shows others."))
+    listed = numbers[:_MOST_TEXTS]
+    parts = [part for n in listed for part in _text(scored, n, _MOST_CHARACTERS // len(listed))]
+    if len(listed) < len(numbers):
+        parts.append(_note(f"{len(listed)} of {len(numbers):,} texts. A slice shows others."))
     parts += [_note(f"Warning: {warning.message}") for warning in warnings]
     # Jupyter would typeset what lies between two dollar signs.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -1,24 +1,21 @@
 """What `lm.score` returns."""
 
-import operator
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, SupportsIndex, get_args, overload
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from logitd._api import notebook
+from logitd._api.results import Results, frame
 from logitd._arrays import Floats, Ids, Places
 from logitd._protocol.errors import RequestError
 from logitd._protocol.replies import ReplyWarning
 from logitd._protocol.validation import shown
-from logitd._protocol.warnings import Warnings
+from logitd._service.base import Json
 from logitd._service.columns import DEFAULT_MIN_K, table
 from logitd._service.scored import ScoredTexts, Unit
 
 if TYPE_CHECKING:
-    import pandas  # type: ignore[import-untyped, unused-ignore]
-
-_MOST_LISTED = 10
+    import pandas
 
 
 class ScoredText:
@@ -44,43 +41,27 @@ class ScoredText:
         self.top_ids: Ids = scored.top_ids
         """The likeliest tokens in each place, best first: tokens x `top_k`."""
         self.top_logprobs: Floats = scored.top_logprobs
-        self.warnings: list[ReplyWarning] = _warnings(scored)
+        self.warnings: list[ReplyWarning] = [ReplyWarning(**w) for w in scored.warnings.get(0, ())]
 
     def __repr__(self) -> str:
         return f"<ScoredText {shown(self.text)}: {notebook.figures(self._scored, 0)}>"
 
     def _repr_html_(self) -> str:
-        return notebook.html(self._scored, self.warnings)
+        return notebook.html(self._scored, [0], self.warnings)
 
 
-class TextScores(Sequence[ScoredText]):
-    """An item for each text, in the order given. A slice is again `TextScores`."""
+class TextScores(Results[ScoredText]):
+    """An item for each text, in the order given."""
 
-    def __init__(self, scored: ScoredTexts, labels: Any, numbers: range | None = None) -> None:
+    def __init__(self, scored: ScoredTexts, index: Any) -> None:
+        super().__init__(len(scored), index)
         self._scored = scored
-        self._labels = labels
-        self._numbers = range(len(scored)) if numbers is None else numbers
 
-    def __len__(self) -> int:
-        return len(self._scored)
+    def _item(self, number: int) -> ScoredText:
+        return ScoredText(self._scored.take([number]))
 
-    @overload
-    def __getitem__(self, key: SupportsIndex) -> ScoredText: ...
-    @overload
-    def __getitem__(self, key: slice) -> "TextScores": ...
-    def __getitem__(self, key: SupportsIndex | slice) -> "ScoredText | TextScores":
-        if isinstance(key, slice):
-            return TextScores(
-                self._scored.take(range(len(self))[key]), self._labels, self._numbers[key]
-            )
-        if not -len(self) <= (number := operator.index(key)) < len(self):
-            raise IndexError(f"There is no text {number} among {len(self):,}.")
-        return ScoredText(self._scored.take([number % len(self)]))
-
-    @property
-    def warnings(self) -> list[ReplyWarning]:
-        """Those of all the texts, each once."""
-        return _warnings(self._scored)
+    def _warnings_of(self, number: int) -> list[Json]:
+        return self._scored.warnings.get(number, [])
 
     def to_pandas(
         self, by: Unit = "document", *, min_k: float = DEFAULT_MIN_K
@@ -95,34 +76,11 @@ class TextScores(Sequence[ScoredText]):
             raise RequestError(f'`by` should be "document", "word" or "token", not {by!r}.', "by")
         if not 0 < min_k <= 1:
             raise RequestError(f"`min_k` is a share, above 0 and at most 1, not {min_k}.", "min_k")
-        try:
-            import pandas
-        except ImportError as error:
-            raise ImportError("to_pandas needs pandas: pip install pandas") from error
-
-        source, measured = table(self._scored, by, min_k)
-        numbers = np.array(self._numbers, np.int64)[source]
-        columns: dict[str, Any] = {"document": numbers}
+        scored = self._scored.take(self._numbers)
+        source, columns = table(scored, by, min_k)
         if by == "document":
-            columns["text"] = np.array(self._scored.texts, object)
-        for name, column in measured.items():
-            columns[name] = column if column.ndim == 1 else list(column.copy())
-        labels = None if self._labels is None else self._labels.take(numbers)
-        return pandas.DataFrame(columns, index=labels)
-
-    def __repr__(self) -> str:
-        lines = [f"<TextScores: {notebook.count(len(self), 'text')}>"]
-        lines += [f"{i}: {self[i]!r}" for i in range(min(len(self), _MOST_LISTED))]
-        lines += ["..."] * (len(self) > _MOST_LISTED)
-        return "\n".join(lines + [f"Warning: {warning.message}" for warning in self.warnings])
+            columns = {"text": np.array(scored.texts, object), **columns}
+        return frame(np.array(self._numbers, np.int64)[source], columns, self._index)
 
     def _repr_html_(self) -> str:
-        return notebook.html(self._scored, self.warnings)
-
-
-def _warnings(scored: ScoredTexts) -> list[ReplyWarning]:
-    warnings = Warnings()
-    for listed in scored.warnings.values():
-        for warning in listed:
-            warnings.add(warning["code"], warning["message"])
-    return [ReplyWarning(**warning) for warning in warnings.field().get("warnings", ())]
+        return notebook.html(self._scored, self._numbers, self.warnings)

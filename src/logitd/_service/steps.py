@@ -1,9 +1,10 @@
 """Work that takes several calls, as a generator, so that one thread can drive many at once."""
 
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
+from logitd._protocol.errors import RequestError
 from logitd._service.base import Call, Result
 
 Steps = Generator[Call[Any], None, Result]
@@ -29,4 +30,5 @@ def finish(steps: Steps[Result]) -> Result:
             except StopIteration as end:
                 result: Result = end.value
                 return result
-            call.result()
+            with suppress(RequestError):  # The work reads it too, and may go on.
+                call.result()

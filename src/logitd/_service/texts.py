@@ -1,6 +1,6 @@
 """Scores many texts at once, each as `perplexity` would, with every measure."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,9 +62,8 @@ def score_texts(
     check_scoring(service, scoring)
     model, errors = local_model(service), dict[int, RequestError]()
     prepared = list(_prepare(model, texts, scoring, errors))
-    if strict and errors:
-        number, error = min(errors.items())
-        raise RequestError(f"texts[{number}]: {error.message}", "texts", error.code, error.status)
+    if strict:
+        refuse_first(errors)
 
     documents = [each.document for each in prepared]
     paths = [document.ids for document in documents if len(document.ids) > 1]
@@ -97,6 +96,14 @@ def score_texts(
         offsets=None if scoring.by == "document" else offsets,
         edges=edges,
     )
+
+
+def refuse_first(errors: Mapping[int, RequestError], first: int = 0) -> None:
+    """`errors` are by the place of their texts, counted from text number `first`."""
+    if errors:
+        error = errors[place := min(errors)]
+        message = f"texts[{first + place}]: {error.message}"
+        raise RequestError(message, "texts", error.code, error.status)
 
 
 def _prepare(
