@@ -16,6 +16,7 @@ from benchmarks import (
     machine,
     measuring,
     overheads,
+    python_samplers,
     quantised,
     scoring,
 )
@@ -36,6 +37,7 @@ WORKLOADS = {
     "crowded": decoding.crowded,
     "million": overheads.million,
     "steering": overheads.steering,
+    "python-samplers": python_samplers.idle,
     "particles": conditioning.particles,
     "http": overheads.http,
     "start": files.start,

@@ -7,7 +7,6 @@
 #include "distribution.h"
 #include "kernels/kernels.h"
 #include "scalar.h"
-#include "scalar.h"
 #include "tree.h"
 
 namespace logitd {
