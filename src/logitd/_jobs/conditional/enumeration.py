@@ -88,8 +88,8 @@ class EnumerationJob(ThreadedJob):
         self._dives += [frontier.pop() for _ in range(min(generation.n - 1, _DIVES, len(frontier)))]
         while self._dives:
             leads, self._dives = self._dives, []
-            visits = [self._follow(lead, diving=True) for lead in leads if self._affords(lead)]
-            yield from self._visit([visit for visit in visits if visit])
+            dives = (self._follow(lead, diving=True) for lead in leads if self._affords(lead))
+            yield from self._visit(list(filter(None, dives)))
         effort = 0
         while True:
             # A review passes over every lead, so it waits until about as much else has been done.
