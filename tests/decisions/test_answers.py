@@ -91,11 +91,21 @@ def test_rotations_come_at_even_steps(service):
     assert [warning["code"] for warning in more["warnings"]] == ["fewer_orderings"]
 
 
-def test_255_options_have_labels_of_one_length(service):
-    values = [str(number) for number in range(255)]
-    labels = ["".join(pair) for pair in itertools.product(string.ascii_uppercase, repeat=2)][:255]
+PAIRS = ["".join(pair) for pair in itertools.product(string.ascii_uppercase, repeat=2)]
+
+
+@pytest.mark.parametrize(
+    ("values", "labels", "request_line"),
+    [
+        (PAIRS[:26], string.ascii_uppercase, LETTER),
+        (PAIRS[:27], [f"{number:02}" for number in range(1, 28)], NUMBER),
+        (PAIRS[:255], [f"{number:03}" for number in range(1, 256)], NUMBER),
+        ([str(number) for number in range(27)], PAIRS[:27], LETTER),
+    ],
+)
+def test_many_options_have_labels_of_one_length(service, values, labels, request_line):
     listing = "\n".join(f"{label}. {value}" for label, value in zip(labels, values, strict=True))
-    raw = asked(service, f"Which?\n{LETTER}\n{listing}", labels)
+    raw = asked(service, f"Which?\n{request_line}\n{listing}", labels)
     got = answer(service, choice(*values), orderings=1)
     assert odds(got) == pytest.approx(raw / raw.sum())
 

@@ -52,12 +52,14 @@ class Question:
         if self.kind == "predicate":
             return _YES_OR_NO
         size = len(self.options)
-        width = 1 if size <= len(ascii_uppercase) else 2
-        letters = list(map("".join, islice(product(ascii_uppercase, repeat=width), size)))
+        letters = ascii_uppercase[:size]
         # After "A. B" and "B. A", an answer of "A" could mean either.
-        if any(name.upper() in letters for name in self._names):
+        if len(letters) == size and set(letters).isdisjoint(map(str.upper, self._names)):
+            return letters
+        if not any(map(str.isdigit, self._names)):
             return [str(number).zfill(len(str(size))) for number in range(1, size + 1)]
-        return letters
+        # Models follow these least well.
+        return list(map("".join, islice(product(ascii_uppercase, repeat=2), size)))
 
     def text(self, ordering: Ordering) -> str:
         """The options come last, since each ordering pays again for all that follows them."""
