@@ -31,7 +31,9 @@ def test_a_dump_is_the_http_reply(lm, service):
 
 def test_python_values_are_taken_as_json_would_carry_them(lm):
     plain = lm.complete(prompt=[[5, 6]], seed=1, stop=["x"], logit_bias={"7": 1})
-    other = lm.complete(prompt=np.array([[5, 6]]), seed=np.int64(1), stop=("x",), logit_bias={7: 1})
+    other = lm.complete(
+        prompt=np.array([[5, 6]]), seed=np.int64(1), stop=("x",), logit_bias={np.int32(7): 1}
+    )
     assert other.choices == plain.choices
     for bad in ({"temperature": float("nan")}, {"stop": {"a set"}}, {"prompt": "\ud800"}):
         assert refusal(lm.complete, **{"prompt": "a"} | bad).status == 400
@@ -111,6 +113,7 @@ import os, pickle, sys, logitd
 options = {"threads": 2, "cache_memory": "4MB"}
 body = {"prompt": "The sea", "seed": 1}
 lm = logitd.load(sys.argv[1], **options)
+lm.score(["The tokenizer starts", "threads of its own"])
 expected = lm.complete(**body).choices
 if os.fork():
     assert os.wait()[1] == 0
@@ -121,7 +124,9 @@ for call in (lambda: lm.complete(**body), lambda: lm.perplexity("a"), lambda: pi
         call()
     except (logitd.LoadError, TypeError) as error:
         print(error)
-assert logitd.load(sys.argv[1], **options).complete(**body).choices == expected
+own = logitd.load(sys.argv[1], **options)
+assert own.complete(**body).choices == expected
+assert len(own.score(["a", "b"])) == 2
 """
 
 

@@ -1,23 +1,43 @@
 """One text has the same measures through Python, HTTP and a file."""
 
+import asyncio
 import json
 
 import httpx
 import numpy as np
 import pandas as pd
+import pytest
 
-from tests.service.helpers import load
+import logitd
+from tests.service.helpers import load, refusal
 from tests.support.server import running_server
 from tests.support.tiny import CORPUS
 
 TEXTS = ["The naïve  keeper 🙂 counted", *CORPUS.strip().split("\n"), "The naïve  keeper slept"]
 
 
-def test_http_has_the_bits_of_python(lm, tiny_model):
-    body = {"prompt": TEXTS[::-1], "add_bos": True, "echo": True, "max_tokens": 0, "logprobs": 3}
+@pytest.fixture(scope="module")
+def url(tiny_model):
     with running_server(tiny_model, "--backend", "cpu", "--threads", 2) as url:
-        body["measures"] = ["entropy", "variance", "rank"]
-        cold, warm = (httpx.post(f"{url}/v1/completions", json=body).json() for _ in range(2))
+        yield url
+
+
+def test_a_remote_engine_streams_the_same_text_and_says_what_it_cannot_do(lm, url):
+    async def awaited():
+        return await remote.aio.perplexity(TEXTS[0]), await remote.aio.tokenize(TEXTS[0])
+
+    with logitd.load(url) as remote:
+        streamed = "".join(chunk.choices[0].text for chunk in remote.stream("The", seed=1))
+        assert streamed == lm.complete("The", seed=1).choices[0].text
+        assert asyncio.run(awaited()) == (lm.perplexity(TEXTS[0]), lm.tokenize(TEXTS[0]))
+        for call in remote.score, remote.logprobs, lambda _: remote.vocabulary:
+            assert refusal(call, "a").status == 501
+
+
+def test_http_has_the_bits_of_python(lm, url):
+    body = {"prompt": TEXTS[::-1], "add_bos": True, "echo": True, "max_tokens": 0, "logprobs": 3}
+    body["measures"] = ["entropy", "variance", "rank"]
+    cold, warm = (httpx.post(f"{url}/v1/completions", json=body).json() for _ in range(2))
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert warm["choices"] == cold["choices"]
     for text, choice in zip(TEXTS[::-1], cold["choices"], strict=True):

@@ -24,6 +24,8 @@ def as_sent(body: Mapping[str, Any]) -> Json:
 
 
 def _through_json(name: str, value: object) -> Json:
+    if isinstance(value, Mapping):  # Ids from an array are often the keys of `logit_bias`.
+        value = {int(key) if _is_id(key) else key: item for key, item in value.items()}
     try:
         text = json.dumps({name: value}, allow_nan=False, default=_plain)
     except (TypeError, ValueError, RecursionError) as error:

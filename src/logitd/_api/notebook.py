@@ -28,7 +28,9 @@ def html(scored: ScoredTexts, numbers: Sequence[int], warnings: Sequence[ReplyWa
     """The first texts, and of a long one its start, with each token shaded by its surprisal."""
     listed = numbers[:_MOST_TEXTS]
     parts = [part for n in listed for part in _text(scored, n, _MOST_CHARACTERS // len(listed))]
-    if len(listed) < len(numbers):
+    if not listed:
+        parts.append(_note("No texts."))
+    elif len(listed) < len(numbers):
         parts.append(_note(f"{len(listed)} of {len(numbers):,} texts. A slice shows others."))
     parts += [_note(f"Warning: {warning.message}") for warning in warnings]
     # Jupyter would typeset what lies between two dollar signs.
