@@ -49,8 +49,11 @@ class LanguageModel:
 
     def __init__(self, service: Service) -> None:
         self._calls = Calls(service)
-        self.aio = AsyncLanguageModel(self._calls)
+
+    @cached_property
+    def aio(self) -> AsyncLanguageModel:
         """The same calls as awaitables."""
+        return AsyncLanguageModel(self._calls)
 
     @property
     def name(self) -> str:
