@@ -104,6 +104,12 @@ class _Sampling(_Prefixed, total=False):
     sampler_wasm: bytes | str | None
     """A WebAssembly module, as bytes or in base64."""
     sampler_args: str | None
+    enumerate: bool | None
+    """List the `n` likeliest outputs, and draw nothing."""
+    max_nodes: int | None
+    """Where `enumerate` gives up."""
+    particles: int | None
+    """Draw by the model's own odds among valid outputs, with so many particles."""
 
 
 class _Generation(_Sampling, total=False):
@@ -116,12 +122,6 @@ class _Generation(_Sampling, total=False):
     aggregate: bool | None
     """Each distinct sequence once, with its `count`."""
     response_format: Object | None
-    enumerate: bool | None
-    """List the `n` likeliest outputs, and draw nothing."""
-    max_nodes: int | None
-    """Where `enumerate` gives up."""
-    particles: int | None
-    """Draw by the model's own odds among valid outputs, with so many particles."""
     prompt_logprobs: int | None
     """Score the prompt too, with so many alternatives."""
 
