@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = re.findall(r"^\$ (.*)$", (ROOT / "README.md").read_text(), re.M)
+README = (ROOT / "README.md").read_text()
+COMMANDS = re.findall(r"^\$ (.*)$", README, re.M)
 SOURCES = ["src", "csrc", "examples", "CMakeLists.txt", "pyproject.toml", "README.md", "LICENSE"]
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_first_command_installs_without_torch_and_scores(tmp_path, monkeypatch):
-    monkeypatch.setenv(
-        "PIP_COMPILE", "0"
-    )  # Byte-compiling every package takes a third of the time.
+    # Byte-compiling every package takes a third of the time.
+    monkeypatch.setenv("PIP_COMPILE", "0")
     for name in SOURCES:
         if (ROOT / name).is_dir():
             shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
@@ -27,8 +27,13 @@ def test_the_first_command_installs_without_torch_and_scores(tmp_path, monkeypat
     output = subprocess.check_output(["bash", "-c", COMMANDS[0]], cwd=tmp_path)
 
     results = {line["id"]: line for line in map(json.loads, output.splitlines())}
-    paris = results["capital"]["choices"][0]
-    assert (paris["text"], paris["is_greedy"]) == (" Paris", True)
+    shown = re.findall(r"^ *(\w[\w ]*?) +(\d+) +(-[\d.]+) ", README, re.M)
+    assert len(shown) == 3
+    for name, tokens, logprob in shown:
+        assert (results[name]["tokens"], f"{results[name]['logprob']:.2f}") == (
+            int(tokens),
+            logprob,
+        )
     (packages,) = tmp_path.glob(".venv/lib/*/site-packages")
     assert not (packages / "torch").exists()
     for shipped in "include/logitd_sampler.h", "_http/static/index.html", "py.typed":

@@ -9,7 +9,7 @@ import numpy as np
 
 from logitd import _native
 from logitd._arrays import Floats
-from logitd._jobs.conditional.frontier import Frontier, Lead
+from logitd._jobs.conditional.agenda import Agenda, Lead
 from logitd._jobs.conditional.tails import Tails, log_total
 from logitd._jobs.conditional.target import NODES_AT_ONCE, Node, Target, nothing_satisfies
 from logitd._jobs.generation import Generation
@@ -61,7 +61,7 @@ class EnumerationJob(ThreadedJob):
         self._generation = generation
         self._keep = keep
         self._target = Target(generation)
-        self._frontier = Frontier(generation.n)
+        self._agenda = Agenda(generation.n)
         self._gain = self._target.greatest_gain()
         self._max_nodes = max_nodes
         self._most_leads = generation.tokenizer.size + generation.n + _LEADS_PER_NODE * max_nodes
@@ -80,12 +80,12 @@ class EnumerationJob(ThreadedJob):
         return target.round_size + nodes + self._leads * _LEAD_BYTES + self._text_bytes
 
     def walk(self) -> Walk:
-        frontier, generation = self._frontier, self._generation
+        agenda, generation = self._agenda, self._generation
         self._nodes = 1
         yield from self._visit([_Visit(self._target.root(), 0.0, diving=True)])
         if generation.on_first_token:
             generation.on_first_token()
-        self._dives += [frontier.pop() for _ in range(min(generation.n - 1, _DIVES, len(frontier)))]
+        self._dives += [agenda.pop() for _ in range(min(generation.n - 1, _DIVES, len(agenda)))]
         while self._dives:
             leads, self._dives = self._dives, []
             dives = (self._follow(lead, diving=True) for lead in leads if self._affords(lead))
@@ -93,28 +93,28 @@ class EnumerationJob(ThreadedJob):
         effort = 0
         while True:
             # A review passes over every lead, so it waits until about as much else has been done.
-            if effort >= len(frontier) or not frontier.open:
-                frontier.review()
+            if effort >= len(agenda) or not agenda.open:
+                agenda.review()
                 effort = 0
-                if frontier.proven:
+                if agenda.proven:
                     self._max_nodes = min(self._max_nodes, self._nodes + _NODES_AFTER_PROOF)
             visits, followed = self._next_round()
             if not followed:
                 break
             effort += followed + _EFFORT_OF_A_VISIT * len(visits)
             yield from self._visit(visits)
-        frontier.review()
+        agenda.review()
         yield from self._hand_in()
 
     def _next_round(self) -> tuple[list[_Visit], int]:
         """The next nodes for the model, and how many leads were followed."""
-        frontier = self._frontier
+        agenda = self._agenda
         # Few nodes are better spent in depth than in breadth.
         width = min(NODES_AT_ONCE, 1 + self._max_nodes // 32)
         visits: list[_Visit] = []
-        followed, floor = 0, frontier.heaviest - _SPREAD
-        while frontier.open and len(visits) < width and followed < _LEADS_PER_ROUND:
-            if frontier.heaviest < floor or not self._affords(lead := frontier.pop()):
+        followed, floor = 0, agenda.heaviest - _SPREAD
+        while agenda.open and len(visits) < width and followed < _LEADS_PER_ROUND:
+            if agenda.heaviest < floor or not self._affords(lead := agenda.pop()):
                 break
             followed += 1
             if visit := self._follow(lead):
@@ -122,7 +122,7 @@ class EnumerationJob(ThreadedJob):
         return visits, followed
 
     def _affords(self, lead: Lead) -> bool:
-        """If not, the lead goes back to the frontier."""
+        """If not, the lead goes back to the agenda."""
         if lead.token is None:
             affords = self._leads < self._most_leads
         else:
@@ -131,7 +131,7 @@ class EnumerationJob(ThreadedJob):
                 node = self._target.child(lead.parent, lead.token)
             affords = node is None or node.history.ending is not None
         if not affords:
-            self._frontier.push(lead)
+            self._agenda.push(lead)
         return affords
 
     def _follow(self, lead: Lead, diving: bool = False) -> _Visit | None:
@@ -145,7 +145,7 @@ class EnumerationJob(ThreadedJob):
             self._nodes += 1
             return _Visit(node, lead.weight, diving=diving)
         text = self._target.text(node.history)
-        self._frontier.record(text, node.history, lead.weight)
+        self._agenda.record(text, node.history, lead.weight)
         self._text_bytes += len(text)
         return None
 
@@ -157,7 +157,7 @@ class EnumerationJob(ThreadedJob):
             if leads and visit.diving and 2 * self._nodes <= self._max_nodes:
                 self._dives.append(leads.pop(0))
             for lead in leads:
-                self._frontier.push(lead)
+                self._agenda.push(lead)
 
     def _leads_from(self, visit: _Visit, row: Floats) -> list[Lead]:
         """The next slice of a node's tokens, likeliest first, and then the rest as one."""
@@ -185,13 +185,13 @@ class EnumerationJob(ThreadedJob):
         return leads
 
     def _hand_in(self) -> Walk:
-        frontier, generation = self._frontier, self._generation
-        if not frontier.texts and not len(frontier):
+        agenda, generation = self._agenda, self._generation
+        if not agenda.texts and not len(agenda):
             raise nothing_satisfies(
                 f"No output of at most {generation.max_tokens:,} tokens satisfies the request's "
                 "constraints. One that `max_tokens` or `stop` cuts must be complete as it stands."
             )
-        listed = [frontier.texts[text] for text in frontier.listed()]
+        listed = [agenda.texts[text] for text in agenda.listed()]
         tokens = sum(text.likeliest.length for text in listed)
         self.defer(partial(self._target.rules.charge, tokens))
         self._text_bytes += tokens * generation.token_size
@@ -199,13 +199,13 @@ class EnumerationJob(ThreadedJob):
         for number, text in enumerate(listed):
             output = text.likeliest.output(np.array([number], np.int32))
             self.defer(partial(generation.emit, output._replace(score=text.weight)))
-        self._keep(Verdict(len(listed), self._unexplored(), frontier.proven))
+        self._keep(Verdict(len(listed), self._unexplored(), agenda.proven))
 
     def _unexplored(self) -> float | None:
-        if not len(self._frontier):
+        if not len(self._agenda):
             return 0.0
-        bound = self._frontier.unexplored()
-        best = max((text.weight for text in self._frontier.texts.values()), default=0.0)
+        bound = self._agenda.unexplored()
+        best = max((text.weight for text in self._agenda.texts.values()), default=0.0)
         if self._gain and bound > max(best, 0.0):
             return None
         # However small, it must not read as "nothing is left".

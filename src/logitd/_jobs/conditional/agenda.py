@@ -44,7 +44,7 @@ class Text(NamedTuple):
     likeliest_weight: float
 
 
-class Frontier:
+class Agenda:
     """Leads come out heaviest first. `review` sets aside those that cannot change the list."""
 
     def __init__(self, n: int) -> None:
