@@ -194,6 +194,14 @@ def test_a_python_sampler_steers_it(service):
     assert ask(service, Route.RESPONSES, **body)["token_ids"] == [7, 7, 7]
 
 
+def test_a_search_that_finds_nothing_has_no_output(service):
+    body = {"input": HELLO, "enumerate": True, "regex": "a{9}"}
+    found, lost = (ask(service, Route.RESPONSES, **body, max_nodes=most) for most in (99, 2))
+    assert found["output"][0]["content"][0]["text"] == "a" * 9
+    assert 0 < found["probability"] < 1
+    assert (lost["status"], lost["output"], lost["proven"]) == ("incomplete", [], False)
+
+
 def test_item_ids_repeat_with_the_request_and_differ_between_turns(service):
     def item_id(text, seed):
         reply = ask(service, Route.RESPONSES, input=text, seed=seed, max_output_tokens=1)

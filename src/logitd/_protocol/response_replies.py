@@ -47,7 +47,7 @@ class OutputFunctionCall(Reply):
 
 
 class IncompleteDetails(Reply):
-    reason: Literal["max_output_tokens", "content_filter"]
+    reason: Literal["max_output_tokens", "content_filter"] | None
 
 
 class InputTokensDetails(Reply):

@@ -30,6 +30,7 @@ class ResponseWriter:
         self._output: Output | None = None
         self._extras: Json = {}
         self._usage: Json = {}
+        self._has_choice = False
         self._finish_reason = ""
         self._reasoning_tokens = 0
 
@@ -44,6 +45,7 @@ class ResponseWriter:
             self._warnings.append(warning | {"message": reworded(warning["message"])})
         output = self._output or self._begin(chunk)
         for choice in chunk["choices"]:
+            self._has_choice = True
             self._keep_extras(choice)
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
             logprobs = choice.get("logprobs") or {}
@@ -55,10 +57,13 @@ class ResponseWriter:
     def finish(self) -> Json:
         assert self._output
         reason = _CUT_SHORT.get(self._finish_reason)
-        status = "incomplete" if reason else "completed"
-        response = self._response(status, self._output.finish(status)) | {
-            "completed_at": None if reason else int(time.time()),
-            "incomplete_details": reason and {"reason": reason},
+        # A search can give up with no choice, and an empty message would pass for its answer.
+        is_whole = self._has_choice and not reason
+        status = "completed" if is_whole else "incomplete"
+        items = self._output.finish(status) if self._has_choice else []
+        response = self._response(status, items) | {
+            "completed_at": int(time.time()) if is_whole else None,
+            "incomplete_details": None if is_whole else {"reason": reason},
             "usage": self._counts() if self._usage else None,
         }
         self._tell(f"response.{status}", {"response": response})
