@@ -8,7 +8,7 @@ import pytest
 
 from tests.backends.gguf.conftest import llama_cpp  # noqa: F401 - a fixture
 from tests.forms.models import Speaker, vocabulary
-from tests.text.templates import LIST_WITH_IDS
+from tests.text.templates import LIST_WITH_IDS, LISTS_TOOLS_ONLY
 
 WHEEL = "trl==1.20.0"
 
@@ -28,8 +28,7 @@ def trl(request):
 @pytest.fixture(scope="package")
 def sources(trl):
     files = [file for file in (trl / "chat_templates").iterdir() if file.name.endswith(".jinja")]
-    real = {Path(file.name).stem: file.read_text(encoding="utf-8") for file in files}
-    return real | {"list_with_ids": LIST_WITH_IDS}
+    return {Path(file.name).stem: file.read_text(encoding="utf-8") for file in files}
 
 
 @pytest.fixture(scope="package")
@@ -40,6 +39,8 @@ def vocabularies(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def speakers(sources, vocabularies):
+    # trl lacks these two. The slow tests have the real ones.
+    sources = sources | {"list_with_ids": LIST_WITH_IDS, "granite": LISTS_TOOLS_ONLY}
     made = {}
 
     def speaker(name, markers="special"):

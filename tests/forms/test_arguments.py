@@ -9,7 +9,7 @@ import pytest
 from logitd._protocol.errors import RequestError
 from logitd._text.forms import Thinking
 from tests.forms.models import FAMILIES, MARKERS, assistant, parsed, read, tool
-from tests.steering.grammar.walks import accepted, allowed, check_retreats
+from tests.steering.grammar.walks import accepted, allowed, can_produce, check_retreats
 
 TEXT = {"type": "string", "maxLength": 6}
 TREE = {
@@ -142,17 +142,19 @@ def test_many_walks_give_valid_arguments(speakers, name, markers):
         ({"type": "string", "format": "uuid"}, ["123e4567-e89b-12d3-a456-426614174000"], ["1"]),
         ({"type": "string", "format": "duration"}, ["P1DT2H", "PT5M"], ["P", "P1DT"]),
         ({"type": "string", "maxLength": 2}, ["é\n", "\\'"], ["abc"]),
+        ({"type": ["string", "null"], "minLength": 2, "maxLength": 10**6}, ["a b"], ["a"]),
         ({"type": ["integer", "string"]}, [1, "1.5", "1 m", "-", "[", "None"], []),
         ({}, [1.5, None, "a b", [], {"a": {"b": "c"}}], []),
         ({"type": "integer", "multipleOf": 5}, [10], [11]),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_values_that_fit_and_values_that_do_not(speakers, name, schema, good, bad):
     speaker, tools = speakers(name, "added"), [tool("f", {"x": schema})]
     asked = speaker.ask(tools)
     texts = [speaker.writes(assistant(("f", {"x": x}), thought="Hm."), tools) for x in good + bad]
     assert accepted(asked.constraint, speaker.tokenizer, texts) == texts[: len(good)]
+    assert can_produce(asked.constraint, speaker.tokenizer, texts[0])
     assert [parsed(asked.form, text)[2][0][1]["x"] for text in texts[: len(good)]] == good
 
 

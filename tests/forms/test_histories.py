@@ -5,7 +5,9 @@ import re
 
 import pytest
 
-from tests.forms.models import FAMILIES, assistant, parsed, tool
+from logitd._protocol.errors import RequestError
+from tests.forms.models import FAMILIES, Speaker, assistant, parsed, tool
+from tests.steering.grammar.walks import accepts
 from tests.text.templates import QUESTION
 
 TOOLS = [tool("f", {"a": {"type": "string"}}), tool("g", {})]
@@ -76,3 +78,29 @@ def test_the_fallback_warns_only_in_place_of_a_templates_own_form(speakers, name
     speaker = speakers(name)
     assert speaker.ask(TOOLS).warnings == speaker.ask(None, as_sent(CALLS)).warnings == warnings
     assert not speaker.ask().warnings
+
+
+def test_a_schema_on_which_a_template_fails_is_shown_in_our_form(speakers):
+    speaker = speakers("gptoss")
+    tools = [tool("f", {"a": {"type": "integer", "enum": [1, 2], "default": 1}})]
+    with pytest.raises(TypeError):
+        speaker.renders([QUESTION], tools)
+    asked = speaker.ask(tools, tool_choice="required")
+    assert asked.warnings == ["tool_form_not_recognised"]
+    text = '<|channel|>final<|message|><tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    assert accepts(asked.constraint, speaker.tokenizer, text)
+    assert (
+        parsed(asked.form, text) == parsed(speaker.ask(tools).form, text) == ("", "", [("f", {})])
+    )
+    with pytest.raises(RequestError, match="no previous assistant message"):
+        speaker.ask(TOOLS, [QUESTION, result("a", "From nowhere.")])
+
+
+@pytest.mark.slow
+def test_reasoning_goes_into_the_content_where_a_template_looks_for_it_there(
+    llama_cpp, vocabularies
+):
+    path = llama_cpp / "models" / "templates" / "mistralai-Ministral-3-14B-Reasoning-2512.jinja"
+    speaker = Speaker(path.read_text("utf-8"), *vocabularies["special"])
+    prompt = speaker.ask(TOOLS, as_sent(CALLS, reasoning_content="Hm.")).prompt
+    assert "[THINK]Hm.[/THINK][TOOL_CALLS]f[ARGS]" in prompt

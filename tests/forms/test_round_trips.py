@@ -83,7 +83,7 @@ def test_a_rendered_call_parses_back_and_the_grammar_accepts_it(speakers, name, 
 
 
 @every_family
-def test_a_call_is_the_same_split_at_any_token_and_is_a_prefix_cut_there(speakers, name):
+def test_a_call_split_or_cut_at_any_token(speakers, name):
     speaker = speakers(name)
     form = speaker.ask(TOOLS, tool_choice="auto" if name != "llama3_1" else "required").form
     tokens = speaker.tokens(speaker.writes(assistant(("plan", ARGUMENTS), thought="Hm."), TOOLS))
@@ -169,6 +169,8 @@ def test_only_a_strict_tool_keeps_its_order(speakers, name):
         ),
         ("llama3_1", '<|python_tag|>{"name": "f", "parameters": {}}', "", ""),
         ("list_with_ids", '[TOOL_CALLS][{"name": "f", "arguments": {}}]', "", ""),
+        ("granite", 'Wait.<tool_call>[{"name": "f", "arguments": {}}]', "", "Wait."),
+        ("granite", '<|tool_call|>[{"name": "f", "arguments": {}}]', "", ""),
         ("lfm2", "Wait.<|tool_call_start|>[f()]<|tool_call_end|>", "", "Wait."),
         (
             "qwen3_coder",
@@ -282,7 +284,7 @@ def test_every_template_gets_its_own_form_or_a_warning(sources, llama_cpp, vocab
     tools = [tool("f", {"a": {"type": "string"}, "b": {"type": "array"}}), tool("g", {})]
     calls = [("f", {"a": "12 <b>\né", "b": [{"c": None}, "d"]}), ("g", {})]
     outcomes = {"own": [], "warns": [], "has none": [], "refuses a question": []}
-    for name, source in (sources | more).items():
+    for name, source in [*sources.items(), *more.items()]:
         speaker = Speaker(source, *vocabularies["special"])
         habits = speaker.template._templates["default"].habits
         if not habits.probe([QUESTION], prompt=True) and not habits.calls:

@@ -42,6 +42,7 @@ LIST_WITH_IDS = _template(
     '{{ (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}'
     "{{ '' if loop.last else ', ' }}{% endfor %}]"
 ).replace("system\n", "system\n[AVAILABLE_TOOLS]")
+LISTS_TOOLS_ONLY = _template("").replace("system\n", "<|start_of_role|>tools<|end_of_role|>")
 THINKS = _template(
     _TAGGED_CALLS,
     "{% if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% endif %}",

@@ -11,8 +11,9 @@ def note_fallback(form: ReplyForm, warnings: Warnings) -> None:
     if form.replaces_own:
         warnings.add(
             "tool_form_not_recognised",
-            "This model's chat template has a form of tool calls that logitd cannot follow, so "
-            "tools, calls and results were written in logitd's own. The model may use them badly.",
+            "Tools, calls and results were written in logitd's form, which this model may use "
+            "badly. Its chat template has a form of its own, but logitd does not know that form, "
+            "or the template failed on one of the tools.",
         )
 
 

@@ -149,6 +149,28 @@ class _Template:
             | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         )
 
+    def conversation(
+        self, turns: list[Message], tools: list[Tool], prompt: bool, variables: Mapping[str, Any]
+    ) -> tuple[str, CallForm | None]:
+        """Its text, and the form in which any tools and calls are written."""
+        habits = self.habits
+
+        def text(turns: list[Message], tools: list[Tool] | None = None) -> str:
+            placed = history.with_thoughts_placed(turns, habits)
+            return self.render(placed, tools, prompt, variables)
+
+        if not (tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)):
+            return text(turns), None
+        if calls := habits.calls:
+            shown = history.as_template_takes(tools, habits) if tools else None
+            try:
+                return text(history.in_own_form(turns, calls, habits), shown), calls
+            except Exception:
+                # Templates that rewrite a schema fail on some valid ones, which ours can show.
+                if habits.probe([QUESTION], shown, prompt=True):
+                    raise
+        return text(history.in_fallback_form(turns, tools, habits.has_system_role)), FALLBACK_FORM
+
 
 def _thinking(habits: Habits, text: str, prefill: str | None, enabled: bool) -> Thinking:
     opening, closing = habits.reasoning.opening, habits.reasoning.closing
@@ -228,19 +250,10 @@ class ChatTemplate:
         if continues:
             turns[-1]["content"] += _END_MARK
 
-        habits, shown = template.habits, list(tools) if tools else None
-        calls: CallForm | None = None
-        if tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns):
-            if calls := habits.calls:
-                turns = history.in_own_form(turns, calls, habits)
-                shown = shown and history.as_template_takes(shown, habits)
-            else:
-                turns = history.in_fallback_form(turns, shown, habits.has_system_role)
-                shown, calls = None, FALLBACK_FORM
-        turns = history.with_thoughts_placed(turns, habits)
-
+        habits = template.habits
+        prompt = add_generation_prompt and not continues
         try:
-            text = template.render(turns, shown, add_generation_prompt and not continues, variables)
+            text, calls = template.conversation(turns, list(tools or ()), prompt, variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"The model's chat template failed: {error}", "messages") from None
         if continues:

@@ -91,11 +91,8 @@ def _with_mappings(message: Message) -> Message:
             return call
         return call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
 
-    return (
-        message | {"tool_calls": list(map(mended, calls))}
-        if (calls := _calls(message))
-        else message
-    )
+    calls = list(map(mended, _calls(message)))
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _with_short_ids(message: Message) -> Message:
@@ -120,13 +117,16 @@ def _a_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         else:
             turns.append((message, []))
     for turn, results in turns:
-        if len(calls := _calls(turn)) < 2 or len(results) != len(calls):
+        if len(calls := _calls(turn)) < 2 or not results:
             yield from (turn, *results)
             continue
         places = {call.get("id"): place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(result.get("tool_call_id"), 0))
-        for call, result in zip(calls, results, strict=True):
-            yield from (turn | {"tool_calls": [call]}, result)
+        answers: list[list[Message]] = [[] for _ in calls]
+        for number, result in enumerate(results):
+            place = places.get(result.get("tool_call_id")) if len(places) == len(calls) else None
+            answers[min(number, len(calls) - 1) if place is None else place].append(result)
+        for call, answer in zip(calls, answers, strict=True):
+            yield from (turn | {"tool_calls": [call]}, *answer)
             turn = {"role": "assistant", "content": ""}
 
 
@@ -150,7 +150,7 @@ def _as_text(message: Message) -> Message:
 
 
 def in_fallback_form(
-    messages: list[Message], tools: list[Tool] | None, has_system_role: bool
+    messages: list[Message], tools: list[Tool], has_system_role: bool
 ) -> list[Message]:
     """The conversation with definitions, calls and results as plain text."""
     written: list[Message] = []

@@ -89,6 +89,7 @@ TRAINED_FORMS = (
     ),
     # Mistral's models may leave out the ids that their templates write.
     ("[AVAILABLE_TOOLS]", _json_list("[TOOL_CALLS]")),
+    ("[AVAILABLE_TOOLS]", _json_list("[TOOL_CALLS] ")),
     ("[AVAILABLE_TOOLS]", CallForm(("[TOOL_CALLS]",), ("[ARGS]",), (), ())),
     # The templates of Granite 3 and the first of LFM2 list tools, and write no calls.
     ("<|start_of_role|>tools<|end_of_role|>", _json_list("<tool_call>", "<|tool_call|>")),

@@ -12,6 +12,8 @@ MAX_RULES_AND_GROUPS = 20_000
 MAX_LEAST_LENGTH = 1_000_000
 
 ANY_TEXT = "/(?s:.*)/"
+ANY_BYTES = '(~"")?'
+"""Under `~`, llguidance sees at once that this leaves nothing. With `ANY_TEXT` it has to search."""
 
 # Strings, patterns and comments are matched so that nothing is looked for inside them.
 TOKEN = re.compile(
@@ -38,7 +40,7 @@ def sequence(parts: Sequence[str | int]) -> str:
 
 def without(*texts: str) -> str:
     """For use after `&` in a terminal: any text that holds none of these."""
-    return f"~({ANY_TEXT} ({' | '.join(map(string, texts))}) {ANY_TEXT})"
+    return f"~({ANY_BYTES} ({' | '.join(map(string, texts))}) {ANY_BYTES})"
 
 
 def character(code: int) -> str:

@@ -15,6 +15,9 @@ _SPECIALS = ESCAPED + "'"
 _HAS_SPECIALS = re.compile(f"[{re.escape(_SPECIALS)}]")
 # With nothing before it, a key must not look like the end of its object, or like another key.
 _BARE_KEY = r"""/[^\x00-\x20<>(){}\[\],:="']+/"""
+_LOOKS = {name: f"/{pattern}/" for name, pattern in SCALARS.items()} | {
+    name: f'"{bracket}" {lark.ANY_BYTES}' for name, bracket in BRACKETS.items()
+}
 
 
 @cache
@@ -54,9 +57,7 @@ def texts(quote: Quote, shape: String, strings: Strings, unlike: Iterable[str] =
         parts.append(f"/{spell(_ANY_CHARACTER)}{{{least},{'' if most is None else most}}}/")
     if not quote.escapes:
         parts.append(lark.without(quote.closing))
-    for name in sorted(unlike):
-        start = name in BRACKETS and f"{lark.string(BRACKETS[name])} {lark.ANY_TEXT}"
-        parts.append(f"~({start or f'/{SCALARS[name]}/'})")
+    parts += [f"~({_LOOKS[name]})" for name in sorted(unlike)]
     terminal = " & ".join(parts)
     return None if patterns and strings.probe(terminal).empty else terminal
 
