@@ -11,6 +11,7 @@ from logitd._protocol.parts import Message
 from logitd._protocol.requests import LoglikelihoodRequest
 from logitd._protocol.warnings import Warnings
 from logitd._service.model import Model
+from logitd._service.tools import note_fallback
 from logitd._text.continuation import Context
 from logitd._text.display import joined_text
 from logitd._text.turns import BLANK_TURN, Turn
@@ -100,7 +101,9 @@ class Candidates:
         model, request = self._model, self._request
 
         def render(messages: Sequence[Message], prompt: bool) -> str:
-            return model.render(request, messages, add_generation_prompt=prompt).text
+            text, form = model.render(request, messages, add_generation_prompt=prompt)
+            note_fallback(form, self._warnings)
+            return text
 
         endings = (joined_text(model.tokenizer, [end]) for end in model.tokenizer.eos_ids)
         return Turn(render, history, list(filter(None, endings)))
