@@ -5,11 +5,11 @@ from logitd._service.base import Json
 _SCORING_DEFAULTS = {"max_tokens": 0, "echo": True, "logprobs": 1}
 _LENGTH_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
 _GENERATING_FIELDS = {
-    *("n", "seed", "aggregate", "stop", "ignore_eos"),
+    *("n", "seed", "aggregate", "stop", "stop_token_ids", "min_tokens", "ignore_eos"),
     *("temperature", "temperature_first", "top_k", "top_p", "min_p"),
     *("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("response_format", "json_schema", "regex", "grammar", "structured_outputs"),
-    *("transitions", "use_beam_search", "num_beams", "sampler_wasm"),
+    *("transitions", "use_beam_search", "num_beams", "sampler_wasm", "enumerate", "particles"),
 }
 
 _ENTRY_BYTES = 100
@@ -43,7 +43,10 @@ def memory(body: Json, size: int) -> int:
     if body.get("echo"):
         tokens += given
     width = 1 + _count(body, ("top_logprobs", "logprobs"), 0)
-    return _ENTRY_BYTES * (given + tokens * _count(body, ("n",), 1) * width)
+    lists = map(body.get, ("measures", "logprob_token_ids"))
+    width += sum(len(each) for each in lists if isinstance(each, list))
+    of_prompt = given * (1 + _count(body, ("prompt_logprobs",), -1))
+    return _ENTRY_BYTES * (given + (tokens * width + of_prompt) * _count(body, ("n",), 1))
 
 
 def _count(body: Json, names: tuple[str, ...], default: int) -> int:

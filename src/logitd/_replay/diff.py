@@ -207,6 +207,10 @@ def _read_result(fields: Json, number: int) -> Result:
         answers = answers.values() if isinstance(answers, dict) else answers
         options, winners = zip(*map(_read_answer, answers), strict=True)
         return Result(label, None, list(options), ", ".join(winners))
+    if response and "choices" not in fields:
+        # Such as a tokenisation, which is the same or is not.
+        body = {name: value for name, value in fields.items() if name != "warnings"}
+        return Result(label, None, [_Choice(body, [], [], [])], None)
     choices = [_read_choice(choice) for choice in fields["choices"]]
     winner = None
     if len(choices) > 1 and all(choice.logprobs for choice in choices):

@@ -8,8 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
-from logitd._protocol import wire
+import orjson
+
+from logitd._protocol import replies, wire
+from logitd._protocol.decisions import Decision
 from logitd._protocol.errors import LoadError, RequestError, error_body
+from logitd._protocol.response_replies import Response
 from logitd._protocol.validation import near_spelling
 from logitd._replay import bodies
 from logitd._replay.source import Line, Source, json_name
@@ -27,12 +31,30 @@ _ROUTES = {
 }
 _LABELS = ("id", "session", "t")
 _BATCH_FIELDS = ("custom_id", "method", "url", "body")
-_CARRIED_FIELDS = ("seed", "sampler_logs", "sampler_result", "prefix_token", "prefix_token_id")
-# Not its `status`, which in a result is that of a failure.
-_RESPONSE_FIELDS = (
-    *("output", "incomplete_details", "score"),
-    *("token_ids", "token_logprobs", "prompt_token_ids"),
-)
+# By the first of these fields that a body has.
+_BARE_BODIES = {
+    "continuations": "loglikelihood",
+    "questions": "decision",
+    "prompt": "completion",
+    "messages": "request",
+    "input": "responses",
+}
+# A result has its own names for these, or no use for them.
+_ENVELOPE = {
+    *("id", "object", "created", "created_at", "model", "status"),
+    *("system_fingerprint", "usage", "warnings"),
+}
+
+
+def _carried_fields() -> list[str]:
+    """What our replies say. A remote engine's own additions may differ from run to run."""
+    kinds = replies.Completion, replies.ChatCompletion, replies.Loglikelihood, Response, Decision
+    names = ["choices", "output", "answers", "seed", "sampler_logs", "sampler_result"]
+    names += (name for kind in kinds for name in kind.model_fields if name not in _ENVELOPE)
+    return list(dict.fromkeys([*names, "score", "token_logprobs"]))
+
+
+_CARRIED_FIELDS = _carried_fields()
 
 
 class RequestFile:
@@ -93,9 +115,12 @@ def read_request(line: Line, options: Options, *, timings: bool) -> Work:
     """Never raises: a malformed line is a work that fails."""
     request: _Request = _OwnRequest(line, timings)
     try:
-        fields = {name: value for name, value in line.parse().items() if value is not None}
+        given = line.parse()
+        fields = {name: value for name, value in given.items() if value is not None}
         if fields.keys() & set(_BATCH_FIELDS) and not fields.keys() & _ROUTES.keys():
             request = _BatchRequest(line, timings)
+        if "metadata" in given:
+            request.metadata = wire.dumps(line.parse_exactly()["metadata"])
         request.read(fields, options.ignore_unknown_fields)
         request.memory = bodies.memory(request.body, request.size)
     except RequestError as error:
@@ -122,6 +147,7 @@ class _Request(Work):
         self._timings = timings
         self._route = Route.CHAT
         self.body: Json = {}
+        self.metadata: bytes | None = None
 
     @abstractmethod
     def read(self, fields: Json, ignore_unknown: bool) -> None:
@@ -142,6 +168,9 @@ class _Request(Work):
         if (seed := reply_in(result).get("seed")) is not None:
             again.body = self.body | {"seed": seed}
         return again
+
+    def _echo(self) -> Json:
+        return {} if self.metadata is None else {"metadata": orjson.Fragment(self.metadata)}
 
     def _take_body(self, name: str, body: object) -> None:
         if not isinstance(body, dict):
@@ -178,12 +207,10 @@ class _OwnRequest(_Request):
     def read(self, fields: Json, ignore_unknown: bool) -> None:
         self._labels |= {name: fields[name] for name in _LABELS if name in fields}
         kinds = [name for name in _ROUTES if name in fields]
-        if not kinds and fields.keys() & {"prompt", "messages"}:
-            kind = "completion" if "prompt" in fields else "request"
-            kind = "loglikelihood" if "continuations" in fields else kind
-            raise RequestError(f'The line is a bare body. Wrap it: {{"{kind}": {{...}}}}.')
+        if not kinds and (bare := [kind for name, kind in _BARE_BODIES.items() if name in fields]):
+            raise RequestError(f'The line is a bare body. Wrap it: {{"{bare[0]}": {{...}}}}.')
         if not ignore_unknown:
-            _refuse_unknown(fields, (*_LABELS, *_ROUTES))
+            _refuse_unknown(fields, (*_LABELS, "metadata", *_ROUTES))
         if len(kinds) != 1:
             raise RequestError(
                 f"A line needs exactly one of {', '.join(_ROUTES)}, and this one "
@@ -197,17 +224,15 @@ class _OwnRequest(_Request):
             self._warnings = bodies.score_by_default(self.body)
 
     def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome:
-        answers = _RESPONSE_FIELDS if self._route is Route.RESPONSES else ("choices", "answers")
-        result = self._labels | {
-            name: reply[name] for name in answers if reply.get(name) is not None
-        }
+        result = self._labels | self._echo()
         result |= {name: reply[name] for name in _CARRIED_FIELDS if reply.get(name) is not None}
         if warnings := self._warnings + (reply.get("warnings") or []):
             result["warnings"] = warnings
         return _outcome(result | self._accounts(service, reply, call.streamed, call.timing), reply)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
-        result = self._labels | {"error": error.message, "status": error.status, "code": error.code}
+        result = self._labels | self._echo()
+        result |= {"error": error.message, "status": error.status, "code": error.code}
         return _outcome(result | self._accounts(service, {}, False, Timing(0.0)), None)
 
     def is_answered_by(self, result: Json) -> bool:
@@ -244,7 +269,7 @@ class _BatchRequest(_Request):
     def read(self, fields: Json, ignore_unknown: bool) -> None:
         self._custom_id = fields.get("custom_id")
         if not ignore_unknown:
-            _refuse_unknown(fields, _BATCH_FIELDS)
+            _refuse_unknown(fields, (*_BATCH_FIELDS, "metadata"))
         for name in _BATCH_FIELDS:
             if name not in fields:
                 raise RequestError(f"Line {self._number} is a Batch line with no {name}.", name)
@@ -275,6 +300,7 @@ class _BatchRequest(_Request):
             "custom_id": self._custom_id,
             "response": {"status_code": status, "request_id": f"req_{self._tag}", "body": body},
             "error": None,
+            **self._echo(),
         }
 
     def _timeless(self, reply: Json) -> Json:

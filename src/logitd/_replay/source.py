@@ -10,10 +10,13 @@ import tempfile
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
+
+import orjson
 
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.limits import MAX_NESTING
 from logitd._replay import compression
 from logitd._service.base import Json
 from logitd._text.files import as_text
@@ -29,6 +32,8 @@ _OTHER_FORMATS = {
 }
 _STARTS_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(\{|$)")
 _STARTS_OBJECT = re.compile(rb'\{\s*["}]')
+# orjson reads an integer of more than 64 bits as a float.
+_LONG_NUMBER = re.compile(rb"\d{19}")
 _JSON_NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 
 
@@ -45,6 +50,19 @@ def check_utf8(data: bytes) -> None:
             f"Byte {error.start + 1:,} is not valid UTF-8. Save the file as UTF-8.",
             code="invalid_encoding",
         ) from None
+
+
+def _writable(value: Any, depth: int = 0) -> Any:
+    """What `json.loads` gave, which may be more than orjson writes."""
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if depth == MAX_NESTING or (isinstance(value, int) and not -(2**63) <= value < 2**63):
+        return orjson.Fragment(json.dumps(value))
+    if isinstance(value, list):
+        return [_writable(each, depth + 1) for each in value]
+    if isinstance(value, dict):
+        return {_writable(name): _writable(each, depth + 1) for name, each in value.items()}
+    return value
 
 
 class Line(NamedTuple):
@@ -83,6 +101,15 @@ class Line(NamedTuple):
             except (AttributeError, RecursionError, ValueError):
                 raise error from None
         return Line(self.number, json.dumps(wanted).encode()).parse()
+
+    def parse_exactly(self, strict: Container[str] = ()) -> Json:
+        """As `parse_only`, but with every field, and every digit of an integer."""
+        if not _LONG_NUMBER.search(self.data):
+            with suppress(RequestError):
+                return self.parse()
+        self.parse_only(strict)
+        fields: Json = _writable(json.loads(self.data))
+        return fields
 
 
 class Source:

@@ -18,7 +18,6 @@ SMALL_INTEGERS = {"TINYINT", "SMALLINT", "INTEGER", "UTINYINT", "USMALLINT", "UI
 
 _EXACT_IN_DOUBLE = {*SMALL_INTEGERS, "FLOAT", "DOUBLE"}
 _DEEPEST_TYPE = 8
-_DEEPEST_VALUE = 100
 _NOT_FINITE = re.compile(rb"NaN|Infinity")
 
 
@@ -89,19 +88,6 @@ def sql_type(kind: CellType) -> str:
         fields = (f"{identifier(name)} {sql_type(each)}" for name, each in kind.items())
         return f"STRUCT({', '.join(fields)})"
     return kind or TEXT
-
-
-def from_python(value: Any, depth: int = 0) -> Any:
-    """The cell for what `json.loads` gave, which may be more than orjson writes."""
-    if isinstance(value, str):
-        return value.encode(errors="backslashreplace").decode()
-    if depth == _DEEPEST_VALUE or (isinstance(value, int) and not -(2**63) <= value < 2**63):
-        return orjson.Fragment(json.dumps(value))
-    if isinstance(value, list):
-        return [from_python(each, depth + 1) for each in value]
-    if isinstance(value, dict):
-        return {from_python(name): from_python(each, depth + 1) for name, each in value.items()}
-    return value
 
 
 def as_json(cell: Any) -> str | None:

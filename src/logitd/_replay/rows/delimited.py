@@ -96,6 +96,8 @@ class DelimitedInput(Input):
             return header
         names = [name.strip() for name in found.likely_names()]
         advice = "Name one with --field. The first row must be the columns' names."
+        if line := found.line_with(field):
+            advice += f" If line {line} is the header, put a blank line between it and the title."
         raise no_column(field, names, self._source.name, advice)
 
     def _settle_dialect(self, limit: int) -> None:

@@ -1,10 +1,7 @@
 """What every kind of input gives, and the two kinds that need no table library."""
 
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from logitd._protocol import wire
@@ -15,8 +12,6 @@ from logitd._replay.source import Line, Source, check_utf8, json_name
 from logitd._service.base import Json
 
 _LISTED_COLUMNS = 30
-# orjson reads an integer of more than 64 bits as a float.
-_LONG_NUMBER = re.compile(rb"\d{19}")
 
 Digest = Callable[[bytes], object]
 """Takes what identifies an input, piece by piece."""
@@ -155,14 +150,9 @@ class JsonlInput(Input):
         return Row(self.name, line.number, self._text(fields), fields, len(line.data))
 
     def _cells(self, line: Line) -> Json:
-        if not self._all_cells:
-            return line.parse_only(("id", self._field))
-        if not _LONG_NUMBER.search(line.data):
-            with suppress(RequestError):
-                return line.parse()
-        line.parse_only((self._field,))
-        fields: Json = cells.from_python(json.loads(line.data))
-        return fields
+        if self._all_cells:
+            return line.parse_exactly((self._field,))
+        return line.parse_only(("id", self._field))
 
     def _text(self, fields: Json) -> str | RequestError:
         if self._field in fields:

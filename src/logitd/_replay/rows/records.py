@@ -18,6 +18,8 @@ USUAL_ROW_BYTES = 1 << 20
 NO_DELIMITER = "\x1f\x1e\x1f\x1e"
 # DuckDB says nothing of a quote that is still open at the end, so it must reach this row.
 _LAST_ROW = "logitd:4f0c1b7e:end"
+# A comment, and the line that tells Excel the separator.
+_NOTES = ("#", "sep=")
 _SNIFF = """SELECT delimiter FROM sniff_csv(?, header = false, skip = 0, all_varchar = true,
     quote = '"', escape = '"', comment = '')"""
 # No unquoted cell is a line end, so only the cells that a row lacks are null.
@@ -104,10 +106,14 @@ class Head:
                 return header
         return None
 
+    def line_with(self, field: str) -> int | None:
+        """For a message: the number of the first line that has it as a cell."""
+        return next((n + 1 for n in range(len(self._lines)) if self._naming(field, n)), None)
+
     def likely_names(self) -> Record:
         """For a message."""
         for start, (line, below) in enumerate(pairwise([*self._lines, "the end"])):
-            if not (is_blank(line) or is_blank(below) or line.startswith("#")):
+            if not (is_blank(line) or is_blank(below) or line.startswith(_NOTES)):
                 return next((header.names for header in self._readings(start)), [line])
         return [line for line in self._lines if not is_blank(line)][:1]
 
@@ -120,7 +126,7 @@ class Head:
     def _follows_title(self, header: Header) -> bool:
         """Rather than a row of data that has the column's name in a cell."""
         above = self._lines[header.start - 1] if header.start else ""
-        if is_blank(above) or above.startswith("#"):
+        if is_blank(above) or above.startswith(_NOTES):
             return True
         title = self._split(header.start - 1, header.delimiter)
         return title is None or title.filled < header.filled
