@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from logitd._replay.rows import cells
 from logitd._replay.rows.layout import Done, Layout
 
-_BATCH_BYTES = 8 << 20
+_BATCH_BYTES = 4 << 20
 _CELL_BYTES = 16
 _SQL_TYPES = {
     "object": cells.TEXT,

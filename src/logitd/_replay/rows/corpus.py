@@ -96,7 +96,7 @@ class Corpus:
         if suffix in JSONL_SUFFIXES or (may_be_jsonl and source.starts_with_object(self._limit)):
             return JsonlInput(source, self.field, self._limit, all_cells=self._all_cells)
         if (is_table and reads_tables) or (is_piped and self._is_named):
-            return DelimitedInput(source, self.field, self._limit, all_cells=self._all_cells)
+            return DelimitedInput(source, self.field, self._limit)
         if self._is_named and may_be_json:
             raise LoadError(
                 f"--field names a field of a JSONL file, and {source.name} is not one. Save it "

@@ -20,6 +20,8 @@ _SETTINGS: dict[str, Any] = {
     "temp_directory": "",
     # A descriptor's number is soon another file's.
     "enable_external_file_cache": False,
+    # It would mark a Parquet column with no nulls as required, so that shards differ in schema.
+    "disabled_optimizers": "statistics_propagation",
 }
 _FETCHED_ROWS = 64
 

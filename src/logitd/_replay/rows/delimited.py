@@ -1,11 +1,13 @@
 """Reads CSV and TSV files."""
 
-import itertools
+import hashlib
 import re
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import count, islice
 
+from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._replay.rows import cells, database
 from logitd._replay.rows.inputs import Digest, Input, Row, find_column, no_column
@@ -25,12 +27,16 @@ _HEAD_LINES = 50
 _HEAD_LINE_LENGTH = 1 << 18
 _SPARE_CELLS = 32
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")
+_ODDITIES = {
+    "short_rows": "fewer cells than the header, so their last columns are empty",
+    "merged_rows": "tabs and line ends in quotes, which may hide other rows",
+}
 _HOW_TO_QUOTE = 'Put a cell that holds a separator or a quote in quotes, and write its own as "".'
 
 
 class DelimitedInput(Input):
-    def __init__(self, source: Source, field: str, limit: int, *, all_cells: bool) -> None:
-        super().__init__(source, all_cells=all_cells)
+    def __init__(self, source: Source, field: str, limit: int) -> None:
+        super().__init__(source)
         self._header = header = self._find_header(field)
         names = [name.strip() for name in header.names]
         self._width = len(names)
@@ -62,7 +68,8 @@ class DelimitedInput(Input):
         if self._is_padded:
             message = f"{self.name} has a space after each separator, which is left out."
             self._warn("padding_skipped", message)
-        return super().survey(digest)
+        digest(self._digest.digest())
+        return self._rows_read
 
     def _title(self) -> str:
         with closing(self._lines(0)) as lines:
@@ -70,6 +77,8 @@ class DelimitedInput(Input):
             return next((line.strip() for line in above if not is_blank(line)), "")
 
     def _text(self, record: Record) -> str | RequestError:
+        if len(record) == self._width:
+            return record[self._field]
         name = self._names[self._field]
         # An empty cell too many may be a row that a stray separator has shifted.
         spare = record[self._width :]
@@ -137,29 +146,35 @@ class DelimitedInput(Input):
     def _measure(self) -> None:
         self._rows_read = self._widest_filled = 0
         self._narrowest = self._width + _SPARE_CELLS
-        short, merged = [0, 0], [0, 0]
+        self._digest = hashlib.sha256(wire.dumps(self._header.names))
+        odd: Counter[str] = Counter()
+        first: dict[str, int] = {}
         for record in self._data():
             self._rows_read += 1
+            self._digest.update(wire.dumps(record))
             self._narrowest = min(self._narrowest, len(record))
             if any(map(str.strip, record[self._widest_filled : self._width])):
                 filled = [n for n, cell in enumerate(record[: self._width], 1) if cell.strip()]
                 self._widest_filled = filled[-1]
-            if self._field < len(record) < self._width and self._header.names[len(record)].strip():
-                short = [short[0] + 1, short[1] or self._rows_read]
-            if self._dialect.delimiter == "\t" and any("\t" in c and "\n" in c for c in record):
-                merged = [merged[0] + 1, merged[1] or self._rows_read]
-        for (count, first), code, what in (
-            (short, "short_rows", "fewer cells than the header, so their last columns are empty"),
-            (merged, "merged_rows", "tabs and line ends in quotes, which may hide other rows"),
-        ):
-            if count:
-                message = f"{self.name} has rows with {what}: {count:,}, from row {first:,}."
-                self._warn(code, message)
+            if code := self._oddity(record):
+                odd[code] += 1
+                first.setdefault(code, self._rows_read)
+        for code, rows in odd.items():
+            where = f"{rows:,}, from row {first[code]:,}"
+            self._warn(code, f"{self.name} has rows with {_ODDITIES[code]}: {where}.")
+
+    def _oddity(self, record: Record) -> str | None:
+        """What can be read, and may not be what was meant."""
+        if self._field < len(record) < self._width and self._header.names[len(record)].strip():
+            return "short_rows"
+        if self._dialect.delimiter == "\t" and any("\t" in c and "\n" in c for c in record):
+            return "merged_rows"
+        return None
 
     def _data(self) -> Iterator[Record]:
         lines = self._lines(self._header.start, self._dialect.keeps_line_ends)
-        width = self._width + _SPARE_CELLS if self._width > 1 else 1
-        for record in islice(records(lines, self._dialect, width), 1, None):
+        spare = _SPARE_CELLS if self._width > 1 else 0
+        for record in islice(records(lines, self._dialect, self._width, spare), 1, None):
             if any(map(str.strip, record)):
                 yield record
 
@@ -181,7 +196,7 @@ def _distinct(names: Record) -> Record:
     distinct: dict[str, None] = {}
     for place, name in enumerate(names, 1):
         if not name or name in distinct:
-            others = (f"{name or 'column'}_{n}" for n in itertools.count(2 if name else place))
+            others = (f"{name or 'column'}_{n}" for n in count(2 if name else place))
             name = next(other for other in others if other not in taken)
             taken.add(name)
         distinct[name] = None

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.validation import near_spelling
 from logitd._replay.rows import cells
@@ -62,15 +61,14 @@ def text_in(cell: object, column: str) -> str | RequestError:
 
 
 class Input(ABC):
-    """One file. Unless `all_cells`, a row need have only its `id`."""
+    """One file. Unless all cells are asked for, a row need have only its `id`."""
 
-    def __init__(self, source: Source, *, all_cells: bool) -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
-        self._all_cells = all_cells
         # A file's name may hold bytes that JSON cannot.
         self.name = source.path.encode(errors="backslashreplace").decode()
         self.columns: dict[str, cells.CellType] = {}
-        """Complete after `survey`, given `all_cells`."""
+        """Complete after `survey`, if all cells are asked for."""
         self.text_column: str | None = None
         self.warnings: list[Json] = []
         """About the file as a whole."""
@@ -78,14 +76,9 @@ class Input(ABC):
     @abstractmethod
     def rows(self) -> Iterator[Row]: ...
 
+    @abstractmethod
     def survey(self, digest: Digest) -> int:
         """Read it through, so that what is wrong shows before a model loads. Returns its rows."""
-        count = 0
-        for row in self.rows():
-            text = row.text if isinstance(row.text, str) else None
-            digest(wire.dumps([row.line, text, row.cells]))
-            count += 1
-        return count
 
     def _warn(self, code: str, message: str) -> None:
         self.warnings.append({"code": code, "message": message})
@@ -100,7 +93,7 @@ class TextInput(Input):
 
     def __init__(self, source: Source, warning: tuple[str, str] | None) -> None:
         """A warning is a code, and what follows the file's name in the message."""
-        super().__init__(source, all_cells=True)
+        super().__init__(source)
         self.columns = {"id": cells.TEXT}
         self._row_warnings = []
         if warning is not None:
@@ -122,7 +115,8 @@ class TextInput(Input):
 
 class JsonlInput(Input):
     def __init__(self, source: Source, field: str, limit: int, *, all_cells: bool) -> None:
-        super().__init__(source, all_cells=all_cells)
+        super().__init__(source)
+        self._all_cells = all_cells
         self.text_column = self._field = field
         self._limit = limit
 

@@ -8,7 +8,7 @@ import orjson
 
 from logitd._protocol.errors import LoadError
 from logitd._replay.rows import cells, database
-from logitd._replay.rows.inputs import Input, Row, find_column, text_in
+from logitd._replay.rows.inputs import Digest, Input, Row, find_column, text_in
 from logitd._replay.source import Source
 
 _NATIVE = {cells.TEXT, "BOOLEAN", "BIGINT", *cells.SMALL_INTEGERS}
@@ -16,7 +16,7 @@ _NATIVE = {cells.TEXT, "BOOLEAN", "BIGINT", *cells.SMALL_INTEGERS}
 
 class ParquetInput(Input):
     def __init__(self, source: Source, field: str, *, all_cells: bool) -> None:
-        super().__init__(source, all_cells=all_cells)
+        super().__init__(source)
         with self._query("DESCRIBE FROM read_parquet(?)") as described:
             types: dict[str, str] = {name: kind for name, kind, *_ in described}
         self.text_column = self._field = find_column(field, list(types), source.name)
@@ -45,6 +45,13 @@ class ParquetInput(Input):
                 for name in encoded:
                     row[name] = row[name] and orjson.Fragment(row[name])
                 yield Row(self.name, number, text_in(row[self._field], self._field), row, size)
+
+    def survey(self, digest: Digest) -> int:
+        count = 0
+        for row in self.rows():
+            digest(orjson.dumps(row.cells))
+            count += 1
+        return count
 
     @contextmanager
     def _query(self, query: str) -> Iterator[Iterator[tuple[Any, ...]]]:

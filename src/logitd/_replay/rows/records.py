@@ -19,7 +19,7 @@ NO_DELIMITER = "\x1f\x1e\x1f\x1e"
 # DuckDB says nothing of a quote that is still open at the end, so it must reach this row.
 _LAST_ROW = "logitd:4f0c1b7e:end"
 # A comment, and the line that tells Excel the separator.
-_NOTES = ("#", "sep=")
+_NOTES = ("# ", "##", "sep=")
 _SNIFF = """SELECT delimiter FROM sniff_csv(?, header = false, skip = 0, all_varchar = true,
     quote = '"', escape = '"', comment = '')"""
 # No unquoted cell is a line end, so only the cells that a row lacks are null.
@@ -65,22 +65,28 @@ def _closed(lines: Iterable[str]) -> Iterator[str]:
     yield ("" if line.endswith(end) else end) + _LAST_ROW
 
 
-def records(lines: Iterable[str], dialect: Dialect, width: int) -> Iterator[Record]:
-    """Raises `TableError`, also for a record with more than `width` cells."""
+def records(lines: Iterable[str], dialect: Dialect, width: int, spare: int = 0) -> Iterator[Record]:
+    """Raises `TableError`, also for a record with more than `width + spare` cells."""
+    names = [f"c{place}" for place in range(width + spare)]
+    # Few records use the spare cells, so they come as one value.
+    more = f"if(c{width} IS NULL, NULL, [{', '.join(names[width:])}])" if spare else "NULL"
     with _copy(_closed(lines)) as file, database.cursor("") as cursor:
         settings = {
             "path": database.path_of(file),
-            "columns": {f"c{place}": cells.TEXT for place in range(width)},
+            "columns": dict.fromkeys(names, cells.TEXT),
             "delimiter": dialect.delimiter,
             "quote": dialect.quote,
             "longest": dialect.longest,
             "buffer": 2 * dialect.longest,
         }
-        record: Record = []
-        for number, padded in enumerate(database.fetched(cursor.execute(_READ, settings))):
-            if number:
+        cursor.execute(f"SELECT {', '.join(names[:width])}, {more} {_READ}", settings)
+        record: Record | None = None
+        for *usual, rest in database.fetched(cursor):
+            if record is not None:
                 yield record
-            record = list(padded[: padded.index(None)] if padded[-1] is None else padded)
+            if rest or usual[-1] is None:
+                usual = [cell for cell in (*usual, *(rest or ())) if cell is not None]
+            record = usual
     if record != [_LAST_ROW]:
         raise database.TableError("", "A quote is opened and never closed.")
 
@@ -97,11 +103,13 @@ class Head:
 
     def header_with(self, field: str) -> Header | None:
         starts = [n for n, line in enumerate(self._lines) if not is_blank(line)]
-        for place, start in enumerate(starts):
+        following = dict(pairwise(starts))
+        # A header may start as a comment does, so those are tried too, but last.
+        for start in sorted(starts, key=lambda start: self._lines[start].startswith(_NOTES)):
             if (header := self._naming(field, start)) and self._follows_title(header):
                 # A title may be the column's name.
-                if header.filled == 1 and place + 1 < len(starts):
-                    below = self._naming(field, starts[place + 1])
+                if header.filled == 1 and start in following:
+                    below = self._naming(field, following[start])
                     return below if below and below.filled > 1 else header
                 return header
         return None
