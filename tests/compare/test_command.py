@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,8 +12,9 @@ import pytest
 import logitd
 from logitd._compare.report import short_names
 from tests.compare.support import SMALL
-from tests.replay.support import on_a_terminal, write
+from tests.replay.support import interrupted_after, on_a_terminal, started, write
 from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama
+from tests.tables.support import write_csv
 
 TEXTS = [CORPUS[:400], "", CORPUS[400:]]
 
@@ -51,6 +54,60 @@ def test_a_bad_line_fails_alone(cli, far):
     assert [row.get("status") for row in finished.results] == [None, 400, None] * 2
     assert {row["model"] for row in finished.results} == {str(far)}
     assert f"in.jsonl:2 with {far} failed: text must be a string" in finished.err
+
+
+def test_a_table_gives_what_its_lines_do(compare, cli, far):
+    write_csv("in.csv", [["ID", "Text"], *enumerate(TEXTS)], delimiter=";")
+    from_table = cli("compare", "in.csv", "--field", "text", "--against", far, "--window", 64)
+    assert from_table.out == compare().out
+
+
+@pytest.mark.parametrize("done", [2, 4, 8])
+def test_a_stopped_run_resumes_to_the_same_figures_and_files(compare, near, done):
+    flags = ["--against", near, "--json"]
+    whole = compare(*flags, "-o", "whole", "--html", "whole.html")
+    flags += ["-o", "out", "--html", "out.html"]
+    with interrupted_after(done):
+        assert "go on with --resume" in compare(*flags).err
+    assert "stride was 64 and is now 8" in compare(*flags, "--resume", "--stride", 8).err
+    resumed = compare(*flags, "--resume")
+    assert sum(map(int, re.findall(r"(\d+) kept", resumed.err))) == done
+    assert resumed.out == whole.out == compare(*flags, "--resume").out
+    for name in "", ".html":
+        assert Path(f"out{name}").read_bytes() == Path(f"whole{name}").read_bytes()
+    assert not Path("out.states").exists()
+
+
+def test_a_run_does_not_resume_with_other_weights_or_damaged_states(cli, far, near):
+    command = [
+        "compare",
+        write("in.jsonl", [{"text": "a ship"}] * 2),
+        "--against",
+        "m",
+        "-o",
+        "out",
+    ]
+    Path("m").symlink_to(far)
+    with interrupted_after(3):
+        cli(*command)
+    Path("m").unlink()
+    Path("m").symlink_to(near)
+    assert "the model or its options have changed" in cli(*command, "--resume").err
+    Path("out.states").write_bytes(Path("out.states").read_bytes()[:-4])
+    assert "out.states is missing or damaged" in cli(*command, "--resume").err
+
+
+@pytest.mark.slow
+def test_ray_gives_the_same_bytes(cli, far):
+    write("in.jsonl", [*({"text": CORPUS[n : 9 * n]} for n in range(20)), "null"])
+    command = ["compare", "in.jsonl", "--against", far, "--window", 32, "--json", "-o"]
+    alone = cli(*command, "alone")
+    with interrupted_after(5):
+        cli(*command, "out")
+    with started(*command, "out", "--resume", "--ray", "local", stdout=subprocess.PIPE) as process:
+        figures, message = process.communicate()
+    assert (process.returncode, figures) == (1, alone.out), message
+    assert Path("out").read_bytes() == Path("alone").read_bytes()
 
 
 def swap_two_tokens(folder):

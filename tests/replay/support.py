@@ -8,8 +8,10 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 from logitd._replay.backlog import Backlog
+from logitd._replay.journal import Journal
 from logitd._replay.pipeline import LocalRunner
 
 LOGITD = [sys.executable, "-m", "logitd"]
@@ -90,6 +92,22 @@ def started(*arguments, **settings):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def interrupted_after(results):
+    """Within this, a run in this process gets Ctrl-C once its journal has so many more results."""
+    add, added = Journal.add, set()
+
+    def adding(journal, place, data):
+        if not journal.has(place):
+            if len(added) == results:
+                raise KeyboardInterrupt
+            added.add(place)
+        add(journal, place, data)
+
+    with mock.patch.object(Journal, "add", adding):
+        yield
 
 
 def wait_for_size(path, size, process):

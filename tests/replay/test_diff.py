@@ -139,3 +139,11 @@ def test_a_line_that_is_no_result_is_named(cli, line):
     finished = cli("diff", write("a", [ranked(-1)]), write("b", [ranked(-1), line]))
     assert finished.status == 2
     assert "b, line 2:" in finished.err
+
+
+def test_replies_with_no_choices_are_compared_whole(cli):
+    for name, text in ("a", "the sea"), ("b", "a ship"):
+        lines = [batch("same", "/tokenize", prompt="x"), batch("other", "/tokenize", prompt=text)]
+        cli("replay", write("in", lines), "-o", name)
+    (found,) = cli("diff", "a", "b", "--json").results
+    assert (found["matched"], [each["id"] for each in found["differences"]]) == (2, ["other"])

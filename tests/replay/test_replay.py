@@ -239,3 +239,26 @@ def test_a_mistake_gets_a_message(cli, arguments, cause):
     finished = cli("replay", *arguments)
     assert (finished.status, finished.out) == (2, "")
     assert cause in finished.err
+
+
+def test_a_result_repeats_its_metadata_whatever_it_is(cli):
+    values = [{"a": [1, None, "é"]}, None, 0, "x", 2**70]
+    lines = [scored("a"), scored([99999]), batch("b", prompt="a", max_tokens=1), {"typo": 1}]
+    write("in", [line | {"metadata": value} for value in values for line in lines] + [scored("a")])
+    *results, plain = cli("replay", "in").results
+    assert [result["metadata"] for result in results] == [v for v in values for _ in lines]
+    assert ["error" in result for result in results[:2]] == [False, True]
+    assert "metadata" not in plain
+
+
+def test_a_result_has_all_that_its_reply_says(cli):
+    chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+    lines = [
+        {"loglikelihood": {"prompt": "a", "continuations": ["b"]}},
+        {"request": chat | {"prompt_logprobs": 0}},
+        {"input": "hi"},
+    ]
+    likelihood, reply, bare = cli("replay", write("in", lines)).results
+    assert likelihood["coverage"] > 0
+    assert reply["prompt_logprobs"][0] is None
+    assert '{"responses": {...}}' in bare["error"]

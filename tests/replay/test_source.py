@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._protocol.errors import LoadError, RequestError
+from logitd._replay.compression import zstd
 from logitd._replay.requests import RequestFile
 from logitd._replay.source import Source
 from tests.replay.support import batch, jsonl, run_in_order, scored
@@ -54,7 +55,7 @@ def status(result):
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
     mark=st.sampled_from(["", "\ufeff"]),
     ends_with_newline=st.booleans(),
-    pack=st.sampled_from([bytes, gzip.compress]),
+    pack=st.sampled_from([bytes, gzip.compress, zstd.compress]),
 )
 @settings(max_examples=60)
 def test_lines_are_the_same_however_saved(

@@ -89,3 +89,22 @@ def test_a_version_2_output_resumes_with_the_results_that_wait_beside_it(cli, na
     assert "(4 kept from before), 0 failed" in finished.err
     cli(*COMMANDS[name], "-o", "fresh")
     assert cli("diff", name, "fresh").status == 0
+
+
+def test_a_version_3_journal_of_scores_resumes(cli):
+    shutil.copytree(STORED / "v3", ".", dirs_exist_ok=True)
+    command = ["score", "rows.csv", "--by", "token", "--top-k", 1, "-o"]
+    assert "(256 kept from before), 1 failed" in cli(*command, "tokens.csv", "--resume").err
+    cli(*command, "fresh.csv")
+    assert Path("tokens.csv").read_bytes() == Path("fresh.csv").read_bytes()
+
+
+def test_a_version_3_journal_of_a_comparison_resumes(cli, other_model):
+    shutil.copytree(STORED / "v3", ".", dirs_exist_ok=True)
+    Path("other").symlink_to(other_model)
+    command = ["compare", "corpus.jsonl", "--against", "other", "--json", "-o"]
+    resumed = cli(*command, "kl.jsonl", "--resume")
+    assert "(2 kept from before)" in resumed.err
+    assert "(1 kept from before)" in resumed.err
+    assert resumed.out == cli(*command, "fresh").out
+    assert Path("kl.jsonl").read_bytes() == Path("fresh").read_bytes()

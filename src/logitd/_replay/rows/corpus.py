@@ -60,6 +60,9 @@ class Corpus:
             for name, kind in each.columns.items():
                 name = self._merged(name, each)
                 self.columns[name] = cells.widened(self.columns.get(name), kind)
+        if self.text_column in self.columns:
+            # Even if a row that fails has something else there.
+            self.columns[self.text_column] = cells.TEXT
 
     def column(self, name: str) -> str:
         """Its name as the input spells it. Raises `LoadError` if there is no such column."""
