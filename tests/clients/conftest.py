@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.reference import SMOLLM2
+from tests.support.reference import GRANITE
 from tests.support.server import server_process
 
 SILENCED = {
@@ -24,7 +24,7 @@ HOMES = ("DSPY_CACHEDIR", "XDG_CACHE_HOME", "XDG_DATA_HOME")
 
 @pytest.fixture(scope="package")
 def server():
-    with server_process(SMOLLM2) as server:
+    with server_process(GRANITE) as server:
         yield server
 
 

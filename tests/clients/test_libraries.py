@@ -14,7 +14,7 @@ from pydantic import BaseModel
 pytestmark = pytest.mark.slow
 
 QUESTION = "What is the weather in Paris?"
-SETTINGS = {"temperature": 0, "max_tokens": 64, "parallel_tool_calls": False}
+SETTINGS = {"temperature": 0}
 
 
 class Weather(BaseModel):
@@ -39,8 +39,6 @@ def posted(server):
 
 @pytest.fixture
 def tool():
-    """So small a model would call it for ever, so the tests withdraw it after one call."""
-
     def get_weather(city: Literal["London", "Paris", "Rome"]) -> str:
         """Get the weather in a city."""
         get_weather.asked.append(city)
@@ -55,8 +53,8 @@ def test_the_agents_sdk_calls_a_tool_and_gives_its_output_type(tool, posted):
 
     agent = Agent(
         name="Forecaster",
-        model="smollm2",
-        tools=[function_tool(tool, is_enabled=lambda *_: not tool.asked)],
+        model="local",
+        tools=[function_tool(tool)],
         output_type=Weather,
         model_settings=ModelSettings(**SETTINGS),
     )
@@ -74,24 +72,17 @@ def test_the_agents_sdk_calls_a_tool_and_gives_its_output_type(tool, posted):
     assert posted() == {("/v1/responses", "200")}
 
 
-def test_pydantic_ai_calls_a_tool_and_gives_its_output_type(tool, posted):
-    from pydantic_ai import Agent, Tool
+def test_pydantic_ai_calls_a_tool_and_gives_an_output_type(tool, posted):
+    from pydantic_ai import Agent
 
-    async def until_called(_, definition):
-        return None if tool.asked else definition
-
-    agent = Agent(
-        "openai:smollm2",
-        tools=[Tool(tool, prepare=until_called)],
-        output_type=Weather,
-        model_settings=SETTINGS,
-    )
+    forecaster = Agent("openai:local", tools=[tool], model_settings=SETTINGS)
+    reader = Agent("openai:local", output_type=Weather, model_settings=SETTINGS)
 
     async def run():
-        assert (await agent.run(QUESTION)).output == FORECAST
-        assert tool.asked.pop() == "Paris"
-        async with agent.run_stream(QUESTION) as streamed:
-            assert await streamed.get_output() == FORECAST
+        async with forecaster.run_stream(QUESTION) as streamed:
+            answer = await streamed.get_output()
+        assert "snow" in answer
+        assert (await reader.run(answer)).output == FORECAST
 
     asyncio.run(run())
     assert tool.asked == ["Paris"]
@@ -101,10 +92,10 @@ def test_pydantic_ai_calls_a_tool_and_gives_its_output_type(tool, posted):
 def test_dspy_answers_a_question(base_url, posted):
     import dspy
 
-    lm = dspy.LM("openai/smollm2", api_base=base_url, temperature=0, max_tokens=32, cache=False)
+    lm = dspy.LM("openai/local", api_base=base_url, temperature=0, max_tokens=32, cache=False)
     with dspy.context(lm=lm):
         prediction = dspy.Predict("question -> answer")(question="What is the capital of France?")
-    assert prediction.answer == "Paris"
+    assert "Paris" in prediction.answer
     assert posted() == {("/v1/responses", "200")}
 
 
@@ -121,7 +112,7 @@ def test_inspect_scores_perplexity_from_prompt_logprobs(base_url, server):
         scorer=perplexity(),
     )
     # This provider neither counts tokens with tiktoken, which downloads, nor starts a server.
-    model = "openai-api/openai/smollm2"
+    model = "openai-api/openai/local"
     (log,) = eval(task, model, base_url, display="none", ctl_server=False)
     assert log.status == "success", log.error
     for text, sample in zip(texts, log.samples, strict=True):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 
 import numpy as np
 import pytest
@@ -103,3 +104,23 @@ def test_verbosity_is_accepted_and_said_to_do_nothing(lm):
         reply = lm.chat(**body, verbosity="low", stream=stream)
         assert reply.choices == plain.choices
         assert [warning.code for warning in reply.warnings] == ["ignored_field"]
+
+
+def test_after_a_result_the_mass_of_prose_goes_to_the_format(lm):
+    tools = [{"type": "function", "function": {"name": "tide"}}]
+    call = {"id": "a", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": "High."}
+    answered = [*HELLO, {"role": "assistant", "tool_calls": [call]}, result]
+    (opening,), (brace,) = lm.tokenize("<"), lm.tokenize("{")
+    asked = {"tools": tools, "regex": "[{]", "max_tokens": 1, "top_logprobs": 2}
+
+    def share_of_calls(messages):
+        (choice,) = lm.chat(messages, logprobs_mode="processed", **asked).choices
+        (entry,) = choice.logprobs.tool_calls or choice.logprobs.content
+        raw = np.exp(lm.logprobs(lm.tokenize(messages, tools=tools))[-1])
+        return math.exp(next(top.logprob for top in entry.top_logprobs if top.token == "<")), raw
+
+    share, raw = share_of_calls(answered)
+    assert share == pytest.approx(raw[opening], rel=1e-3)
+    share, raw = share_of_calls(HELLO)
+    assert share == pytest.approx(raw[opening] / (raw[opening] + raw[brace]), rel=1e-3)

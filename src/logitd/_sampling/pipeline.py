@@ -52,6 +52,11 @@ def shape(row: Floats, shaping: Shaping) -> _native.Distribution:
     )
 
 
+def log_total(row: Floats) -> float:
+    """The log of the sum of its exponentials."""
+    return shape(row, Shaping()).log_total
+
+
 def ranks(row: Floats, tokens: list[int]) -> list[int]:
     """1 for the likeliest token. Ties go to the lower id."""
     if len(tokens) < _TOKENS_WORTH_SORTING:

@@ -58,4 +58,5 @@ class ReplyRules:
         self.form = self.form._replace(functions=functions)
         if content is None or self.form.must_call:
             return calls
-        return steering.grammars.either(calls, content, self.form)
+        after_result = request.messages[-1].role == "tool"
+        return steering.grammars.either(calls, content, self.form, after_result)

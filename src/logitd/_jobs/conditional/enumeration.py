@@ -10,10 +10,11 @@ import numpy as np
 from logitd import _native
 from logitd._arrays import Floats
 from logitd._jobs.conditional.agenda import Agenda, Lead
-from logitd._jobs.conditional.tails import Tails, log_total
+from logitd._jobs.conditional.tails import Tails
 from logitd._jobs.conditional.target import NODES_AT_ONCE, Node, Target, nothing_satisfies
 from logitd._jobs.generation import Generation
 from logitd._jobs.threaded import ThreadedJob, Walk
+from logitd._sampling.pipeline import log_total
 
 # A node's tokens become leads in slices. For each later one, the head runs again.
 _FIRST_SLICE = 16

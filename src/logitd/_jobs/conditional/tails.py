@@ -8,8 +8,7 @@ import numpy as np
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._jobs.generation import Generation
-from logitd._sampling.pipeline import shape
-from logitd._sampling.settings import Shaping
+from logitd._sampling.pipeline import log_total
 from logitd._text.tokenizer import Tokenizer
 
 
@@ -31,10 +30,6 @@ class Tails:
         np.maximum.at(heaviest, lengths, row)
         together = log_total(np.where(lengths == 0, row, np.float32(-np.inf)))
         return _native.log_add(together, _native.log_sum_exp(heaviest[1:].astype(np.float64)))
-
-
-def log_total(row: Floats) -> float:
-    return shape(row, Shaping()).log_total
 
 
 @lru_cache(maxsize=8)

@@ -137,8 +137,11 @@ class Grammars:
             warnings.add("schema_not_enforced", message)
         return compiled.for_request(), compiled.notes.functions
 
-    def either(self, calls: Constraint, content: Constraint, form: ReplyForm) -> Constraint:
-        return CallsOrContent(calls, content, form, self._builder().vocabulary)
+    def either(
+        self, calls: Constraint, content: Constraint, form: ReplyForm, after_result: bool = False
+    ) -> Constraint:
+        # After a user's message, prose may well be the preamble to a call.
+        return CallsOrContent(calls, content, form, self._builder().vocabulary, after_result)
 
     def _compiled(
         self, translate: _Translate, text: str, param: str, form: ReplyForm | None

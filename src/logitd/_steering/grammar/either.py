@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 
 from logitd._arrays import Floats
+from logitd._native import log_add
+from logitd._sampling.pipeline import log_total
 from logitd._steering.constraint import Constraint
 from logitd._steering.grammar.vocabulary import Vocabulary
 from logitd._text.forms import ReplyForm
@@ -18,6 +20,10 @@ class CallsOrContent:
     """A `Constraint` that follows two grammars for as long as the text fits both.
 
     One grammar for both would not do, as its greedy lexer would choose a side at the first `{`.
+
+    A model that has its tool's result wants to answer in prose. With that masked, another call is
+    often likelier than the format, and an agent never ends. So if `prose_is_content`, the mass
+    that both grammars mask goes to the content's tokens.
     """
 
     def __init__(
@@ -26,7 +32,9 @@ class CallsOrContent:
         content: Constraint,
         form: ReplyForm,
         vocabulary: Vocabulary,
+        prose_is_content: bool,
     ) -> None:
+        self._prose_is_content = prose_is_content
         self.size = calls.size + content.size
         self._sides = [calls, content]
         self._form = form
@@ -53,10 +61,13 @@ class CallsOrContent:
         if self._chosen is not None:
             self._sides[self._chosen].apply(logprobs)
             return
-        other = logprobs.copy()
-        self._sides[_CALLS].apply(logprobs)
-        self._sides[_CONTENT].apply(other)
-        np.maximum(logprobs, other, out=logprobs)
+        calls, content = logprobs.copy(), logprobs.copy()
+        self._sides[_CALLS].apply(calls)
+        self._sides[_CONTENT].apply(content)
+        if self._prose_is_content and (allowed := log_total(content)) > -np.inf:
+            prose = log_total(np.where(np.maximum(calls, content) > -np.inf, -np.inf, logprobs))
+            content += np.float32(log_add(allowed, prose) - allowed)
+        np.maximum(calls, content, out=logprobs)
 
     def forced(self) -> list[int]:
         return [] if self._chosen is None else self._sides[self._chosen].forced()
@@ -107,5 +118,6 @@ class CallsOrContent:
 
     def in_any_spelling(self) -> Self:
         twin = self.copy()
+        twin._prose_is_content = False  # Its callers want the model's own weights.
         twin._sides = [side.in_any_spelling() for side in self._sides]
         return twin
