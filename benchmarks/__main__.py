@@ -19,6 +19,7 @@ from benchmarks import (
     python_samplers,
     quantised,
     scoring,
+    tables,
 )
 from benchmarks.harness import HEADER, Setup
 from logitd._service.options import DEFAULT_MODEL
@@ -43,6 +44,7 @@ WORKLOADS = {
     "start": files.start,
     "memory": files.memory,
     "scaling": files.scaling,
+    "table-scaling": tables.table_scaling,
     "piqa": files.piqa,
     "compare": comparing.compare,
     "gguf": quantised.against_safetensors,
