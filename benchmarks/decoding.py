@@ -108,6 +108,19 @@ def long_decode(setup: Setup) -> Iterator[Row]:
     yield Row("decode after 8,000 tokens", speeds["ours"], SPEED, "llama.cpp F16", speeds["peer"])
 
 
+def rollouts(setup: Setup) -> Iterator[Row]:
+    body = {"n": 64, "ignore_eos": True}
+    with setup.load(draft=False) as lm:
+
+        def after(length: int) -> Callable[[int], float]:
+            prompt = inputs.passage(setup, 0, length)
+            return lambda number: decode_speed(lm, [*prompt[:-1], 100 + number], 32, seed=1, **body)
+
+        speeds = in_turn(setup.rounds, {"long": after(2000), "short": after(PROMPT)})
+    name = "64 rollouts after 2,000 tokens"
+    yield Row(name, speeds["long"], SPEED, "the same after 32", speeds["short"], 0.75)
+
+
 def drafting(setup: Setup) -> Iterator[Row]:
     from benchmarks.llama_cpp_peer import Decoder
 

@@ -127,30 +127,26 @@ void mix_rows(const Attend& job, int rows, Strip strip, int end_dimension) {
 
 // A tile's queries go together over the positions that all of them see, and alone over the
 // rest. Masked positions are skipped: multiplying one by zero would let a later NaN through.
-void mix_values(const Attend& job, int begin_dimension, int end_dimension) {
-  const int queries = job.queries_count(), end = job.end(queries - 1);
-  for (int q = 0; q < queries; ++q) {
-    for (int d = begin_dimension; d < end_dimension; ++d) job.out[q * job.width + d] = 0;
-  }
-  const RowTiles tiles(queries);
-  for (int block = job.begin(0); block < end; block += kOffsetsPadding) {
+void mix_values(const Attend& job, int begin, int end, int begin_dimension, int end_dimension) {
+  const RowTiles tiles(job.queries_count());
+  for (int block = begin; block < end; block += kOffsetsPadding) {
     const int block_end = lesser(block + kOffsetsPadding, end);
     auto mix = [&](int query, int rows, int from, int to) {
       Strip strip{query, greater(from, block), lesser(to, block_end), begin_dimension};
       mix_rows(job, rows, strip, end_dimension);
     };
     for (int t = 0; t < tiles.count; ++t) {
-      const int first = tiles.first(t), rows = tiles.height(t);
-      const int shared_end = job.end(first);
-      const int shared_begin = lesser(job.begin(first + rows - 1), shared_end);
-      if (shared_begin > block) {
-        for (int q = first; q < first + rows; ++q) mix(q, 1, job.begin(q), shared_begin);
+      const int first = tiles.first(t), last = first + tiles.height(t);
+      int from = block, to = block_end;
+      for (int row = first / job.group; row * job.group < last; ++row) {
+        if (job.window) from = greater(from, job.lengths[row] - job.window);
+        to = lesser(to, job.lengths[row]);
       }
-      mix(first, rows, shared_begin, shared_end);
-      if (shared_end < block_end) {
-        for (int q = first; q < first + rows; ++q) {
-          mix(q, 1, greater(shared_end, job.begin(q)), job.end(q));
-        }
+      from = lesser(from, to);
+      for (int q = first; from > block && q < last; ++q) mix(q, 1, job.begin(q), from);
+      mix(first, last - first, from, to);
+      for (int q = first; to < block_end && q < last; ++q) {
+        mix(q, 1, greater(to, job.begin(q)), job.end(q));
       }
     }
   }

@@ -40,14 +40,14 @@ struct Multiply {
   size_t out_stride;
 };
 
-// Queries of one key-value head at consecutive positions of one path, `group` to a position.
+// Queries of one key-value head, `group` to a row. The rows' paths agree wherever keys are read.
 struct Attend {
   const float* keys;
   const float* values;
   const int64_t* offsets;  // of each position's key in `keys`, and value in `values`
   int width;               // of a head, padded to whole panels
-  int first_position;
-  int positions;
+  const int* lengths;      // of each row's path, of which the row is the last
+  int rows;
   int group;
   int window;  // 0 for none
   float scale;
@@ -59,8 +59,8 @@ struct Attend {
   float* totals;  // of each query's weights
   float* out;     // unnormalised
 
-  int queries_count() const { return positions * group; }
-  int end(int query) const { return first_position + query / group + 1; }
+  int queries_count() const { return rows * group; }
+  int end(int query) const { return lengths[query / group]; }
   int begin(int query) const { return window && end(query) > window ? end(query) - window : 0; }
 };
 
@@ -86,10 +86,11 @@ struct Kernels {
   void (*multiply)(const Multiply&);
   void (*widen_row)(const std::byte* panel, WeightFormat, int lane, int depth, float* out);
 
-  // Attention's three passes. The first may be split by position, the last by dimension.
+  // Attention's three passes. The first writes whole panels of scores, and may be split by
+  // position. The last continues the chains in `out`, and may be split by dimension.
   void (*score_keys)(const Attend&, int begin, int end, float* scratch);
   void (*softmax)(const Attend&, int query);
-  void (*mix_values)(const Attend&, int begin_dimension, int end_dimension);
+  void (*mix_values)(const Attend&, int begin, int end, int begin_dimension, int end_dimension);
 
   void (*normalise)(const float* in, int n, const float* weight, const float* bias, float epsilon,
                     bool centred, bool accumulate, float* out);
