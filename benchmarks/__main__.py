@@ -34,6 +34,7 @@ WORKLOADS = {
     "decode": decoding.decode,
     "decode-16": decoding.decode_16,
     "long-decode": decoding.long_decode,
+    "rollouts": decoding.rollouts,
     "drafting": decoding.drafting,
     "crowded": decoding.crowded,
     "million": overheads.million,
