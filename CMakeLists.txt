@@ -13,7 +13,7 @@ find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/attention.cpp csrc/blocks.cpp csrc/distribution.cpp csrc/experts.cpp csrc/graph.cpp
   csrc/head.cpp csrc/isa.cpp csrc/low_rank.cpp csrc/matrix.cpp csrc/network.cpp csrc/pages.cpp
-  csrc/pool.cpp csrc/recurrence.cpp csrc/tree.cpp)
+  csrc/pool.cpp csrc/recurrence.cpp csrc/tree.cpp csrc/trial.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -34,6 +34,18 @@ endif()
 add_kernels(portable)
 if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 knows_avx512)
+  if(LOGITD_EMULATE_AVX512)
+    # For the tests, through SIMDe.
+    add_kernels(avx512 -mavx2 -mfma -mf16c -Wno-psabi)
+    set(shim "${PROJECT_SOURCE_DIR}/tests/native/emulated_avx512.h")
+    target_compile_definitions(kernels_avx512 PRIVATE LOGITD_EMULATED="${shim}")
+    set_source_files_properties(csrc/isa.cpp PROPERTIES COMPILE_DEFINITIONS LOGITD_EMULATED)
+  elseif(knows_avx512)
+    # isa.cpp asks the processor for each of these.
+    add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  endif()
 elseif(processor MATCHES "^(aarch64|arm64)$")
   add_kernels(neon)
 endif()

@@ -27,6 +27,11 @@ void copy_column(const std::byte* from, ptrdiff_t stride, int depth, std::byte* 
 
 }  // namespace
 
+size_t panel_bytes(WeightFormat format, int depth) {
+  if (is_quantised(format)) return layout_of(format).bytes(depth);
+  return size_t(depth) * kPanel * (format == WeightFormat::Float32 ? 4 : 2);
+}
+
 Matrix::Matrix(int outputs, int depth, WeightFormat format)
     : outputs_(outputs), depth_(depth), format_(format) {
   require(outputs > 0 && depth > 0, "a matrix cannot be empty");
@@ -43,11 +48,6 @@ size_t Matrix::row_elements() const {
   return is_quantised(format_) ? stored_bytes(format_, depth_) : depth_;
 }
 
-size_t Matrix::panel_bytes() const {
-  if (is_quantised(format_)) return layout_of(format_).bytes(depth_);
-  return size_t(depth_) * kPanel * element_bytes();
-}
-
 void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_stride,
                   ptrdiff_t depth_stride) {
   if (first < 0 || first + count > outputs_) throw std::out_of_range("rows outside the matrix");
@@ -61,7 +61,7 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
       pack_blocks(format_, from, depth_, to, lane);
       continue;
     }
-    // As load_bfloat16_pairs reads them.
+    // As load_bfloat16_panel reads them.
     if (format_ == WeightFormat::BFloat16) lane = lane % 8 * 2 + lane / 8;
     (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, depth_, to + lane * size);
   }
@@ -120,20 +120,23 @@ void Products::run(Pool& pool) {
 
 // Returns the number of tasks.
 int Products::Product::cut(int threads) {
-  const int panels = matrix->panels(), abreast = most_panels_abreast(rows, matrix->format_);
+  const Kernels& build = kernels();
+  const int panels = matrix->panels();
+  abreast = build.panels_abreast(rows, matrix->format_);
   if (abreast > 1) {
     return columns = std::min(panels, int(round_up(divide_up(panels, abreast), threads)));
   }
-  block_rows = int(round_up(divide_up(rows, divide_up(rows, kBlockRows)), 6));
+  block_rows = int(round_up(divide_up(rows, divide_up(rows, kBlockRows)), build.tile_rows));
   width = int(round_up(std::max<size_t>(kTaskBytes / matrix->panel_bytes(), 1), 2));
   if (rows > 24) width = std::max(width, kPanelsPerBlockTask);
+  width = int(round_up(width, build.tile_panels));
   columns = divide_up(panels, width);
   return divide_up(rows, block_rows) * columns;
 }
 
 void Products::Product::run(int task) const {
   const Matrix& m = *matrix;
-  if (most_panels_abreast(rows, m.format_) > 1) {
+  if (abreast > 1) {
     // A core reads memory a quarter faster as four long streams than as one. So a task's panels
     // lie far apart, and the next task continues each of them.
     return kernels().multiply({in.data, in.stride, rows, m.depth_, m.panel(task), m.format_,

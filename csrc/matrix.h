@@ -47,7 +47,7 @@ class Matrix {
   friend class Products;
 
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
-  size_t panel_bytes() const;
+  size_t panel_bytes() const { return logitd::panel_bytes(format_, depth_); }
   std::byte* panel(int index) const { return weights_.bytes() + index * panel_bytes(); }
   const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * kPanel]; }
 
@@ -89,7 +89,7 @@ class Products {
     int rows;
     bool accumulate;
     // How it is cut into tasks.
-    int first_task = 0, columns = 0, block_rows = 0, width = 0;
+    int first_task = 0, abreast = 0, columns = 0, block_rows = 0, width = 0;
 
     int cut(int threads);
     void run(int task) const;

@@ -110,7 +110,7 @@ void mix_strips(const Attend& job, Strip strip, int end_dimension) {
     if (strip.query == 0) mix_strip<Rows, Vectors, true>(job, strip);
     else mix_strip<Rows, Vectors, false>(job, strip);
   }
-  if constexpr (Vectors > 2) mix_strips<Rows, Vectors / 2>(job, strip, end_dimension);
+  if constexpr (Vectors > kPanelVectors) mix_strips<Rows, Vectors / 2>(job, strip, end_dimension);
 }
 
 void mix_rows(const Attend& job, int rows, Strip strip, int end_dimension) {

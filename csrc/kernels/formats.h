@@ -60,5 +60,6 @@ struct BlockLayout {
 };
 
 const BlockLayout& layout_of(WeightFormat quantised);
+size_t panel_bytes(WeightFormat format, int depth);
 
 }  // namespace logitd

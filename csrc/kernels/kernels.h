@@ -19,11 +19,6 @@ constexpr int kOffsetsPadding = 64;
 
 constexpr size_t round_up(size_t n, size_t step) { return (n + step - 1) / step * step; }
 
-// As many panels as a tile of so few rows has registers for.
-constexpr int most_panels_abreast(int rows, WeightFormat format) {
-  return rows == 1 && !is_quantised(format) ? 4 : rows <= 3 ? 2 : 1;
-}
-
 // out[r][c] (+)= bias[c] + sum over k of in[r][k] * weight[c][k], for some whole panels.
 struct Multiply {
   const float* in;
@@ -83,6 +78,10 @@ struct Moments {
 
 struct Kernels {
   const char* name;
+  // A product of many rows is best cut at multiples of these.
+  int tile_rows, tile_panels;
+  // How many panels a product of so few rows reads side by side; 1 if the rows are many.
+  int (*panels_abreast)(int rows, WeightFormat);
   void (*multiply)(const Multiply&);
   void (*widen_row)(const std::byte* panel, WeightFormat, int lane, int depth, float* out);
 
@@ -120,9 +119,9 @@ struct Kernels {
   float (*stream)(const float* x, size_t n);
 };
 
-constexpr int kBurnFlopsPerRound = 12 * 8 * 2;
+constexpr int kBurnFlopsPerRound = 12 * 16 * 2;
 
-// The best build that this processor runs, or the one that LOGITD_ISA names.
+// The best build that this processor runs rightly, or the one that LOGITD_ISA names.
 const Kernels& kernels();
 
 }  // namespace logitd

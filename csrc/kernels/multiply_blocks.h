@@ -36,7 +36,8 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Groups* gr
       LOGITD_UNROLL
       for (int i = 0; i < 4 * kColumns; ++i) {
         const int k = i / kColumns, c = i % kColumns;
-        const Vec weights = fma_from_memory(byte_as_float(quads[c], k), scales[c], minimums[c]);
+        const Vec weights =
+            fma_from_memory(codes.code(quads[c], q, k), scales[c], minimums[c]);
         LOGITD_UNROLL
         for (int r = 0; r < Rows; ++r) {
           add_product(sums[r][c], splat(in[r * in_stride + 4 * q + k]), weights);
@@ -45,7 +46,7 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Groups* gr
     }
     slab += codes.kSlabBytes, in += kSlab, ahead += tile.ahead_step;
   }
-  finish_tile<Rows, Panels>(tile, sums);
+  finish_tile(tile, sums);
 }
 
 // Returns how many of the job's panels it did.
@@ -75,15 +76,20 @@ void multiply_blocks(const Multiply& job) {
   Tiling tiling(job, kBlockChain, layout.bytes(kBlockChain), layout.bytes(job.depth));
   int done = 0;
   if constexpr (kHasVectors) {
-    // Four sums at once are the fewest that hide the latency of adding.
-    if (job.rows == 1) done = multiply_in_registers<1, 2>(layout, tiling);
-    if (job.rows == 2) done = multiply_in_registers<2, 1>(layout, tiling);
-    if (job.rows == 3) done = multiply_in_registers<3, 1>(layout, tiling);
+    with_constant<kCodeRows>(job.rows, [&](auto rows) {
+      // Two vectors of weights at once, and four for one row, hide the latency of adding. Wide
+      // vectors take longer to widen, so that two do.
+      done = multiply_in_registers<rows, rows == 1 ? 2 : 2 / kPanelVectors>(layout, tiling);
+    });
   }
-  alignas(64) float widened[kBlockChain * kPanel];
-  tiling.share_weights<WeightFormat::Float32>(done, [&](const std::byte* chain, int depth) {
-    widen_chain(layout, chain, depth, widened);
-    return reinterpret_cast<const std::byte*>(widened);
+  alignas(64) float widened[kTilePanels][kBlockChain * kPanel];
+  const auto prepare = [&](int i, const std::byte* chain, int depth) {
+    widen_chain(layout, chain, depth, widened[i]);
+  };
+  tiling.share_weights(done, prepare, [&](int rows, int panels, bool long_turns) {
+    tiling.tile.weights = reinterpret_cast<const std::byte*>(widened);
+    tiling.tile.panel_bytes = sizeof *widened;
+    multiply_abreast<WeightFormat::Float32>(rows, panels, tiling.tile, long_turns);
   });
 }
 

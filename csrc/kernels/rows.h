@@ -11,14 +11,14 @@ void normalise(const float* in, int n, const float* weight, const float* bias, f
                bool centred, bool accumulate, float* out) {
   float mean = 0;
   if (centred) {
-    Vec sum = splat(0);
-    for_vectors(n, [&](int i, int count) { sum = sum + load_some(in + i, count, 0); });
+    Sum sum;
+    for_vectors(n, [&](int i, int count) { sum.add(load_some(in + i, count, 0), count); });
     mean = sum_lanes(sum) / float(n);
   }
-  Vec squares = splat(0);
+  Sum squares;
   for_vectors(n, [&](int i, int count) {
     Vec x = load_some(in + i, count, mean) - splat(mean);
-    squares = fma(x, x, squares);
+    squares.add_product(x, x, count);
   });
   const Vec unit = splat(1 / __builtin_sqrtf(sum_lanes(squares) / float(n) + epsilon));
   for_vectors(n, [&](int i, int count) {
@@ -101,11 +101,11 @@ LOGITD_INLINE double sum_exponentials(const float* x, int n, float* out, Exponen
   constexpr int kRun = 256;
   double total = 0;
   for (int first = 0; first < n; first += kRun) {
-    Vec sum = splat(0);
+    Sum sum;
     for_vectors(lesser(kRun, n - first), [&](int i, int count) __attribute__((always_inline)) {
       Vec term = exp_negative(exponent(load_some(x + first + i, count, -kInfinity)));
       if (out) store_some(out + first + i, count, term);
-      sum = sum + term;
+      sum.add(term, count);
     });
     total += sum_lanes(sum);
   }
@@ -127,13 +127,13 @@ double divergence(const float* from, double from_total, const float* to, double 
   const Vec shift = splat(float(to_total - from_total));
   double total = 0;
   for (int first = 0; first < n; first += kRun) {
-    Vec sum = splat(0);
+    Sum sum;
     for_vectors(lesser(kRun, n - first), [&](int i, int count) __attribute__((always_inline)) {
       const Vec x = load_some(from + first + i, count, -kInfinity);
       const Vec y = load_some(to + first + i, count, -kInfinity);
       const Vec p = exp_negative(x - from_shift), q = exp_negative(y - to_shift), u = y - x - shift;
       const Vec near = p * (u * u) * polynomial(u, kTaylor), far = q - p * (splat(1) + u);
-      sum = sum + if_less(magnitude(u), splat(0.5f), near, if_less(splat(0), p, far, q));
+      sum.add(if_less(magnitude(u), splat(0.5f), near, if_less(splat(0), p, far, q)), count);
     });
     total += sum_lanes(sum);
   }
@@ -147,13 +147,13 @@ Moments moments(const float* logprobs, int n) {
   const Vec origin = splat(most), weightless = splat(-100);  // as 0 x infinity is not a number
   double total = 0, gaps = 0, squares = 0;
   for (int first = 0; first < n; first += kRun) {
-    Vec sum = splat(0), gap_sum = sum, square_sum = sum;
+    Sum sum, gap_sum, square_sum;
     for_vectors(lesser(kRun, n - first), [&](int i, int count) __attribute__((always_inline)) {
       const Vec gap = larger(load_some(logprobs + first + i, count, -kInfinity) - origin, weightless);
       const Vec weight = exp_negative(gap), weighted = weight * gap;
-      sum = sum + weight;
-      gap_sum = gap_sum + weighted;
-      square_sum = fma(weighted, gap, square_sum);
+      sum.add(weight, count);
+      gap_sum.add(weighted, count);
+      square_sum.add_product(weighted, gap, count);
     });
     total += sum_lanes(sum), gaps += sum_lanes(gap_sum), squares += sum_lanes(square_sum);
   }

@@ -1,24 +1,53 @@
-// Eight floats, on each instruction set. Every operation is exactly rounded.
+// A register of floats, on each instruction set. Every operation is exactly rounded.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
-#if defined(LOGITD_BUILD_AVX2)
+#include "formats.h"
+
+#if defined(LOGITD_EMULATED)
+#include LOGITD_EMULATED
+#elif defined(LOGITD_BUILD_AVX512) || defined(LOGITD_BUILD_AVX2)
+// GCC 12 warns of the undefined vectors in its own AVX-512 intrinsics.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(LOGITD_BUILD_NEON)
 #include <arm_neon.h>
 #endif
 
 #define LOGITD_INLINE inline __attribute__((always_inline))
-#define LOGITD_UNROLL _Pragma("GCC unroll 16")
+#ifdef LOGITD_EMULATED
+#define LOGITD_UNROLL _Pragma("GCC unroll 1")
+#else
+#define LOGITD_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 // Internal linkage keeps the linker from sharing one build's code with another.
 namespace logitd {
 namespace {
 
-constexpr int kLanes = 8;
+// A build's own sizes. None of them changes a result.
+#ifdef LOGITD_BUILD_AVX512
+constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kTileRows = 6, kTilePanels = 4;  // the sums that a product keeps in registers
+constexpr int kCodeRows = 3;                   // the most that widen quantised weights in registers
+#else
+constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kTileRows = 6, kTilePanels = 1;
+constexpr int kCodeRows = 3;
+#endif
+constexpr int kPanelVectors = kPanel / kLanes;
+
+// The lanes of a sum along a row, in every build. Changing it changes the numerics.
+constexpr int kSumLanes = 8;
 constexpr float kInfinity = __builtin_inff();
 
 // The portable build is spared the longest unrolling, which would only slow the compiler.
@@ -30,30 +59,21 @@ constexpr bool kHasVectors = true;
 #define LOGITD_UNROLL_VECTORS LOGITD_UNROLL
 #endif
 
-#if defined(LOGITD_BUILD_AVX2)
+#if defined(LOGITD_BUILD_AVX512)
+#include "vec_avx512.h"
+#elif defined(LOGITD_BUILD_AVX2)
 #include "vec_avx2.h"
 #elif defined(LOGITD_BUILD_NEON)
 #include "vec_neon.h"
 #else
 #include "vec_portable.h"
 #endif
+#ifndef LOGITD_BUILD_AVX512
+#include "vec_narrow.h"
+#endif
 
 LOGITD_INLINE int lesser(int a, int b) { return a < b ? a : b; }
 LOGITD_INLINE int greater(int a, int b) { return a > b ? a : b; }
-
-LOGITD_INLINE Vec load_some(const float* from, int count, float filler) {
-  if (count >= kLanes) return load(from);
-  float lanes[kLanes];
-  for (int i = 0; i < kLanes; ++i) lanes[i] = i < count ? from[i] : filler;
-  return load(lanes);
-}
-
-LOGITD_INLINE void store_some(float* to, int count, Vec v) {
-  if (count >= kLanes) return store(to, v);
-  float lanes[kLanes];
-  store(lanes, v);
-  for (int i = 0; i < count; ++i) to[i] = lanes[i];
-}
 
 // Calls body(i, count) for each vector's worth of [0, n). Only the last count is not a constant.
 template <class Body>
@@ -63,9 +83,16 @@ LOGITD_INLINE void for_vectors(int n, Body body) {
   if (i < n) body(i, n - i);
 }
 
-LOGITD_INLINE float sum_lanes(Vec v) {
-  float x[kLanes];
-  store(x, v);
+// Calls body(n) with an `n` from 1 to `Most` as a constant.
+template <int Most, class Body>
+LOGITD_INLINE void with_constant(int n, Body body) {
+  if (n == Most) return body(std::integral_constant<int, Most>());
+  if constexpr (Most > 1) with_constant<Most - 1>(n, body);
+}
+
+LOGITD_INLINE float sum_lanes(const Sum& sum) {
+  float x[kSumLanes];
+  sum.write(x);
   return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7]));
 }
 

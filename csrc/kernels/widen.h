@@ -7,10 +7,9 @@
 namespace logitd {
 namespace {
 
-constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kSmallestGroup = 16, kGroupQuads = kSmallestGroup / 4;
 
-// Eight outputs' quad from a plane, with each number moved to the bit `to` of its byte.
+// A vector of outputs' quad from a plane, with each number moved to the bit `to` of its byte.
 template <int Bits>
 LOGITD_INLINE Words load_quad(const std::byte* plane, int vector, int quad, int to = 0) {
   const Words words = load_words(plane + quad * Bits / 8 * kPlaneRowBytes + vector * 4 * kLanes);
@@ -19,48 +18,78 @@ LOGITD_INLINE Words load_quad(const std::byte* plane, int vector, int quad, int 
 }
 
 // Reads a layout's codes. Its headers need no template, as they are read far less often.
-template <int LowBits, int HighBits, bool LookedUp = false>
+template <int LowBits, int HighBits>
 struct Codes {
   static constexpr size_t kLowBytes = plane_bytes(kSlab, LowBits);
   static constexpr size_t kSlabBytes = kLowBytes + plane_bytes(kSlab, HighBits);
-
-  explicit Codes(const BlockLayout& layout) {
-    if constexpr (LookedUp) levels = load_table(layout.levels);
-  }
 
   LOGITD_INLINE Words quad(const std::byte* slab, int vector, int index) const {
     Words codes = load_quad<LowBits>(slab, vector, index);
     if constexpr (HighBits > 0) {
       codes = codes | load_quad<HighBits>(slab + kLowBytes, vector, index, LowBits);
     }
-    if constexpr (LookedUp) codes = look_up(levels, codes);
     keep(codes);
     return codes;
   }
 
-  Words levels{};
+  // The i-th of the quad that has this index.
+  LOGITD_INLINE Vec code(Words quad, int /* index */, int i) const {
+    return byte_as_float(quad, i);
+  }
 };
+
+#ifdef LOGITD_BUILD_AVX512
+// A vector holds all sixteen levels, and a permute ignores the other bits, so nothing is masked.
+struct LookedUpCodes : Codes<4, 0> {
+  explicit LookedUpCodes(const uint8_t* table)
+      : levels(load_bytes(reinterpret_cast<const std::byte*>(table))) {}
+
+  LOGITD_INLINE Words quad(const std::byte* slab, int vector, int index) const {
+    return load_quad<8>(slab, vector, index / 2);
+  }
+  LOGITD_INLINE Vec code(Words quad, int index, int i) const {
+    return permute(levels, shift_left(quad, -8 * i - index % 2 * 4));
+  }
+
+  Vec levels;
+};
+
+constexpr uint8_t kOwnLevels[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+LOGITD_INLINE LookedUpCodes four_bit_codes() { return LookedUpCodes(kOwnLevels); }
+#else
+struct LookedUpCodes : Codes<4, 0> {
+  explicit LookedUpCodes(const uint8_t* table) : levels(load_table(table)) {}
+
+  LOGITD_INLINE Words quad(const std::byte* slab, int vector, int index) const {
+    Words codes = look_up(levels, load_quad<4>(slab, vector, index));
+    keep(codes);
+    return codes;
+  }
+
+  Words levels;
+};
+
+LOGITD_INLINE Codes<4, 0> four_bit_codes() { return {}; }
+#endif
 
 template <class Body>
 LOGITD_INLINE void with_codes(const BlockLayout& layout, Body body) {
-  if (layout.levels) return body(Codes<4, 0, true>(layout));
+  if (layout.levels) return body(LookedUpCodes(layout.levels));
   switch (layout.low_bits + layout.high_bits) {
-    case 2: return body(Codes<2, 0>(layout));
-    case 3: return body(Codes<2, 1>(layout));
-    case 4: return body(Codes<4, 0>(layout));
-    case 5: return body(Codes<4, 1>(layout));
-    case 6: return body(Codes<4, 2>(layout));
-    default: return body(Codes<8, 0>(layout));
+    case 2: return body(Codes<2, 0>());
+    case 3: return body(Codes<2, 1>());
+    case 4: return body(four_bit_codes());
+    case 5: return body(Codes<4, 1>());
+    case 6: return body(Codes<4, 2>());
+    default: return body(Codes<8, 0>());
   }
 }
 
-// What the codes of one group stand for, in eight outputs.
+// What the codes of one group stand for, in a vector of outputs.
 struct Affine {
   Vec scale, minimum;
 
-  LOGITD_INLINE Vec of(Words quad, int i) const {
-    return fma(byte_as_float(quad, i), scale, minimum);
-  }
+  LOGITD_INLINE Vec of(Vec code) const { return fma(code, scale, minimum); }
 };
 
 // 2^(e - 128), as the product of two halves, since it can be subnormal.
@@ -99,7 +128,7 @@ class Groups {
           const Words b = minimums ? quad(layout, plane + layout.scales_bytes(), v, q) : a;
           LOGITD_UNROLL_VECTORS
           for (int i = 0; i < 4; ++i) {
-            const Vec scale = integers.of(a, i);
+            const Vec scale = integers.of(byte_as_float(a, i));
             groups[4 * q + i][v].scale = scale;
             groups[4 * q + i][v].minimum = second * (minimums ? byte_as_float(b, i) : scale);
           }
@@ -139,7 +168,7 @@ void widen_chain(const BlockLayout& layout, const std::byte* from, int depth, fl
           const Words quad = codes.quad(slabs + s * codes.kSlabBytes, v, q);
           float* to = out + size_t(s) * kSlab * kPanel + 4 * q * kPanel + v * kLanes;
           LOGITD_UNROLL_VECTORS
-          for (int i = 0; i < 4; ++i) store(to + i * kPanel, group.of(quad, i));
+          for (int i = 0; i < 4; ++i) store(to + i * kPanel, group.of(codes.code(quad, q, i)));
         }
       }
     }

@@ -18,11 +18,23 @@ FOR_ARM = [
     "-DCMAKE_EXE_LINKER_FLAGS=-static",
 ]
 
+# Unoptimised, since the emulation and the sanitizers each take long to optimise.
+FOR_EMULATED_AVX512 = [
+    "-DLOGITD_EMULATE_AVX512=ON",
+    "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -fsanitize=address,undefined -fno-sanitize-recover=all",
+    "-DCMAKE_UNITY_BUILD=ON",
+    "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
+]
+THOROUGH = "2"
+
+
+def lacks(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
 
 def require(*tools):
-    missing = [tool for tool in tools if not shutil.which(tool)]
-    if missing:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {' and '.join(missing)}")
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        lacks(" and ".join(missing))
 
 
 def build(folder, *flags):
@@ -54,7 +66,7 @@ def test_the_governor(tmp_path):
 
 @pytest.mark.slow
 def test_this_machines_best_build_agrees_with_the_portable_one(native_tests):
-    assert network_hash("", native_tests) == network_hash("portable", native_tests)
+    assert network_hash("", native_tests, THOROUGH) == network_hash("portable", native_tests)
 
 
 @pytest.mark.slow
@@ -65,3 +77,13 @@ def test_neon_agrees(native_tests, tmp_path):
         require(*ARM_TOOLS)
         command = [ARM_TOOLS[1], build(tmp_path, *FOR_ARM)]
     assert network_hash("neon", *command) == network_hash("portable", native_tests)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulation runs on AVX2")
+def test_emulated_avx512_agrees(native_tests, tmp_path):
+    probe = ["g++", "-E", "-xc++", "-include", "simde/simde-arch.h", os.devnull]
+    if subprocess.run(probe, capture_output=True, check=False).returncode:
+        lacks("SIMDe's headers")
+    emulated = build(tmp_path, *FOR_EMULATED_AVX512)
+    assert network_hash("avx512", emulated, THOROUGH) == network_hash("portable", native_tests)

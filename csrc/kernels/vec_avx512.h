@@ -1,0 +1,122 @@
+// Included by vec.h, inside its namespace. vec_portable.h and vec_narrow.h say what each operation
+// means. It needs AVX-512 F, BW, DQ and VL. No load or store assumes alignment.
+
+using Vec = __m512;
+using Words = __m512i;
+
+LOGITD_INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+LOGITD_INLINE Vec load(const float* from) { return _mm512_loadu_ps(from); }
+LOGITD_INLINE void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
+LOGITD_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+LOGITD_INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+LOGITD_INLINE Vec magnitude(Vec v) { return _mm512_andnot_ps(splat(-0.0f), v); }
+LOGITD_INLINE Vec fma_from_memory(Vec a, Vec b, const Vec* c) { return fma(a, b, *c); }
+
+#ifdef LOGITD_EMULATED
+LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+LOGITD_INLINE void keep(Words&) {}
+#else
+// In assembly for the reason that vec_avx2.h gives.
+LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+LOGITD_INLINE void keep(Words& words) { asm volatile("" : "+v"(words)); }
+#endif
+
+LOGITD_INLINE __mmask16 first_lanes(int count) { return __mmask16((1u << count) - 1); }
+
+LOGITD_INLINE Vec load_some(const float* from, int count, float filler) {
+  if (count >= kLanes) return load(from);
+  return _mm512_mask_loadu_ps(splat(filler), first_lanes(count), from);
+}
+
+LOGITD_INLINE void store_some(float* to, int count, Vec v) {
+  if (count >= kLanes) return store(to, v);
+  _mm512_mask_storeu_ps(to, first_lanes(count), v);
+}
+
+struct Sum {
+  __m256 lanes = _mm256_setzero_ps();
+
+  LOGITD_INLINE void add(Vec terms, int count) {
+    lanes = lanes + low(terms);
+    if (count > kSumLanes) lanes = lanes + high(terms);
+  }
+  LOGITD_INLINE void add_product(Vec a, Vec b, int count) {
+    lanes = _mm256_fmadd_ps(low(a), low(b), lanes);
+    if (count > kSumLanes) lanes = _mm256_fmadd_ps(high(a), high(b), lanes);
+  }
+  LOGITD_INLINE void write(float* to) const { _mm256_storeu_ps(to, lanes); }
+
+  LOGITD_INLINE static __m256 low(Vec v) { return _mm512_castps512_ps256(v); }
+  LOGITD_INLINE static __m256 high(Vec v) {
+    return _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(v), 1));
+  }
+};
+
+LOGITD_INLINE Vec if_less(Vec a, Vec b, Vec then, Vec otherwise) {
+  return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);
+}
+
+LOGITD_INLINE bool any_less(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ) != 0; }
+
+LOGITD_INLINE Vec low_bits_to_exponent(Vec v) {
+  return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(v), 23));
+}
+
+LOGITD_INLINE __m256i load_half(const std::byte* from) {
+  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+}
+
+LOGITD_INLINE Vec load_float16(const std::byte* from) { return _mm512_cvtph_ps(load_half(from)); }
+
+// The load copies the words to both halves, and one shuffle takes a different weight in each.
+LOGITD_INLINE void load_bfloat16_panel(const std::byte* from, Vec* to) {
+  constexpr int a = 0x01008080, b = 0x05048080, c = 0x09088080, d = 0x0d0c8080, up = 0x02020000;
+  const Words bytes = _mm512_set_epi32(d + up, c + up, b + up, a + up, d + up, c + up, b + up,
+                                       a + up, d, c, b, a, d, c, b, a);
+  *to = _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(load_half(from)), bytes));
+}
+
+LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* columns) {
+  Vec four[4];
+  LOGITD_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    four[i] = _mm512_broadcast_f32x4(_mm_loadu_ps(rows[i] + first));
+    four[i] = _mm512_insertf32x4(four[i], _mm_loadu_ps(rows[i + 4] + first), 1);
+    four[i] = _mm512_insertf32x4(four[i], _mm_loadu_ps(rows[i + 8] + first), 2);
+    four[i] = _mm512_insertf32x4(four[i], _mm_loadu_ps(rows[i + 12] + first), 3);
+  }
+  const Vec low = _mm512_unpacklo_ps(four[0], four[2]), high = _mm512_unpackhi_ps(four[0], four[2]);
+  const Vec odd_low = _mm512_unpacklo_ps(four[1], four[3]);
+  const Vec odd_high = _mm512_unpackhi_ps(four[1], four[3]);
+  columns[0] = _mm512_unpacklo_ps(low, odd_low);
+  columns[1] = _mm512_unpackhi_ps(low, odd_low);
+  columns[2] = _mm512_unpacklo_ps(high, odd_high);
+  columns[3] = _mm512_unpackhi_ps(high, odd_high);
+}
+
+LOGITD_INLINE Words each_byte(int byte) { return _mm512_set1_epi8(char(byte)); }
+LOGITD_INLINE Words load_words(const std::byte* from) { return _mm512_loadu_si512(from); }
+
+LOGITD_INLINE Words shift_left(Words words, int bits) {
+  return bits < 0 ? _mm512_srli_epi32(words, -bits) : _mm512_slli_epi32(words, bits);
+}
+
+// Each lane takes the lane of the table that its lowest four bits name.
+LOGITD_INLINE Vec permute(Vec table, Words indices) {
+  return _mm512_permutexvar_ps(indices, table);
+}
+
+LOGITD_INLINE Vec byte_as_float(Words words, int byte) {
+  if (byte == 0) return _mm512_cvtepi32_ps(words & _mm512_set1_epi32(255));
+  if (byte == 3) return _mm512_cvtepi32_ps(_mm512_srli_epi32(words, 24));
+  const int a = byte - 256;  // negative bytes select zero
+  return _mm512_cvtepi32_ps(_mm512_shuffle_epi8(words, _mm512_set4_epi32(a + 12, a + 8, a + 4, a)));
+}
+
+LOGITD_INLINE Vec load_bytes(const std::byte* from) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytes));
+}

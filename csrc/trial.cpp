@@ -1,0 +1,111 @@
+#include "trial.h"
+
+#include <cstring>
+
+#include "isa.h"
+#include "scalar.h"
+
+namespace logitd {
+
+uint32_t Trial::random() { return state_ = state_ * 1664525 + 1013904223; }
+
+std::vector<float> Trial::numbers(size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = float(int32_t(random())) * 0x1p-29f;
+  return values;
+}
+
+std::vector<std::byte> Trial::weights(WeightFormat format, size_t bytes) {
+  std::vector<std::byte> made(bytes);
+  for (size_t at = 0; at < bytes; at += 4) {
+    // Without the top bit of their exponents, floats of every kind are finite. Those with eight
+    // bits of exponent are kept close in size, or the largest alone would decide a sum.
+    uint32_t word = (random() ^ state_ >> 15) & 0xbfbfbfbf;
+    if (format == WeightFormat::Float32 || format == WeightFormat::BFloat16) word |= 0x3c003c00;
+    std::memcpy(&made[at], &word, 4);
+  }
+  return made;
+}
+
+void Trial::note(const std::vector<float>& results) {
+  results_.insert(results_.end(), results.begin(), results.end());
+}
+
+void Trial::note(double result) { note({float(result), float(result - float(result))}); }
+
+bool Trial::same_bits(const Trial& other) const {
+  return results_.size() == other.results_.size() &&
+         !std::memcmp(results_.data(), other.results_.data(), results_.size() * sizeof(float));
+}
+
+void Trial::multiply(WeightFormat format, Shape shape) {
+  const auto [rows, depth, panels, panel_step] = shape;
+  const size_t spanned = (panels - 1) * panel_step + 1, width = spanned * kPanel;
+  const auto packed = weights(format, spanned * panel_bytes(format, depth));
+  const auto in = numbers(rows * depth), bias = numbers(width);
+  auto out = numbers(rows * width);
+  build_.multiply({in.data(), size_t(depth), rows, depth, packed.data(), format, panels,
+                   size_t(panel_step), rows % 2 ? bias.data() : nullptr, rows % 3 == 1, out.data(),
+                   width});
+  note(out);
+  out.resize(depth);
+  build_.widen_row(packed.data(), format, (rows + depth + panels) % kPanel, depth, out.data());
+  note(out);
+}
+
+void Trial::row_functions(int n) {
+  const auto x = numbers(n), y = numbers(n);
+  auto out = numbers(n);
+  for (bool odd : {false, true}) {
+    build_.normalise(x.data(), n, y.data(), odd ? x.data() : nullptr, 1e-5f, odd, odd, out.data());
+    note(out);
+    build_.scale(x.data(), n, 0.3f, odd, out.data());
+    note(out);
+    note(build_.exponentials(x.data(), n, 4, odd ? 0.09f : 1, out.data()));
+    note(out);
+  }
+  for (int kind = 0; kind <= int(Activation::Identity); ++kind) {
+    build_.activate(Activation(kind), x.data(), kind % 2 ? nullptr : y.data(), n, out.data());
+    note(out);
+  }
+  build_.clamped_swiglu(x.data(), y.data(), n, 1.7f, 3, out.data());
+  build_.add_products(x.data(), y.data(), n, out.data());
+  note(out);
+  build_.soft_cap(out.data(), n, 5);
+  note(out);
+  note(build_.maximum(x.data(), n));
+  note(build_.divergence(x.data(), 4.1, y.data(), 4.2, n));
+  build_.subtract(x.data(), n, 4.1, out.data());
+  const Moments moments = build_.moments(out.data(), n);
+  note({moments.entropy, moments.variance});
+  std::vector<int32_t> above(n);
+  above.resize(build_.find_above(x.data(), n / 5, n, 3, above.data()));
+  note(std::vector<float>(above.begin(), above.end()));
+}
+
+void Trial::delta_step(int key_size, int columns) {
+  const auto query = numbers(key_size), key = numbers(key_size), value = numbers(columns);
+  auto state = numbers(key_size * kDeltaColumns), out = numbers(columns);
+  build_.delta_step({state.data(), key_size, columns, query.data(), key.data(), value.data(), 0.9f,
+                     0.4f, out.data()});
+  note(state), note(out);
+}
+
+// The plain build takes nearly all of the time, so the shapes are the least that fill a tile.
+bool passes_self_test(const Kernels& build) {
+  StandardArithmetic arithmetic;
+  Trial trials[] = {Trial(build), Trial(*supported_builds().back())};
+  for (Trial& trial : trials) {
+    for (auto format : {WeightFormat::Float32, WeightFormat::Float16, WeightFormat::BFloat16}) {
+      trial.multiply(format, {7, 9, build.tile_panels});
+    }
+    for (auto format : {WeightFormat::Q8_0, WeightFormat::Q5_1, WeightFormat::IQ4_NL}) {
+      trial.multiply(format, {1, kSlab, 3});
+    }
+    trial.row_functions(43);
+    trial.delta_step(3, 19);
+  }
+  return trials[0].same_bits(trials[1]);
+}
+
+}  // namespace logitd

@@ -1,0 +1,39 @@
+// Runs one build's kernels on made-up numbers, for comparison with another's.
+#pragma once
+
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace logitd {
+
+// Each call makes up the same numbers on every build, and gives all that the kernels wrote. Buffers
+// are no larger than they must be, so that a sanitizer sees any access past them.
+class Trial {
+ public:
+  explicit Trial(const Kernels& build) : build_(build) {}
+
+  struct Shape {
+    int rows, depth, panels;
+    int panel_step = 1;
+  };
+
+  void multiply(WeightFormat format, Shape shape);
+  void row_functions(int n);
+  void delta_step(int key_size, int columns);
+
+  bool same_bits(const Trial& other) const;
+
+ private:
+  uint32_t random();
+  std::vector<float> numbers(size_t count);
+  std::vector<std::byte> weights(WeightFormat format, size_t bytes);
+  void note(const std::vector<float>& results);
+  void note(double result);
+
+  const Kernels& build_;
+  uint32_t state_ = 1;
+  std::vector<float> results_;
+};
+
+}  // namespace logitd

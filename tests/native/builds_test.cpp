@@ -1,0 +1,76 @@
+// Holds every build that this processor runs against the plain one, kernel by kernel.
+#include "blocks.h"
+#include "check.h"
+#include "isa.h"
+#include "trial.h"
+
+namespace {
+
+using namespace logitd;
+
+template <class Work>
+void check_builds_agree(const Work& work) {
+  std::vector<const Kernels*> builds = supported_builds();
+  Trial plain(*builds.back());
+  builds.pop_back();
+  work(plain);
+  for (const Kernels* build : builds) {
+    Trial trial(*build);
+    work(trial);
+    CHECK(trial.same_bits(plain));
+  }
+}
+
+// Every height of tile, each way of taking panels abreast and leaving some over, and two chains.
+// Fewer at the least effort, where the code is not optimised.
+void check_products(WeightFormat format, int short_depth, int long_depth) {
+  const auto check = [&](Trial::Shape shape) {
+    check_builds_agree([&](Trial& trial) { trial.multiply(format, shape); });
+  };
+  check({1, short_depth, 3, 2}), check({7, short_depth, 1});
+  if (effort == 1) return;
+  for (int rows : {1, 2, 3, 4, 5, 6, 7, 9, 23}) {
+    for (int panels : {1, 2, 7}) check({rows, short_depth, panels, 1 + rows % 2});
+  }
+  for (int rows : {1, 3, 6, 11}) check({rows, long_depth, 5});
+}
+
+TEST(builds_agree_on_products_of_floats) {
+  for (auto format : {WeightFormat::Float32, WeightFormat::Float16, WeightFormat::BFloat16}) {
+    check_products(format, 1, 770);
+    check_products(format, 19, 1541);
+  }
+}
+
+TEST(builds_agree_on_products_of_blocks) {
+  for (WeightFormat format : block_formats()) {
+    const int block = layout_of(format).block;
+    check_products(format, block, kBlockChain + block);
+  }
+}
+
+TEST(builds_agree_on_rows_of_any_length) {
+  for (int n = 1; n < 300; n += n < 50 || n > 250 ? 1 : 67) {
+    check_builds_agree([&](Trial& trial) {
+      trial.row_functions(n);
+      trial.delta_step(1 + n % 7, 1 + n % kDeltaColumns);
+    });
+  }
+}
+
+TEST(a_build_that_differs_is_passed_over) {
+  const std::vector<const Kernels*> builds = supported_builds();
+  for (const Kernels* build : builds) CHECK(passes_self_test(*build));
+  Kernels wrong = *builds.front();
+  wrong.name = "wrong";
+  wrong.multiply = [](const Multiply& job) {
+    supported_builds().front()->multiply(job);
+    job.out[0] *= 1.0000002f;
+  };
+  for (const char* wanted : {"", "wrong"}) {
+    const ChosenBuild choice = choose_build({&wrong, builds.back()}, wanted);
+    CHECK(choice.build == builds.back() && choice.rejected == std::vector<std::string>{"wrong"});
+  }
+}
+
+}  // namespace
