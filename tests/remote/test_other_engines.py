@@ -110,6 +110,8 @@ def test_nor_is_one_that_echoed_the_text_but_scored_something_else(engine, servi
     [
         {"sampler_wasm": "AGFzbQEAAAA="},
         {"transitions": {"states": {"A": [1]}}},
+        {"enumerate": True},
+        {"particles": 9},
         {"num_beams": 2},
         {"regex": "a+"},
         {"logprobs_mode": "processed"},

@@ -262,3 +262,12 @@ def test_a_result_has_all_that_its_reply_says(cli):
     assert likelihood["coverage"] > 0
     assert reply["prompt_logprobs"][0] is None
     assert '{"responses": {...}}' in bare["error"]
+
+
+@pytest.mark.parametrize("method", [{"enumerate": True}, {"particles": 50}], ids=str)
+def test_a_line_that_asks_for_true_odds_needs_no_length(cli, service, method):
+    body = {"prompt": "The sea", "regex": "is|was", "n": 2, "seed": 1, **method}
+    result = json.loads(cli("replay", write("in.jsonl", [{"completion": body}])).out)
+    reply = service.submit(Route.COMPLETIONS, body).result()
+    shared = reply.keys() - {"id", "object", "created", "model", "usage"}
+    assert {name: result[name] for name in shared} == {name: reply[name] for name in shared}

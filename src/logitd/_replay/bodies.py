@@ -9,7 +9,7 @@ _GENERATING_FIELDS = {
     *("temperature", "temperature_first", "top_k", "top_p", "min_p"),
     *("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("response_format", "json_schema", "regex", "grammar", "structured_outputs"),
-    *("transitions", "use_beam_search", "num_beams", "sampler_wasm", "enumerate", "particles"),
+    *("transitions", "use_beam_search", "num_beams", "sampler_wasm"),
 }
 
 _ENTRY_BYTES = 100
@@ -20,6 +20,8 @@ _UNSTATED_LENGTH = 512
 def score_by_default(body: Json) -> list[Json]:
     """Make a completion that has no length score its prompt. Returns the warnings."""
     if any(body.get(name) is not None for name in _LENGTH_FIELDS):
+        return []
+    if body.get("enumerate") or body.get("particles"):  # Neither can mean anything but to generate.
         return []
     idle = [f"`{name}`" for name in body.keys() & _GENERATING_FIELDS if body[name] is not None]
     body |= {name: value for name, value in _SCORING_DEFAULTS.items() if body.get(name) is None}

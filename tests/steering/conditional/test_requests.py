@@ -78,11 +78,12 @@ def test_the_operators_limits_hold(tiny_model):
         {"use_beam_search": True},
         {"num_beams": 2},
         {"sampler_wasm": "AGFzbQ=="},
+        {"sampler": lambda ids, logprobs: logprobs},
         {"stream": True},
         {"logprobs_mode": "processed"},
         {"max_tokens": 0},
     ],
-    ids=str,
+    ids=lambda field: next(iter(field)),
 )
 def test_what_would_change_the_target_is_refused_by_name(wide, method, field):
     error = refusal(wide.complete, prompt="a", **METHODS[method], **field)
