@@ -77,6 +77,13 @@ def unread(stack, url, bodies, path="/v1"):
     return [Outcome(LEFT)] * len(bodies)
 
 
+def left_after(seconds, url, bodies, path="/v1"):
+    with ExitStack() as stack:
+        outcomes = unread(stack, url, bodies, path)
+        time.sleep(seconds)
+    return outcomes
+
+
 def aggregated_millions(url):
     body = {"n": 10**6, "aggregate": True, "max_tokens": 1}
     prompts = [f"Question {number}:" for number in range(1000)]
@@ -85,10 +92,7 @@ def aggregated_millions(url):
 
 def a_stream_that_is_never_read(url):
     body = ENDLESS | {"prompt": "The sea", "n": 20_000, "temperature": 0, "stream": True}
-    with ExitStack() as stack:
-        outcomes = unread(stack, url, [body])
-        time.sleep(5)
-    return outcomes
+    return left_after(5, url, [body])
 
 
 def samplers_of_200_mb(url):
@@ -141,10 +145,7 @@ def many_continuations(url):
 
 
 def many_continuations_abandoned(url):
-    with ExitStack() as stack:
-        outcomes = unread(stack, url, [_continuations()] * 16, "/v1/loglikelihood")
-        time.sleep(1)
-    return outcomes
+    return left_after(1, url, [_continuations()] * 16, "/v1/loglikelihood")
 
 
 def an_ambiguous_grammar(url):
@@ -161,10 +162,7 @@ def a_long_prompt_behind_a_wide_request(url):
 
 def long_streams(url):
     body = ENDLESS | {"max_tokens": 4000, "stream": True}
-    with ExitStack() as stack:
-        outcomes = unread(stack, url, [body | {"prompt": f"{n}:"} for n in range(300)])
-        time.sleep(5)
-    return outcomes
+    return left_after(5, url, [body | {"prompt": f"{n}:"} for n in range(300)])
 
 
 def too_many_continuations(url):
@@ -183,6 +181,22 @@ def one_new_module(url):
     return at_once(url, 16, {"prompt": "a", "sampler_wasm": sampler(declarations=functions)})
 
 
+def a_million_particles_on_open_text(url):
+    body = {"prompt": "The sea", "particles": 10**6, "max_tokens": 50}
+    return left_after(20, url, [body, body | {"regex": "[a-z ]+"}])
+
+
+def enumerations_without_end(url):
+    body = {"enumerate": True, "n": 100, "max_nodes": 65_536, "max_tokens": 50}
+    return left_after(20, url, [body | {"prompt": f"{number}:"} for number in range(8)])
+
+
+def the_widest_decisions(url):
+    choices = [{"value": f"option {number}"} for number in range(255)]
+    questions = [{"type": "choice", "instructions": f"{n}?", "choices": choices} for n in range(32)]
+    return left_after(10, url, [{"input": "The sea", "questions": questions}] * 8, "/v1/decisions")
+
+
 CASES = [
     aggregated_millions,
     a_stream_that_is_never_read,
@@ -199,6 +213,9 @@ CASES = [
     too_many_continuations,
     a_schema_of_15000_properties,
     one_new_module,
+    a_million_particles_on_open_text,
+    enumerations_without_end,
+    the_widest_decisions,
 ]
 QUICK = {
     a_long_prompt_behind_a_wide_request: 10,
