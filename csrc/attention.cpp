@@ -97,17 +97,17 @@ void Attention::plan(const std::vector<Segment>& segments) {
               longest >= kPositionsWorthParts;
   scores_stride_ = Rows::stride_for(longest + kPanel);
   const size_t queries = size_t(most_rows) * heads_.group();
-  scratch_floats_ = kPanel * width + queries * (2 * width + scores_stride_) + round_up(queries, 32);
+  scratch_floats_ = key_floats() + queries * (2 * width + scores_stride_) + round_up(queries, 32);
   scratch_.reserve_floats(scratch_floats_ * std::max(threads, in_parts_ ? tasks : 0));
 }
 
-// Scratch holds a panel of keys, then the queries, outputs, scores and totals.
+// Scratch holds a tile's panels of keys, then the queries, outputs, scores and totals.
 Attention::Task Attention::prepare(const op::Attention& op, int layer, int index, Rows in,
                                    float* scratch) const {
   const Bundle& bundle = bundles_[index % bundles_.size()];
   const int head = int(index / bundles_.size());
   const int width = heads_.padded_size(), group = heads_.group(), count = bundle.rows * group;
-  float* queries = scratch + kPanel * width;
+  float* queries = scratch + key_floats();
   float* out = queries + count * width;
   float* scores = out + count * width;
   for (int q = 0; q < count; ++q) {
@@ -143,11 +143,11 @@ void Attention::each_span(const Task& task, const Body& body) const {
 }
 
 // Parts and spans meet at whole panels, so that none writes over another's scores.
-void Attention::score(const Task& task, int part, int parts, float* panel) const {
+void Attention::score(const Task& task, int part, int parts, float* panels) const {
   each_span(task, [&](const Attend& job, int begin, int end) {
-    const int first = begin / kPanel, panels = (end + kPanel - 1) / kPanel - first;
-    const auto edge = [&](int64_t i) { return int(first + panels * i / parts) * kPanel; };
-    kernels().score_keys(job, edge(part), std::min(edge(part + 1), end), panel);
+    const int first = begin / kPanel, count = (end + kPanel - 1) / kPanel - first;
+    const auto edge = [&](int64_t i) { return int(first + count * i / parts) * kPanel; };
+    kernels().score_keys(job, edge(part), std::min(edge(part + 1), end), panels);
   });
 }
 

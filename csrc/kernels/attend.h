@@ -10,37 +10,45 @@
 namespace logitd {
 namespace {
 
-// Transposes sixteen keys at a time into a panel, and multiplies the queries by it.
-void score_keys(const Attend& job, int begin, int end, float* panel) {
-  const RowTiles tiles(job.queries_count());
+// Transposes the keys from `first` on into panels, and multiplies the queries by those.
+template <int Panels>
+LOGITD_INLINE void score_panels(const Attend& job, const RowTiles& tiles, int first, int end,
+                                float* panels) {
   const int width = job.width;
-  Tile tile{};
-  tile.in_stride = tile.depth = width;
-  tile.ahead = tile.weights = reinterpret_cast<const std::byte*>(panel);
-  tile.out_stride = job.scores_stride;
-  for (int first = begin; first < end; first += kPanel) {
-    for (int half = 0; half < kPanel; half += kLanes) {
-      for (int i = 0; i < kLanes; ++i) {
-        const float* later = job.keys + job.offsets[first + 2 * kPanel + half + i];
-        for (int d = 0; d < width; d += kPanel) __builtin_prefetch(later + d, 0, 2);
-      }
-      const float* keys[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        keys[i] = job.keys + job.offsets[lesser(first + half + i, end - 1)];
-      }
-      for (int d = 0; d < width; d += 4) {
-        Vec columns[4];
-        load_columns(keys, d, columns);
-        LOGITD_UNROLL
-        for (int c = 0; c < 4; ++c) store(panel + (d + c) * kPanel + half, columns[c]);
-      }
+  for (int key = 0; key < Panels * kPanel; key += kLanes) {
+    for (int i = 0; i < kLanes; ++i) {
+      const float* later = job.keys + job.offsets[first + 2 * kPanel + key + i];
+      for (int d = 0; d < width; d += kPanel) __builtin_prefetch(later + d, 0, 2);
     }
-    for (int t = 0; t < tiles.count; ++t) {
-      tile.in = job.queries + tiles.first(t) * job.width;
-      tile.out = job.scores + tiles.first(t) * job.scores_stride + first;
-      multiply_rows<WeightFormat::Float32>(tiles.height(t), tile, true);
+    const float* keys[kLanes];
+    for (int i = 0; i < kLanes; ++i) keys[i] = job.keys + job.offsets[lesser(first + key + i, end - 1)];
+    float* to = panels + key / kPanel * kPanel * width + key % kPanel;
+    for (int d = 0; d < width; d += 4) {
+      Vec columns[4];
+      load_columns(keys, d, columns);
+      LOGITD_UNROLL
+      for (int c = 0; c < 4; ++c) store(to + (d + c) * kPanel, columns[c]);
     }
   }
+  Tile tile{};
+  tile.in_stride = tile.depth = width;
+  tile.ahead = tile.weights = reinterpret_cast<const std::byte*>(panels);
+  tile.panel_bytes = kPanel * width * sizeof(float);
+  tile.panel_outputs = kPanel;
+  tile.out_stride = job.scores_stride;
+  for (int t = 0; t < tiles.count; ++t) {
+    tile.in = job.queries + tiles.first(t) * width;
+    tile.out = job.scores + tiles.first(t) * job.scores_stride + first;
+    multiply_rows<WeightFormat::Float32, Panels>(tiles.height(t), tile, true);
+  }
+}
+
+void score_keys(const Attend& job, int begin, int end, float* panels) {
+  const RowTiles tiles(job.queries_count());
+  for (; end - begin > (kTilePanels - 1) * kPanel; begin += kTilePanels * kPanel) {
+    score_panels<kTilePanels>(job, tiles, begin, end, panels);
+  }
+  for (; begin < end; begin += kPanel) score_panels<1>(job, tiles, begin, end, panels);
 }
 
 void softmax(const Attend& job, int query) {
@@ -66,7 +74,7 @@ struct Strip {
   int query, begin, end, dimension;
 };
 
-// Continues the chains of `Rows` queries and `Vectors` * 8 dimensions over some positions.
+// Continues the chains of `Rows` queries and `Vectors` of dimensions over some positions.
 template <int Rows, int Vectors, bool Prefetch>
 __attribute__((noinline)) void mix_strip(const Attend& job, Strip strip) {
   Vec sums[Rows][Vectors];
@@ -86,7 +94,9 @@ __attribute__((noinline)) void mix_strip(const Attend& job, Strip strip) {
     const float* value = values + offsets[position];
     const float* later = values + offsets[position + kOffsetsPadding];
     LOGITD_UNROLL
-    for (int v = 0; Prefetch && v < Vectors; v += 2) __builtin_prefetch(later + v * kLanes, 0, 2);
+    for (int v = 0; Prefetch && v < Vectors; v += kPanelVectors) {
+      __builtin_prefetch(later + v * kLanes, 0, 2);
+    }
     // The shorter side of the tile goes in the inner loop, as its operands stay in registers.
     LOGITD_UNROLL
     for (int i = 0; i < Rows * Vectors; ++i) {
@@ -103,7 +113,7 @@ __attribute__((noinline)) void mix_strip(const Attend& job, Strip strip) {
 }
 
 // Fewer rows leave registers for wider strips.
-template <int Rows, int Vectors = (Rows == 1 ? 8 : Rows <= 3 ? 4 : 2)>
+template <int Rows, int Vectors = (Rows == 1 ? 8 : (Rows <= 3 ? 2 : 1) * kTilePanels * kPanelVectors)>
 void mix_strips(const Attend& job, Strip strip, int end_dimension) {
   for (; strip.dimension + Vectors * kLanes <= end_dimension; strip.dimension += Vectors * kLanes) {
     // The first tile brings in the next block for all of them.
@@ -115,14 +125,7 @@ void mix_strips(const Attend& job, Strip strip, int end_dimension) {
 
 void mix_rows(const Attend& job, int rows, Strip strip, int end_dimension) {
   if (strip.begin >= strip.end) return;
-  switch (rows) {
-    case 1: return mix_strips<1>(job, strip, end_dimension);
-    case 2: return mix_strips<2>(job, strip, end_dimension);
-    case 3: return mix_strips<3>(job, strip, end_dimension);
-    case 4: return mix_strips<4>(job, strip, end_dimension);
-    case 5: return mix_strips<5>(job, strip, end_dimension);
-    default: return mix_strips<kTileRows>(job, strip, end_dimension);
-  }
+  with_constant<kTileRows>(rows, [&](auto height) { mix_strips<height>(job, strip, end_dimension); });
 }
 
 // A tile's queries go together over the positions that all of them see, and alone over the

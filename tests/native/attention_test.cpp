@@ -93,7 +93,7 @@ TEST(nested_branches_attend_as_each_row_does_alone) {
 TEST(a_few_long_branches_do_so_when_their_task_is_cut_in_parts) {
   const Forest forest(290, 5, 3);
   for (int window : {0, 90}) {
-    for (int threads : {2, 5}) check_against_single_rows(forest, {6, 3, 20}, threads, window);
+    for (int threads : {2, 5}) check_against_single_rows(forest, {6, 3, 72}, threads, window);
   }
 }
 
