@@ -143,26 +143,38 @@ void Distribution::collect(const float* logits, float threshold) {
 void Distribution::keep_through(Ranked last) {
   size_t kept = 0;
   for (size_t i = 0; i < ids_.size(); ++i) {
-    if (last < Ranked{logits_[i], ids_[i]}) continue;
-    ids_[kept] = ids_[i];
-    logits_[kept++] = logits_[i];
+    const float logit = logits_[kept] = logits_[i];
+    const int32_t id = ids_[kept] = ids_[i];
+    // Without a branch, which would be mispredicted.
+    kept += (logit > last.value) | ((logit == last.value) & (id <= last.id));
   }
   ids_.resize(kept);
   logits_.resize(kept);
 }
 
-// Finds the token at which the mass is reached by halving, which takes linear time.
+// Finds the band of logits in which the mass is reached, and then the token, by halving.
 void Distribution::keep_nucleus(double mass, float divisor) {
   struct Weighted : Ranked {
     int64_t mass;
   };
   std::vector<float> weights(ids_.size());
   kernels().exponentials(logits_.data(), int(ids_.size()), most_, divisor, weights.data());
-  std::vector<Weighted> tokens(ids_.size());
+  constexpr int kBands = 512;
+  const float bands_per_logit = 16 / divisor;
+  const auto band_of = [&](size_t i) {
+    return int(std::min((most_ - logits_[i]) * bands_per_logit, float(kBands - 1)));
+  };
+  const auto mass_of = [&](size_t i) { return int64_t(weights[i] * kMassUnit); };
+  int64_t masses[kBands] = {}, missing = int64_t(mass * kSlack * kMassUnit);
+  for (size_t i = 0; i < ids_.size(); ++i) masses[band_of(i)] += mass_of(i);
+  int band = 0;
+  while (band < kBands && masses[band] < missing) missing -= masses[band++];
+  if (band == kBands) return;
+
+  std::vector<Weighted> tokens;
   for (size_t i = 0; i < ids_.size(); ++i) {
-    tokens[i] = {{logits_[i], ids_[i]}, int64_t(weights[i] * kMassUnit)};
+    if (band_of(i) == band) tokens.push_back({{logits_[i], ids_[i]}, mass_of(i)});
   }
-  int64_t missing = int64_t(mass * kSlack * kMassUnit);
   auto low = tokens.begin(), high = tokens.end();
   while (high - low > 1) {
     const auto middle = low + (high - low) / 2;

@@ -70,6 +70,12 @@ def test_on_a_real_sized_vocabulary(shaping):
     assert survivors(row, shaping) == pytest.approx(brute_force(row, shaping), abs=1e-5)
 
 
+def test_top_p_finds_its_last_token_among_many_that_are_nearly_alike():
+    row = floats(np.random.default_rng(0).integers(0, 90, 1000) / 1024).tolist()
+    for shaping in Shaping(top_p=0.123), Shaping(top_p=0.9), Shaping(top_p=1 - 1e-9):
+        assert survivors(row, shaping).keys() == brute_force(row, shaping).keys()
+
+
 @pytest.mark.parametrize(("top_p", "kept"), [(0.25, [1]), (0.26, [1, 3]), (0.45, [1, 3])])
 def test_top_p_keeps_the_fewest_that_reach_it(top_p, kept):
     row = np.log([0.19, 0.25, 0.18, 0.2, 0.18])
