@@ -101,4 +101,4 @@ def million(setup: Setup) -> Iterator[Row]:
             trials = {"million": trial(client, 10**6, ending), "one": trial(client, 1, ending)}
             times = in_turn(4 * setup.rounds, trials)
             name = f"a million choices over HTTP, {name}"
-            yield Row(name, times["million"], "s", "one choice", times["one"], at_most=1.5)
+            yield Row(name, times["million"], "s", "one choice", times["one"], at_most=1.4)

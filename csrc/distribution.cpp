@@ -224,7 +224,7 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
   }
 
   // For a million draws, ordinary pages would cost a thousand faults.
-  const Pages memory(count * sizeof(int32_t));
+  const Pages memory = grouped ? Pages(count * sizeof(int32_t)) : Pages();
   int32_t* places = reinterpret_cast<int32_t*>(memory.bytes());
   std::vector<int32_t> starts(ids_.size());
   constexpr size_t kChunk = 256;  // away from the searches' branches, the generator pipelines
@@ -240,7 +240,8 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
       if (cumulative[place] <= target) {
         place = std::upper_bound(cumulative + place, cumulative + bounds[1], target) - cumulative;
       }
-      ++starts[places[first + i] = place];
+      ++starts[place];
+      if (grouped) places[first + i] = place;
     }
   }
   Split result;
@@ -251,7 +252,7 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
     result.tokens.push_back(ids_[place]);
     result.ends.push_back(end += drawn);
   }
-  for (size_t i = 0; i < count; ++i) grouped[starts[places[i]]++] = streams[i];
+  for (size_t i = 0; grouped && i < count; ++i) grouped[starts[places[i]]++] = streams[i];
   return result;
 }
 

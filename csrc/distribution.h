@@ -60,6 +60,7 @@ class Distribution {
   void write_logprobs(float* out) const;
   // The inverse of the distribution function, in id order.
   int32_t draw(uint64_t key, uint64_t stream, uint64_t step) const;
+  // Where only the number of each token's streams matters, `grouped` may be null.
   Split split(uint64_t key, const int32_t* streams, size_t count, uint64_t step,
               int32_t* grouped) const;
   // Systematic sampling: `count` draws at even steps, from a uniform `offset` within the first.

@@ -1,11 +1,13 @@
 // The Python bindings, whose types are in src/logitd/_native.pyi.
 //
 // Only the long calls release the GIL: taking it back can cost a whole switch interval.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 
 #include "arrays.h"
 #include "distribution.h"
 #include "kernels/kernels.h"
+#include "require.h"
 #include "scalar.h"
 #include "tree.h"
 
@@ -70,12 +72,15 @@ void bind_sampling(nb::module_& m) {
              self.write_logprobs(row.data());
              return row;
            })
-      .def("split", [](const Distribution& self, uint64_t key, Ids streams, uint64_t step,
-                       Vector<int32_t> grouped) {
-        if (grouped.size() != streams.size()) throw std::invalid_argument("the sizes differ");
-        Split split = self.split(key, streams.data(), streams.size(), step, grouped.data());
-        return std::pair(std::move(split.tokens), std::move(split.ends));
-      });
+      .def("split",
+           [](const Distribution& self, uint64_t key, Ids streams, uint64_t step,
+              std::optional<Vector<int32_t>> grouped) {
+             require(!grouped || grouped->size() == streams.size(), "the sizes differ");
+             Split split = self.split(key, streams.data(), streams.size(), step,
+                                      grouped ? grouped->data() : nullptr);
+             return std::pair(std::move(split.tokens), std::move(split.ends));
+           },
+           "key"_a, "streams"_a, "step"_a, "grouped"_a = nb::none());
   m.def("uniform", &uniform);
   m.def("top", [](Floats row, int k) {
     std::vector<Ranked> top;

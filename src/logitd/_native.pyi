@@ -247,7 +247,7 @@ class Distribution:
     def logprobs(self) -> Floats: ...
     def draw(self, key: int, stream: int, step: int, /) -> int: ...
     def split(
-        self, key: int, streams: Ids, step: int, grouped: Ids, /
+        self, key: int, streams: Ids, step: int, grouped: Ids | None = None
     ) -> tuple[list[int], list[int]]:
         """Fills `grouped` with the streams by token. Returns the tokens, and where each ends."""
 

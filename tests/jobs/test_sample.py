@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from logitd._jobs.drafts import look_up
+from logitd._jobs.generation import Outputs
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import EntryBudget
 from logitd._sampling.settings import Adjustments, Shaping
@@ -82,7 +83,11 @@ def test_entries_are_counted_exactly_as_they_are_produced(tiny_model, aggregate)
             given = {"shaping": Shaping(0.3), "budget": EntryBudget(limit)}
             future, outputs = start_sampling(engine, tiny_model, PROMPT, **given, **settings)
             future.result()
-            return outputs
+            return [
+                row
+                for each in outputs
+                for row in (each.rows() if type(each) is Outputs else [each])
+            ]
 
         sequences = [output.tokens for output in run(10**9) for _ in output.choices]
         entries = 3 * sum(map(len, set(sequences) if aggregate else sequences))

@@ -37,6 +37,8 @@ def test_a_draw_is_the_inverse_cdf_alone_or_among_many():
     expected = np.searchsorted(np.cumsum(CHANCES), uniforms, "right").tolist()
     assert [DISTRIBUTION.draw(5, stream, 3) for stream in range(2000)] == expected
     assert draws(5, 300_000, step=3)[:2000].tolist() == expected
+    tokens, ends = DISTRIBUTION.split(5, np.arange(2000, dtype=np.int32), 3)
+    assert np.repeat(tokens, np.diff([0, *ends])).tolist() == sorted(expected)
 
 
 def test_goodness_of_fit():

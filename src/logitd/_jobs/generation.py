@@ -1,6 +1,6 @@
 """What the service hands to a job that generates, and what it gets back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -91,6 +91,31 @@ class Output(NamedTuple):
         return size + len(tokens) * token_size(len(top_ids), ids)
 
 
+class Outputs(NamedTuple):
+    """Several in columns, as an object for each would be most of what a wide fork costs."""
+
+    choices: Sequence[Ids | range] = ()
+    tokens: Sequence[tuple[int, ...]] = ()
+    entries: Sequence[tuple[Entry, ...]] = ()
+    endings: Sequence[Ending | None] = ()
+    scores: Sequence[float | None] = ()
+
+    @staticmethod
+    def of(rows: Iterable[Output]) -> "Outputs":
+        return Outputs(*zip(*rows, strict=True))
+
+    def at(self, places: Sequence[int]) -> "Outputs":
+        return Outputs._make([[column[place] for place in places] for column in self])
+
+    def rows(self) -> Iterator[Output]:
+        return map(Output._make, zip(*self, strict=True))
+
+    @property
+    def size(self) -> int:
+        """Of those that a job emits, which are all alike."""
+        return len(self.tokens) * next(self.rows()).size
+
+
 @dataclass(frozen=True, kw_only=True)
 class Generation:
     """One prompt's generation. `max_tokens` is at least 1, and fits the context."""
@@ -124,8 +149,11 @@ class Generation:
     """Charged as tokens are produced. None if the request was checked up front."""
     on_first_token: Callable[[], None] | None = None
     """Called once, after the first draw."""
-    emit: Callable[[Output], None]
-    """Called on the engine's thread, so it should only store the Output and wake a reader."""
+    emit: Callable[[Output | Outputs], None]
+    """Called on the engine's thread, so it should only store the value and wake a reader.
+
+    It is given columns only with `aggregate`.
+    """
 
     @property
     def measured(self) -> bool:

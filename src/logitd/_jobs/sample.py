@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from logitd._arrays import Ids
 from logitd._engine.job import Distributions, Job, NextQuery, Query
 from logitd._jobs.branch import History, Report, Rules, appended, packed
 from logitd._jobs.drafts import look_up
-from logitd._jobs.generation import Ending, Entry, Generation, Output
+from logitd._jobs.generation import Ending, Entry, Generation, Outputs
 from logitd._protocol.wire import without_collecting
 from logitd._steering.constraint import Constraint
 
@@ -20,6 +21,7 @@ _MOST_BRANCHES = 96
 _MOST_FORCED = 47
 # Finishing a wide fork takes time, and other requests wait for the engine's thread meanwhile.
 _CHILDREN_PER_TURN = 16_384
+_LEAVES_AT_ONCE = 2048
 # A choice's number, and what a split needs beside it.
 _CHOICE_BYTES = 16
 _CHILD_BYTES = 200
@@ -189,6 +191,8 @@ class SampleJob(Job):
         step = branch.history.length
         if len(choices) == 1 or generation.shaping.greedy:
             tokens, ends = [distribution.draw(rules.key, int(choices[0]), step)], [len(choices)]
+        elif generation.aggregate and self._only_length_is_left(branch):
+            tokens, ends = distribution.split(rules.key, choices, step)
         else:
             # In place, so that all branches are parts of the one array however deep they fork.
             tokens, ends = distribution.split(rules.key, choices.copy(), step, choices)
@@ -230,16 +234,25 @@ class SampleJob(Job):
         return last_step and not branch.constraints and not branch.history.stops
 
     def _leaves(self, parent: _Branch, draws: _Draws) -> Iterator[None]:
-        """What `_children` comes to when all must end, at a third of the cost for a wide fork."""
+        """What `_children` comes to when all must end, made in columns."""
+        generation, ending = self._generation, self._rules.endings.get
         _, tokens, entries, *_ = parent.history.output(parent.choices, parent.sent)
-        emit, endings, begin = self._generation.emit, self._rules.endings, 0
-        choices = self._shown(draws.choices)
-        make, length = Output._make, Ending.LENGTH
-        for token, end, entry in zip(draws.tokens, draws.ends, draws.entries, strict=True):
-            all_entries, ending = (*entries, entry) if entry else (), endings.get(token, length)
-            emit(make((choices[begin:end], (*tokens, token), all_entries, ending, None)))
-            begin = end
-            yield None
+        choices, edges = self._shown(draws.choices), [0, *draws.ends]
+        for first in range(0, len(draws.tokens), _LEAVES_AT_ONCE):
+            end = first + _LEAVES_AT_ONCE
+            last, bounds = draws.tokens[first:end], edges[first : end + 1]
+            leaves = Outputs(
+                list(map(range, bounds, bounds[1:]))
+                if generation.aggregate
+                else [choices[begin:stop] for begin, stop in pairwise(bounds)],
+                [(*tokens, token) for token in last],
+                [(*entries, entry) if entry else () for entry in draws.entries[first:end]],
+                list(map(ending, last, repeat(Ending.LENGTH))),
+                [None] * len(last),
+            )
+            for value in [leaves] if generation.aggregate else leaves.rows():
+                generation.emit(value)
+            yield from repeat(None, len(last))
 
     def _shown(self, choices: Ids) -> Ids | range:
         """What an output may keep. A later fork reorders the numbers of a live branch."""

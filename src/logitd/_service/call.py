@@ -9,14 +9,12 @@ from concurrent.futures import Future
 from typing import cast
 
 from logitd._budget.account import Account
-from logitd._engine.job import Scores
 from logitd._engine.loop import Engine
-from logitd._jobs.generation import Output
 from logitd._jobs.group import Group
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError, SamplerRaised, cancelled
 from logitd._service.base import Call, Json, Result, Timing
-from logitd._service.task import CHOICE_ENTRIES, Event, Task
+from logitd._service.task import CHOICE_ENTRIES, Emitted, Event, Task
 
 # A stream's job pauses while this many bytes of its outputs are unread.
 _MOST_UNREAD = 512 << 10
@@ -142,7 +140,7 @@ class EngineCall(Call[Result]):
         if resume := self._resume:
             resume()
 
-    def _emit(self, prompt: int, value: Output | Scores) -> None:
+    def _emit(self, prompt: int, value: Emitted) -> None:
         self._emitted += value.size
         self._events.append((prompt, value))
         if self.timing.first_token is None:

@@ -7,7 +7,7 @@ from itertools import count
 import xxhash
 
 from logitd._budget.account import Account
-from logitd._jobs.generation import Ending, Entry, Output
+from logitd._jobs.generation import Ending, Entry, Output, Outputs
 from logitd._protocol.requests import ChatRequest
 from logitd._protocol.streams import fold
 from logitd._service.base import Json
@@ -42,18 +42,18 @@ class ChatStyle(Style):
         self._prompt_ids = self.plan.prompts[0].tolist() if self.returns_ids else None
         self._last_top: tuple[tuple[object, ...], list[Json]] = ((), [])
 
-    def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
+    def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:
         marker = self.form.plain_without
         if not marker or not (texts := self.bare_texts(outputs)) or any(marker in t for t in texts):
-            return [self._choice(output) for _, output in outputs]
+            return list(map(self._choice, outputs.rows()))
         return [
             {
                 "index": 0,
                 "message": {"role": "assistant", "content": text},
                 "logprobs": None,
-                "finish_reason": FINISH_REASONS[output.ending],
+                "finish_reason": FINISH_REASONS[ending],
             }
-            for text, (_, output) in zip(texts, outputs, strict=True)
+            for text, ending in zip(texts, outputs.endings, strict=True)
         ]
 
     def _choice(self, output: Output) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
 from logitd._engine.job import Scores
-from logitd._jobs.generation import Ending, Output
+from logitd._jobs.generation import Ending, Output, Outputs
 from logitd._service.base import Json
 from logitd._service.cutting import Cutter, Released
 from logitd._service.plan import Plan
@@ -45,8 +45,8 @@ class Style(ABC):
         self._stop_tokens = frozenset(plan.request.stop_token_ids)
 
     @abstractmethod
-    def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
-        """A whole choice for each prompt's number and output. Its index is yet to be set."""
+    def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:
+        """A whole choice for each output, given its prompt's number. Its index is yet to be set."""
 
     @abstractmethod
     def writer(self, prompt: int) -> Writer: ...
@@ -88,7 +88,7 @@ class Style(ABC):
     def cutter(self) -> Cutter:
         return Cutter(self.plan.spellings, self.plan.stops, self.plan.request.min_tokens)
 
-    def bare_texts(self, outputs: Sequence[tuple[int, Output]]) -> list[str] | None:
+    def bare_texts(self, outputs: Outputs) -> list[str] | None:
         """The choices' texts if they have nothing else, which makes a million draws quick."""
         plan = self.plan
         if plan.reporting.prompt_entries(1) or plan.searches:
@@ -96,7 +96,7 @@ class Style(ABC):
         if plan.reporting.alternatives is not None or plan.stops is not None or self._stop_tokens:
             return None
         spell, join = plan.model.spellings.__getitem__, b"".join
-        return [join(map(spell, output.tokens)).decode("utf-8", "replace") for _, output in outputs]
+        return [join(map(spell, tokens)).decode("utf-8", "replace") for tokens in outputs.tokens]
 
     def released(self, output: Output) -> Released:
         if self.plan.stops is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from logitd._arrays import Floats
 from logitd._budget.account import Account
 from logitd._engine.job import Scores
-from logitd._jobs.generation import Entry, Output
+from logitd._jobs.generation import Entry, Output, Outputs
 from logitd._protocol.requests import CompletionRequest
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json
@@ -47,14 +47,14 @@ class CompletionStyle(Style):
             self.entry_bytes = 500
         self._last_opening: tuple[int, _Opening] | None = None
 
-    def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
+    def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:
         texts = self.bare_texts(outputs)
         if texts is None:
-            openings = {prompt: self._opening(prompt) for prompt in dict(outputs)}
-            return [self._choice(openings[prompt], output) for prompt, output in outputs]
+            openings = {prompt: self._opening(prompt) for prompt in dict.fromkeys(prompts)}
+            return list(map(self._choice, map(openings.__getitem__, prompts), outputs.rows()))
         return [
-            {"index": 0, "text": text, "logprobs": None, "finish_reason": FINISH_REASONS[o.ending]}
-            for text, (_, o) in zip(texts, outputs, strict=True)
+            {"index": 0, "text": text, "logprobs": None, "finish_reason": FINISH_REASONS[ending]}
+            for text, ending in zip(texts, outputs.endings, strict=True)
         ]
 
     def _choice(self, opening: _Opening, output: Output) -> Json:

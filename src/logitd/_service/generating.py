@@ -1,21 +1,18 @@
 """The reply of completions and chat: its choices listed, counted or streamed, and its totals."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
-from operator import attrgetter, itemgetter
-from typing import cast
+from collections.abc import Iterator, Sequence
+from itertools import chain, count
+from operator import mul
 
 import numpy as np
 
 from logitd._engine.job import Job, Scores
-from logitd._jobs.generation import Output
+from logitd._jobs.generation import Output, Outputs
 from logitd._protocol.streams import fold
 from logitd._service.base import Json
 from logitd._service.choices import Style
 from logitd._service.streaming import Stream
 from logitd._service.task import CHOICE_ENTRIES, Emit, Event, Task, envelope, usage
-
-_Outputs = list[tuple[int, Output]]
 
 # A reply that is sent is rendered about this many entries at a time.
 _SLICE_ENTRIES = 25_000
@@ -38,12 +35,15 @@ class GeneratingTask(Task[Json]):
         return self.plan.jobs(emit, self.note_first_token)
 
     def rendering_size(self, events: Sequence[Event]) -> int:
-        outputs = [value for _, value in events if type(value) is Output]
-        largest = self._largest_choice(outputs)
-        count = len(outputs) if self.plan.request.aggregate else self._listed_count
-        entries = max(largest, min(largest * count, _SLICE_ENTRIES))
+        sequences = [value.tokens for _, value in events if type(value) is Output]
+        for _, value in events:
+            if type(value) is Outputs:
+                sequences += value.tokens
+        largest, distinct = self._largest_choice(sequences), len(sequences)
+        choices = distinct if self.plan.request.aggregate else self._listed_count
+        entries = max(largest, min(largest * choices, _SLICE_ENTRIES))
         entries += self.plan.reporting.shared_entries(len(self.plan.prompts[0]))
-        return entries * self._style.entry_bytes + 100 * len(outputs) + 48 * count * bool(outputs)
+        return entries * self._style.entry_bytes + 150 * distinct + 48 * choices * bool(distinct)
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
         if self.streamed:
@@ -58,6 +58,7 @@ class GeneratingTask(Task[Json]):
 
     def chunks(self, event: Event) -> Iterator[tuple[Json, int]]:
         prompt, value = event
+        assert not isinstance(value, Outputs)
         if isinstance(value, Output):
             self._completion_tokens += len(value.tokens) * len(value.choices)
         for piece, entries in self._stream.pieces(prompt, value):
@@ -77,62 +78,68 @@ class GeneratingTask(Task[Json]):
     def _listed_count(self) -> int:
         return self.plan.request.n * len(self.plan.prompts)
 
-    def _largest_choice(self, outputs: Iterable[Output]) -> int:
+    def _largest_choice(self, sequences: Sequence[Sequence[int]]) -> int:
         """In entries."""
         plan = self.plan
-        tokens = max(map(len, map(attrgetter("tokens"), outputs)), default=0)
+        tokens = max(map(len, sequences), default=0)
         repeated = plan.reporting.prompt_entries(max(map(len, plan.prompts)))
         return CHOICE_ENTRIES + repeated + tokens * plan.reporting.width
 
     def _outline(self, events: Sequence[Event], reused: int, entries: int | None) -> Json:
         """The reply with its choices as an iterator of lists, each of about so many entries."""
-        outputs = cast(_Outputs, [event for event in events if type(event[1]) is Output])
-        self._completion_tokens = sum([len(each.tokens) * len(each.choices) for _, each in outputs])
-        if len(outputs) < len(events):
+        plan, aggregate = self.plan, self.plan.request.aggregate
+        if plan.reporting.scores_prompts:
             self._style.scores = {at: each for at, each in events if isinstance(each, Scores)}
-        if self.plan.request.min_tokens:
-            for _, output in outputs:
-                self.plan.note_length(len(output.tokens), output.ending)
+        prompts, outputs = _in_columns(_merged(events) if aggregate and plan.searches else events)
+        self._completion_tokens = sum(map(mul, map(len, outputs.tokens), map(len, outputs.choices)))
+        if plan.request.min_tokens:
+            for tokens, ending in zip(outputs.tokens, outputs.endings, strict=True):
+                plan.note_length(len(tokens), ending)
         step = self._listed_count
         if entries and step > 1:
-            step = max(1, entries // self._largest_choice(map(itemgetter(1), outputs)))
-        choices = (self._counted if self.plan.request.aggregate else self._listed)(outputs, step)
-        shared = self._style.shared_fields() | self._totals(reused) | self.plan.warnings.field()
+            step = max(1, entries // self._largest_choice(outputs.tokens))
+        choices = (self._counted if aggregate else self._listed)(prompts, outputs, step)
+        shared = self._style.shared_fields() | self._totals(reused) | plan.warnings.field()
         return {**self._head, "choices": choices, **shared}
 
-    def _listed(self, outputs: _Outputs, step: int) -> Iterator[list[Json]]:
+    def _choices_at(self, places: list[int], prompts: list[int], outputs: Outputs) -> list[Json]:
+        return self._style.choices([prompts[place] for place in places], outputs.at(places))
+
+    def _listed(self, prompts: list[int], outputs: Outputs, step: int) -> Iterator[list[Json]]:
         # A program may hand in fewer than n.
         output_of, n = [-1] * self._listed_count, self.plan.request.n
-        for place, (prompt, output) in enumerate(outputs):
-            for number in np.asarray(output.choices).tolist():
-                output_of[prompt * n + number] = place
+        for place, numbers in enumerate(outputs.choices):
+            first = prompts[place] * n
+            for number in np.asarray(numbers).tolist():
+                output_of[first + number] = place
         for start in range(0, len(output_of), step):
-            yield self._some_listed(outputs, output_of[start : start + step], start)
+            yield self._some_listed(prompts, outputs, output_of[start : start + step], start)
 
-    def _some_listed(self, outputs: _Outputs, places: list[int], start: int) -> list[Json]:
+    def _some_listed(
+        self, prompts: list[int], outputs: Outputs, places: list[int], start: int
+    ) -> list[Json]:
         distinct = [place for place in dict.fromkeys(places) if place >= 0]
-        choices = self._style.choices([outputs[place] for place in distinct])
-        made = dict(zip(distinct, choices, strict=True))
+        made = dict(zip(distinct, self._choices_at(distinct, prompts, outputs), strict=True))
         return self._style.told_apart(
             [made[place] | {"index": i} for i, place in enumerate(places, start) if place >= 0]
         )
 
-    def _counted(self, outputs: _Outputs, step: int) -> Iterator[list[Json]]:
-        if self.plan.searches:
-            outputs = _merged(outputs)
-        # They arrive nearly in this order, so two sorts cost less than one with a long key.
-        outputs.sort(key=lambda item: (item[0], item[1].tokens))
-        outputs.sort(key=lambda item: len(item[1].choices), reverse=True)
-        for start in range(0, len(outputs), step):
-            yield self._some_counted(outputs[start : start + step], start)
+    def _counted(self, prompts: list[int], outputs: Outputs, step: int) -> Iterator[list[Json]]:
+        # They arrive nearly in order, so three sorts cost less than one with a long key.
+        order = sorted(range(len(prompts)), key=outputs.tokens.__getitem__)
+        order.sort(key=prompts.__getitem__)
+        order.sort(key=list(map(len, outputs.choices)).__getitem__, reverse=True)
+        for start in range(0, len(order), step):
+            yield self._some_counted(prompts, outputs, order[start : start + step], start)
 
-    def _some_counted(self, outputs: _Outputs, start: int) -> list[Json]:
-        choices = self._style.choices(outputs)
-        for index, (prompt, output) in enumerate(outputs):
-            choice = choices[index]
-            choice["index"] = start + index
-            choice["prompt_index"] = prompt
-            choice["count"] = len(output.choices)
+    def _some_counted(
+        self, prompts: list[int], outputs: Outputs, places: list[int], start: int
+    ) -> list[Json]:
+        choices, numbers = self._choices_at(places, prompts, outputs), outputs.choices
+        for index, place, choice in zip(count(start), places, choices):
+            choice["index"] = index
+            choice["prompt_index"] = prompts[place]
+            choice["count"] = len(numbers[place])
         return self._style.told_apart(choices)
 
     def _chunk(self, choices: list[Json]) -> Json:
@@ -151,8 +158,22 @@ class GeneratingTask(Task[Json]):
         return {"usage": tokens, **self.plan.findings()}
 
 
-def _merged(outputs: _Outputs) -> _Outputs:
+def _in_columns(events: Sequence[Event]) -> tuple[list[int], Outputs]:
+    """All the outputs, and the number of each one's prompt."""
+    prompts = [prompt for prompt, value in events if type(value) is Output]
+    parts = [Outputs.of([value for _, value in events if type(value) is Output])]
+    for prompt, value in events:
+        if type(value) is Outputs:
+            prompts += [prompt] * len(value.tokens)
+            parts.append(value)
+    if len(parts) == 1:
+        return prompts, parts[0]
+    return prompts, Outputs._make([list(chain(*column)) for column in zip(*parts, strict=True)])
+
+
+def _merged(events: Sequence[Event]) -> list[Event]:
     """A program can hand in one sequence several times. Its best score stands for them all."""
+    outputs = [(prompt, value) for prompt, value in events if type(value) is Output]
     distinct: dict[tuple[int, tuple[int, ...]], Output] = {}
     for prompt, output in sorted(outputs, key=lambda item: int(item[1].choices[0])):
         key = (prompt, output.tokens)

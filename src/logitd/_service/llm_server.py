@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from logitd._jobs.generation import Output
+from logitd._jobs.generation import Outputs
 from logitd._service.base import Json
 from logitd._service.choices import Writer
 from logitd._service.completions import CompletionStyle
@@ -36,8 +36,8 @@ class ScoredStyle(CompletionStyle):
 
     counts_tokens = False
 
-    def choices(self, outputs: Sequence[tuple[int, Output]]) -> list[Json]:
-        return list(map(_stopped, super().choices(outputs)))
+    def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:
+        return list(map(_stopped, super().choices(prompts, outputs)))
 
     def writer(self, prompt: int) -> Writer:
         write = super().writer(prompt)

@@ -8,7 +8,7 @@ import numpy as np
 from logitd._arrays import Ids
 from logitd._budget.account import Account
 from logitd._engine.job import Job
-from logitd._jobs.generation import Ending, Generation, Output
+from logitd._jobs.generation import Ending, Generation, Output, Outputs
 from logitd._jobs.group import prefix_order
 from logitd._jobs.sample import SampleJob
 from logitd._jobs.score import ScoreJob
@@ -28,6 +28,8 @@ from logitd._service.task import Emit, is_brief
 from logitd._steering.constraint import Constraint
 from logitd._steering.program import Notes
 from logitd._text.stops import Stops
+
+_EmitOutput = Callable[[Output | Outputs], None]
 
 _COMPLETION_TOKENS = 16
 _CHAT_TOKENS = 4096
@@ -151,7 +153,7 @@ class Plan:
             if self.is_scored(index):
                 k, measures = reporting.scoring_k, reporting.scoring_measures
                 yield ScoreJob(prompt, 1, k, emit_one, measures=measures)
-            emit_output: Callable[[Output], None] = emit_one
+            emit_output: _EmitOutput = emit_one
             if request.aggregate and (entries := reporting.prompt_entries(len(prompt))):
                 emit_output = partial(self._charge_and_emit, entries, emit_one)
             if not self._max_tokens:
@@ -211,17 +213,15 @@ class Plan:
                 name,
             )
 
-    def _charge_and_emit(
-        self, entries: int, emit: Callable[[Output], None], output: Output
-    ) -> None:
-        self._entries.spend(entries)
-        emit(output)
+    def _charge_and_emit(self, entries: int, emit: _EmitOutput, value: Output | Outputs) -> None:
+        self._entries.spend(entries * (len(value.tokens) if isinstance(value, Outputs) else 1))
+        emit(value)
 
     def _generation(
         self,
         index: int,
         repeat: int,
-        emit: Callable[[Output], None],
+        emit: _EmitOutput,
         on_first_token: Callable[[], None],
     ) -> Generation:
         request, prompt = self.request, self.prompts[index]

@@ -10,13 +10,14 @@ import numpy as np
 
 from logitd._arrays import Floats
 from logitd._engine.job import Job, Scores
-from logitd._jobs.generation import Output
+from logitd._jobs.generation import Output, Outputs
 from logitd._service.base import Json, Result
 from logitd._service.model import Model
 
-Event = tuple[int, Output | Scores]
+Emitted = Output | Outputs | Scores
+Event = tuple[int, Emitted]
 """What a job emitted, after the number of its prompt."""
-Emit = Callable[[int, Output | Scores], None]
+Emit = Callable[[int, Emitted], None]
 
 CHOICE_ENTRIES = 4
 """What a choice or a chunk costs to render apart from its tokens, in entries."""
