@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from tokenizers import Tokenizer
 
+import logitd
 from tests.playground.support import ELSEWHERE, MARKUP
 from tests.support.server import running_server
 from tests.support.tiny import VOCAB_SIZE, write_byte_level_tokenizer, write_llama
@@ -72,6 +73,12 @@ def api(url):
     """Asks the server directly, for what the page should show."""
     with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
         yield lambda route, **body: client.post(route, json=body).raise_for_status().json()
+
+
+@pytest.fixture(scope="package")
+def lm(model):
+    with logitd.load(model, cache_memory="64MB", threads=1) as lm:
+        yield lm
 
 
 @pytest.fixture(scope="package")

@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 MARKUP = '"><script>alert(1)</script><img/src=x/onerror=alert(2)>'
 VIEWS = {"scoring": "score", "ranking": "score", "sampling": "sample", "steering": "steer"}
+ALL_VIEWS = VIEWS | {"comparing": "steer", "deciding": "decide"}
 ELSEWHERE = "/static/icon.svg"
 # One call, where Playwright's own takes several for each field.
 _FILL = """(form, [values, submits]) => {
@@ -25,7 +26,7 @@ class Panel:
     """One form and its result. That is its example's only in a test with `own_load`."""
 
     def __init__(self, page, url, name):
-        page.goto(f"{url}/#{VIEWS[name]}")
+        page.goto(f"{url}/#{ALL_VIEWS[name]}")
         self.page = page
         self.root = page.locator(f"#{name}")
         self.tokens = self.root.locator(".passage .token")
@@ -43,7 +44,7 @@ class Panel:
         expect(self.root).to_have_attribute("aria-busy", "false")
 
     def field(self, name):
-        return self.root.locator(f"[name={name}]")
+        return self.root.locator(f"[name='{name}']")
 
     def button(self, name):
         return self.root.get_by_role("button", name=name, exact=True)

@@ -281,10 +281,11 @@ def luminance(colour):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_every_shade_is_legible_and_has_its_own_underline(page, url, scheme):
+@pytest.mark.parametrize("measure", ["surprisal", "entropy"])
+def test_every_shade_is_legible_and_has_its_own_underline(page, url, scheme, measure):
     page.emulate_media(color_scheme=scheme)
     scoring = Panel(page, url, "scoring")
-    scoring.run()
+    scoring.run(shade=measure)
     samples = scoring.root.locator(".legend .token")
     styles = samples.evaluate_all("""all => all.map(token => {
         const numbers = text => text.match(/[\\d.]+/g).map(Number);

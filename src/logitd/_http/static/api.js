@@ -6,6 +6,7 @@ import { acceptKey, currentKey, replaceKey } from "./key.js";
 export const COMPLETIONS = "v1/completions";
 export const CHAT = "v1/chat/completions";
 export const LOGLIKELIHOOD = "v1/loglikelihood";
+export const DECISIONS = "v1/decisions";
 
 /** The model behind the latest reply. The window hears `modelchange` when it is another. */
 export const served = { name: null, fingerprint: null };

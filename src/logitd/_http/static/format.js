@@ -38,21 +38,25 @@ export const unspelled = (text) =>
 export const surprisal = (logprob) =>
   logprob === null ? "not scored" : `${bits(logprob).toFixed(1)} bits`;
 
-function kindOf({ tokens, text }) {
+export const entropy = (nats) => `${bits(-nats).toFixed(1)} bits`;
+
+function kindOf(tokens, text) {
   if (tokens[0].isEnd) return "token end";
   if (/^\r?\n/.test(text)) return "token breaks";
   return /^\p{C}+$/u.test(text) ? "token unseen" : "token";
 }
 
 /**
- * A cluster as running text, shaded by its surprisal, as `[space, span]`. A word's leading space
- * stays outside the span, where a line can break without leaving a sliver of shade behind.
+ * A cluster as running text, as `[space, span]`, shaded by its surprisal or by the entropy where it
+ * starts. A word's leading whitespace stays outside the span, where a line can break without
+ * leaving a sliver of shade behind.
  */
-export function shaded(cluster) {
-  const space = /^ \S/.test(cluster.text) ? " " : "";
-  const span = element("span", { class: kindOf(cluster) }, cluster.text.slice(space.length));
-  const scored = cluster.tokens.reduce((sum, token) => sum + token.logprob, 0);
-  span.style.setProperty("--bits", bits(scored).toFixed(2));
+export function shaded({ tokens, text }, byEntropy = false) {
+  const [space] = text.match(/^\s+(?=\S)/) ?? [""];
+  const rest = text.slice(space.length);
+  const span = element("span", { class: kindOf(tokens, rest) }, rest);
+  const scored = tokens.reduce((sum, token) => sum + token.logprob, 0);
+  span.style.setProperty("--bits", bits(byEntropy ? -tokens[0].entropy : scored).toFixed(2));
   return [space, span];
 }
 

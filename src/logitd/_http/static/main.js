@@ -1,12 +1,20 @@
 // Shows the view that the address names. Each runs its forms when it is first opened.
 
 import { describeModel, served } from "./api.js";
+import { panel as deciding } from "./decide.js";
+import "./odds.js";
 import { panel as ranking } from "./rank.js";
 import { panel as sampling } from "./sample.js";
 import { panel as scoring } from "./score.js";
 import { panel as steering } from "./steer.js";
 
-const VIEWS = { score: [scoring, ranking], sample: [sampling], steer: [steering] };
+const VIEWS = {
+  score: [scoring, ranking],
+  sample: [sampling],
+  // Comparing the odds takes seconds, so that panel waits to be asked.
+  steer: [steering],
+  decide: [deciding],
+};
 const opened = new Set();
 
 function showView() {

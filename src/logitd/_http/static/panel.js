@@ -29,12 +29,14 @@ export class Panel {
 
   /**
    * A view is `{nodes, request(values), start(values, request, signal), draw(result)}`. `start`
-   * calls `show` with its result, which stays hidden until it `isVisible`.
+   * calls `show` with its result, which stays hidden until it `isVisible`. It may add its
+   * own kind of `Form`, and what to say while it is `idle`, before any run.
    */
   constructor(id, view) {
     this.#view = view;
     this.#section = document.getElementById(id);
-    this.form = new Form(id, this.#section.querySelector("form"), () => this.#edited());
+    this.form = new (view.Form ?? Form)(id, this.#section.querySelector("form"));
+    this.form.node.addEventListener("edit", () => this.#edited());
     this.#copier = new Copier(
       () => this.#toCopy(),
       (error) => this.#fail(error),
@@ -109,8 +111,8 @@ export class Panel {
     const [result, isBusy] = [this.result?.isVisible ? this.result : null, this.#tasks > 0];
     this.#drawBusy(isBusy);
     this.#error.hidden = !this.#failure;
-    const wasStopped = !isBusy && !this.#failure && this.#latest.signal.aborted;
-    const status = isBusy ? "Waiting for the model…" : wasStopped && "Stopped before any result.";
+    const rest = this.#latest.signal.aborted ? "Stopped before any result." : this.#view.idle;
+    const status = isBusy ? "Waiting for the model…" : !this.#failure && rest;
     say(this.#status, !result && status);
     say(this.#outdated, result && this.#whyOutdated(result));
     const warning = (text) => element("p", { class: "warning card" }, text);
@@ -171,7 +173,7 @@ export class Panel {
   /** An `error` of null clears the last one. */
   #fail(error, retry = null) {
     this.#failure = error && { error, retry };
-    this.form.blame(error?.param);
+    this.form.blame(error);
     if (error) {
       if (!(error instanceof Failure)) console.error(error);
       this.#error.replaceChildren(element("strong", {}, error.title ?? "Error"), error.message);

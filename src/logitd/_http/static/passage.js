@@ -1,17 +1,22 @@
 // Shaded running text, in which one cluster of tokens is selected by pointer or by arrow keys.
 
 import { element, say } from "./dom.js";
-import { percent, shaded, spelled, surprisal } from "./format.js";
+import { entropy, percent, shaded, spelled, surprisal } from "./format.js";
 import { clustersOf } from "./tokens.js";
 
 const SCALE = [2, 10, 100, 1000, 10000];
+const ENTROPY_SCALE = [1, 4, 7, 10, 13];
 let serial = 0;
 
-function legend() {
-  const samples = SCALE.map((odds) =>
-    element("span", { class: `token one-in-${odds}` }, `${100 / odds}%`),
-  );
-  return element("span", { class: "legend" }, "Probability", ...samples);
+function legend(byEntropy) {
+  const chance = (odds) => element("span", { class: `token one-in-${odds}` }, `${100 / odds}%`);
+  if (!byEntropy) return ["Probability", ...SCALE.map(chance)];
+  const sample = (bits) => {
+    const span = element("span", { class: "token" }, String(bits));
+    span.style.setProperty("--bits", bits);
+    return span;
+  };
+  return ["Entropy in bits", ...ENTROPY_SCALE.map(sample)];
 }
 
 function spoken({ tokens, text, logprob }) {
@@ -25,10 +30,13 @@ export class Passage {
   #tokens = [];
   #clusters = [];
   #selected = undefined;
+  #words = null;
+  #byEntropy = false;
   #isFollowing = true;
   #lastTop = 0;
   #opening = element("span", { class: "prompt", "aria-hidden": "true" });
   #summary = element("span", { class: "summary", role: "status" });
+  #legend = element("span", { class: "legend" }, ...legend(false));
   #text;
   #onSelect;
 
@@ -38,7 +46,7 @@ export class Passage {
     const listbox = { role: "listbox", "aria-label": label, "aria-orientation": "horizontal" };
     const attributes = { class: "passage", dir: "auto", tabindex: "0", ...listbox };
     this.#text = element("div", attributes, this.#opening);
-    const caption = element("div", { class: "caption" }, this.#summary, legend());
+    const caption = element("div", { class: "caption" }, this.#summary, this.#legend);
     this.node = element("div", { class: "card" }, this.#text, caption);
     this.#text.addEventListener("click", ({ target }) => {
       this.#choose(this.#clusters.find(({ span }) => span === target));
@@ -49,6 +57,7 @@ export class Passage {
   /**
    * `opening` is unshaded text before the tokens. `markOf(token, index)` may give `{sign, meaning}`.
    * While the text `isGrowing`, the box follows its end, and with `holdsStill` keeps its height.
+   * `words` are clusters to show in place of characters, and `byEntropy` changes the shade.
    */
   draw({ tokens, selected }, options) {
     const { opening = "", summary, markOf, isGrowing, holdsStill, isSource = false } = options;
@@ -58,7 +67,9 @@ export class Passage {
     box.style.height = isGrowing && holdsStill ? `${box.getBoundingClientRect().height}px` : "";
     box.classList.toggle("source", isSource);
     say(this.#opening, opening);
-    const hasGrown = this.#drawTokens(tokens);
+    const hasGrown = tokens.length !== this.#tokens.length || tokens[0] !== this.#tokens[0];
+    this.#restyle(options);
+    this.#drawTokens(tokens);
     if (markOf) this.#drawMarks(markOf);
     if (hasGrown && this.#isFollowing) box.scrollTop = box.scrollHeight;
     this.#lastTop = box.scrollTop;
@@ -86,16 +97,25 @@ export class Passage {
     return scrollHeight - scrollTop - clientHeight < 4;
   }
 
-  /** Returns whether anything changed. A cluster that stays the same keeps its element. */
+  /** Forgets all that was drawn in another style. */
+  #restyle({ words = null, byEntropy = false }) {
+    if (words === this.#words && byEntropy === this.#byEntropy) return;
+    [this.#words, this.#byEntropy, this.#tokens] = [words, byEntropy, []];
+    this.#clusters.splice(0).forEach(removeCluster);
+    this.node.classList.toggle("by-entropy", byEntropy);
+    this.#legend.replaceChildren(...legend(byEntropy));
+  }
+
+  /** A cluster that stays the same keeps its element. */
   #drawTokens(tokens) {
     let same = 0;
     while (same < tokens.length && tokens[same] === this.#tokens[same]) same++;
-    if (same === tokens.length && same === this.#tokens.length) return false;
+    if (same === tokens.length && same === this.#tokens.length) return;
     // A new byte can finish an accent, which then joins the cluster before its own.
     const first = Math.max(this.#clusters.findLastIndex(({ start }) => start < same) - 1, 0);
     const unsure = this.#clusters.splice(first);
     let start = unsure[0]?.start ?? 0;
-    const fresh = clustersOf(tokens.slice(start));
+    const fresh = this.#words ?? clustersOf(tokens.slice(start));
     const isSame = (old, { tokens }) =>
       old?.tokens.length === tokens.length && old.tokens.every((token, i) => token === tokens[i]);
     for (const cluster of fresh) {
@@ -109,12 +129,13 @@ export class Passage {
     }
     unsure.forEach(removeCluster);
     this.#tokens = [...tokens];
-    return true;
   }
 
   #append(cluster, start) {
-    const [text, span] = shaded(cluster);
-    const [space, label] = [new Text(text), spoken(cluster)];
+    const [text, span] = shaded(cluster, this.#byEntropy);
+    const nats = this.#byEntropy ? cluster.tokens[0].entropy : null;
+    const label = spoken(cluster) + (nats === null ? "" : `, entropy ${entropy(nats)}`);
+    const space = new Text(text);
     Object.assign(span, { id: `token-${serial++}`, role: "option", ariaLabel: label });
     this.#clusters.push({ ...cluster, start, label, space, span });
     this.#text.append(space, span);

@@ -21,11 +21,14 @@ export function settingsOf(values, ...names) {
 }
 
 /** `prompt` is text or, if it is no chat message, token ids. */
+export function promptRequest(prompt, chat, fields) {
+  if (!chat) return { route: COMPLETIONS, body: { prompt, ...fields } };
+  return { route: CHAT, body: { messages: [{ role: "user", content: prompt }], ...fields } };
+}
+
 export function generationRequest(prompt, chat, settings) {
-  const shared = { ...settings, return_token_ids: true };
-  if (!chat) return { route: COMPLETIONS, body: { prompt, ...shared, logprobs: ALTERNATIVES } };
-  const messages = [{ role: "user", content: prompt }];
-  return { route: CHAT, body: { messages, ...shared, top_logprobs: ALTERNATIVES } };
+  const alternatives = { [chat ? "top_logprobs" : "logprobs"]: ALTERNATIVES };
+  return promptRequest(prompt, chat, { ...settings, return_token_ids: true, ...alternatives });
 }
 
 /** The distribution that a token was drawn from, in the form of a token, if it is known. */

@@ -19,7 +19,7 @@ const PICKED = { sign: "†", meaning: "picked by you" };
 const redraw = () => panel.draw();
 const inspector = new Inspector("Sampled tokens", redraw);
 const counts = new Lookup(redraw);
-const undoer = button({ class: "link undo", hidden: "" }, undo, "Undo pick");
+const undoer = button({ class: "link beside", hidden: "" }, undo, "Undo pick");
 inspector.passage.node.querySelector(".summary").after(undoer);
 
 /** For each reply that a pick made, the one that it replaced. */

@@ -1,85 +1,66 @@
-// The Score view's first panel: a text's surprisal.
+// The Score view's first panel: a text's surprisal and entropy, by token or by word.
 
-import { COMPLETIONS, describeModel, send, tokenize } from "./api.js";
-import { counted, surprisal, whole } from "./format.js";
+import { COMPLETIONS } from "./api.js";
+import { downloadCsv } from "./csv.js";
+import { button, element, say } from "./dom.js";
+import { counted, entropy, surprisal, whole } from "./format.js";
 import { Inspector, favourite, standing } from "./inspector.js";
 import { Panel } from "./panel.js";
-import { Result } from "./result.js";
-import { ALTERNATIVES, likeliest, tokensOf } from "./tokens.js";
-
-// Each step's reply repeats the steps before it, so there are few of them.
-const MOST_STEPS = 16;
-const LEAST_STEP = 128;
-
-class ScoredText extends Result {
-  ids = null;
-  isScoring = true;
-
-  get hasIds() {
-    return Boolean(this.ids);
-  }
-
-  get isComplete() {
-    return this.progress === 1;
-  }
-
-  idsBefore(index) {
-    return this.ids.slice(0, index);
-  }
-
-  /** A long text is scored as longer and longer prefixes. The cache computes each token once. */
-  async score(signal) {
-    try {
-      this.ids = await tokenize(this.request.body.prompt, signal);
-      for (const length of await this.#steps(signal)) {
-        await this.#extend(this.idsBefore(length), signal);
-        this.progress = length / this.ids.length;
-        panel.draw();
-      }
-      await this.#extend(this.request.body.prompt, signal);
-      this.progress = 1;
-      if (this.ids?.length !== this.tokens.length) this.ids = null;
-    } finally {
-      this.isScoring = false;
-    }
-  }
-
-  async #steps(signal) {
-    const total = this.ids?.length ?? 0;
-    // A text that does not fit goes whole, to be refused at once.
-    if (total <= LEAST_STEP || total > (await describeModel(signal)).max_model_len) return [];
-    const step = Math.max(LEAST_STEP, Math.ceil(total / MOST_STEPS));
-    return Array.from({ length: Math.ceil(total / step) - 1 }, (_, i) => (i + 1) * step);
-  }
-
-  async #extend(prompt, signal) {
-    const body = { ...this.request.body, prompt };
-    const { choices } = this.note(await send({ ...this.request, body }, signal));
-    this.tokens = this.tokens.concat(tokensOf(choices[0]).slice(this.tokens.length));
-  }
-}
+import { ScoredText } from "./scored.js";
+import { ALTERNATIVES, MEASURES, likeliest } from "./tokens.js";
 
 const inspector = new Inspector("Scored tokens", () => panel.draw());
+const downloader = button({ class: "link beside" }, download, "Download CSV");
+const remark = element("span", { class: "remark", role: "status" });
+inspector.passage.node.querySelector(".summary").after(downloader);
+inspector.passage.node.querySelector(".caption").append(remark);
 
 export const panel = new Panel("scoring", {
   nodes: inspector.nodes,
-  request({ prompt }) {
-    const body = { prompt, echo: true, max_tokens: 0, logprobs: ALTERNATIVES };
-    return { route: COMPLETIONS, body };
+  request({ prompt, prefix_token }) {
+    const body = { prompt, echo: true, max_tokens: 0, logprobs: ALTERNATIVES, measures: MEASURES };
+    return { route: COMPLETIONS, body: { ...body, ...(prefix_token && { prefix_token }) } };
   },
   async start(values, request, signal) {
     const text = new ScoredText(values, request);
     panel.show(text);
     try {
-      await text.score(signal);
+      await text.score(signal, () => panel.draw());
     } finally {
       if (text.selected < 0) text.selected = mostTelling(text.tokens);
     }
   },
   draw(text) {
-    inspector.draw(text, { summary: summary(text), isGrowing: text.isScoring }, describe);
+    const { by, shade } = panel.form.values();
+    const passage = {
+      summary: summary(text),
+      isGrowing: text.isScoring,
+      words: by === "word" ? text.words : null,
+      byEntropy: shade === "entropy" && text.hasEntropy,
+    };
+    downloader.hidden = !text.isComplete;
+    say(remark, by === "word" && wordRemark(text), shade === "entropy" && entropyRemark(text));
+    inspector.draw(text, passage, describe);
   },
 });
+
+function download() {
+  const by = panel.result.words ? panel.form.values().by : "token";
+  const { columns, rows } = panel.result.table(by);
+  downloadCsv(`${by}s.csv`, columns, rows);
+}
+
+function wordRemark({ words, isComplete }) {
+  if (words) return "A word is the plain sum of its tokens, with no correction for where it ends. ";
+  return isComplete
+    ? "This engine does not say where tokens start, so there are no words. "
+    : "Words come once the whole text is scored. ";
+}
+
+const entropyRemark = ({ hasEntropy }) =>
+  hasEntropy
+    ? "Entropy is how unsure the model was before it saw what came."
+    : "This engine gives no entropy, so the shade is surprisal.";
 
 function summary({ tokens, ids, isScoring, isComplete }) {
   const part = `${whole(tokens.length)} of ${whole(ids?.length ?? 0)} tokens`;
@@ -103,6 +84,11 @@ function mostTelling(tokens) {
 function describe(token, index, logprobOf) {
   const why = [...standing(token), `That is ${surprisal(token.logprob)} of surprisal.`];
   if (likeliest(token) !== token.name) why.push(" The model expected ", ...favourite(token), ".");
+  if (token.entropy !== undefined) {
+    const tokens = Math.exp(token.entropy).toLocaleString("en", { maximumSignificantDigits: 2 });
+    const likeness = tokens === "1" ? "" : `, like an even choice among ${tokens} tokens`;
+    why.push(` The entropy here was ${entropy(token.entropy)}${likeness}.`);
+  }
   const logprobs = {
     heading: "logprob",
     kind: "number",

@@ -1,12 +1,13 @@
 // A request as text to paste elsewhere. The API key is never in it.
 
-import { CHAT, COMPLETIONS, LOGLIKELIHOOD } from "./api.js";
+import { CHAT, COMPLETIONS, DECISIONS, LOGLIKELIHOOD } from "./api.js";
 import { currentKey } from "./key.js";
 
 const REPLAY_FIELDS = {
   [COMPLETIONS]: "completion",
   [CHAT]: "request",
   [LOGLIKELIHOOD]: "loglikelihood",
+  [DECISIONS]: "decision",
 };
 const PYTHON_WORDS = new Map([
   [true, "True"],

@@ -10,7 +10,7 @@ import { SteeredReply } from "./steered.js";
 import { PENDING, shareColumn } from "./table.js";
 import { ALTERNATIVES, isWhole, rankOf } from "./tokens.js";
 
-const NOUNS = {
+export const NOUNS = {
   json_schema: "the schema",
   regex: "the pattern",
   grammar: "the grammar",

@@ -1,8 +1,10 @@
 // Tokens as the views use them, from either endpoint's logprobs.
 //
 // A token is `{name, logprob, top}`, where `top` maps names to logprobs, likeliest first, and holds
-// the token itself. `isEnd` is set on an end-of-sequence token that ended a reply.
+// the token itself. `isEnd` is set on an end-of-sequence token that ended a reply. A scored
+// text's tokens also have their `measures` as fields.
 
+export const MEASURES = ["entropy", "variance", "rank"];
 export const ALTERNATIVES = 8;
 
 const graphemes = new Intl.Segmenter();
@@ -17,9 +19,11 @@ function token(name, logprob, alternatives) {
 export function tokensOf({ logprobs }) {
   if (!logprobs) return [];
   if (logprobs.tokens) {
-    return logprobs.tokens.map((name, i) =>
-      token(name, logprobs.token_logprobs[i], Object.entries(logprobs.top_logprobs?.[i] ?? {})),
-    );
+    const measures = MEASURES.filter((measure) => logprobs[measure]);
+    return logprobs.tokens.map((name, i) => ({
+      ...token(name, logprobs.token_logprobs[i], Object.entries(logprobs.top_logprobs?.[i] ?? {})),
+      ...Object.fromEntries(measures.map((measure) => [measure, logprobs[measure][i]])),
+    }));
   }
   return [...(logprobs.reasoning_content ?? []), ...(logprobs.content ?? [])].map((entry) =>
     token(
@@ -73,19 +77,25 @@ function joined(runs, belongsWith) {
   return longer;
 }
 
+/** Their summed logprob, or null if any has no score. */
+export function totalOf(tokens) {
+  const isScored = tokens.every((token) => token.logprob !== null);
+  return isScored ? tokens.reduce((sum, token) => sum + token.logprob, 0) : null;
+}
+
+/** Tokens that are shown as one whole. */
+export function clusterOf(tokens, text = textOf(tokens)) {
+  return { tokens, text, logprob: totalOf(tokens) };
+}
+
 /**
  * The shortest runs of tokens that split no character, as a reader counts characters: an emoji or
- * a letter with its accents is one. Each is `{tokens, text, logprob}`, the last being their sum, or
- * null if any has no score.
+ * a letter with its accents is one.
  */
 export function clustersOf(tokens) {
   const codePoints = joined(
     tokens.map((token) => [token]),
     finishesCodePoint,
   );
-  return joined(codePoints, finishesGrapheme).map((tokens) => {
-    const isScored = tokens.every((token) => token.logprob !== null);
-    const logprob = isScored ? tokens.reduce((sum, token) => sum + token.logprob, 0) : null;
-    return { tokens, text: textOf(tokens), logprob };
-  });
+  return joined(codePoints, finishesGrapheme).map((tokens) => clusterOf(tokens));
 }

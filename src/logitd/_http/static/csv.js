@@ -1,0 +1,26 @@
+// Tables as CSV, for a spreadsheet.
+
+import { element } from "./dom.js";
+
+// The guard of `logitd score`, in _replay/rows/tables.py.
+const FORMULA = /^[\t\r\n]*[-+=@]/;
+const NUMBER = /^[-+]((\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?%?)?$/;
+// Without it, Excel reads the file in a legacy encoding.
+const BYTE_ORDER_MARK = "\ufeff";
+
+/** Text is always quoted, since a spreadsheet may also split at semicolons and tabs. */
+function cell(value) {
+  if (typeof value !== "string") return value ?? "";
+  const guard = FORMULA.test(value) && !NUMBER.test(value) ? "'" : "";
+  return `"${guard}${value.replaceAll('"', '""')}"`;
+}
+
+/** `columns` maps each heading to a function of a row and its position. */
+export function downloadCsv(name, columns, rows) {
+  const cells = (row, position) => Object.values(columns).map((read) => cell(read(row, position)));
+  const lines = [Object.keys(columns), ...rows.map(cells)].map((line) => `${line.join(",")}\r\n`);
+  const href = URL.createObjectURL(new Blob([BYTE_ORDER_MARK, ...lines], { type: "text/csv" }));
+  element("a", { href, download: name }).click();
+  // Some browsers read it only once the user has agreed to save it.
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
