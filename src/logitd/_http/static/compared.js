@@ -46,7 +46,7 @@ export class ComparedOdds extends Result {
   /** Each text's share, under the mask and under the model. */
   masked = null;
   exact = null;
-  /** `{total, unexplored, proven}`, if a search weighed all texts. `unexplored` is a share of `total`. */
+  /** `{total, unexplored, proven}` of a search that weighed nearly all. `unexplored` is a share. */
   search = null;
   /** Otherwise the shares are among a few texts, and this is their chance under the mask. */
   listedMass = null;
