@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 from pathlib import Path
+from unittest import mock
 
 import pyarrow
 import pyarrow.parquet
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._protocol.errors import LoadError
+from logitd._replay.rows import records
 from tests.tables.support import read_rows
 
 HEADER = ["item", "text", "note"]
@@ -83,13 +85,22 @@ CELLS = st.text(st.sampled_from(" ab,;\t|\"'\\#\n\r\0é🙂"), max_size=6)
     st.integers(1, 3),
     st.sampled_from(",;\t"),
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from([1, 9, 999]),
 )
-@settings(max_examples=40)
-def test_what_the_csv_module_writes_is_read_back(read, data, width, delimiter, quoting):
+@settings(max_examples=25)
+def test_what_the_csv_module_writes_is_read_back(read, data, width, delimiter, quoting, piece):
     names, data = ["text", "a", "b"][:width], [row[:width] for row in data]
     text = spelt([names, *data], delimiter=delimiter, quoting=quoting, lineterminator="\r\n")
-    filled = [row for row in data if "".join(row).strip()]
-    assert [list(row.cells.values()) for row in read(text)[1]] == filled
+    filled = [row for row in data if "".join(row).strip() or row == [""]]
+    with mock.patch.object(records, "_PIECE_CHARACTERS", piece):
+        assert [list(row.cells.values()) for row in read(text)[1]] == filled
+
+
+@pytest.mark.parametrize("piece", [1, 7, 20])
+def test_a_quote_within_a_cell_does_not_move_the_cuts_between_pieces(read, monkeypatch, piece):
+    monkeypatch.setattr(records, "_PIECE_CHARACTERS", piece)
+    _, rows = read("id,text\r\n" + '1,a 5" disk\r\n2,"a\n\nb,\r\nc"\r\n' * 3)
+    assert [row.text for row in rows] == ['a 5" disk', "a\n\nb,\r\nc"] * 3
 
 
 @pytest.mark.parametrize(
@@ -107,6 +118,7 @@ def test_what_the_csv_module_writes_is_read_back(read, data, width, delimiter, q
         ('id\ttext\n1\t"a\n2\tb"\n', ["a\n2\tb"], ["merged_rows"]),
         ("text,kind\na,text\nb\n", ["a", "b"], ["short_rows"]),
         ("id,text\n1," + "a" * 3_000_000 + "\n2,b", ["a" * 3_000_000, "b"], []),
+        ('text\n""\n\n  \na\n', ["", "a"], []),
         ("id,text\n", [], []),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
@@ -138,14 +150,16 @@ def test_every_column_gets_a_name_of_its_own(read):
         ("id,kind\n1,image\n2,text\n3,video\n", "It has 'id', 'kind'."),
         ("Title\ntext\na\n", "If line 2 is the header, put a blank line"),
         ("text,Text ,text\n1,2,3\n", "2 columns named 'text'"),
-        ('id,text\n1,a\n2,"b\n3,c\n', "is never closed"),
+        ('id,text\n1,a\n2,"b\n3,c\n', "a quote in row 2 is never closed"),
         ('id,text\n1,"a \\"b\\""\n', "starts '1,\"a .* has a stray quote"),
         ("id,text\n1" + ",a" * 50 + "\n", "far more cells"),
         ("id,text\n1,a\n2,né\n".encode("cp1252"), "Line 3 of .* is not UTF-8"),
         (b"PK\3\4 a workbook", "is a zip file"),
         (SAVED["zstd"][:-5], "cut short"),
         ("\n", "has no header"),
+        ("text\n" + "a" * (9 << 20), "Line 2 of .* is larger than 8,388,608 bytes"),
     ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
 )
 def test_what_cannot_be_read_is_refused_with_its_cause(read, data, cause):
     with pytest.raises(LoadError, match=cause):

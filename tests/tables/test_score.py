@@ -70,6 +70,8 @@ def test_a_document_has_the_fields_of_perplexity_which_reads_tables_too(cli):
     assert all(row.items() > line.items() for row, line in zip(rows, lines, strict=True))
     again = cli("perplexity", "in.parquet", "--field", "body", "-o", "-").results
     assert again == [line | {"file": "in.parquet"} for line in lines]
+    warned = cli("perplexity", "in.csv", "--field", "body", "-o", "lines.csv").err
+    assert "lines.csv will hold plain JSONL" in warned
     assert "Name its text's column: --field" in cli("perplexity", "in.parquet").err
 
 

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
@@ -135,7 +135,9 @@ class Run:
                 show(summary.lines, self.corpus.count)
         finished = Finished(summary.failed, tally.figures() if tally else {})
         if journal is not None:
-            journal.finish(finished._asdict(), self._format.pieces(layout, self._stored(measure)))
+            with progress_bar("rows written", wanted=not journal.growing) as show:
+                stored = self._stored(measure, show)
+                journal.finish(finished._asdict(), self._format.pieces(layout, stored))
         say("\n".join([*failures, str(summary)]))
         return finished
 
@@ -161,10 +163,13 @@ class Run:
                 yield Done(rows, measured)
         summary.seconds = time.perf_counter() - started
 
-    def _stored(self, measure: Measure) -> Iterator[Done]:
+    def _stored(self, measure: Measure, show: Callable[[int, int], None]) -> Iterator[Done]:
         assert self._journal is not None
+        written = 0
         for place, rows in enumerate(chunks(self.corpus.rows(), measure.chunk_rows)):
             yield Done(rows, Measured.decode(self._journal.result(place)))
+            written += len(rows)
+            show(written, self.corpus.count)
 
 
 def _failures(done: Done) -> list[str]:

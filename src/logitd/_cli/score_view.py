@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,16 +61,14 @@ class View:
             )
             self._total += Tally(*totals)
         # The detail has an item for each text that could be read.
-        details = iter(measured.detail or ())
+        details: Iterator[list[tuple[str, float | None]]] = iter(measured.detail or ())
         for number, row in enumerate(rows[: _SHOWN_TEXTS - len(self._texts)]):
             label = row.cell_text("id") or (f"{row.file}:{row.line}" if self._count == 1 else "")
             label = printable(label or str(len(self._texts) + 1))
             if len(label) > _LONGEST_LABEL:
                 label = f"…{label[1 - _LONGEST_LABEL :]}"
-            pieces: list[tuple[str, float | None]] = []
-            rest = 0
-            if isinstance(row.text, str):
-                pieces, rest = next(details, []), max(len(row.text) - SHOWN_CHARACTERS, 0)
+            pieces = next(details, []) if isinstance(row.text, str) else []
+            rest = max(row.characters - SHOWN_CHARACTERS, 0)
             error = measured.errors.get(number)
             self._texts.append(_Shown(label, pieces, rest, error.message if error else None))
             for place in (source == number).nonzero()[0][: _SHOWN_ROWS - len(self._rows)]:

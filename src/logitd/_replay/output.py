@@ -51,8 +51,10 @@ def check_output(path: Path, inputs: Inputs, *, resume: bool, overwrite: bool) -
 
 
 def check_is_plain(path: Path) -> None:
-    if path.suffix.lower() in compression.SUFFIXES:
+    if path.suffix == ".gz":
         raise LoadError(f"The output is plain text, so that it can be resumed: not {path}.")
+    if path.suffix.lower() in (*compression.SUFFIXES, ".csv", ".tsv", ".parquet"):
+        logger.warning("%s will hold plain JSONL, whatever its name says.", path)
 
 
 def lock(descriptor: int, output: Path) -> None:

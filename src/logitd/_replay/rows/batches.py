@@ -47,8 +47,10 @@ def batches(layout: Layout, columns: Sequence[Column], chunks: Iterable[Done]) -
     size = 0
     for chunk in chunks:
         some.append(chunk)
-        counts = np.bincount(chunk.measured.source, minlength=len(chunk.rows)).clip(1)
-        size += int(counts @ [row.size + _CELL_BYTES * len(columns) for row in chunk.rows])
+        sizes = np.array([row.size for row in chunk.rows])
+        counts = np.bincount(chunk.measured.source, minlength=len(sizes)).clip(1)
+        once = 0 if layout.measure.keeps_text else np.array([r.characters for r in chunk.rows])
+        size += int(np.sum(once + counts * (sizes - once + _CELL_BYTES * len(columns))))
         size += sum(chunk.measured.columns[name].nbytes for name in layout.measure.lists)
         if size >= _BATCH_BYTES:
             yield Batch(layout, columns, Done.joined(some))

@@ -89,7 +89,7 @@ def chunks(rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
     characters = size = 0
     for row in rows:
         chunk.append(row)
-        characters += len(row.text) if isinstance(row.text, str) else 0
+        characters += row.characters
         size += row.size
         if len(chunk) == most or characters >= CHUNK_CHARACTERS or size >= _CHUNK_BYTES:
             yield chunk

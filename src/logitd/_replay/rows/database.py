@@ -23,7 +23,6 @@ _SETTINGS: dict[str, Any] = {
     # It would mark a Parquet column with no nulls as required, so that shards differ in schema.
     "disabled_optimizers": "statistics_propagation",
 }
-_FETCHED_ROWS = 64
 
 
 class TableError(LoadError):
@@ -50,17 +49,14 @@ def cursor(doing: str) -> Iterator["Cursor"]:
 
     try:
         with closing(_database().cursor()) as opened:
-            opened.execute("SET streaming_buffer_size = '1MB'")
             yield opened
-    except duckdb.InterruptException:
-        raise KeyboardInterrupt from None
+    except RuntimeError as error:
+        # This is how Ctrl-C comes out of a query.
+        if "interrupted" in str(error):
+            raise KeyboardInterrupt from None
+        raise
     except duckdb.Error as error:
         raise TableError(doing, str(error).partition("\nPossible ")[0].strip()) from None
-
-
-def fetched(result: "Cursor") -> Iterator[tuple[Any, ...]]:
-    while rows := result.fetchmany(_FETCHED_ROWS):
-        yield from rows
 
 
 def path_of(file: IO[bytes]) -> str:

@@ -5,22 +5,15 @@ import re
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from itertools import count, islice
 
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._replay.rows import cells, database
+from logitd._replay.rows.header import Head, Header, is_blank
 from logitd._replay.rows.inputs import Digest, Input, Row, find_column, no_column
-from logitd._replay.rows.records import (
-    NO_DELIMITER,
-    USUAL_ROW_BYTES,
-    Dialect,
-    Head,
-    Header,
-    Record,
-    is_blank,
-    records,
-)
+from logitd._replay.rows.records import NO_DELIMITER, Dialect, OpenQuoteError, Record, records
 from logitd._replay.source import Source
 
 _HEAD_LINES = 50
@@ -37,13 +30,14 @@ _HOW_TO_QUOTE = 'Put a cell that holds a separator or a quote in quotes, and wri
 class DelimitedInput(Input):
     def __init__(self, source: Source, field: str, limit: int) -> None:
         super().__init__(source)
+        self._limit = limit
         self._header = header = self._find_header(field)
         names = [name.strip() for name in header.names]
         self._width = len(names)
         self._field = names.index(find_column(field.strip(), names, source.name))
         self._is_padded = self._width > 1 and all(n[:1] == " " for n in header.names[1:] if n)
         self._is_padded &= any(header.names[1:])
-        self._settle_dialect(limit)
+        self._settle_dialect()
         # A separator at the end of each row makes no column.
         while not names[-1] and len(names) > max(self._widest_filled, self._field + 1):
             names.pop()
@@ -96,7 +90,7 @@ class DelimitedInput(Input):
         return record[self._field]
 
     def _find_header(self, field: str) -> Header:
-        with closing(self._lines(0, keep_ends=False)) as lines:
+        with closing(self._lines(0)) as lines:
             head = list(islice(lines, _HEAD_LINES))
         if all(map(is_blank, head)):
             raise LoadError(f"{self._source.name} has no header: it starts with nothing.")
@@ -109,38 +103,37 @@ class DelimitedInput(Input):
             advice += f" If line {line} is the header, put a blank line between it and the title."
         raise no_column(field, names, self._source.name, advice)
 
-    def _settle_dialect(self, limit: int) -> None:
+    def _settle_dialect(self) -> None:
         """Takes the strictest under which the whole file can be read."""
         delimiter = self._header.delimiter if self._width > 1 else NO_DELIMITER
-        exact = Dialect(delimiter)
-        roomy = exact._replace(longest=max(limit, USUAL_ROW_BYTES))
-        mixed = roomy._replace(keeps_line_ends=False)
-        for self._dialect in exact, roomy, mixed:
+        with closing(self._lines(self._header.start, keep_ends=True)) as lines:
+            first = next(lines)
+        exact = Dialect(delimiter, line_end=first[len(first.rstrip("\r\n")) :] or "\n")
+        # DuckDB takes one kind of line end. Where a file has several, all become LF.
+        for self._dialect, self._keeps_ends in (exact, True), (Dialect(delimiter), False):
             try:
                 return self._measure()
             except database.TableError as error:
-                problem = self._problem(error.detail)
+                problem = self._problem(error)
         # Only these can be written with no quoting at all.
         if delimiter in ("\t", NO_DELIMITER):
-            self._dialect = mixed._replace(quote="")
+            self._dialect = Dialect(delimiter, quote="")
             with suppress(database.TableError):
                 self._measure()
                 message = f"{self.name} does not quote as CSV does, so its quotes are read as text."
                 return self._warn("quotes_as_text", message)
         raise LoadError(f"Cannot read {self._source.name}: {problem}")
 
-    def _problem(self, detail: str) -> str:
-        if "never closed" in detail:
-            place = f"row {self._rows_read:,} or the next"
-            return f"a quote that is opened in {place} is never closed. {_HOW_TO_QUOTE}"
+    def _problem(self, error: database.TableError) -> str:
+        if isinstance(error, OpenQuoteError):
+            return f"a quote in row {self._rows_read + 1:,} is never closed. {_HOW_TO_QUOTE}"
+        detail = error.detail
         row = re.search(r"Original Line: \s*(.{1,80})", detail)
         place = f"the row that starts {row[1]!r}" if row else "a row"
         if "unterminated quote" in detail:
             return f"{place} has a stray quote. {_HOW_TO_QUOTE}"
         if "Expected Number of Columns" in detail:
             return f"{place} has far more cells than the header. {_HOW_TO_QUOTE}"
-        if "line size" in detail:
-            return f"{place} is larger than {self._dialect.longest:,} bytes (--max-body-size)."
         return detail
 
     def _measure(self) -> None:
@@ -172,15 +165,21 @@ class DelimitedInput(Input):
         return None
 
     def _data(self) -> Iterator[Record]:
-        lines = self._lines(self._header.start, self._dialect.keeps_line_ends)
+        lines = self._lines(self._header.start, self._keeps_ends)
         spare = _SPARE_CELLS if self._width > 1 else 0
-        for record in islice(records(lines, self._dialect, self._width, spare), 1, None):
-            if any(map(str.strip, record)):
+        found = records(lines, self._dialect, self._width, spare, self._limit)
+        for record in islice(found, 1, None):
+            if any(map(str.strip, record)) or (record == [""] and self._width == 1):
                 yield record
 
     def _lines(self, start: int, keep_ends: bool = False) -> Generator[str, None, None]:
         with self._source.open_text("" if keep_ends else None) as text:
-            for number, line in enumerate(text, 1):
+            for number, line in enumerate(iter(partial(text.readline, self._limit + 1), ""), 1):
+                if len(line) > self._limit:
+                    raise LoadError(
+                        f"Line {number:,} of {self._source.name} is larger than {self._limit:,} "
+                        "bytes (--max-body-size)."
+                    )
                 if not line.isascii() and _NOT_UTF8.search(line):
                     raise LoadError(
                         f"Line {number:,} of {self._source.name} is not UTF-8. Save the file as "

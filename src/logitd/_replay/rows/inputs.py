@@ -26,6 +26,10 @@ class Row(NamedTuple):
     """About its bytes, with all its cells."""
     warnings: Sequence[Json] = ()
 
+    @property
+    def characters(self) -> int:
+        return len(self.text) if isinstance(self.text, str) else 0
+
     def cell_text(self, column: str) -> str | None:
         return cells.as_text(self.cells.get(column))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import orjson
@@ -11,6 +12,7 @@ from logitd._replay.rows import cells, database
 from logitd._replay.rows.inputs import Digest, Input, Row, find_column, text_in
 from logitd._replay.source import Source
 
+_FETCHED_ROWS = 64
 _NATIVE = {cells.TEXT, "BOOLEAN", "BIGINT", *cells.SMALL_INTEGERS}
 
 
@@ -57,4 +59,6 @@ class ParquetInput(Input):
     def _query(self, query: str) -> Iterator[Iterator[tuple[Any, ...]]]:
         doing = f"Cannot read {self._source.name} as Parquet"
         with self._source.open_bytes() as file, database.cursor(doing) as cursor:
-            yield database.fetched(cursor.execute(query, [database.path_of(file)]))
+            cursor.execute("SET streaming_buffer_size = '1MB'")
+            cursor.execute(query, [database.path_of(file)])
+            yield chain.from_iterable(iter(lambda: cursor.fetchmany(_FETCHED_ROWS), []))

@@ -1,32 +1,26 @@
-"""The records of delimited text, and which of them is the header.
+"""Lines of delimited text as records, which DuckDB parses by RFC 4180."""
 
-DuckDB sniffs the delimiter and parses. It is held to the header that has the text's column, and to
-RFC 4180: left to itself, it drops or merges rows of prose to make the rest look regular.
-"""
-
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import pairwise
 from typing import IO, NamedTuple
 
 from logitd._replay.rows import cells, database
-from logitd._replay.rows.inputs import loosely
 
-# DuckDB's buffers are as large as the longest row that it is told to expect.
-USUAL_ROW_BYTES = 1 << 20
 NO_DELIMITER = "\x1f\x1e\x1f\x1e"
-# DuckDB says nothing of a quote that is still open at the end, so it must reach this row.
-_LAST_ROW = "logitd:4f0c1b7e:end"
-# A comment, and the line that tells Excel the separator.
-_NOTES = ("# ", "##", "sep=")
+
+# DuckDB holds on to all of a file whose cells may have line breaks, so it gets a piece at a time.
+_PIECE_CHARACTERS = 1 << 19
+# A row before each piece, which shows its line end, and after it. DuckDB says nothing of a quote
+# that is still open at the end, and then never gives the second.
+_EDGE = "logitd:4f0c1b7e:edge"
 _SNIFF = """SELECT delimiter FROM sniff_csv(?, header = false, skip = 0, all_varchar = true,
     quote = '"', escape = '"', comment = '')"""
-# No unquoted cell is a line end, so only the cells that a row lacks are null.
 _READ = """FROM read_csv($path, auto_detect = false, header = false, compression = 'none',
     columns = $columns, delim = $delimiter, quote = $quote, escape = $quote, comment = '',
-    strict_mode = true, null_padding = true, parallel = false, nullstr = chr(10),
-    allow_quoted_nulls = false, max_line_size = $longest, buffer_size = $buffer)"""
+    strict_mode = true, null_padding = true, parallel = false, nullstr = $null,
+    allow_quoted_nulls = false, max_line_size = $size, buffer_size = $size)"""
 
 Record = list[str]
 
@@ -34,131 +28,80 @@ Record = list[str]
 class Dialect(NamedTuple):
     delimiter: str
     quote: str = '"'
-    longest: int = USUAL_ROW_BYTES
-    keeps_line_ends: bool = True
+    line_end: str = "\n"
 
 
-class Header(NamedTuple):
-    start: int
-    """The lines above it."""
-    delimiter: str
-    names: Record
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(name.strip()) for name in self.names)
+class OpenQuoteError(database.TableError):
+    def __init__(self) -> None:
+        super().__init__("", "A quote is opened and never closed.")
 
 
-@contextmanager
-def _copy(lines: Iterable[str]) -> Iterator[IO[bytes]]:
-    with tempfile.TemporaryFile() as file:
-        file.writelines(map(str.encode, lines))
-        yield file
+def sniff_delimiter(lines: Iterable[str]) -> str | None:
+    with suppress(database.TableError), _file_of(lines) as file, database.cursor("") as cursor:
+        ((delimiter,),) = cursor.execute(_SNIFF, [database.path_of(file)]).fetchall()
+        return str(delimiter)
+    return None
 
 
-def _closed(lines: Iterable[str]) -> Iterator[str]:
-    """The lines and then the last row, with no new kind of line end."""
-    end, line = "\n", "\n"
-    for line in lines:
-        end = line[len(line.rstrip("\r\n")) :] or end
-        yield line
-    yield ("" if line.endswith(end) else end) + _LAST_ROW
-
-
-def records(lines: Iterable[str], dialect: Dialect, width: int, spare: int = 0) -> Iterator[Record]:
+def records(
+    lines: Iterable[str], dialect: Dialect, width: int, spare: int = 0, longest: int = sys.maxsize
+) -> Iterator[Record]:
     """Raises `TableError`, also for a record with more than `width + spare` cells."""
+    piece: list[str] = []
+    size = quotes = 0
+    due = _PIECE_CHARACTERS
+    for line in lines:
+        piece.append(line)
+        size += len(line)
+        quotes += line.count('"') if dialect.quote else 0
+        # An even count suggests the end of a record, though a quote within a cell upsets it.
+        if size < due or (quotes % 2 and size < 2 * due):
+            continue
+        *found, last = _parse(piece, dialect, width, spare)
+        if last == [_EDGE]:
+            yield from found
+            piece, size, quotes, due = [], 0, 0, _PIECE_CHARACTERS
+        elif size > longest:
+            break
+        else:
+            quotes, due = 1, size + size // 4
+    *found, last = _parse(piece, dialect, width, spare)
+    yield from found
+    if last != [_EDGE]:
+        raise OpenQuoteError
+
+
+def _parse(lines: list[str], dialect: Dialect, width: int, spare: int) -> list[Record]:
+    """The last is `_EDGE`, or else one that has not ended."""
     names = [f"c{place}" for place in range(width + spare)]
     # Few records use the spare cells, so they come as one value.
     more = f"if(c{width} IS NULL, NULL, [{', '.join(names[width:])}])" if spare else "NULL"
-    with _copy(_closed(lines)) as file, database.cursor("") as cursor:
+    end = dialect.line_end if lines and not lines[-1].endswith(("\n", "\r")) else ""
+    framed = [_EDGE + dialect.line_end, *lines, end + _EDGE]
+    with _file_of(framed) as file, database.cursor("") as cursor:
         settings = {
+            "size": file.tell() + 64,
             "path": database.path_of(file),
             "columns": dict.fromkeys(names, cells.TEXT),
             "delimiter": dialect.delimiter,
             "quote": dialect.quote,
-            "longest": dialect.longest,
-            "buffer": 2 * dialect.longest,
+            # No unquoted cell is a line end, so only the cells that a row lacks are null. With one
+            # column, a blank line lacks it, and "" does not.
+            "null": "\n" if len(names) > 1 else "",
         }
-        cursor.execute(f"SELECT {', '.join(names[:width])}, {more} {_READ}", settings)
-        record: Record | None = None
-        for *usual, rest in database.fetched(cursor):
-            if record is not None:
-                yield record
-            if rest or usual[-1] is None:
-                usual = [cell for cell in (*usual, *(rest or ())) if cell is not None]
-            record = usual
-    if record != [_LAST_ROW]:
-        raise database.TableError("", "A quote is opened and never closed.")
+        query = f"SELECT {', '.join(names[:width])}, {more} {_READ}"
+        _, *padded = cursor.execute(query, settings).fetchall()
+    found = [
+        [cell for cell in (*usual, *(rest or ())) if cell is not None]
+        if rest or usual[-1] is None
+        else usual
+        for *usual, rest in padded
+    ]
+    return found or [[]]
 
 
-def is_blank(line: str) -> bool:
-    return not line.strip(' \t\r\n,;|"')
-
-
-class Head:
-    """The first lines of a file, among which is its header."""
-
-    def __init__(self, lines: list[str]) -> None:
-        self._lines = lines
-
-    def header_with(self, field: str) -> Header | None:
-        starts = [n for n, line in enumerate(self._lines) if not is_blank(line)]
-        following = dict(pairwise(starts))
-        # A header may start as a comment does, so those are tried too, but last.
-        for start in sorted(starts, key=lambda start: self._lines[start].startswith(_NOTES)):
-            if (header := self._naming(field, start)) and self._follows_title(header):
-                # A title may be the column's name.
-                if header.filled == 1 and start in following:
-                    below = self._naming(field, following[start])
-                    return below if below and below.filled > 1 else header
-                return header
-        return None
-
-    def line_with(self, field: str) -> int | None:
-        """For a message: the number of the first line that has it as a cell."""
-        return next((n + 1 for n in range(len(self._lines)) if self._naming(field, n)), None)
-
-    def likely_names(self) -> Record:
-        """For a message."""
-        for start, (line, below) in enumerate(pairwise([*self._lines, "the end"])):
-            if not (is_blank(line) or is_blank(below) or line.startswith(_NOTES)):
-                return next((header.names for header in self._readings(start)), [line])
-        return [line for line in self._lines if not is_blank(line)][:1]
-
-    def _naming(self, field: str, start: int) -> Header | None:
-        if loosely(field).replace('"', "") not in loosely(self._record(start)).replace('"', ""):
-            return None
-        readings = self._readings(start)
-        return next((h for h in readings if loosely(field) in map(loosely, h.names)), None)
-
-    def _follows_title(self, header: Header) -> bool:
-        """Rather than a row of data that has the column's name in a cell."""
-        above = self._lines[header.start - 1] if header.start else ""
-        if is_blank(above) or above.startswith(_NOTES):
-            return True
-        title = self._split(header.start - 1, header.delimiter)
-        return title is None or title.filled < header.filled
-
-    def _readings(self, start: int) -> Iterator[Header]:
-        """With the delimiter that DuckDB finds in the record alone, and with those below it."""
-        for sample in [self._record(start)], self._lines[start:]:
-            with suppress(database.TableError), _copy(sample) as file, database.cursor("") as c:
-                ((delimiter,),) = c.execute(_SNIFF, [database.path_of(file)]).fetchall()
-                if header := self._split(start, delimiter):
-                    yield header
-
-    def _split(self, start: int, delimiter: str) -> Header | None:
-        record = self._record(start)
-        with suppress(database.TableError, ValueError):
-            (names,) = records([record], Dialect(delimiter), record.count(delimiter) + 1)
-            return Header(start, delimiter, names)
-        return None
-
-    def _record(self, start: int) -> str:
-        """The line, with those that a quoted name runs on to."""
-        record = ""
-        for line in self._lines[start:]:
-            record += line
-            if record.count('"') % 2 == 0:
-                return record
-        return self._lines[start]
+@contextmanager
+def _file_of(lines: Iterable[str]) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as file:
+        file.write("".join(lines).encode())
+        yield file
