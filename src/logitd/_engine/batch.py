@@ -1,5 +1,6 @@
 """One step of the model: queries are packed in, and answers come out."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -213,7 +214,7 @@ def _count_reuse(query: Query) -> None:
 
 
 def _finite(summary: Summary) -> Summary:
-    if not np.isfinite(summary.log_sum_exp).all():
+    if not math.isfinite(sum(summary.log_sum_exp.tolist())):
         raise RequestError(
             "The model's logits are not finite for this input. Its weights may be damaged, or "
             "need a wider --dtype.",

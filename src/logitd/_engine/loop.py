@@ -110,7 +110,7 @@ class Engine:
             while not self._stopping:
                 self._stirred.clear()
                 self._take_in()
-                ran = self._step()
+                ran = bool(self._line.tickets) and self._step()
                 if not self._retire() and not ran and not self._stopping:
                     self._stirred.wait()
         except BaseException as error:

@@ -94,7 +94,8 @@ class Rules:
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self._adjuster = Adjuster(generation.adjustments)
+        adjustments = generation.adjustments
+        self._adjuster = Adjuster(adjustments) if adjustments.active else None
         self._token_bytes = generation.tokenizer.token_bytes
         ends = generation.tokenizer.eos_ids + generation.stop_tokens
         self._ends = frozenset(ends)
@@ -104,7 +105,7 @@ class Rules:
         self.endings = dict.fromkeys(obeyed, Ending.EOS)
         """The tokens that end a choice by themselves."""
         self.key = prompt_key(generation.seed, generation.prompt, generation.repeat)
-        self.steers = self._adjuster.active or bool(generation.constraints or generation.min_tokens)
+        self.steers = bool(self._adjuster or generation.constraints or generation.min_tokens)
         """Whether `steer` does more than hide the ids that the tokenizer lacks."""
 
     def start(self) -> History:
@@ -121,7 +122,7 @@ class Rules:
         self, row: Floats, log_sum_exp: float, path: Ids, constraints: Sequence[Constraint]
     ) -> None:
         """Edits raw logprobs in place: bias and penalties, then grammar and transitions."""
-        if self._adjuster.active:
+        if self._adjuster:
             self._adjuster.apply(row, log_sum_exp, path, len(self._generation.prompt))
         row[len(self._token_bytes) :] = -np.inf
         if len(textless := _textless_ids(self._generation.tokenizer)):

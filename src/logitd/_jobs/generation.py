@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -116,7 +115,8 @@ class Outputs(NamedTuple):
         return len(self.tokens) * next(self.rows()).size
 
 
-@dataclass(frozen=True, kw_only=True)
+# Not frozen, as that makes each field a call, and a short request would feel it.
+@dataclass(slots=True, kw_only=True)
 class Generation:
     """One prompt's generation. `max_tokens` is at least 1, and fits the context."""
 
@@ -165,6 +165,6 @@ class Generation:
         """What a token counts against the limit on entries."""
         return 1 + (self.logprobs or 0) + len(self.measures) + len(self.logprob_ids)
 
-    @cached_property
+    @property
     def token_size(self) -> int:
         return token_size(self.logprobs, len(self.logprob_ids) if self.measured else None)

@@ -163,8 +163,10 @@ class SampleJob(Job):
             branch.history = self._rules.extend(
                 branch.history, token, draws.entries[0], branch.constraints
             )
+            if branch.history.ending:
+                break
             branch.path = appended(branch.path, (token,))
-            if branch.history.ending or index >= len(ahead) or token != ahead[index]:
+            if index >= len(ahead) or token != ahead[index]:
                 break
             agreed += 1
         else:

@@ -22,7 +22,6 @@ class Adjuster:
         self._settings = adjustments
         self._biased = np.fromiter(adjustments.logit_bias, np.int32)
         self._bias = np.fromiter(adjustments.logit_bias.values(), np.float32)
-        self.active = adjustments != Adjustments()
 
     def apply(self, row: Floats, log_sum_exp: float, path: Ids, prompt_length: int) -> None:
         """Edits a row of logprobs in place. `path` is the prompt and the output so far."""

@@ -13,6 +13,11 @@ class Adjustments:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
 
+    @property
+    def active(self) -> bool:
+        penalises = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(self.logit_bias or penalises)
+
 
 @dataclass(frozen=True)
 class Shaping:

@@ -103,7 +103,9 @@ class GeneratingTask(Task[Json]):
         return {**self._head, "choices": choices, **shared}
 
     def _choices_at(self, places: list[int], prompts: list[int], outputs: Outputs) -> list[Json]:
-        return self._style.choices([prompts[place] for place in places], outputs.at(places))
+        if len(prompts) > 1:
+            prompts, outputs = [prompts[place] for place in places], outputs.at(places)
+        return self._style.choices(prompts, outputs) if places else []
 
     def _listed(self, prompts: list[int], outputs: Outputs, step: int) -> Iterator[list[Json]]:
         # A program may hand in fewer than n.

@@ -87,6 +87,7 @@ class Plan:
         self.stops = None
         if request.stop or model.content_filter:
             self.stops = Stops(request.stop, model.content_filter)
+        self._adjustments, self._shaping = _adjustments(request), _shaping(request)
         self.seed = request.seed if self._max_tokens else None
         if self.seed is None and self.draws:
             self.seed = model.chance.getrandbits(_SEED_BITS)
@@ -98,7 +99,7 @@ class Plan:
         request = self.request
         if not self._max_tokens or request.beams is not None or request.enumerate:
             return False
-        return request.sampler_field is not None or not _shaping(request).greedy
+        return not self._shaping.greedy or request.sampler_field is not None
 
     @property
     def searches(self) -> bool:
@@ -232,8 +233,8 @@ class Plan:
             seed=self.seed or 0,
             repeat=repeat,
             max_tokens=min(self._max_tokens, self.model.max_context + 1 - len(prompt)),
-            adjustments=_adjustments(request),
-            shaping=_shaping(request),
+            adjustments=self._adjustments,
+            shaping=self._shaping,
             constraints=self._constraints,
             tokenizer=self.model.tokenizer,
             stops=self.stops,
