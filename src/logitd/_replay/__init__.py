@@ -1,1 +1,1 @@
-"""Files in, files out: replay, perplexity and diff."""
+"""The batch runner: files in, files out, in order, and resumable."""

@@ -1,5 +1,6 @@
 """What replay changes in a request's body, and guesses from it, before the service checks it."""
 
+from logitd._protocol import wire
 from logitd._service.base import Json
 
 _SCORING_DEFAULTS = {"max_tokens": 0, "echo": True, "logprobs": 1}
@@ -32,6 +33,12 @@ def score_by_default(body: Json) -> list[Json]:
         f"`max_tokens` is needed for {', '.join(sorted(idle))}."
     )
     return [{"code": "max_tokens_needed", "message": message}]
+
+
+def prompt_of(body: Json) -> bytes:
+    """Bodies for which this starts alike are expected to share tokens."""
+    given = [body.get("instructions"), body.get("input") or body.get("state")]
+    return wire.dumps(body.get("prompt") or body.get("messages") or given)
 
 
 def memory(body: Json, size: int) -> int:

@@ -10,12 +10,11 @@ from typing import Any
 
 import orjson
 
-from logitd._protocol import replies, wire
-from logitd._protocol.decisions import Decision
+from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError, error_body
-from logitd._protocol.response_replies import Response
 from logitd._protocol.validation import near_spelling
 from logitd._replay import bodies
+from logitd._replay.results import CARRIED_FIELDS, timeless, token_counts
 from logitd._replay.source import Line, Source, json_name
 from logitd._replay.work import Outcome, Work, reply_in
 from logitd._service.base import Call, Json, Route, Service, Timing
@@ -39,22 +38,6 @@ _BARE_BODIES = {
     "messages": "request",
     "input": "responses",
 }
-# A result has its own names for these, or no use for them.
-_ENVELOPE = {
-    *("id", "object", "created", "created_at", "model", "status"),
-    *("system_fingerprint", "usage", "warnings"),
-}
-
-
-def _carried_fields() -> list[str]:
-    """What our replies say. A remote engine's own additions may differ from run to run."""
-    kinds = replies.Completion, replies.ChatCompletion, replies.Loglikelihood, Response, Decision
-    names = ["choices", "output", "answers", "seed", "sampler_logs", "sampler_result"]
-    names += (name for kind in kinds for name in kind.model_fields if name not in _ENVELOPE)
-    return list(dict.fromkeys([*names, "score", "token_logprobs"]))
-
-
-_CARRIED_FIELDS = _carried_fields()
 
 
 class RequestFile:
@@ -176,26 +159,12 @@ class _Request(Work):
         if not isinstance(body, dict):
             raise RequestError(f"{name} must be a JSON object, and is {json_name(body)}.", name)
         self.body = body
-        self.prompt = wire.dumps(body.get("prompt") or body.get("messages") or _input_of(body))
-
-
-def _input_of(body: Json) -> object:
-    return [body.get("instructions"), body.get("input") or body.get("state")]
+        self.prompt = bodies.prompt_of(body)
 
 
 def _outcome(result: Json, reply: Json | None) -> Outcome:
     warnings = reply_in(result).get("warnings") or ()
-    return Outcome(wire.dumps(result) + b"\n", reply is None, *_token_counts(reply or {}), warnings)
-
-
-def _token_counts(reply: Json) -> tuple[int, int, int]:
-    """Prompt, completion and reused tokens. A remote engine may leave any of them out."""
-    usage = reply.get("usage") or {}
-    if "input_tokens" in usage:
-        reused = usage.get("input_tokens_details", {}).get("cached_tokens", 0)
-        return usage["input_tokens"], usage["output_tokens"], reused
-    reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    return usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0, reused or 0
+    return Outcome(wire.dumps(result) + b"\n", reply is None, *token_counts(reply or {}), warnings)
 
 
 class _OwnRequest(_Request):
@@ -225,7 +194,7 @@ class _OwnRequest(_Request):
 
     def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome:
         result = self._labels | self._echo()
-        result |= {name: reply[name] for name in _CARRIED_FIELDS if reply.get(name) is not None}
+        result |= {name: reply[name] for name in CARRIED_FIELDS if reply.get(name) is not None}
         if warnings := self._warnings + (reply.get("warnings") or []):
             result["warnings"] = warnings
         return _outcome(result | self._accounts(service, reply, call.streamed, call.timing), reply)
@@ -239,7 +208,7 @@ class _OwnRequest(_Request):
         return result.get("line") == self._number
 
     def _accounts(self, service: Service, reply: Json, streamed: bool, timing: Timing) -> Json:
-        prompt_tokens, completion_tokens, reused = _token_counts(reply)
+        prompt_tokens, completion_tokens, reused = token_counts(reply)
         accounts: Json = {
             "system_fingerprint": reply.get("system_fingerprint") or service.fingerprint,
             "prompt_tokens": prompt_tokens,
@@ -286,7 +255,9 @@ class _BatchRequest(_Request):
         return route
 
     def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome:
-        return _outcome(self._result(200, reply if self._timings else self._timeless(reply)), reply)
+        return _outcome(
+            self._result(200, reply if self._timings else timeless(reply, self._tag)), reply
+        )
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
         return _outcome(self._result(error.status, error_body(error)), None)
@@ -302,20 +273,3 @@ class _BatchRequest(_Request):
             "error": None,
             **self._echo(),
         }
-
-    def _timeless(self, reply: Json) -> Json:
-        """The reply, less all that differs from run to run."""
-        reply = dict(reply)
-        # The clients of responses and decisions require these fields, so they stay, as zeros.
-        if details := (reply.get("usage") or {}).get("input_tokens_details"):
-            reply["usage"] = reply["usage"] | {"input_tokens_details": dict.fromkeys(details, 0)}
-        if reply.get("object") == "response":
-            moments = {"created_at": 0, "completed_at": reply["completed_at"] and 0}
-            return reply | {"id": f"resp_{self._tag}", **moments}
-        if "id" in reply:
-            reply |= {"id": f"{str(reply['id']).partition('-')[0]}-{self._tag}", "created": 0}
-        if usage := reply.get("usage"):
-            reply["usage"] = {
-                name: usage[name] for name in usage if name != "prompt_tokens_details"
-            }
-        return reply
