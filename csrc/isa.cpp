@@ -6,13 +6,16 @@
 
 namespace logitd {
 
-extern const Kernels kAvx512Kernels, kAvx2Kernels, kNeonKernels, kPortableKernels;
+extern const Kernels kAvx512Bf16Kernels, kAvx512Kernels, kAvx2Kernels, kNeonKernels,
+    kPortableKernels;
 
 // The compiler's checks also ask whether the operating system saves the registers.
 #ifdef LOGITD_EMULATED
 #define LOGITD_SUPPORTS_AVX512(feature) true
+#define LOGITD_IS_AMD true
 #else
 #define LOGITD_SUPPORTS_AVX512(feature) __builtin_cpu_supports("avx512" feature)
+#define LOGITD_IS_AMD __builtin_cpu_is("amd")
 #endif
 
 std::vector<const Kernels*> supported_builds() {
@@ -23,6 +26,8 @@ std::vector<const Kernels*> supported_builds() {
 #ifdef LOGITD_HAS_AVX512
     if (LOGITD_SUPPORTS_AVX512("f") && LOGITD_SUPPORTS_AVX512("bw") &&
         LOGITD_SUPPORTS_AVX512("dq") && LOGITD_SUPPORTS_AVX512("vl")) {
+      // Intel's current cores are reported to run `vdpbf16ps` slower than the two multiply-adds.
+      if (LOGITD_SUPPORTS_AVX512("bf16") && LOGITD_IS_AMD) builds.push_back(&kAvx512Bf16Kernels);
       builds.push_back(&kAvx512Kernels);
     }
 #endif
@@ -48,7 +53,8 @@ ChosenBuild choose_build(const std::vector<const Kernels*>& builds, const std::s
   }
   std::vector<std::string> rejected;
   for (; *build != builds.back() && !passes_self_test(**build); ++build) {
-    rejected.push_back((*build)->name);
+    const bool native = (*build)->has_bfloat16_instructions;
+    rejected.push_back((*build)->name + std::string(native ? " with BF16" : ""));
   }
   return {*build, rejected};
 }

@@ -25,15 +25,19 @@ void copy_column(const std::byte* from, ptrdiff_t stride, int depth, std::byte* 
   }
 }
 
+// Where a weight is in a panel that lies in pairs.
+size_t paired_at(size_t k, int lane) { return k / 2 * kPlaneRowBytes + 4 * lane + k % 2 * 2; }
+
 }  // namespace
 
-size_t panel_bytes(WeightFormat format, int depth) {
+size_t panel_bytes(WeightFormat format, bool rounded, int depth) {
   if (is_quantised(format)) return layout_of(format).bytes(depth);
+  if (lies_in_pairs(format, rounded)) depth += depth % 2;
   return size_t(depth) * kPanel * (format == WeightFormat::Float32 ? 4 : 2);
 }
 
-Matrix::Matrix(int outputs, int depth, WeightFormat format)
-    : outputs_(outputs), depth_(depth), format_(format) {
+Matrix::Matrix(int outputs, int depth, WeightFormat format, bool rounded)
+    : outputs_(outputs), depth_(depth), format_(format), rounded_(rounded) {
   require(outputs > 0 && depth > 0, "a matrix cannot be empty");
   require(!is_quantised(format) || depth % layout_of(format).block == 0,
           "a row must be whole blocks");
@@ -61,6 +65,12 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
       pack_blocks(format_, from, depth_, to, lane);
       continue;
     }
+    if (lies_in_pairs(format_, rounded_)) {
+      for (ptrdiff_t k = 0, depth = depth_; k < depth; ++k) {
+        std::memcpy(to + paired_at(k, lane), from + k * depth_stride * 2, 2);
+      }
+      continue;
+    }
     // As load_bfloat16_panel reads them.
     if (format_ == WeightFormat::BFloat16) lane = lane % 8 * 2 + lane / 8;
     (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, depth_, to + lane * size);
@@ -73,15 +83,32 @@ void Matrix::set_bias(std::vector<float> bias) {
   bias_ = std::move(bias);
 }
 
+void Matrix::multiply(const Multiply& job) const {
+  (rounded_ ? kernels().multiply_rounded : kernels().multiply)(job);
+}
+
 float Matrix::multiply_one(const float* in, int output) const {
   const int index = output / kPanel;
   float out[kPanel];
-  kernels().multiply({in, 0, 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
+  std::vector<float> rounded(rounded_ ? RoundedRow(depth_).size : 0);
+  if (rounded_) {
+    kernels().round_row(in, depth_, format_, rounded.data());
+    in = rounded.data();
+  }
+  multiply({in, 0, 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
   return out[output % kPanel];
 }
 
 void Matrix::read_row(int output, float* out) const {
-  kernels().widen_row(panel(output / kPanel), format_, output % kPanel, depth_, out);
+  const std::byte* from = panel(output / kPanel);
+  if (!lies_in_pairs(format_, rounded_)) {
+    return kernels().widen_row(from, format_, output % kPanel, depth_, out);
+  }
+  for (int k = 0; k < depth_; ++k) {
+    uint16_t halves[2] = {};
+    std::memcpy(&halves[1], from + paired_at(k, output % kPanel), 2);
+    std::memcpy(out + k, halves, sizeof halves);
+  }
 }
 
 Projection::Projection(std::vector<Weights> matrices) : matrices_(std::move(matrices)) {
@@ -103,7 +130,38 @@ void Products::add(const Projection& projection, Rows in, int rows, Rows out, bo
   }
 }
 
+// Once for each row, and not in each of the tasks that read it.
+void Products::round_inputs(Pool& pool) {
+  const auto stride_of = [](const Product& product) {
+    return Rows::stride_for(RoundedRow(product.matrix->depth_).size);
+  };
+  const auto rows_of = [](const Product& each) { return each.matrix->rounded_ ? each.rows : 0; };
+  int rows = 0;
+  size_t floats = 0;
+  for (Product& product : products_) {
+    product.first_row = rows;
+    rows += rows_of(product), floats += rows_of(product) * stride_of(product);
+  }
+  if (rows == 0) return;
+  float* next = rounded_.reserve_floats(floats);
+  for (Product& product : products_) {
+    product.rounded = {next, stride_of(product)};
+    next = product.rounded[rows_of(product)];
+  }
+  pool.run_rows(rows, [this](int row, int) {
+    const auto started = [row](const Product& each) { return each.first_row <= row; };
+    const Product& product = std::partition_point(products_.begin(), products_.end(), started)[-1];
+    const Matrix& m = *product.matrix;
+    row -= product.first_row;
+    kernels().round_row(product.in[row], m.depth_, m.format_, product.rounded[row]);
+  });
+  for (Product& product : products_) {
+    if (product.matrix->rounded_) product.in = product.rounded;
+  }
+}
+
 void Products::run(Pool& pool) {
+  round_inputs(pool);
   int tasks = 0;
   for (Product& product : products_) {
     product.first_task = tasks;
@@ -122,7 +180,7 @@ void Products::run(Pool& pool) {
 int Products::Product::cut(int threads) {
   const Kernels& build = kernels();
   const int panels = matrix->panels();
-  abreast = build.panels_abreast(rows, matrix->format_);
+  abreast = build.panels_abreast(rows, matrix->format_, matrix->rounded_);
   if (abreast > 1) {
     return columns = std::min(panels, int(round_up(divide_up(panels, abreast), threads)));
   }
@@ -139,14 +197,14 @@ void Products::Product::run(int task) const {
   if (abreast > 1) {
     // A core reads memory a quarter faster as four long streams than as one. So a task's panels
     // lie far apart, and the next task continues each of them.
-    return kernels().multiply({in.data, in.stride, rows, m.depth_, m.panel(task), m.format_,
-                               divide_up(m.panels() - task, columns), size_t(columns), m.bias(task),
-                               accumulate, out.data + task * kPanel, out.stride});
+    return m.multiply({in.data, in.stride, rows, m.depth_, m.panel(task), m.format_,
+                       divide_up(m.panels() - task, columns), size_t(columns), m.bias(task),
+                       accumulate, out.data + task * kPanel, out.stride});
   }
   const int row = task / columns * block_rows, first = task % columns * width;
-  kernels().multiply({in[row], in.stride, std::min(block_rows, rows - row), m.depth_,
-                      m.panel(first), m.format_, std::min(width, m.panels() - first), 1,
-                      m.bias(first), accumulate, out[row] + first * kPanel, out.stride});
+  m.multiply({in[row], in.stride, std::min(block_rows, rows - row), m.depth_, m.panel(first),
+              m.format_, std::min(width, m.panels() - first), 1, m.bias(first), accumulate,
+              out[row] + first * kPanel, out.stride});
 }
 
 }  // namespace logitd

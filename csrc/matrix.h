@@ -25,7 +25,8 @@ struct Rows {
 // The weights of a linear layer or an embedding, in the checkpoint's format, packed in panels.
 class Matrix {
  public:
-  Matrix(int outputs, int depth, WeightFormat format);
+  // With `rounded`, whatever is multiplied by it is first rounded to bfloat16.
+  Matrix(int outputs, int depth, WeightFormat format, bool rounded = false);
 
   int outputs() const { return outputs_; }
   int depth() const { return depth_; }
@@ -46,13 +47,15 @@ class Matrix {
  private:
   friend class Products;
 
+  void multiply(const Multiply& job) const;
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
-  size_t panel_bytes() const { return logitd::panel_bytes(format_, depth_); }
+  size_t panel_bytes() const { return logitd::panel_bytes(format_, rounded_, depth_); }
   std::byte* panel(int index) const { return weights_.bytes() + index * panel_bytes(); }
   const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * kPanel]; }
 
   int outputs_, depth_;
   WeightFormat format_;
+  bool rounded_;
   Pages weights_;
   std::vector<float> bias_;
 };
@@ -88,6 +91,9 @@ class Products {
     Rows in, out;
     int rows;
     bool accumulate;
+    // Its place among the rows that are rounded, and where they go.
+    int first_row = 0;
+    Rows rounded{};
     // How it is cut into tasks.
     int first_task = 0, abreast = 0, columns = 0, block_rows = 0, width = 0;
 
@@ -95,7 +101,10 @@ class Products {
     void run(int task) const;
   };
 
+  void round_inputs(Pool& pool);
+
   std::vector<Product> products_;
+  Pages rounded_;
 };
 
 }  // namespace logitd

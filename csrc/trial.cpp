@@ -9,9 +9,9 @@ namespace logitd {
 
 uint32_t Trial::random() { return state_ = state_ * 1664525 + 1013904223; }
 
-std::vector<float> Trial::numbers(size_t count) {
+std::vector<float> Trial::numbers(size_t count, float size) {
   std::vector<float> values(count);
-  for (float& value : values) value = float(int32_t(random())) * 0x1p-29f;
+  for (float& value : values) value = float(int32_t(random())) * 0x1p-29f * size;
   return values;
 }
 
@@ -38,18 +38,35 @@ bool Trial::same_bits(const Trial& other) const {
          !std::memcmp(results_.data(), other.results_.data(), results_.size() * sizeof(float));
 }
 
-void Trial::multiply(WeightFormat format, Shape shape) {
+void Trial::multiply(WeightFormat format, bool rounded, Shape shape, float size) {
   const auto [rows, depth, panels, panel_step] = shape;
   const size_t spanned = (panels - 1) * panel_step + 1, width = spanned * kPanel;
-  const auto packed = weights(format, spanned * panel_bytes(format, depth));
-  const auto in = numbers(rows * depth), bias = numbers(width);
-  auto out = numbers(rows * width);
-  build_.multiply({in.data(), size_t(depth), rows, depth, packed.data(), format, panels,
-                   size_t(panel_step), rows % 2 ? bias.data() : nullptr, rows % 3 == 1, out.data(),
-                   width});
+  const size_t stride = rounded ? RoundedRow(depth).size : depth;
+  const auto packed = weights(format, spanned * panel_bytes(format, rounded, depth));
+  const auto bias = numbers(width, size);
+  auto in = numbers(rows * stride, size), out = numbers(rows * width, size);
+  for (int r = 0; rounded && r < rows; ++r) {
+    build_.round_row(numbers(depth, size).data(), depth, format, &in[r * stride]);
+  }
+  const auto multiply = rounded ? build_.multiply_rounded : build_.multiply;
+  multiply({in.data(), stride, rows, depth, packed.data(), format, panels, size_t(panel_step),
+            rows % 2 ? bias.data() : nullptr, rows % 3 == 1, out.data(), width});
   note(out);
+  if (rounded) return;
   out.resize(depth);
   build_.widen_row(packed.data(), format, (rows + depth + panels) % kPanel, depth, out.data());
+  note(out);
+}
+
+void Trial::least_normal_sums() {
+  const float x[] = {0x1p-126f, 0x1p-126f};
+  uint32_t pairs[kPanel];
+  // The odd weight is 1, and the even one goes from -2^-22 to nearly -2^-26.
+  for (int i = 0; i < kPanel; ++i) pairs[i] = 0x3f80b480 - 0x20 * i;
+  std::vector<float> in(RoundedRow(2).size), out(kPanel);
+  build_.round_row(x, 2, WeightFormat::BFloat16, in.data());
+  build_.multiply_rounded({in.data(), 0, 1, 2, reinterpret_cast<const std::byte*>(pairs),
+                           WeightFormat::BFloat16, 1, 1, nullptr, false, out.data(), 0});
   note(out);
 }
 
@@ -97,11 +114,15 @@ bool passes_self_test(const Kernels& build) {
   Trial trials[] = {Trial(build), Trial(*supported_builds().back())};
   for (Trial& trial : trials) {
     for (auto format : {WeightFormat::Float32, WeightFormat::Float16, WeightFormat::BFloat16}) {
-      trial.multiply(format, {7, 9, build.tile_panels});
+      trial.multiply(format, false, {7, 9, build.tile_panels});
     }
     for (auto format : {WeightFormat::Q8_0, WeightFormat::Q5_1, WeightFormat::IQ4_NL}) {
-      trial.multiply(format, {1, kSlab, 3});
+      trial.multiply(format, false, {1, kSlab, 3});
     }
+    trial.multiply(WeightFormat::BFloat16, true, {7, 9, build.tile_panels});
+    trial.multiply(WeightFormat::Q4_1, true, {1, kSlab, 3});
+    trial.multiply(WeightFormat::BFloat16, true, {1, 6, 2}, Trial::kNearDenormal);
+    trial.least_normal_sums();
     trial.row_functions(43);
     trial.delta_step(3, 19);
   }

@@ -18,7 +18,12 @@ class Trial {
     int panel_step = 1;
   };
 
-  void multiply(WeightFormat format, Shape shape);
+  static constexpr float kNearDenormal = 0x1p-124f;
+
+  // The inputs, and what the product is added to, are up to four times `size`.
+  void multiply(WeightFormat format, bool rounded, Shape shape, float size = 1);
+  // Sums of bfloat16 products just under the least normal float, of which only some round up to it.
+  void least_normal_sums();
   void row_functions(int n);
   void delta_step(int key_size, int columns);
 
@@ -26,7 +31,7 @@ class Trial {
 
  private:
   uint32_t random();
-  std::vector<float> numbers(size_t count);
+  std::vector<float> numbers(size_t count, float size = 1);
   std::vector<std::byte> weights(WeightFormat format, size_t bytes);
   void note(const std::vector<float>& results);
   void note(double result);

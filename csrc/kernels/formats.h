@@ -1,4 +1,4 @@
-// How a matrix's weights lie in memory.
+// How a matrix's weights, and inputs that are rounded for it, lie in memory.
 #pragma once
 
 #include <cstddef>
@@ -60,6 +60,22 @@ struct BlockLayout {
 };
 
 const BlockLayout& layout_of(WeightFormat quantised);
-size_t panel_bytes(WeightFormat format, int depth);
+
+// Floats lie in a panel as [input][output]. For rounded inputs, bfloat16s lie as [pair of
+// inputs][output][2] instead, and an odd depth ends with zeros.
+constexpr bool lies_in_pairs(WeightFormat format, bool rounded) {
+  return rounded && format == WeightFormat::BFloat16;
+}
+size_t panel_bytes(WeightFormat format, bool rounded, int depth);
+
+// A row of inputs that are rounded to bfloat16: as floats, then two to a word, and then, for a
+// layout with minimums, the sum of each group. These count floats from the start of the row.
+struct RoundedRow {
+  constexpr explicit RoundedRow(int depth)
+      : pairs((depth + kSlab - 1) / kSlab * kSlab),
+        sums(pairs + pairs / 2),
+        size(sums + pairs / 16) {}
+  int pairs, sums, size;
+};
 
 }  // namespace logitd

@@ -8,6 +8,20 @@
 namespace logitd {
 namespace {
 
+// A quad of each column of a tile, from one slab.
+template <class Codes, int Columns>
+LOGITD_INLINE void load_quads(const Codes& codes, const std::byte* slab, const std::byte* ahead,
+                              size_t panel_bytes, int quad, Words (&quads)[Columns]) {
+  LOGITD_UNROLL
+  for (int c = 0; c < Columns; ++c) {
+    const int p = c / kPanelVectors, v = c % kPanelVectors;
+    // A slab's share of the headers is about one more cache line.
+    const size_t line = 64 * (kPanelVectors * quad + v);
+    if (line <= codes.kSlabBytes) __builtin_prefetch(ahead + p * panel_bytes + line, 0, 2);
+    quads[c] = codes.quad(slab + p * panel_bytes, v, quad);
+  }
+}
+
 template <int Rows, int Panels, class Codes>
 __attribute__((noinline)) void multiply_codes(const Tile& tile, const Groups* groups,
                                               Codes codes) {
@@ -22,17 +36,13 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Groups* gr
     const Vec* minimums[kColumns];
     LOGITD_UNROLL
     for (int q = 0; q < kSlab / 4; ++q) {
-      Words quads[kColumns];
       LOGITD_UNROLL
       for (int c = 0; c < kColumns; ++c) {
-        const int p = c / kPanelVectors, v = c % kPanelVectors;
-        const Affine& group = groups[p].at(s, q)[v];
+        const Affine& group = groups[c / kPanelVectors].at(s, q)[c % kPanelVectors];
         if (q % kGroupQuads == 0) scales[c] = group.scale, minimums[c] = &group.minimum;
-        // A slab's share of the headers is about one more cache line.
-        const size_t line = 64 * (kPanelVectors * q + v);
-        if (line <= codes.kSlabBytes) __builtin_prefetch(ahead + p * panel_bytes + line, 0, 2);
-        quads[c] = codes.quad(slab + p * panel_bytes, v, q);
       }
+      Words quads[kColumns];
+      load_quads(codes, slab, ahead, panel_bytes, q, quads);
       LOGITD_UNROLL
       for (int i = 0; i < 4 * kColumns; ++i) {
         const int k = i / kColumns, c = i % kColumns;
@@ -49,9 +59,9 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Groups* gr
   finish_tile(tile, sums);
 }
 
-// Returns how many of the job's panels it did.
-template <int Rows, int Panels>
-int multiply_in_registers(const BlockLayout& layout, Tiling& tiling) {
+// Calls run(groups, codes) for each chain of each `Panels` panels. Returns how many panels it did.
+template <int Panels, class Run>
+int stream_codes(const BlockLayout& layout, Tiling& tiling, Run run) {
   constexpr size_t kStreamAhead = 2048;
   const int panels = tiling.job.panels / Panels * Panels;
   Groups groups[Panels];
@@ -65,7 +75,7 @@ int multiply_in_registers(const BlockLayout& layout, Tiling& tiling) {
         groups[p].read(layout, tiling.weights(panel + p, chain), tile.depth);
       }
       tile.weights = groups[0].read(layout, tile.weights, tile.depth);
-      with_codes(layout, [&](auto codes) { multiply_codes<Rows, Panels>(tile, groups, codes); });
+      with_codes(layout, [&](auto codes) { run(groups, codes); });
     }
   }
   return panels;
@@ -79,7 +89,10 @@ void multiply_blocks(const Multiply& job) {
     with_constant<kCodeRows>(job.rows, [&](auto rows) {
       // Two vectors of weights at once, and four for one row, hide the latency of adding. Wide
       // vectors take longer to widen, so that two do.
-      done = multiply_in_registers<rows, rows == 1 ? 2 : 2 / kPanelVectors>(layout, tiling);
+      constexpr int kRows = rows, kPanels = kRows == 1 ? 2 : 2 / kPanelVectors;
+      done = stream_codes<kPanels>(layout, tiling, [&](const Groups* groups, auto codes) {
+        multiply_codes<kRows, kPanels>(tiling.tile, groups, codes);
+      });
     });
   }
   alignas(64) float widened[kTilePanels][kBlockChain * kPanel];

@@ -24,7 +24,8 @@
 #endif
 
 #define LOGITD_INLINE inline __attribute__((always_inline))
-#ifdef LOGITD_EMULATED
+// Without real vectors, unrolling would only slow the compiler.
+#if defined(LOGITD_BUILD_PORTABLE) || defined(LOGITD_EMULATED)
 #define LOGITD_UNROLL _Pragma("GCC unroll 1")
 #else
 #define LOGITD_UNROLL _Pragma("GCC unroll 32")
@@ -50,13 +51,10 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kSumLanes = 8;
 constexpr float kInfinity = __builtin_inff();
 
-// The portable build is spared the longest unrolling, which would only slow the compiler.
 #ifdef LOGITD_BUILD_PORTABLE
 constexpr bool kHasVectors = false;
-#define LOGITD_UNROLL_VECTORS _Pragma("GCC unroll 1")
 #else
 constexpr bool kHasVectors = true;
-#define LOGITD_UNROLL_VECTORS LOGITD_UNROLL
 #endif
 
 #if defined(LOGITD_BUILD_AVX512)

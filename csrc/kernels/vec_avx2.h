@@ -42,6 +42,17 @@ LOGITD_INLINE void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& hig
   low = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
 }
 
+LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
+  const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
+  return _mm256_castsi256_ps(upper ? pairs & _mm256_set1_epi32(int(0xffff0000))
+                                   : _mm256_slli_epi32(pairs, 16));
+}
+
+LOGITD_INLINE void store_bfloat16_pairs(std::byte* to, Vec low, Vec high) {
+  const __m256i pairs = _mm256_castps_si256(high) | _mm256_srli_epi32(_mm256_castps_si256(low), 16);
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), pairs);
+}
+
 LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* columns) {
   Vec pair[4];
   LOGITD_UNROLL

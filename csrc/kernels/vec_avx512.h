@@ -14,11 +14,18 @@ LOGITD_INLINE Vec fma_from_memory(Vec a, Vec b, const Vec* c) { return fma(a, b,
 
 #ifdef LOGITD_EMULATED
 LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+LOGITD_INLINE void add_pairs(Vec& sum, Vec a, Vec b) { sum = emulated::vdpbf16ps(sum, a, b); }
 LOGITD_INLINE void keep(Words&) {}
 #else
 // In assembly for the reason that vec_avx2.h gives.
 LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+// Each lane of `a` and `b` is two bfloat16s. As the compiler is not told that the processor has
+// AVX-512 BF16, this is the only place where that can be used.
+LOGITD_INLINE void add_pairs(Vec& sum, Vec a, Vec b) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
 LOGITD_INLINE void keep(Words& words) { asm volatile("" : "+v"(words)); }
@@ -77,6 +84,17 @@ LOGITD_INLINE void load_bfloat16_panel(const std::byte* from, Vec* to) {
   const Words bytes = _mm512_set_epi32(d + up, c + up, b + up, a + up, d + up, c + up, b + up,
                                        a + up, d, c, b, a, d, c, b, a);
   *to = _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(load_half(from)), bytes));
+}
+
+LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
+  const Words pairs = _mm512_loadu_si512(from);
+  return _mm512_castsi512_ps(upper ? pairs & _mm512_set1_epi32(int(0xffff0000))
+                                   : _mm512_slli_epi32(pairs, 16));
+}
+
+LOGITD_INLINE void store_bfloat16_pairs(std::byte* to, Vec low, Vec high) {
+  const Words lower = _mm512_srli_epi32(_mm512_castps_si512(low), 16);
+  _mm512_storeu_si512(to, _mm512_castps_si512(high) | lower);
 }
 
 LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* columns) {

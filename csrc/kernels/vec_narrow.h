@@ -19,6 +19,10 @@ LOGITD_INLINE void load_bfloat16_panel(const std::byte* from, Vec* to) {
   load_bfloat16_pairs(from, to[0], to[1]);
 }
 
+// Only AVX-512 has an instruction for it.
+template <class Lanes>
+void add_pairs(Lanes& sum, Lanes a, Lanes b);
+
 // A sum along a row, in `kSumLanes` lanes. `count` is that of `for_vectors`: a wider build needs
 // it to add no more of the filler than this one does.
 struct Sum {

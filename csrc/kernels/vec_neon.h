@@ -53,6 +53,18 @@ LOGITD_INLINE void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& hig
   high = {vreinterpretq_f32_u32(vandq_u32(a, mask)), vreinterpretq_f32_u32(vandq_u32(b, mask))};
 }
 
+LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
+  Vec low, high;
+  load_bfloat16_pairs(from, low, high);
+  return upper ? high : low;
+}
+
+LOGITD_INLINE void store_bfloat16_pairs(std::byte* to, Vec low, Vec high) {
+  uint16_t* halves = reinterpret_cast<uint16_t*>(to);
+  vst1q_u16(halves, vtrn2q_u16(vreinterpretq_u16_f32(low.lo), vreinterpretq_u16_f32(high.lo)));
+  vst1q_u16(halves + 8, vtrn2q_u16(vreinterpretq_u16_f32(low.hi), vreinterpretq_u16_f32(high.hi)));
+}
+
 LOGITD_INLINE float32x4x4_t transpose_four(const float* const* rows, int first) {
   float32x4x2_t even = vzipq_f32(vld1q_f32(rows[0] + first), vld1q_f32(rows[2] + first));
   float32x4x2_t odd = vzipq_f32(vld1q_f32(rows[1] + first), vld1q_f32(rows[3] + first));

@@ -77,6 +77,21 @@ inline void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& high) {
   high = each_lane([&](int i) { return same_bits<float>(pairs[i] & 0xffff0000); });
 }
 
+// One of each word's two, for where there are no registers for both.
+inline Vec load_bfloat16(const std::byte* from, bool upper) {
+  Vec low, high;
+  load_bfloat16_pairs(from, low, high);
+  return upper ? high : low;
+}
+
+// The floats must fit bfloat16.
+inline void store_bfloat16_pairs(std::byte* to, Vec low, Vec high) {
+  for (int i = 0; i < kLanes; ++i) {
+    const uint32_t pair = same_bits<uint32_t>(high.lane[i]) | same_bits<uint32_t>(low.lane[i]) >> 16;
+    std::memcpy(to + 4 * i, &pair, sizeof pair);
+  }
+}
+
 // Four columns, from `first` on, of eight rows.
 inline void load_columns(const float* const* rows, int first, Vec* columns) {
   for (int c = 0; c < 4; ++c) columns[c] = each_lane([&](int i) { return rows[i][first + c]; });

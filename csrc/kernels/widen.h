@@ -109,7 +109,7 @@ class Groups {
     const bool minimums = layout.has_minimums();
     auto* groups = groups_;
     for (int k = 0; k < depth; k += layout.block, header += size, groups += count) {
-      LOGITD_UNROLL_VECTORS
+      LOGITD_UNROLL
       for (int v = 0; v < kPanelVectors; ++v) {
         const Vec factor = layout.factors == BlockLayout::PowerOfTwo
                                ? power_of_two(load_bytes(header + v * kLanes))
@@ -126,7 +126,7 @@ class Groups {
         for (int q = 0; q < count / 4; ++q) {
           const Words a = quad(layout, plane, v, q);
           const Words b = minimums ? quad(layout, plane + layout.scales_bytes(), v, q) : a;
-          LOGITD_UNROLL_VECTORS
+          LOGITD_UNROLL
           for (int i = 0; i < 4; ++i) {
             const Vec scale = integers.of(byte_as_float(a, i));
             groups[4 * q + i][v].scale = scale;
@@ -138,6 +138,9 @@ class Groups {
     per_slab_ = kSlab / layout.group;
     return header;
   }
+
+  // A group, for each vector of the panel.
+  LOGITD_INLINE const Affine* at(int group) const { return groups_[group]; }
 
   // The group of a slab's quad, for each vector of the panel.
   LOGITD_INLINE const Affine* at(int slab, int quad) const {
@@ -159,15 +162,15 @@ void widen_chain(const BlockLayout& layout, const std::byte* from, int depth, fl
   const std::byte* const slabs = groups.read(layout, from, depth);
   with_codes(layout, [&groups, slabs, depth, out](const auto codes) {
     for (int s = 0; s < depth / kSlab; ++s) {
-      LOGITD_UNROLL_VECTORS
+      LOGITD_UNROLL
       for (int part = 0; part < 2 * kPanelVectors; ++part) {
         const int v = part % kPanelVectors, first = part / kPanelVectors * kGroupQuads;
         const Affine group{groups.at(s, first)[v].scale, groups.at(s, first)[v].minimum};
-        LOGITD_UNROLL_VECTORS
+        LOGITD_UNROLL
         for (int q = first; q < first + kGroupQuads; ++q) {
           const Words quad = codes.quad(slabs + s * codes.kSlabBytes, v, q);
           float* to = out + size_t(s) * kSlab * kPanel + 4 * q * kPanel + v * kLanes;
-          LOGITD_UNROLL_VECTORS
+          LOGITD_UNROLL
           for (int i = 0; i < 4; ++i) store(to + i * kPanel, group.of(codes.code(quad, q, i)));
         }
       }

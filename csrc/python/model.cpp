@@ -2,11 +2,13 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 
 #include "arrays.h"
 #include "blocks.h"
+#include "isa.h"
 #include "network.h"
 #include "require.h"
 
@@ -34,7 +36,8 @@ void bind_weights(nb::module_& m) {
       .value("BF16", WeightFormat::BFloat16);
   for (WeightFormat format : block_formats()) formats.value(name_of(format), format);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<int, int, WeightFormat>())
+      .def(nb::init<int, int, WeightFormat, bool>(), "outputs"_a, "depth"_a, "format"_a,
+           "rounded"_a = false)
       .def("set_bias", [](Matrix& matrix,
                           Floats bias) { matrix.set_bias({bias.data(), bias.data() + bias.size()}); })
       .def("fill", &fill);
@@ -205,6 +208,8 @@ void bind_graph(nb::module_& m) {
 }
 
 void bind_network(nb::module_& m) {
+  m.def("rejected_builds", [] { return chosen_build().rejected; });
+  m.def("has_bfloat16_instructions", [] { return kernels().has_bfloat16_instructions; });
   nb::class_<Pool>(m, "Pool", nb::is_weak_referenceable()).def(nb::init<int>());
   nb::class_<Head>(m, "Head").def("logits", &head_logits);
   nb::class_<Network>(m, "Network")

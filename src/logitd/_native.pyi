@@ -25,7 +25,11 @@ class WeightFormat(Enum):
     MXFP4 = 15
 
 class Matrix:
-    def __init__(self, outputs: int, depth: int, format: WeightFormat, /) -> None: ...
+    def __init__(
+        self, outputs: int, depth: int, format: WeightFormat, rounded: bool = False
+    ) -> None:
+        """With `rounded`, whatever is multiplied by it is first rounded to bfloat16."""
+
     def fill(self, first: int, rows: NDArray[Any], /) -> None: ...
     def set_bias(self, bias: Floats, /) -> None: ...
 
@@ -265,6 +269,10 @@ def moments(logprobs: Floats, /) -> tuple[float, float]:
 
 def apply_mask(row: Floats, words: Ids) -> None: ...
 def instruction_set() -> str: ...
+def has_bfloat16_instructions() -> bool: ...
+def rejected_builds() -> list[str]:
+    """Builds of the kernels that were passed over, because they failed their self-test."""
+
 def burn(rounds: int, /) -> int:
     """Run fused multiply-adds at the core's limit, and return the number of operations."""
 

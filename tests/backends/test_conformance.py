@@ -10,7 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logitd._backends.cpu.backend import CpuBackend
 from logitd._backends.cpu.families import FAMILIES
+from logitd._backends.locate import locate
+from logitd._backends.select import cpu_source
 from logitd._jobs.score import ScoreJob
 from logitd._sampling.settings import Shaping
 from tests.backends.agreement import assert_agrees_with_transformers
@@ -19,7 +22,6 @@ from tests.support.bits import short_hash
 from tests.support.engine import (
     bits,
     by_choice,
-    cpu_backend,
     random_ids,
     running_engine,
     sample,
@@ -46,10 +48,14 @@ def folder_of(tmp_path_factory):
     return functools.cache(lambda name: CASES[name].write(tmp_path_factory.mktemp(name)))
 
 
+def open_cpu(model, dtype, threads=1):
+    return CpuBackend(cpu_source(locate(model, None)), threads, dtype=dtype)
+
+
 @functools.cache
-def alone(model):
+def alone(model, dtype):
     """Each path and each sampling in an engine of its own, on one thread and with no drafts."""
-    backend = cpu_backend(model)
+    backend = open_cpu(model, dtype)
     backend.close = lambda: None
 
     def fresh(work):
@@ -62,9 +68,9 @@ def alone(model):
     )
 
 
-def assert_same_bits_in_a_crowd(model, order, group, **options):
-    scored, sampled = alone(model)
-    with running_engine(model, **options) as engine:
+def assert_same_bits_in_a_crowd(model, order, group, dtype="float32", threads=1, **options):
+    scored, sampled = alone(model, dtype)
+    with running_engine(model, backend=open_cpu(model, dtype, threads), **options) as engine:
         rival = engine.submit(ScoreJob(random_ids(80, 1), 1, 3, lambda _: None))
         running = [start_sampling(engine, model, PROMPT, **DRAWN, **how) for how in SAMPLINGS]
         for first in range(0, len(order), group):

@@ -60,10 +60,10 @@ def random_blocks(format, outputs=OUTPUTS, depth=DEPTH, largest=50):
     return blocks[:count].reshape(outputs, -1)
 
 
-def matrix_of(rows, format):
+def matrix_of(rows, format, rounded=False):
     weights, size = block_size(format)
     depth = rows.shape[1] * rows.itemsize // size * weights
-    matrix = _native.Matrix(len(rows), depth, _native.WeightFormat[format])
+    matrix = _native.Matrix(len(rows), depth, _native.WeightFormat[format], rounded)
     matrix.fill(0, rows[:5])
     matrix.fill(5, rows[5:])
     return matrix

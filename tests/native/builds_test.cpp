@@ -25,7 +25,9 @@ void check_builds_agree(const Work& work) {
 // Fewer at the least effort, where the code is not optimised.
 void check_products(WeightFormat format, int short_depth, int long_depth) {
   const auto check = [&](Trial::Shape shape) {
-    check_builds_agree([&](Trial& trial) { trial.multiply(format, shape); });
+    check_builds_agree([&](Trial& trial) {
+      for (bool rounded : {false, true}) trial.multiply(format, rounded, shape);
+    });
   };
   check({1, short_depth, 3, 2}), check({7, short_depth, 1});
   if (effort == 1) return;
@@ -49,6 +51,16 @@ TEST(builds_agree_on_products_of_blocks) {
   }
 }
 
+TEST(builds_agree_on_what_is_flushed) {
+  for (int rows : {1, 3, 6, 23}) {
+    check_builds_agree([&](Trial& trial) {
+      trial.multiply(WeightFormat::BFloat16, true, {rows, 7, 5}, Trial::kNearDenormal);
+      trial.multiply(WeightFormat::Q4_1, true, {rows, kSlab, 2}, Trial::kNearDenormal);
+    });
+  }
+  check_builds_agree([](Trial& trial) { trial.least_normal_sums(); });
+}
+
 TEST(builds_agree_on_rows_of_any_length) {
   for (int n = 1; n < 300; n += n < 50 || n > 250 ? 1 : 67) {
     check_builds_agree([&](Trial& trial) {
@@ -62,7 +74,7 @@ TEST(a_build_that_differs_is_passed_over) {
   const std::vector<const Kernels*> builds = supported_builds();
   for (const Kernels* build : builds) CHECK(passes_self_test(*build));
   Kernels wrong = *builds.front();
-  wrong.name = "wrong";
+  wrong.name = "wrong", wrong.has_bfloat16_instructions = false;
   wrong.multiply = [](const Multiply& job) {
     supported_builds().front()->multiply(job);
     job.out[0] *= 1.0000002f;

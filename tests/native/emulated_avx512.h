@@ -1,7 +1,9 @@
 // Stands in for <immintrin.h>, so that a processor with AVX2 runs the AVX-512 build.
 #pragma once
 
+#include <cmath>
 #include <cstring>
+#include <initializer_list>
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
@@ -43,6 +45,26 @@ inline void mask_storeu_ps(float* to, __mmask16 mask, __m512 x) {
   for (int i = 0; i < 16; ++i) {
     if (mask >> i & 1) to[i] = x[i];
   }
+}
+
+// From the pseudocode in Intel's manual. SIMDe's neither fuses nor flushes.
+__attribute__((noinline)) __m512 vdpbf16ps(__m512 sums, __m512 a, __m512 b) {
+  const auto widen = [](float pair, int index) {
+    uint32_t bits;
+    std::memcpy(&bits, &pair, 4);
+    bits = bits >> 16 * index << 16;
+    std::memcpy(&pair, &bits, 4);
+    return pair;
+  };
+  const unsigned mode = _mm_getcsr();
+  _mm_setcsr(mode | 0x8040);  // DAZ and FTZ
+  for (int i = 0; i < 16; ++i) {
+    volatile float sum = sums[i];
+    for (int index : {1, 0}) sum = std::fma(widen(a[i], index), widen(b[i], index), sum);
+    sums[i] = sum;
+  }
+  _mm_setcsr(mode);
+  return sums;
 }
 
 }  // namespace emulated

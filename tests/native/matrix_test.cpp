@@ -41,6 +41,36 @@ TEST(a_product_of_any_shape_is_near_a_sum_of_doubles) {
   }
 }
 
+TEST(rounded_inputs_give_the_same_bits_for_any_number_of_rows) {
+  constexpr int kOutputs = 83, kRows = 7;
+  Noise noise;
+  Pool pool(3);
+  Products products;
+  for (auto format : {WeightFormat::Float16, WeightFormat::BFloat16, WeightFormat::Q5_1}) {
+    const int depth = is_quantised(format) ? 800 : 771;
+    // A product that is not rounded shares the round.
+    const Projection projection({noise.matrix(16, depth, format, true),
+                                 noise.matrix(16, depth, format),
+                                 noise.matrix(kOutputs, depth, format, true)});
+    Pages inputs, outputs;
+    const Rows in = Rows::reserve(inputs, kRows, depth);
+    const Rows out = Rows::reserve(outputs, kRows, projection.outputs());
+    for (int r = 0; r < kRows; ++r) std::copy_n(noise.numbers(depth).data(), depth, in[r]);
+    for (int rows : {1, 3, kRows}) {
+      products.add(projection, in, rows, out, false);
+      products.run(pool);
+      int column = 0;
+      for (const Weights& matrix : projection.matrices()) {
+        for (int output = 0; output < matrix->outputs(); output += 5) {
+          const int r = output % rows;
+          CHECK(out[r][column + output] == matrix->multiply_one(in[r], output));
+        }
+        column += matrix->outputs();
+      }
+    }
+  }
+}
+
 TEST(blocks_give_pinned_bits_for_any_number_of_rows) {
   constexpr int kOutputs = 35, kDepth = 1024, kRows = 4;
   Noise noise;

@@ -13,9 +13,10 @@ struct Noise {
     return values;
   }
 
-  logitd::Weights matrix(int outputs, int depth, logitd::WeightFormat format) {
+  logitd::Weights matrix(int outputs, int depth, logitd::WeightFormat format,
+                         bool rounded = false) {
     using logitd::WeightFormat;
-    auto weights = std::make_shared<logitd::Matrix>(outputs, depth, format);
+    auto weights = std::make_shared<logitd::Matrix>(outputs, depth, format, rounded);
     if (is_quantised(format)) {
       std::vector<uint8_t> bytes;
       // Without their second bit, float16s are below 2 and MXFP4's scales are finite.

@@ -9,7 +9,7 @@ from pathlib import Path
 from logitd._backends.adapter import MERGE_IT, Adapter
 from logitd._backends.base import Backend
 from logitd._backends.checkpoint import UnsupportedModelError
-from logitd._backends.cpu.backend import CpuBackend
+from logitd._backends.cpu.backend import NUMERICS, CpuBackend
 from logitd._backends.cpu.families import describe
 from logitd._backends.cpu.lora import Lora
 from logitd._backends.cpu.source import ModelSource, SafetensorsSource
@@ -54,6 +54,9 @@ def open_backend(
         return _announce(_open_cpu(checkpoint, device, dtype, threads))
     if backend == "auto" and device is None and _torch_sees_gpu():
         backend = "torch"
+    if backend == "auto" and dtype == "bfloat16" and _torch_is_installed():
+        _log.info("Using the torch backend for --dtype bfloat16. --backend cpu also takes it.")
+        backend = "torch"
 
     refusal = ""
     if backend != "torch":
@@ -87,13 +90,16 @@ def _open_cpu(
 ) -> Backend:
     if device not in (None, "cpu"):
         raise UnsupportedModelError(f"The cpu backend does not run on --device {device}.")
-    if dtype not in (None, "float32"):
-        raise UnsupportedModelError(f"The cpu backend computes in float32, not --dtype {dtype}.")
+    dtype = "float32" if dtype is None else dtype
+    if dtype not in NUMERICS:
+        raise UnsupportedModelError(
+            f"The cpu backend computes in {' or '.join(NUMERICS)}, not --dtype {dtype}."
+        )
     source = cpu_source(checkpoint)
     tied = describe(source.config).tied  # A refusal need not wait for a download.
     loras = [Lora(adapter) for adapter in adapters]
     check_cpu_fits(checkpoint.name, source.tensors(), tied)
-    return CpuBackend(source, threads, loras)
+    return CpuBackend(source, threads, loras, dtype)
 
 
 def cpu_source(checkpoint: AnyCheckpoint) -> ModelSource:

@@ -1,5 +1,6 @@
 """The `cpu` backend: a family's graph of operations, run by the native module."""
 
+import logging
 import os
 import weakref
 from collections.abc import Sequence
@@ -24,6 +25,10 @@ _BLOCK_TOKENS = 96
 _MAX_BLOCKS = 12
 _MAX_SPARSE_BLOCKS = 4
 
+# Raise one with any change that moves a bit of any result; the pinned hashes will tell.
+NUMERICS = {"float32": "cpu-1", "bfloat16": "cpu-bfloat16-1"}
+
+_log = logging.getLogger("logitd")
 _shared_pools = weakref.WeakValueDictionary[tuple[int, int], _native.Pool]()
 
 
@@ -35,19 +40,31 @@ def _pool(threads: int) -> _native.Pool:
     return _shared_pools.get(key) or _shared_pools.setdefault(key, _native.Pool(threads))
 
 
+def _why_rounding_gains_nothing(weights: Weights) -> str:
+    reasons = []
+    if not _native.has_bfloat16_instructions():
+        reasons.append("on this processor, as only AMD's AVX-512 BF16 is used for it")
+    if not weights.mostly_fit_bfloat16():
+        reasons.append("with these weights, which are float16 or float32")
+    return ", nor ".join(reasons)
+
+
 class CpuBackend:
     name = "cpu"
-    # Raise this with any change that moves a bit of any result; the pinned hash will tell.
-    numerics = "cpu-1"
 
     def __init__(
-        self, source: ModelSource, threads: int | None = None, loras: Sequence[Lora] = ()
+        self,
+        source: ModelSource,
+        threads: int | None = None,
+        loras: Sequence[Lora] = (),
+        dtype: str = "float32",
     ) -> None:
+        self.numerics, rounded = NUMERICS[dtype], dtype == "bfloat16"
         threads = threads or machine.usable_cores()
         name, decoder = source.config.model, describe(source.config)
         try:
             instruction_set = _native.instruction_set()
-            graph = GraphBuilder(Weights(source, decoder.transposed), loras)
+            graph = GraphBuilder(Weights(source, decoder.transposed), loras, rounded)
             self._pool = _pool(threads)
             self._network = _native.Network(decoder.build(graph), self._pool)
         except MemoryError as error:
@@ -69,9 +86,13 @@ class CpuBackend:
         # A step is bound by memory up to one tile of six tokens, unless each reads more experts.
         self.draft_tokens = 3 if graph.idle_weights else 6
         self.notice = (
-            f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, float32): "
+            f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, {dtype}): "
             "the same request and seed give the same bits."
         )
+        for build in _native.rejected_builds():
+            _log.warning("The kernels for %s failed their self-test, and are not used.", build)
+        if rounded and (reason := _why_rounding_gains_nothing(graph.weights)):
+            _log.warning("--dtype bfloat16 gains no speed %s. float32 is more exact.", reason)
 
     def free_memory(self) -> int:
         return machine.free_memory()

@@ -31,7 +31,7 @@ class Decoder:
     """The checkpoint stores each linear layer as inputs x outputs."""
 
     def build(self, graph: GraphBuilder) -> _native.Graph:
-        embedding, head = self._embedding_and_head(graph.weights)
+        embedding, head = self._embedding_and_head(graph.weights, graph.rounded)
         x = graph.buffer(self.width)
         graph.add(_native.Embed(embedding, by_position=False, scale=self.embedding_scale, out=x))
         for block in self.prologue:
@@ -44,7 +44,9 @@ class Decoder:
         graph.active_weights += self.vocab_size * self.width
         return graph.finish(x, head, self.logit_cap)
 
-    def _embedding_and_head(self, weights: Weights) -> tuple[_native.Matrix, _native.Matrix]:
+    def _embedding_and_head(
+        self, weights: Weights, rounded: bool
+    ) -> tuple[_native.Matrix, _native.Matrix]:
         """Tied weights are packed once. As in transformers, a stored head that differs wins."""
         heads = [f"{name}.weight" for name in self.head_names]
         names = [
@@ -54,7 +56,7 @@ class Decoder:
         if self.tied:
             names = [name for name in names if name in weights] or names
         tensors = [weights.take(name, self.vocab_size, self.width) for name in names]
-        table = pack(Linear(tensors[0]))
+        table = pack(Linear(tensors[0]), rounded=rounded)
         if len(tensors) == 1 or (self.tied and tensors[0].equals(tensors[1])):
             return table, table
-        return table, pack(Linear(tensors[1]))
+        return table, pack(Linear(tensors[1]), rounded=rounded)

@@ -16,8 +16,10 @@ def split(view: View, *widths: int) -> list[View]:
 
 
 class GraphBuilder:
-    def __init__(self, weights: Weights, loras: Sequence[Lora]) -> None:
+    def __init__(self, weights: Weights, loras: Sequence[Lora], rounded: bool) -> None:
         self.weights = weights
+        self.rounded = rounded
+        """Whether what enters a product with a weight matrix is rounded to bfloat16."""
         self._loras = loras
         self.active_weights = 0
         """Those that each token is multiplied by."""
@@ -68,10 +70,10 @@ class GraphBuilder:
         self, layers: Sequence[Linear], x: View, out: View | None = None, accumulate: bool = False
     ) -> View:
         """The layers' outputs side by side, in a new buffer unless `out` is given."""
-        projection = fuse(layers)
+        projection = fuse(layers, self.rounded)
         out = out or self.buffer(projection.outputs)
         self.add(_native.Linear(projection, x, out, accumulate))
-        if any(updates := [lora.updates(layers) for lora in self._loras]):
+        if any(updates := [lora.updates(layers, self.rounded) for lora in self._loras]):
             self.add(_native.LowRank(updates, x, out))
         self.active_weights += projection.outputs * projection.depth
         return out

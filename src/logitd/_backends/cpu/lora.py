@@ -42,13 +42,13 @@ class Lora:
             raise LoadError(f"The adapter {adapter.name} has {problem}.")
         self._untaken = set(self._factors)
 
-    def updates(self, layers: Sequence[Linear]) -> list[_native.LowRankUpdate]:
+    def updates(self, layers: Sequence[Linear], rounded: bool) -> list[_native.LowRankUpdate]:
         """For layers whose outputs lie side by side. Neighbouring pieces of a module share one."""
         updates, column = [], 0
         for name, neighbours in itertools.groupby(layers, lambda layer: layer.module.name):
             pieces = list(neighbours)
             if name in self._factors:
-                updates.append(self._update(pieces, column))
+                updates.append(self._update(pieces, column, rounded))
             column += sum(piece.outputs for piece in pieces)
         return updates
 
@@ -59,7 +59,7 @@ class Lora:
                 "linear layers of this model's text decoder, apart from its routed experts"
             )
 
-    def _update(self, pieces: list[Linear], column: int) -> _native.LowRankUpdate:
+    def _update(self, pieces: list[Linear], column: int, rounded: bool) -> _native.LowRankUpdate:
         module = pieces[0].module
         down, up, scale = self._factors[module.name]
         if (up.shape[0], down.shape[1]) != module.shape:
@@ -70,7 +70,10 @@ class Lora:
         self._untaken.discard(module.name)
         rows = np.concatenate([piece.module.rows for piece in pieces])
         return _native.LowRankUpdate(
-            _matrix(down.floats()[:, module.columns]), _matrix(up.floats()[rows]), scale, column
+            _matrix(down.floats()[:, module.columns], rounded),
+            _matrix(up.floats()[rows], rounded),
+            scale,
+            column,
         )
 
     def _place(self, tensor: Tensor) -> tuple[str, str]:
@@ -101,7 +104,7 @@ class Lora:
         return _Factors(down, up, scale)
 
 
-def _matrix(weights: Floats) -> _native.Matrix:
-    matrix = _native.Matrix(weights.shape[0], weights.shape[1], _native.WeightFormat.F32)
+def _matrix(weights: Floats, rounded: bool) -> _native.Matrix:
+    matrix = _native.Matrix(weights.shape[0], weights.shape[1], _native.WeightFormat.F32, rounded)
     matrix.fill(0, weights)
     return matrix

@@ -1,6 +1,7 @@
 """Hands a model's tensors to its parts, and packs them into matrices."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -106,6 +107,14 @@ class Weights:
                 f"The cpu backend needs the tensor {self.prefix}{name}, which {self._model} lacks."
             )
 
+    def mostly_fit_bfloat16(self) -> bool:
+        """Only bfloat16 weights and the codes of blocks can go into the processor's instruction."""
+        sizes = {False: 0, True: 0}
+        for tensor in self._tensors.values():
+            fits = is_kept(tensor.format) and tensor.format not in ("F32", "F16")
+            sizes[fits] += math.prod(tensor.shape)
+        return sizes[True] > sizes[False]
+
     def check_all_taken(self) -> None:
         if self._untaken:
             raise UnsupportedModelError(
@@ -119,13 +128,13 @@ def is_kept(format: str) -> bool:
     return format in _native.WeightFormat.__members__
 
 
-def pack(*layers: Linear) -> _native.Matrix:
+def pack(*layers: Linear, rounded: bool = False) -> _native.Matrix:
     """One matrix with the layers' outputs in order. Layers of several formats are widened."""
     first = layers[0].weight
     widen = not is_kept(first.format) or any(each.weight.format != first.format for each in layers)
     outputs = sum(layer.outputs for layer in layers)
     stored_as = _native.WeightFormat["F32" if widen else first.format]
-    matrix, filled = _native.Matrix(outputs, first.shape[1], stored_as), 0
+    matrix, filled = _native.Matrix(outputs, first.shape[1], stored_as, rounded), 0
     for chunk in (chunk for layer in layers for chunk in layer.weight.chunks()):
         matrix.fill(filled, chunk.floats() if widen else chunk.raw())
         filled += chunk.shape[0]
@@ -135,11 +144,11 @@ def pack(*layers: Linear) -> _native.Matrix:
     return matrix
 
 
-def fuse(layers: Sequence[Linear]) -> _native.Projection:
+def fuse(layers: Sequence[Linear], rounded: bool = False) -> _native.Projection:
     """Each layer keeps its format, unless the format changes in the middle of a panel."""
     runs: list[list[Linear]] = [[]]
     for _, run in itertools.groupby(layers, lambda layer: layer.weight.format):
         if runs[-1] and sum(layer.outputs for layer in runs[-1]) % _native.Projection.panel == 0:
             runs.append([])
         runs[-1] += run
-    return _native.Projection([pack(*run) for run in runs])
+    return _native.Projection([pack(*run, rounded=rounded) for run in runs])
