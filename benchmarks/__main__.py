@@ -18,6 +18,7 @@ from benchmarks import (
     overheads,
     python_samplers,
     quantised,
+    rounding,
     scoring,
     tables,
 )
@@ -29,6 +30,8 @@ WORKLOADS = {
     "choices-llama-cpp": scoring.choices_llama_cpp,
     "perplexity": scoring.perplexity,
     "long-perplexity": scoring.long_perplexity,
+    "bfloat16": rounding.against_transformers,
+    "bfloat16-llama-cpp": rounding.against_llama_cpp,
     "measures": measuring.measures,
     "min-k": measuring.min_k,
     "decode": decoding.decode,
@@ -62,7 +65,9 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", help=f"default: {', '.join(WORKLOADS)}")
     parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="one of the SmolLM2 family")
-    parser.add_argument("--gguf", type=Path, help="the model quantised, for the gguf workload")
+    parser.add_argument(
+        "--gguf", type=Path, help="the model quantised, for gguf and bfloat16-llama-cpp"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5, help="runs to take a median of")
     parser.add_argument("--scratch", type=Path, help="keeps converted models between runs")

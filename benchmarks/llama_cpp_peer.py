@@ -58,9 +58,10 @@ def convert(setup: Setup, precision: str) -> Path:
     return path.with_suffix(".part").rename(path)
 
 
-def _open(setup: Setup, precision: str, **options: object) -> llama_cpp.Llama:
+def _open(setup: Setup, precision: str | Path, **options: object) -> llama_cpp.Llama:
+    file = precision if isinstance(precision, Path) else convert(setup, precision)
     threads = {"n_threads": setup.threads, "n_threads_batch": setup.threads}
-    return llama_cpp.Llama(str(convert(setup, precision)), verbose=False, **threads, **options)
+    return llama_cpp.Llama(str(file), verbose=False, **threads, **options)
 
 
 class Decoder:
@@ -116,6 +117,22 @@ def echo_call_seconds(setup: Setup, prompt: str) -> float:
     """The package's own echo, which also sorts the vocabulary in Python for every token."""
     llama = _open(setup, "F16", n_ctx=1024, logits_all=True)
     return seconds(lambda: llama(prompt, max_tokens=1, echo=True, logprobs=1, temperature=0))
+
+
+def score_window(setup: Setup, file: Path, window: list[int]) -> tuple[float, list[float]]:
+    llama = _open(setup, file, n_ctx=len(window), logits_all=True, flash_attn=True)
+    llama.eval(window[:64])
+    llama.reset()
+    logprobs: list[float] = []
+
+    def score() -> None:
+        llama.eval(window[:-1])
+        logits = llama.scores[: len(window) - 1]
+        logits -= logits.max(1, keepdims=True)
+        own = logits[np.arange(len(logits)), window[1:]]
+        logprobs.extend((own - np.log(np.exp(logits).sum(1))).tolist())
+
+    return seconds(score), logprobs
 
 
 def score_with_reuse(setup: Setup, prompts: list[list[int]]) -> tuple[float, list[float]]:

@@ -18,9 +18,11 @@ def _agree(ours: list[float], theirs: list[float], tolerance: float, peer: str) 
         raise RuntimeError(f"logitd and {peer} differ by {gap}")
 
 
-def _echo(setup: Setup, prompts: list[list[int]]) -> tuple[float, list[list[float]]]:
+def _echo(
+    setup: Setup, prompts: list[list[int]], dtype: str | None = None
+) -> tuple[float, list[list[float]]]:
     """On a cold cache."""
-    with setup.load() as lm:
+    with setup.load(dtype=dtype) as lm:
         lm.complete(prompt="Warm up the threads and the buffers. " * 30, max_tokens=1)
         replies = []
         body = {"prompt": prompts, "echo": True, "logprobs": 0, "max_tokens": 0}

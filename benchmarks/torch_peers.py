@@ -1,4 +1,4 @@
-"""transformers and lm-evaluation-harness in float32. Each is meant for a process of its own."""
+"""transformers and lm-evaluation-harness. Each is meant for a process of its own."""
 
 from functools import cache
 from typing import Any
@@ -41,24 +41,26 @@ def harness_loglikelihoods(
 
 
 @cache
-def _warm_model(setup: Setup) -> Any:
+def _warm_model(setup: Setup, dtype: str) -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(setup.threads)
-    model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(setup.model, dtype=dtype).eval()
     model.requires_grad_(False)(torch.arange(64)[None])
     return model
 
 
-def score_window(setup: Setup, window: list[int]) -> tuple[float, list[float]]:
+def score_window(
+    setup: Setup, window: list[int], dtype: str = "float32"
+) -> tuple[float, list[float]]:
     import torch
 
-    model, ids, logprobs = _warm_model(setup), torch.tensor(window), []
+    model, ids, logprobs = _warm_model(setup, dtype), torch.tensor(window), []
 
     @torch.inference_mode()
     def score() -> None:
-        logits = model(ids[None, :-1], use_cache=False).logits[0]
+        logits = model(ids[None, :-1], use_cache=False).logits[0].float()
         logprobs.extend(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist())
 
     return seconds(score), logprobs

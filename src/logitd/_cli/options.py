@@ -84,7 +84,7 @@ _FLAGS = [
     _flag("revision", str | None, "A branch, tag or commit on the hub.", metavar="REVISION"),
     _flag("backend", _Backend, "What runs the model."),
     _flag("device", str | None, "For torch: cpu, cuda, cuda:1, mps.", metavar="DEVICE"),
-    _flag("dtype", str | None, "For torch: float32, bfloat16, float16.", metavar="DTYPE"),
+    _flag("dtype", str | None, "float32 or bfloat16; on torch also float16.", metavar="DTYPE"),
     _flag("threads", int | None, "CPU threads. By default, one a core.", **_COUNT),
     _flag(
         "cache_memory",
