@@ -41,7 +41,7 @@ def harness_loglikelihoods(
 
 
 @cache
-def _warm_model(setup: Setup, dtype: str) -> Any:
+def _warm_model(setup: Setup, dtype: str = "float32") -> Any:
     import torch
     from transformers import AutoModelForCausalLM
 
