@@ -52,6 +52,7 @@ WORKLOADS = {
     "piqa": files.piqa,
     "compare": comparing.compare,
     "gguf": quantised.against_safetensors,
+    "gguf-llama-cpp": quantised.against_llama_cpp,
     "experts": families.experts,
     "hybrid": families.hybrid,
 }
@@ -66,7 +67,7 @@ def main() -> int:
     parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="one of the SmolLM2 family")
     parser.add_argument(
-        "--gguf", type=Path, help="the model quantised, for gguf and bfloat16-llama-cpp"
+        "--gguf", type=Path, help="the model quantised, for the gguf and bfloat16 workloads"
     )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5, help="runs to take a median of")
@@ -74,8 +75,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    if "gguf" in arguments.workloads and not arguments.gguf:
-        parser.error("the gguf workload needs --gguf FILE")
+    if {"gguf", "gguf-llama-cpp"} & {*arguments.workloads} and not arguments.gguf:
+        parser.error("the gguf workloads need --gguf FILE")
     if not (arguments.data / "wikitext2-test.txt").is_file():
         parser.error(f"{arguments.data} lacks wikitext2-test.txt; see docs/performance.md")
 

@@ -70,7 +70,12 @@ class Decoder:
     BATCH = 512
 
     def __init__(
-        self, setup: Setup, streams: int, context: int, precision: str = "F16", flash: bool = True
+        self,
+        setup: Setup,
+        streams: int,
+        context: int,
+        precision: str | Path = "F16",
+        flash: bool = True,
     ) -> None:
         self._llama = _open(setup, precision, flash_attn=flash)
         parameters = self._llama.context_params

@@ -54,7 +54,7 @@ def min_k(setup: Setup, count: int = 200, words: int = 32) -> Iterator[Row]:
 
     ours, theirs = [], []
     with other_process() as process:
-        for _ in range(min(setup.rounds, _ROUNDS)):
+        for _ in range(setup.rounds):
             ours.append(_cold(setup, score))
             theirs.append(process.submit(_transformers_min_k, setup, passages).result())
     _agree(found, theirs[0][1], 1e-3, "transformers")

@@ -78,9 +78,13 @@ class Model:
 
     @cached_property
     def word_measures(self) -> Measures:
-        """Its two sets are the tokens that end a word, and those that start a text with one."""
-        flags = self.word_edges.ends_word, self.word_edges.starts_text
-        return Measures(sets=[np.flatnonzero(each).astype(np.int32) for each in flags])
+        """With the mass of the tokens that end a word."""
+        return Measures(sets=[np.flatnonzero(self.word_edges.ends_word).astype(np.int32)])
+
+    @cached_property
+    def start_measures(self) -> Measures:
+        """With the mass of the tokens that start a text with no space."""
+        return Measures(sets=[np.flatnonzero(self.word_edges.starts_text).astype(np.int32)])
 
     def warnings_for(self, request: Request) -> Warnings:
         """A reply's first warnings. Among adapters, a name that none has may be a slip."""

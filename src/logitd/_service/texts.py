@@ -73,7 +73,8 @@ def score_texts(
     if scoring.by in ("word", None):
         passages = (p for path in paths for p in _with_ending(scoring.windows, path))
         scores = yield from _score(service, passages, scoring.top_k, model.word_measures)
-        scores, edges = _without_endings(model, scores, ids, counts[counts > 0])
+        starts = yield from _start_masses(service, [path[0] for path in paths])
+        scores, edges = _without_endings(model, scores, starts, ids, counts[counts > 0])
     else:
         passages = (p for path in paths for p in scoring.windows.over(path))
         scores = yield from _score(service, passages, scoring.top_k, _NO_SETS)
@@ -184,21 +185,30 @@ def _parts(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
         yield part
 
 
+def _start_masses(service: Service, prefixes: list[int]) -> Steps[Floats]:
+    """The log mass of a first word with no space, after each. Texts nearly always share one."""
+    distinct, places = np.unique(np.array(prefixes, np.int32), return_inverse=True)
+    passages = (Passage(prefix.repeat(2), 1) for prefix in distinct)
+    scores = yield from _score(service, passages, 0, local_model(service).start_measures)
+    masses: Floats = scores.log_masses[places, 0]
+    return masses
+
+
 def _without_endings(
-    model: Model, scores: Scores, ids: Ids, counts: Places
+    model: Model, scores: Scores, starts: Floats, ids: Ids, counts: Places
 ) -> tuple[Scores, Floats]:
     """The rows of the tokens alone, and their `edges`, from rows with one more for each text."""
     rows = np.arange(len(ids)) + np.arange(len(counts)).repeat(counts)
     first = np.cumsum(counts) - counts
     opens, closes = model.word_edges.opens_with_space[ids], model.word_edges.closes_with_space[ids]
-    ends_word, starts_text = scores.log_masses.T
+    ends_word = scores.log_masses[:, 0]
     # The model chooses to end a word only where the whitespace opens the next token.
     chosen = np.ones(len(ends_word), np.bool_)
     chosen[rows] = opens
     chosen[rows + 1] &= ~closes
     masses = np.where(chosen, ends_word, 0)
-    bare = rows[first[~opens[first]]]
-    masses[bare] = starts_text[bare]
+    bare = ~opens[first]
+    masses[rows[first[bare]]] = starts[bare]
     return Scores(*(column[rows] for column in scores)), np.stack(
         [masses[rows], masses[rows + 1]], 1
     )
