@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._backends.base import Measures
-from logitd._backends.cpu.backend import CpuBackend
+from logitd._backends.cpu.backend import NUMERICS
 from logitd._jobs.score import ScoreJob
 from logitd._sampling.settings import Adjustments, Shaping
 from tests.support.engine import bits, ids, random_ids, running_engine, sample, score
 from tests.support.tiny import write_llama
 
-# A change here must come with a new `CpuBackend.numerics`, so that fingerprints change too.
+# A change here must come with a new name in `NUMERICS`, so that fingerprints change too.
 PINNED = ("cpu-1", "993a4b1665334123")
 PINNED_MEASURES = "82df3514d44f7ef8"
 
@@ -90,7 +90,7 @@ def measures_digest(model):
 
 
 def test_the_numerics_are_pinned(tiny_model):
-    assert (CpuBackend.numerics, digest(tiny_model)) == PINNED
+    assert (NUMERICS["float32"], digest(tiny_model)) == PINNED
     assert measures_digest(tiny_model) == PINNED_MEASURES
 
 

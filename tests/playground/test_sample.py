@@ -174,6 +174,8 @@ def test_a_pick_during_the_stream_leaves_the_kept_tokens_explained(page, samplin
     sampling.select(0)
     first = sampling.table()
     start_slowly(page, sampling, 6)
+    # The earlier reply stays on show until the next frame.
+    expect(sampling.summary).to_have_text("6 tokens · seed 3")
     sampling.select(2)
     expect(sampling.why).to_contain_text("comes when the reply ends")
     sampling.alternatives.filter(has_not_text="bytes:").first.click()
