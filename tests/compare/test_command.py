@@ -62,7 +62,7 @@ def test_a_table_gives_what_its_lines_do(compare, cli, far):
     assert from_table.out == compare().out
 
 
-@pytest.mark.parametrize("done", [2, 4, 8])
+@pytest.mark.parametrize("done", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 8))])
 def test_a_stopped_run_resumes_to_the_same_figures_and_files(compare, near, done):
     flags = ["--against", near, "--json"]
     whole = compare(*flags, "-o", "whole", "--html", "whole.html")

@@ -14,6 +14,7 @@ from tests.support.server import running_server
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW_PAGES = {"lm-eval.md"}
 
 
 def examples(page):
@@ -26,7 +27,11 @@ def url():
         yield url
 
 
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def marked(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES))
+
+
+@pytest.mark.parametrize("page", list(map(marked, filter(examples, PAGES))))
 def test_examples_run(page, url, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
