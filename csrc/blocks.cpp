@@ -13,6 +13,7 @@ constexpr int kLargestBlock = 256;
 struct Field {
   int offset = 0;
   void (*read)(const uint8_t* from, int count, uint8_t* out) = nullptr;
+  int zero = 0;  // the file's number that stands for 0
 };
 
 // `Run` bytes hold as many numbers in their lowest bits, the next in the bits above, and so on.
@@ -23,10 +24,6 @@ void runs(const uint8_t* __restrict from, int count, uint8_t* __restrict out) {
       for (int i = 0; i < Run; ++i) out[i] = from[i] >> shift & ((1 << Bits) - 1);
     }
   }
-}
-
-void signed_bytes(const uint8_t* __restrict from, int count, uint8_t* __restrict out) {
-  for (int i = 0; i < count; ++i) out[i] = from[i] ^ 0x80;
 }
 
 template <int Shift>
@@ -61,35 +58,34 @@ struct Format {
   Field low, high = {}, scales = {}, minimums = {};
 };
 
-// Each is its level plus the layout's `code_zero`.
-constexpr uint8_t kNonLinear[] = {1,   24,  45,  63,  79,  93,  106, 118,
-                                  129, 141, 153, 166, 181, 197, 217, 241};
-constexpr uint8_t kTwiceE2M1[] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+constexpr int8_t kNonLinear[] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                 1,    13,   25,  38,  53,  69,  89,  113};
+constexpr int8_t kTwiceE2M1[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 constexpr auto kOne = BlockLayout::OneHalf, kTwo = BlockLayout::TwoHalves;
 constexpr auto kPower = BlockLayout::PowerOfTwo;
 
-// In the order of WeightFormat.
+// In the order of WeightFormat. A code is made signed in the field that has its top bit.
 constexpr Format kFormats[] = {
-    {"Q8_0", {32, 32, 8, 0, 128, kOne}, 34, 0, {2, signed_bytes}},
-    {"Q4_0", {32, 32, 4, 0, 8, kOne}, 18, 0, {2, runs<4, 16>}},
-    {"Q4_1", {32, 32, 4, 0, 0, kTwo}, 20, 0, {4, runs<4, 16>}},
-    {"Q5_0", {32, 32, 4, 1, 16, kOne}, 22, 0, {6, runs<4, 16>}, {2, runs<1, 1>}},
-    {"Q5_1", {32, 32, 4, 1, 0, kTwo}, 24, 0, {8, runs<4, 16>}, {4, runs<1, 1>}},
-    {"Q2_K", {256, 16, 2, 0, 0, kTwo, 4}, 84, 80,
-     {16, runs<2, 32>}, {}, {0, nibbles<0>}, {0, nibbles<4>}},
-    {"Q3_K", {256, 16, 2, 1, 4, kOne, 8, 32}, 110, 108,
-     {32, runs<2, 32>}, {0, runs<1, 32>}, {96, four_and_two_bits<8, 4, false>}},
-    {"Q4_K", {256, 32, 4, 0, 0, kTwo, 8}, 144, 0,
-     {16, runs<4, 32>}, {}, {4, six_bits<0>}, {4, six_bits<1>}},
-    {"Q5_K", {256, 32, 4, 1, 0, kTwo, 8}, 176, 0,
-     {48, runs<4, 32>}, {16, runs<1, 32>}, {4, six_bits<0>}, {4, six_bits<1>}},
-    {"Q6_K", {256, 16, 4, 2, 32, kOne, 8, 128}, 210, 208,
-     {0, runs<4, 64>}, {128, runs<2, 32>}, {192, signed_bytes}},
-    {"IQ4_NL", {32, 32, 4, 0, 128, kOne, 0, 0, kNonLinear}, 18, 0, {2, runs<4, 16>}},
-    {"IQ4_XS", {256, 32, 4, 0, 128, kOne, 8, 32, kNonLinear}, 136, 0,
-     {8, runs<4, 16>}, {}, {2, four_and_two_bits<1, 1, true>}},
-    {"MXFP4", {32, 32, 4, 0, 16, kPower, 0, 0, kTwiceE2M1}, 17, 0, {1, runs<4, 16>}},
+    {"Q8_0", {32, 32, 8, 0, kOne}, 34, 0, {2, runs<8, 32>}},
+    {"Q4_0", {32, 32, 4, 0, kOne}, 18, 0, {2, runs<4, 16>, 8}},
+    {"Q4_1", {32, 32, 4, 0, kTwo}, 20, 0, {4, runs<4, 16>, 8}},
+    {"Q5_0", {32, 32, 4, 1, kOne}, 22, 0, {6, runs<4, 16>}, {2, runs<1, 1>, 1}},
+    {"Q5_1", {32, 32, 4, 1, kTwo}, 24, 0, {8, runs<4, 16>}, {4, runs<1, 1>, 1}},
+    {"Q2_K", {256, 16, 2, 0, kTwo, 4}, 84, 80,
+     {16, runs<2, 32>, 2}, {}, {0, nibbles<0>}, {0, nibbles<4>}},
+    {"Q3_K", {256, 16, 2, 1, kOne, 8}, 110, 108,
+     {32, runs<2, 32>}, {0, runs<1, 32>, 1}, {96, four_and_two_bits<8, 4, false>, 32}},
+    {"Q4_K", {256, 32, 4, 0, kTwo, 8}, 144, 0,
+     {16, runs<4, 32>, 8}, {}, {4, six_bits<0>}, {4, six_bits<1>}},
+    {"Q5_K", {256, 32, 4, 1, kTwo, 8}, 176, 0,
+     {48, runs<4, 32>}, {16, runs<1, 32>, 1}, {4, six_bits<0>}, {4, six_bits<1>}},
+    {"Q6_K", {256, 16, 4, 2, kOne, 8}, 210, 208,
+     {0, runs<4, 64>}, {128, runs<2, 32>, 2}, {192, runs<8, 16>}},
+    {"IQ4_NL", {32, 32, 4, 0, kOne, 0, kNonLinear}, 18, 0, {2, runs<4, 16>}},
+    {"IQ4_XS", {256, 32, 4, 0, kOne, 8, kNonLinear}, 136, 0,
+     {8, runs<4, 16>}, {}, {2, four_and_two_bits<1, 1, true>, 32}},
+    {"MXFP4", {32, 32, 4, 0, kPower, 0, kTwiceE2M1}, 17, 0, {1, runs<4, 16>}},
 };
 static_assert(std::size(kFormats) == int(WeightFormat::MXFP4) - int(WeightFormat::Q8_0) + 1);
 
@@ -105,6 +101,8 @@ struct Planes {
     if (!field.read) return;
     uint8_t numbers[kLargestBlock];
     field.read(block + field.offset, planes * count, numbers);
+    const uint8_t zero = field.zero, mask = (1 << bits) - 1;
+    for (int i = 0, n = zero ? planes * count : 0; i < n; ++i) numbers[i] = (numbers[i] - zero) & mask;
     switch (bits) {
       case 1: return write<1>(numbers);
       case 2: return write<2>(numbers);
@@ -124,6 +122,7 @@ struct Planes {
           std::memcpy(&quad, numbers, 4);
           word |= quad << shift;
         }
+        word = (word & 0xff0000ff) | (word & 0xff00) << 8 | (word >> 8 & 0xff00);  // byte_in_quad
         std::memcpy(plane + at, &word, 4);
       }
     }

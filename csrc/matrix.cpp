@@ -90,10 +90,10 @@ void Matrix::multiply(const Multiply& job) const {
 float Matrix::multiply_one(const float* in, int output) const {
   const int index = output / kPanel;
   float out[kPanel];
-  std::vector<float> rounded(rounded_ ? RoundedRow(depth_).size : 0);
-  if (rounded_) {
-    kernels().round_row(in, depth_, format_, rounded.data());
-    in = rounded.data();
+  std::vector<float> prepared(prepares_inputs() ? PreparedRow(depth_).size : 0);
+  if (prepares_inputs()) {
+    kernels().prepare_row(in, depth_, format_, rounded_, prepared.data());
+    in = prepared.data();
   }
   multiply({in, 0, 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
   return out[output % kPanel];
@@ -131,11 +131,13 @@ void Products::add(const Projection& projection, Rows in, int rows, Rows out, bo
 }
 
 // Once for each row, and not in each of the tasks that read it.
-void Products::round_inputs(Pool& pool) {
+void Products::prepare_inputs(Pool& pool) {
   const auto stride_of = [](const Product& product) {
-    return Rows::stride_for(RoundedRow(product.matrix->depth_).size);
+    return Rows::stride_for(PreparedRow(product.matrix->depth_).size);
   };
-  const auto rows_of = [](const Product& each) { return each.matrix->rounded_ ? each.rows : 0; };
+  const auto rows_of = [](const Product& each) {
+    return each.matrix->prepares_inputs() ? each.rows : 0;
+  };
   int rows = 0;
   size_t floats = 0;
   for (Product& product : products_) {
@@ -143,25 +145,25 @@ void Products::round_inputs(Pool& pool) {
     rows += rows_of(product), floats += rows_of(product) * stride_of(product);
   }
   if (rows == 0) return;
-  float* next = rounded_.reserve_floats(floats);
+  float* next = prepared_.reserve_floats(floats);
   for (Product& product : products_) {
-    product.rounded = {next, stride_of(product)};
-    next = product.rounded[rows_of(product)];
+    product.prepared = {next, stride_of(product)};
+    next = product.prepared[rows_of(product)];
   }
   pool.run_rows(rows, [this](int row, int) {
     const auto started = [row](const Product& each) { return each.first_row <= row; };
     const Product& product = std::partition_point(products_.begin(), products_.end(), started)[-1];
     const Matrix& m = *product.matrix;
     row -= product.first_row;
-    kernels().round_row(product.in[row], m.depth_, m.format_, product.rounded[row]);
+    kernels().prepare_row(product.in[row], m.depth_, m.format_, m.rounded_, product.prepared[row]);
   });
   for (Product& product : products_) {
-    if (product.matrix->rounded_) product.in = product.rounded;
+    if (product.matrix->prepares_inputs()) product.in = product.prepared;
   }
 }
 
 void Products::run(Pool& pool) {
-  round_inputs(pool);
+  prepare_inputs(pool);
   int tasks = 0;
   for (Product& product : products_) {
     product.first_task = tasks;
@@ -180,7 +182,7 @@ void Products::run(Pool& pool) {
 int Products::Product::cut(int threads) {
   const Kernels& build = kernels();
   const int panels = matrix->panels();
-  abreast = build.panels_abreast(rows, matrix->format_, matrix->rounded_);
+  abreast = build.panels_abreast(rows, matrix->format_);
   if (abreast > 1) {
     return columns = std::min(panels, int(round_up(divide_up(panels, abreast), threads)));
   }

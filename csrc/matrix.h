@@ -48,6 +48,7 @@ class Matrix {
   friend class Products;
 
   void multiply(const Multiply& job) const;
+  bool prepares_inputs() const { return rounded_ || needs_input_sums(format_); }
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
   size_t panel_bytes() const { return logitd::panel_bytes(format_, rounded_, depth_); }
   std::byte* panel(int index) const { return weights_.bytes() + index * panel_bytes(); }
@@ -91,9 +92,9 @@ class Products {
     Rows in, out;
     int rows;
     bool accumulate;
-    // Its place among the rows that are rounded, and where they go.
+    // Its place among the rows that are prepared, and where they go.
     int first_row = 0;
-    Rows rounded{};
+    Rows prepared{};
     // How it is cut into tasks.
     int first_task = 0, abreast = 0, columns = 0, block_rows = 0, width = 0;
 
@@ -101,10 +102,10 @@ class Products {
     void run(int task) const;
   };
 
-  void round_inputs(Pool& pool);
+  void prepare_inputs(Pool& pool);
 
   std::vector<Product> products_;
-  Pages rounded_;
+  Pages prepared_;
 };
 
 }  // namespace logitd

@@ -41,12 +41,13 @@ bool Trial::same_bits(const Trial& other) const {
 void Trial::multiply(WeightFormat format, bool rounded, Shape shape, float size) {
   const auto [rows, depth, panels, panel_step] = shape;
   const size_t spanned = (panels - 1) * panel_step + 1, width = spanned * kPanel;
-  const size_t stride = rounded ? RoundedRow(depth).size : depth;
+  const bool prepared = rounded || needs_input_sums(format);
+  const size_t stride = prepared ? PreparedRow(depth).size : depth;
   const auto packed = weights(format, spanned * panel_bytes(format, rounded, depth));
   const auto bias = numbers(width, size);
   auto in = numbers(rows * stride, size), out = numbers(rows * width, size);
-  for (int r = 0; rounded && r < rows; ++r) {
-    build_.round_row(numbers(depth, size).data(), depth, format, &in[r * stride]);
+  for (int r = 0; prepared && r < rows; ++r) {
+    build_.prepare_row(numbers(depth, size).data(), depth, format, rounded, &in[r * stride]);
   }
   const auto multiply = rounded ? build_.multiply_rounded : build_.multiply;
   multiply({in.data(), stride, rows, depth, packed.data(), format, panels, size_t(panel_step),
@@ -63,8 +64,8 @@ void Trial::least_normal_sums() {
   uint32_t pairs[kPanel];
   // The odd weight is 1, and the even one goes from -2^-22 to nearly -2^-26.
   for (int i = 0; i < kPanel; ++i) pairs[i] = 0x3f80b480 - 0x20 * i;
-  std::vector<float> in(RoundedRow(2).size), out(kPanel);
-  build_.round_row(x, 2, WeightFormat::BFloat16, in.data());
+  std::vector<float> in(PreparedRow(2).size), out(kPanel);
+  build_.prepare_row(x, 2, WeightFormat::BFloat16, true, in.data());
   build_.multiply_rounded({in.data(), 0, 1, 2, reinterpret_cast<const std::byte*>(pairs),
                            WeightFormat::BFloat16, 1, 1, nullptr, false, out.data(), 0});
   note(out);

@@ -1,4 +1,4 @@
-// How a matrix's weights, and inputs that are rounded for it, lie in memory.
+// How a matrix's weights, and inputs that are prepared for it, lie in memory.
 #pragma once
 
 #include <cstddef>
@@ -23,16 +23,18 @@ constexpr int kBlockChain = 768;
 
 // A plane holds small unsigned numbers for each output of a panel, as [word][output]. A word has
 // 32 bits. Four consecutive numbers, a quad, take the same bits of its four bytes, and the next
-// quad takes the bits above them.
+// quad takes the bits above them. The middle two change places, so that a pair takes the same bits
+// of the word's halves.
+constexpr int byte_in_quad(int index) { return index == 1 ? 2 : index == 2 ? 1 : index; }
 constexpr size_t kPlaneRowBytes = 4 * kPanel;
 constexpr size_t plane_bytes(int count, int bits) { return size_t(count) * bits / 8 * kPanel; }
 
 // Codes are stored a slab at a time: a plane of their low bits, and a plane of any high bits.
 constexpr int kSlab = 32;
 
-// A block format, repacked. A weight is code * scale + minimum, rounded once, or in a layout
-// without minimums, (code - code_zero) * scale. The weights of a group share a scale and a minimum.
-// Those are its block's factors, each times a small integer if a block has several groups.
+// A block format, repacked. Codes are signed. A weight is code * scale or, in a layout with minimums,
+// (code + middle_code) * scale + minimum, rounded once. The weights of a group share a scale and a
+// minimum. Those are its block's factors, each times a small integer if a block has several groups.
 //
 // Each chain of a panel holds its blocks' headers, and then its slabs. A header has the scales'
 // factors, the minimums' factors, a plane of the scales' integers and a plane of the minimums'.
@@ -40,11 +42,13 @@ struct BlockLayout {
   enum Factors { OneHalf, TwoHalves, PowerOfTwo };  // float16s, or a byte for 2^(byte - 128)
 
   int block, group;
-  int low_bits, high_bits, code_zero;
+  int low_bits, high_bits;
   Factors factors;
-  int scale_bits = 0, scale_zero = 0;
-  const uint8_t* levels = nullptr;  // if a code is looked up, by its four bits
+  int scale_bits = 0;
+  const int8_t* levels = nullptr;  // if a code is looked up, by its four bits
 
+  constexpr int code_bits() const { return low_bits + high_bits; }
+  constexpr int middle_code() const { return 1 << (code_bits() - 1); }
   constexpr bool has_minimums() const { return factors == TwoHalves; }
   constexpr size_t factors_bytes() const {
     return kPanel * (factors == PowerOfTwo ? 1 : has_minimums() ? 4 : 2);
@@ -55,7 +59,7 @@ struct BlockLayout {
   }
   constexpr size_t headers_bytes(int depth) const { return depth / block * header_bytes(); }
   constexpr size_t bytes(int depth) const {
-    return headers_bytes(depth) + plane_bytes(depth, low_bits + high_bits);
+    return headers_bytes(depth) + plane_bytes(depth, code_bits());
   }
 };
 
@@ -68,10 +72,14 @@ constexpr bool lies_in_pairs(WeightFormat format, bool rounded) {
 }
 size_t panel_bytes(WeightFormat format, bool rounded, int depth);
 
-// A row of inputs that are rounded to bfloat16: as floats, then two to a word, and then, for a
-// layout with minimums, the sum of each group. These count floats from the start of the row.
-struct RoundedRow {
-  constexpr explicit RoundedRow(int depth)
+static inline bool needs_input_sums(WeightFormat format) {
+  return is_quantised(format) && layout_of(format).has_minimums();
+}
+
+// A row of inputs that are rounded to bfloat16, or need sums, or both. It has them as floats, then
+// two to a word if rounded, and then each group's sum. These count floats from the start of the row.
+struct PreparedRow {
+  constexpr explicit PreparedRow(int depth)
       : pairs((depth + kSlab - 1) / kSlab * kSlab),
         sums(pairs + pairs / 2),
         size(sums + pairs / 16) {}

@@ -41,10 +41,10 @@ float stream(const float* x, size_t n) {
   return total((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-template <Inputs How = Inputs::Pairs>
+template <Maker Of = Maker::Any>
 constexpr Kernels table(const char* name) {
-  return {name, kTileRows, kTilePanels, panels_abreast, multiply, multiply_rounded<How>, round_row,
-          How == Inputs::NativePairs, widen_row,
+  return {name, kTileRows, kTilePanels, panels_abreast, multiply<Of>, multiply_rounded<Of>,
+          prepare_row, Of == Maker::Amd, widen_row,
           score_keys, softmax, mix_values,
           normalise, activate, clamped_swiglu, scale, soft_cap, add_products, delta_step, maximum,
           exponentials, divergence, moments, subtract, find_above, burn, stream};
@@ -54,7 +54,7 @@ constexpr Kernels table(const char* name) {
 
 #if defined(LOGITD_BUILD_AVX512)
 extern const Kernels kAvx512Kernels = table("avx512");
-extern const Kernels kAvx512Bf16Kernels = table<Inputs::NativePairs>("avx512");
+extern const Kernels kAvx512Bf16Kernels = table<Maker::Amd>("avx512");
 #elif defined(LOGITD_BUILD_AVX2)
 extern const Kernels kAvx2Kernels = table("avx2");
 #elif defined(LOGITD_BUILD_NEON)

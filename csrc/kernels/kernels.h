@@ -81,11 +81,11 @@ struct Kernels {
   // A product of many rows is best cut at multiples of these.
   int tile_rows, tile_panels;
   // How many panels a product of so few rows reads side by side; 1 if the rows are many.
-  int (*panels_abreast)(int rows, WeightFormat, bool rounded);
+  int (*panels_abreast)(int rows, WeightFormat);
+  // Rows that are rounded, or whose weights need their sums, must be ones that `prepare_row` wrote.
   void (*multiply)(const Multiply&);
-  // The same on rows that `round_row` wrote, each a `RoundedRow`.
   void (*multiply_rounded)(const Multiply&);
-  void (*round_row)(const float* in, int depth, WeightFormat, float* out);
+  void (*prepare_row)(const float* in, int depth, WeightFormat, bool rounded, float* out);
   bool has_bfloat16_instructions;
   void (*widen_row)(const std::byte* panel, WeightFormat, int lane, int depth, float* out);
 

@@ -11,11 +11,17 @@ namespace {
 // on the depth alone, and changing it changes the numerics.
 constexpr int kLongestChain = 768;
 
+// Bytes by which prefetching leads a stream of weights that are each used once.
+constexpr size_t kStreamAhead = 4096;
+
 // As many panels as a tile of so few rows has registers for, where its width is not a full tile's.
 constexpr int fewer_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
 
-int panels_abreast(int rows, WeightFormat format, bool rounded) {
-  if (is_quantised(format)) return rows <= (rounded ? 1 : kCodeRows) ? 2 : 1;
+// The same for quantised weights. Four vectors of sums or more hide the latency of adding.
+constexpr int code_panels(int rows) { return (rows == 1 ? 4 : 2) / kPanelVectors; }
+
+int panels_abreast(int rows, WeightFormat format) {
+  if (is_quantised(format)) return rows <= kCodeRows ? greater(2, code_panels(rows)) : 1;
   return rows <= kTileRows ? greater(kTilePanels, fewer_panels(rows)) : 1;
 }
 
@@ -54,6 +60,12 @@ struct Tiling {
   }
   int depth(int chain) const { return lesser(chain_depth, job.depth - chain * chain_depth); }
 
+  // What is read next, when each chain's panels from `first` on go together, and `end` is reached.
+  const std::byte* after(int first, int end, int chain) const {
+    if (end < job.panels) return weights(end, chain);
+    return chain + 1 < chains ? weights(first, chain + 1) : weights(job.panels, 0);
+  }
+
   void aim(int panel, int chain, int row) {
     aimed = {chain, row};
     tile.in = job.in + row * job.in_stride + chain * chain_inputs;
@@ -75,7 +87,7 @@ struct Tiling {
       abreast = greater(left >= kTilePanels ? kTilePanels : 1, lesser(left, fewer_panels(job.rows)));
       for (int chain = 0; chain < chains; ++chain) {
         aim(panel, chain, 0);
-        tile.ahead = tile.weights + (abreast == 1 ? 4096 : 1024);
+        tile.ahead = tile.weights + kStreamAhead;
         run(job.rows, abreast, false);
       }
     }
@@ -94,9 +106,7 @@ struct Tiling {
     for (int chain = 0; chain < chains; ++chain) {
       for (int panel = first, abreast; panel < job.panels; panel += abreast) {
         abreast = job.panels - panel >= kTilePanels ? kTilePanels : 1;
-        const std::byte* next = panel + abreast < job.panels ? weights(panel + abreast, chain)
-                                : chain + 1 < chains         ? weights(first, chain + 1)
-                                                             : weights(job.panels, 0);
+        const std::byte* next = after(first, panel + abreast, chain);
         for (int p = 0; p < abreast; ++p) prepare(p, weights(panel + p, chain), depth(chain));
         for (int t = 0; t < tiles.count; ++t) {
           aim(panel, chain, tiles.first(t));

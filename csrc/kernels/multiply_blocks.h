@@ -1,127 +1,150 @@
-// Matrix products on quantised weights. Each weight is widened exactly and then used as a float,
-// so widening in registers, for a few rows, and into cache, for many, give the same bits.
+// Matrix products on quantised weights: how one is cut into tiles. Each way gives the same bits.
 #pragma once
 
+#include "block_tile.h"
 #include "multiply.h"
-#include "widen.h"
 
 namespace logitd {
 namespace {
 
-// A quad of each column of a tile, from one slab.
-template <class Codes, int Columns>
-LOGITD_INLINE void load_quads(const Codes& codes, const std::byte* slab, const std::byte* ahead,
-                              size_t panel_bytes, int quad, Words (&quads)[Columns]) {
-  LOGITD_UNROLL
-  for (int c = 0; c < Columns; ++c) {
-    const int p = c / kPanelVectors, v = c % kPanelVectors;
-    // A slab's share of the headers is about one more cache line.
-    const size_t line = 64 * (kPanelVectors * quad + v);
-    if (line <= codes.kSlabBytes) __builtin_prefetch(ahead + p * panel_bytes + line, 0, 2);
-    quads[c] = codes.quad(slab + p * panel_bytes, v, quad);
-  }
-}
+// With `NativePairs`, the inputs must have been rounded.
+template <Inputs How>
+class BlockProduct {
+ public:
+  explicit BlockProduct(const Multiply& job) : job_(job) {}
 
-template <int Rows, int Panels, class Codes>
-__attribute__((noinline)) void multiply_codes(const Tile& tile, const Groups* groups,
-                                              Codes codes) {
-  constexpr int kColumns = kPanelVectors * Panels;
-  Vec sums[Rows][kColumns] = {};
-  const std::byte *slab = tile.weights, *ahead = tile.ahead;
-  const float* in = tile.in;
-  const size_t panel_bytes = tile.panel_bytes, in_stride = tile.in_stride;
-  for (int s = 0; s < tile.depth / kSlab; ++s) {
-    // The scales stay in registers. The minimums would not fit beside them.
-    Vec scales[kColumns];
-    const Vec* minimums[kColumns];
-    LOGITD_UNROLL
-    for (int q = 0; q < kSlab / 4; ++q) {
-      LOGITD_UNROLL
-      for (int c = 0; c < kColumns; ++c) {
-        const Affine& group = groups[c / kPanelVectors].at(s, q)[c % kPanelVectors];
-        if (q % kGroupQuads == 0) scales[c] = group.scale, minimums[c] = &group.minimum;
+  // Zen takes codes out beside its multiplications, and so does best to repeat that for each tile
+  // of rows. Elsewhere they compete, or registers are short, and many rows share a copy in cache.
+  template <Maker Of>
+  void run() {
+    if constexpr (kHasVectors) {
+      with_constant<kCodeRows>(job_.rows, [&](auto rows) {
+        stream<rows, code_panels(rows)>();
+        if constexpr (rows == 1) stream<1, 1>();
+      });
+    }
+    if constexpr (Of == Maker::Amd) {
+      if (job_.rows > kCodeRows) repeat<code_panels(kCodeRows)>();
+    }
+    if (done_ < job_.panels) share();
+  }
+
+ private:
+  // Of the tile that is aimed at.
+  const float* row() const { return job_.in + tiling_.aimed.row * job_.in_stride; }
+  int first_input() const { return tiling_.aimed.chain * kBlockChain; }
+  Scaling scaling() const {
+    if (!layout_.has_minimums()) return {groups_, layout_.group, nullptr};
+    return {groups_, layout_.group, row() + prepared_.sums + first_input() / layout_.group};
+  }
+
+  template <int Rows, int Panels>
+  void multiply_aimed() {
+    Tile& tile = tiling_.tile;
+    tile.weights += layout_.headers_bytes(tile.depth);
+    if (How == Inputs::NativePairs) tile.in = row() + prepared_.pairs + first_input() / 2;
+    with_codes(layout_, [&](auto codes) {
+      multiply_codes<How, Rows, Panels>(tile, scaling(), steps_, codes);
+    });
+  }
+
+  void read_headers(int panels, int chain) {
+    for (int p = 0; p < panels; ++p) {
+      groups_[p].read_for_codes(layout_, tiling_.weights(done_ + p, chain), tiling_.depth(chain));
+    }
+  }
+
+  // One tile of rows, so that each weight is used once.
+  template <int Rows, int Panels>
+  void stream() {
+    tiling_.tile.ahead_step = tiling_.chain_bytes / kChainSlabs;
+    for (; done_ + Panels <= job_.panels; done_ += Panels) {
+      for (int chain = 0; chain < tiling_.chains; ++chain) {
+        read_headers(Panels, chain);
+        tiling_.aim(done_, chain, 0);
+        tiling_.tile.ahead = tiling_.tile.weights + kStreamAhead;
+        multiply_aimed<Rows, Panels>();
       }
-      Words quads[kColumns];
-      load_quads(codes, slab, ahead, panel_bytes, q, quads);
-      LOGITD_UNROLL
-      for (int i = 0; i < 4 * kColumns; ++i) {
-        const int k = i / kColumns, c = i % kColumns;
-        const Vec weights =
-            fma_from_memory(codes.code(quads[c], q, k), scales[c], minimums[c]);
-        LOGITD_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          add_product(sums[r][c], splat(in[r * in_stride + 4 * q + k]), weights);
+    }
+  }
+
+  // The tiles of rows share out the prefetching of the next panels.
+  template <int Panels>
+  void repeat() {
+    const RowTiles tiles(job_.rows);
+    const size_t share = tiling_.chain_bytes / tiles.count;
+    tiling_.tile.ahead_step = share / kChainSlabs;
+    for (int chain = 0; chain < tiling_.chains; ++chain) {
+      for (done_ = 0; done_ + Panels <= job_.panels; done_ += Panels) {
+        read_headers(Panels, chain);
+        const std::byte* next = tiling_.after(0, done_ + Panels, chain);
+        for (int t = 0; t < tiles.count; ++t) {
+          tiling_.aim(done_, chain, tiles.first(t));
+          tiling_.tile.ahead = next + t * share;
+          with_constant<kTileRows>(tiles.height(t), [&](auto rows) {
+            if constexpr (rows > 1) multiply_aimed<rows, Panels>();
+          });
         }
       }
     }
-    slab += codes.kSlabBytes, in += kSlab, ahead += tile.ahead_step;
   }
-  finish_tile(tile, sums);
-}
 
-// Calls run(groups, codes) for each chain of each `Panels` panels. Returns how many panels it did.
-template <int Panels, class Run>
-int stream_codes(const BlockLayout& layout, Tiling& tiling, Run run) {
-  constexpr size_t kStreamAhead = 2048;
-  const int panels = tiling.job.panels / Panels * Panels;
-  Groups groups[Panels];
-  Tile& tile = tiling.tile;
-  tile.ahead_step = tiling.chain_bytes / (kBlockChain / kSlab);
-  for (int panel = 0; panel < panels; panel += Panels) {
-    for (int chain = 0; chain < tiling.chains; ++chain) {
-      tiling.aim(panel, chain, 0);
-      tile.ahead = tile.weights + kStreamAhead;
-      for (int p = 1; p < Panels; ++p) {
-        groups[p].read(layout, tiling.weights(panel + p, chain), tile.depth);
-      }
-      tile.weights = groups[0].read(layout, tile.weights, tile.depth);
-      with_codes(layout, [&](auto codes) { run(groups, codes); });
-    }
-  }
-  return panels;
-}
-
-void multiply_blocks(const Multiply& job) {
-  const BlockLayout& layout = layout_of(job.format);
-  Tiling tiling(job, kBlockChain, layout.bytes(kBlockChain), layout.bytes(job.depth));
-  int done = 0;
-  if constexpr (kHasVectors) {
-    with_constant<kCodeRows>(job.rows, [&](auto rows) {
-      // Two vectors of weights at once, and four for one row, hide the latency of adding. Wide
-      // vectors take longer to widen, so that two do.
-      constexpr int kRows = rows, kPanels = kRows == 1 ? 2 : 2 / kPanelVectors;
-      done = stream_codes<kPanels>(layout, tiling, [&](const Groups* groups, auto codes) {
-        multiply_codes<kRows, kPanels>(tiling.tile, groups, codes);
+  void share() {
+    alignas(64) Unpacked unpacked[kTilePanels];
+    const auto prepare = [&](int p, const std::byte* chain, int depth) {
+      unpack(layout_, groups_[p].read_for_codes(layout_, chain, depth), depth, unpacked[p]);
+    };
+    tiling_.share_weights(done_, prepare, [&](int rows, int panels, bool long_turns) {
+      Tile tile = tiling_.tile;
+      tile.weights = reinterpret_cast<const std::byte*>(unpacked);
+      if (!long_turns) tile.ahead_step *= kLongTurn / kShortTurn;
+      with_constant<kTileRows>(rows, [&](auto height) {
+        if (panels == 1) multiply_unpacked<height, 1>(tile, scaling());
+        else multiply_unpacked<height, kTilePanels>(tile, scaling());
       });
     });
   }
-  alignas(64) float widened[kTilePanels][kBlockChain * kPanel];
-  const auto prepare = [&](int i, const std::byte* chain, int depth) {
-    widen_chain(layout, chain, depth, widened[i]);
-  };
-  tiling.share_weights(done, prepare, [&](int rows, int panels, bool long_turns) {
-    tiling.tile.weights = reinterpret_cast<const std::byte*>(widened);
-    tiling.tile.panel_bytes = sizeof *widened;
-    multiply_abreast<WeightFormat::Float32>(rows, panels, tiling.tile, long_turns);
-  });
-}
 
+  static constexpr int kChainSlabs = kBlockChain / kSlab;
+
+  const Multiply& job_;
+  const BlockLayout& layout_ = layout_of(job_.format);
+  const PreparedRow prepared_{job_.depth};
+  const Steps<How> steps_{layout_};
+  Tiling tiling_{job_, kBlockChain, layout_.bytes(kBlockChain), layout_.bytes(job_.depth)};
+  Groups groups_[greater(kTilePanels, code_panels(1))];
+  int done_ = 0;  // panels
+};
+
+template <Maker Of>
 void multiply(const Multiply& job) {
   switch (job.format) {
     case WeightFormat::Float32: return multiply_as<WeightFormat::Float32>(job);
     case WeightFormat::Float16: return multiply_as<WeightFormat::Float16>(job);
     case WeightFormat::BFloat16: return multiply_as<WeightFormat::BFloat16>(job);
-    default: return multiply_blocks(job);
+    default: return BlockProduct<Inputs::Floats>(job).run<Of>();
   }
 }
 
+// To the very floats that ggml gives.
 void widen_blocks(const std::byte* panel, const BlockLayout& layout, int lane, int depth,
                   float* out) {
-  float widened[kBlockChain * kPanel];
+  Unpacked codes;
+  Groups groups;
+  const int vector = lane / kLanes;
   for (int first = 0; first < depth; first += kBlockChain) {
     const int chain = lesser(kBlockChain, depth - first);
-    widen_chain(layout, panel + layout.bytes(first), chain, widened);
-    for (int k = 0; k < chain; ++k) out[first + k] = widened[k * kPanel + lane];
+    unpack(layout, groups.read(layout, panel + layout.bytes(first), chain, 1, 0), chain, codes);
+    for (int k = 0; k < chain; ++k) {
+      const int g = k / layout.group;
+      Vec weights = load(codes[k] + vector * kLanes) * splat(code_unit(layout));
+      weights = layout.has_minimums() ? fma(weights + splat(float(layout.middle_code())),
+                                            groups.scale(g, vector), groups.minimum(g, vector))
+                                      : weights * groups.scale(g, vector);
+      float lanes[kLanes];
+      store(lanes, weights);
+      out[first + k] = lanes[lane % kLanes];
+    }
   }
 }
 

@@ -150,9 +150,9 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   ptrdiff_t k = 0;
   for (; k + Steps <= depth; k += Steps, ahead += ahead_step) {
     asm("" : "+r"(k));  // one index for all rows, not a pointer to advance for each
-    // For one row and three or more streams, the processor's own prefetching does better alone.
+    // For one row and three or more streams, Zen 3's own prefetching does better alone.
     LOGITD_UNROLL
-    for (int p = 0; p < (Panels <= 2 || Rows > 1 ? Panels : 0); ++p) {
+    for (int p = 0; p < (Panels <= greater(2, kTilePanels) || Rows > 1 ? Panels : 0); ++p) {
       const std::byte* line = ahead + p * ahead_panel_bytes;
       __builtin_prefetch(line, 0, 2);
       if (kStepBytes<Format, How> == 64) __builtin_prefetch(line + 64, 0, 2);

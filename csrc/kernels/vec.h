@@ -39,12 +39,15 @@ namespace {
 #ifdef LOGITD_BUILD_AVX512
 constexpr int kLanes = 16, kRegisters = 32;
 constexpr int kTileRows = 6, kTilePanels = 4;  // the sums that a product keeps in registers
-constexpr int kCodeRows = 3;                   // the most that widen quantised weights in registers
+constexpr int kCodeRows = 6;                   // the most that take quantised weights as they lie
 #else
 constexpr int kLanes = 8, kRegisters = 16;
 constexpr int kTileRows = 6, kTilePanels = 1;
-constexpr int kCodeRows = 3;
+constexpr int kCodeRows = 4;
 #endif
+// The AVX-512 build has a variant for AMD's processors, which also needs AVX-512 BF16.
+enum class Maker { Any, Amd };
+
 constexpr int kPanelVectors = kPanel / kLanes;
 
 // The lanes of a sum along a row, in every build. Changing it changes the numerics.
@@ -70,8 +73,8 @@ constexpr bool kHasVectors = true;
 #include "vec_narrow.h"
 #endif
 
-LOGITD_INLINE int lesser(int a, int b) { return a < b ? a : b; }
-LOGITD_INLINE int greater(int a, int b) { return a > b ? a : b; }
+constexpr int lesser(int a, int b) { return a < b ? a : b; }
+constexpr int greater(int a, int b) { return a > b ? a : b; }
 
 // Calls body(i, count) for each vector's worth of [0, n). Only the last count is not a constant.
 template <class Body>

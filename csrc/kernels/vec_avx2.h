@@ -48,11 +48,6 @@ LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
                                    : _mm256_slli_epi32(pairs, 16));
 }
 
-LOGITD_INLINE void store_bfloat16_pairs(std::byte* to, Vec low, Vec high) {
-  const __m256i pairs = _mm256_castps_si256(high) | _mm256_srli_epi32(_mm256_castps_si256(low), 16);
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), pairs);
-}
-
 LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* columns) {
   Vec pair[4];
   LOGITD_UNROLL
@@ -77,7 +72,7 @@ LOGITD_INLINE Words shift_left(Words words, int bits) {
   return bits < 0 ? _mm256_srli_epi32(words, -bits) : _mm256_slli_epi32(words, bits);
 }
 
-LOGITD_INLINE Words load_table(const uint8_t* from) {
+LOGITD_INLINE Words load_table(const int8_t* from) {
   return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
@@ -87,10 +82,11 @@ LOGITD_INLINE Words look_up(Words table, Words indices) {
 
 LOGITD_INLINE void keep(Words& words) { asm volatile("" : "+x"(words)); }
 
-LOGITD_INLINE Vec byte_as_float(Words words, int byte) {
-  if (byte == 0) return _mm256_cvtepi32_ps(words & _mm256_set1_epi32(255));
-  if (byte == 3) return _mm256_cvtepi32_ps(_mm256_srli_epi32(words, 24));
-  const int a = byte - 256, b = a + 4, c = a + 8, d = a + 12;  // negative bytes select zero
+LOGITD_INLINE Vec top_byte_as_float(Words words, int byte) {
+  if (byte == 0) return _mm256_cvtepi32_ps(_mm256_slli_epi32(words, 24));
+  if (byte == 3) return _mm256_cvtepi32_ps(words & _mm256_set1_epi32(int(0xff000000)));
+  const int a = byte << 24 | 0x808080, step = 4 << 24;  // negative bytes select zero
+  const int b = a + step, c = b + step, d = c + step;
   return _mm256_cvtepi32_ps(look_up(words, _mm256_setr_epi32(a, b, c, d, a, b, c, d)));
 }
 

@@ -10,11 +10,13 @@ LOGITD_INLINE void store(float* to, Vec v) { _mm512_storeu_ps(to, v); }
 LOGITD_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 LOGITD_INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 LOGITD_INLINE Vec magnitude(Vec v) { return _mm512_andnot_ps(splat(-0.0f), v); }
-LOGITD_INLINE Vec fma_from_memory(Vec a, Vec b, const Vec* c) { return fma(a, b, *c); }
 
 #ifdef LOGITD_EMULATED
+LOGITD_INLINE Vec fma_from_memory(Vec a, Vec b, const Vec* c) { return fma(a, b, *c); }
 LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+LOGITD_INLINE void add_product(Vec& sum, const float* a, Vec b) { add_product(sum, splat(*a), b); }
 LOGITD_INLINE void add_pairs(Vec& sum, Vec a, Vec b) { sum = emulated::vdpbf16ps(sum, a, b); }
+LOGITD_INLINE void add_pairs(Vec& sum, const float* a, Vec b) { add_pairs(sum, splat(*a), b); }
 LOGITD_INLINE void keep(Words&) {}
 #else
 // In assembly for the reason that vec_avx2.h gives.
@@ -22,10 +24,24 @@ LOGITD_INLINE void add_product(Vec& sum, Vec a, Vec b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+// A broadcast of its own would cost Zen 4 about as much as the multiplication.
+LOGITD_INLINE void add_product(Vec& sum, const float* a, Vec b) {
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(*a));
+}
+
+LOGITD_INLINE Vec fma_from_memory(Vec a, Vec b, const Vec* c) {
+  asm volatile("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(*c));
+  return a;
+}
+
 // Each lane of `a` and `b` is two bfloat16s. As the compiler is not told that the processor has
 // AVX-512 BF16, this is the only place where that can be used.
 LOGITD_INLINE void add_pairs(Vec& sum, Vec a, Vec b) {
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+LOGITD_INLINE void add_pairs(Vec& sum, const float* a, Vec b) {
+  asm volatile("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(*a));
 }
 
 LOGITD_INLINE void keep(Words& words) { asm volatile("" : "+v"(words)); }
@@ -92,9 +108,10 @@ LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
                                    : _mm512_slli_epi32(pairs, 16));
 }
 
-LOGITD_INLINE void store_bfloat16_pairs(std::byte* to, Vec low, Vec high) {
+// Each lane holds the bits of both. The floats must fit bfloat16.
+LOGITD_INLINE Vec bfloat16_pairs(Vec low, Vec high) {
   const Words lower = _mm512_srli_epi32(_mm512_castps_si512(low), 16);
-  _mm512_storeu_si512(to, _mm512_castps_si512(high) | lower);
+  return _mm512_castsi512_ps(_mm512_castps_si512(high) | lower);
 }
 
 LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* columns) {
@@ -119,6 +136,7 @@ LOGITD_INLINE Words each_byte(int byte) { return _mm512_set1_epi8(char(byte)); }
 LOGITD_INLINE Words load_words(const std::byte* from) { return _mm512_loadu_si512(from); }
 
 LOGITD_INLINE Words shift_left(Words words, int bits) {
+  if (bits == 0) return words;
   return bits < 0 ? _mm512_srli_epi32(words, -bits) : _mm512_slli_epi32(words, bits);
 }
 
@@ -127,11 +145,26 @@ LOGITD_INLINE Vec permute(Vec table, Words indices) {
   return _mm512_permutexvar_ps(indices, table);
 }
 
-LOGITD_INLINE Vec byte_as_float(Words words, int byte) {
-  if (byte == 0) return _mm512_cvtepi32_ps(words & _mm512_set1_epi32(255));
-  if (byte == 3) return _mm512_cvtepi32_ps(_mm512_srli_epi32(words, 24));
-  const int a = byte - 256;  // negative bytes select zero
-  return _mm512_cvtepi32_ps(_mm512_shuffle_epi8(words, _mm512_set4_epi32(a + 12, a + 8, a + 4, a)));
+LOGITD_INLINE Vec top_byte_as_float(Words words, int byte) {
+  if (byte == 0) return _mm512_cvtepi32_ps(_mm512_slli_epi32(words, 24));
+  if (byte == 3) return _mm512_cvtepi32_ps(words & _mm512_set1_epi32(int(0xff000000)));
+  const int a = byte << 24 | 0x808080, step = 4 << 24;  // negative bytes select zero
+  const Words bytes = _mm512_set4_epi32(a + 3 * step, a + 2 * step, a + step, a);
+  return _mm512_cvtepi32_ps(_mm512_shuffle_epi8(words, bytes));
+}
+
+// Each as `top_byte_as_float` would give it.
+LOGITD_INLINE Vec load_levels(const int8_t* from) {
+  const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+  return top_byte_as_float(_mm512_cvtepu8_epi32(bytes), 0);
+}
+
+// Replaces each half of a word, by its lowest five bits, or six.
+template <int Bits>
+LOGITD_INLINE Vec look_up_halves(const uint16_t (&table)[64], Words indices) {
+  const Words low = _mm512_loadu_si512(table), high = _mm512_loadu_si512(table + 32);
+  return _mm512_castsi512_ps(Bits <= 5 ? _mm512_permutexvar_epi16(indices, low)
+                                       : _mm512_permutex2var_epi16(low, indices, high));
 }
 
 LOGITD_INLINE Vec load_bytes(const std::byte* from) {

@@ -19,6 +19,9 @@ LOGITD_INLINE void load_bfloat16_panel(const std::byte* from, Vec* to) {
   load_bfloat16_pairs(from, to[0], to[1]);
 }
 
+// Every lane is multiplied by one float from memory.
+LOGITD_INLINE void add_product(Vec& sum, const float* a, Vec b) { add_product(sum, splat(*a), b); }
+
 // Only AVX-512 has an instruction for it.
 template <class Lanes>
 void add_pairs(Lanes& sum, Lanes a, Lanes b);

@@ -59,12 +59,6 @@ LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
   return upper ? high : low;
 }
 
-LOGITD_INLINE void store_bfloat16_pairs(std::byte* to, Vec low, Vec high) {
-  uint16_t* halves = reinterpret_cast<uint16_t*>(to);
-  vst1q_u16(halves, vtrn2q_u16(vreinterpretq_u16_f32(low.lo), vreinterpretq_u16_f32(high.lo)));
-  vst1q_u16(halves + 8, vtrn2q_u16(vreinterpretq_u16_f32(low.hi), vreinterpretq_u16_f32(high.hi)));
-}
-
 LOGITD_INLINE float32x4x4_t transpose_four(const float* const* rows, int first) {
   float32x4x2_t even = vzipq_f32(vld1q_f32(rows[0] + first), vld1q_f32(rows[2] + first));
   float32x4x2_t odd = vzipq_f32(vld1q_f32(rows[1] + first), vld1q_f32(rows[3] + first));
@@ -86,7 +80,11 @@ LOGITD_INLINE Words operator&(Words a, Words b) { return {a.lo & b.lo, a.hi & b.
 LOGITD_INLINE Words operator|(Words a, Words b) { return {a.lo | b.lo, a.hi | b.hi}; }
 LOGITD_INLINE Words each_byte(int byte) { return {vdupq_n_u8(byte), vdupq_n_u8(byte)}; }
 LOGITD_INLINE void keep(Words&) {}
-LOGITD_INLINE Words load_table(const uint8_t* from) { return {vld1q_u8(from), vld1q_u8(from)}; }
+
+LOGITD_INLINE Words load_table(const int8_t* from) {
+  const uint8x16_t table = vreinterpretq_u8_s8(vld1q_s8(from));
+  return {table, table};
+}
 
 LOGITD_INLINE Words load_words(const std::byte* from) {
   const uint8_t* bytes = reinterpret_cast<const uint8_t*>(from);
@@ -102,12 +100,12 @@ LOGITD_INLINE Words look_up(Words table, Words indices) {
   return {vqtbl1q_u8(table.lo, indices.lo), vqtbl1q_u8(table.hi, indices.hi)};
 }
 
-LOGITD_INLINE Vec byte_as_float(Words words, int byte) {
-  const uint32_t first = byte - 256;  // indices past the table select zero
-  const uint8x16_t indices = vreinterpretq_u8_u32(uint32x4_t{0, 4, 8, 12} + first);
-  const Words found = look_up(words, {indices, indices});
-  return {vcvtq_f32_u32(vreinterpretq_u32_u8(found.lo)),
-          vcvtq_f32_u32(vreinterpretq_u32_u8(found.hi))};
+LOGITD_INLINE Vec top_byte_as_float(Words words, int byte) {
+  // Indices past the table select zero.
+  const uint32x4_t bytes = (uint32x4_t{0, 4, 8, 12} + uint32_t(byte)) << 24 | 0xffffff;
+  const Words found = look_up(words, {vreinterpretq_u8_u32(bytes), vreinterpretq_u8_u32(bytes)});
+  return {vcvtq_f32_s32(vreinterpretq_s32_u8(found.lo)),
+          vcvtq_f32_s32(vreinterpretq_s32_u8(found.hi))};
 }
 
 LOGITD_INLINE Vec load_bytes(const std::byte* from) {

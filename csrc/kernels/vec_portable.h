@@ -84,14 +84,6 @@ inline Vec load_bfloat16(const std::byte* from, bool upper) {
   return upper ? high : low;
 }
 
-// The floats must fit bfloat16.
-inline void store_bfloat16_pairs(std::byte* to, Vec low, Vec high) {
-  for (int i = 0; i < kLanes; ++i) {
-    const uint32_t pair = same_bits<uint32_t>(high.lane[i]) | same_bits<uint32_t>(low.lane[i]) >> 16;
-    std::memcpy(to + 4 * i, &pair, sizeof pair);
-  }
-}
-
 // Four columns, from `first` on, of eight rows.
 inline void load_columns(const float* const* rows, int first, Vec* columns) {
   for (int c = 0; c < 4; ++c) columns[c] = each_lane([&](int i) { return rows[i][first + c]; });
@@ -128,7 +120,7 @@ inline Words shift_left(Words words, int bits) {
 }
 
 // Sixteen bytes, for `look_up`.
-inline Words load_table(const uint8_t* from) {
+inline Words load_table(const int8_t* from) {
   Words table{};
   std::memcpy(&table, from, 16);
   return table;
@@ -145,9 +137,9 @@ inline Words look_up(const Words& table, Words indices) {
 // Stops the compiler from computing these again in another way, which takes more instructions.
 inline void keep(Words&) {}
 
-// Bytes are unsigned, here and below.
-inline Vec byte_as_float(Words words, int byte) {
-  return each_lane([&](int i) { return float(int(words.lane[i] >> 8 * byte & 255)); });
+// A signed byte, times 2^24.
+inline Vec top_byte_as_float(Words words, int byte) {
+  return each_lane([&](int i) { return float(int32_t(words.lane[i] >> 8 * byte << 24)); });
 }
 
 inline Vec load_bytes(const std::byte* from) {

@@ -110,6 +110,8 @@ def test_blocks_keep_their_value_and_their_bits_for_any_number_of_rows(format):
     blocks, x = random_blocks(format), inputs(23)
     found = times(x, blocks, format)
     assert_near_doubles(found, rounded(x), widen(blocks, format).reshape(-1, DEPTH))
+    unrounded = _native.Projection([matrix_of(blocks, format)])
+    assert np.array_equal(found, multiply(rounded(x), unrounded))
     for rows in 1, 2, 6:
         assert np.array_equal(times(x[:rows], blocks, format, 2), found[:rows])
 

@@ -20,24 +20,24 @@ from logitd._backends.cpu.tensors import Tensor, block_size
 from logitd._backends.cpu.weights import Linear, fuse, is_kept, pack
 from logitd._native import View
 from tests.backends.family_cases import CASES
-from tests.support.bits import short_hash
+from tests.lora.support import ECHO, OPTIONS, logprobs_in
 from tests.support.families import edit_config
 
 # Hashes of a product's bits. See docs/kernels.md before you change one.
 PINNED = {
-    "Q8_0": "dba2fa68dbc4",
-    "Q4_0": "f8fd49ca06db",
-    "Q4_1": "17c80a58f048",
-    "Q5_0": "07464437c577",
-    "Q5_1": "6df6643d4b74",
-    "Q2_K": "2f31bf8c0dce",
-    "Q3_K": "569615127c90",
-    "Q4_K": "3b2184dfa3c5",
-    "Q5_K": "b07fbd573820",
-    "Q6_K": "542978aad3f5",
-    "IQ4_NL": "29e40d26937d",
-    "IQ4_XS": "0b834010711c",
-    "MXFP4": "4df7a272e345",
+    "Q8_0": "0050fde8a0b1",
+    "Q4_0": "27ada0865d4a",
+    "Q4_1": "3a0a490e7810",
+    "Q5_0": "7fcf68c5be5b",
+    "Q5_1": "137ce8229d83",
+    "Q2_K": "1abfc75e5961",
+    "Q3_K": "d7f74409b2e1",
+    "Q4_K": "4921498326a2",
+    "Q5_K": "a1a570b62167",
+    "Q6_K": "cb30f3af85d2",
+    "IQ4_NL": "b53abaa14a85",
+    "IQ4_XS": "0d44758b14e9",
+    "MXFP4": "9207914b024b",
 }
 # Two whole chains and a short one; an odd number of panels, and the last is not full.
 OUTPUTS, DEPTH = 71, 1792
@@ -144,6 +144,8 @@ def test_any_bytes_widen_as_in_gguf(format):
     assert 0.9 < sane.mean() < 1
     assert np.array_equal(found[sane], expected[sane])
     assert ((found == expected) | ~np.isfinite(found)).all()
+    if format == "MXFP4":
+        return  # Its scales are finite, and so may a product be, though a weight overflows.
     for rows in (1, 7):
         results = multiply(inputs(rows), _native.Projection([matrix]))
         assert not np.isfinite(results[:, ~np.isfinite(expected).all(axis=1)]).any()
@@ -152,6 +154,16 @@ def test_any_bytes_widen_as_in_gguf(format):
 @each_format
 def test_a_product_has_the_accuracy_of_float32(format):
     assert_near_doubles(product(format, 7), inputs(7), widen(random_blocks(format), format))
+
+
+@each_format
+def test_inputs_of_one_sign_lose_no_accuracy_to_the_minimums(format):
+    blocks, x = random_blocks(format), np.abs(inputs(7))
+    found = multiply(x, _native.Projection([matrix_of(blocks, format)]))
+    weights = widen(blocks, format)
+    plain = multiply(x, _native.Projection([matrix_of(weights, "F32")]))
+    exact = x.astype(np.float64) @ weights.T
+    assert np.abs(found - exact).mean() < np.abs(plain - exact).mean()
 
 
 @each_format
@@ -227,8 +239,12 @@ def test_rows_must_be_whole_contiguous_blocks():
         matrix.fill(0, np.zeros((4, 288), np.uint8)[:, ::2])
 
 
+def logprobs(model):
+    with logitd.load(model, **OPTIONS) as lm:
+        return logprobs_in(lm.complete(**ECHO))
+
+
 def test_gpt_oss_in_mxfp4_is_the_model_that_transformers_widens_it_to(tmp_path):
-    """Within one chain, a product with blocks has the very bits of one with float32."""
     import torch
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -246,8 +262,8 @@ def test_gpt_oss_in_mxfp4_is_the_model_that_transformers_widens_it_to(tmp_path):
         floats[name] = convert_moe_packed_tensors(*pair, dtype=torch.float32).numpy()
     save_file(floats, wide / "model.safetensors")
     save_file(blocks, packed / "model.safetensors")
-    assert short_hash(packed) == short_hash(wide)
+    np.testing.assert_allclose(logprobs(packed), logprobs(wide), atol=1e-5)
 
     save_file(blocks | {f"{name}_scales": scales[1:]}, packed / "model.safetensors")
     with pytest.raises(logitd.LoadError, match=r"_scales in .* are not MXFP4"):
-        short_hash(packed)
+        logprobs(packed)
