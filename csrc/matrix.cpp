@@ -19,21 +19,18 @@ int divide_up(int n, int step) { return (n + step - 1) / step; }
 
 // Tensors in a file need not be aligned, hence the copies.
 template <size_t Size>
-void copy_column(const std::byte* from, ptrdiff_t stride, int depth, std::byte* to) {
-  for (ptrdiff_t k = 0; k < depth; ++k) {
-    std::memcpy(to + k * kPanel * Size, from + k * stride * ptrdiff_t(Size), Size);
-  }
+void copy_column(const std::byte* from, ptrdiff_t stride, FloatLayout layout, int lane,
+                 std::byte* panel) {
+  layout.each_place(lane, [=](int k, size_t at) {
+    std::memcpy(panel + at, from + k * stride * ptrdiff_t(Size), Size);
+  });
 }
-
-// Where a weight is in a panel that lies in pairs.
-size_t paired_at(size_t k, int lane) { return k / 2 * kPlaneRowBytes + 4 * lane + k % 2 * 2; }
 
 }  // namespace
 
 size_t panel_bytes(WeightFormat format, bool rounded, int depth) {
   if (is_quantised(format)) return layout_of(format).bytes(depth);
-  if (lies_in_pairs(format, rounded)) depth += depth % 2;
-  return size_t(depth) * kPanel * (format == WeightFormat::Float32 ? 4 : 2);
+  return FloatLayout(format, rounded, depth).bytes();
 }
 
 Matrix::Matrix(int outputs, int depth, WeightFormat format, bool rounded)
@@ -58,22 +55,15 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
   require(!is_quantised(format_) || depth_stride == 1, "blocks must be contiguous");
   const ptrdiff_t size = element_bytes();
   for (int i = 0; i < count; ++i) {
-    int lane = (first + i) % kPanel;
+    const int lane = (first + i) % kPanel;
     const std::byte* from = static_cast<const std::byte*>(source) + i * output_stride * size;
     std::byte* to = panel((first + i) / kPanel);
     if (is_quantised(format_)) {
       pack_blocks(format_, from, depth_, to, lane);
       continue;
     }
-    if (lies_in_pairs(format_, rounded_)) {
-      for (ptrdiff_t k = 0, depth = depth_; k < depth; ++k) {
-        std::memcpy(to + paired_at(k, lane), from + k * depth_stride * 2, 2);
-      }
-      continue;
-    }
-    // As load_bfloat16_panel reads them.
-    if (format_ == WeightFormat::BFloat16) lane = lane % 8 * 2 + lane / 8;
-    (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, depth_, to + lane * size);
+    const FloatLayout layout(format_, rounded_, depth_);
+    (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, layout, lane, to);
   }
 }
 
@@ -100,15 +90,7 @@ float Matrix::multiply_one(const float* in, int output) const {
 }
 
 void Matrix::read_row(int output, float* out) const {
-  const std::byte* from = panel(output / kPanel);
-  if (!lies_in_pairs(format_, rounded_)) {
-    return kernels().widen_row(from, format_, output % kPanel, depth_, out);
-  }
-  for (int k = 0; k < depth_; ++k) {
-    uint16_t halves[2] = {};
-    std::memcpy(&halves[1], from + paired_at(k, output % kPanel), 2);
-    std::memcpy(out + k, halves, sizeof halves);
-  }
+  kernels().widen_row(panel(output / kPanel), format_, rounded_, output % kPanel, depth_, out);
 }
 
 Projection::Projection(std::vector<Weights> matrices) : matrices_(std::move(matrices)) {

@@ -53,9 +53,9 @@ void Trial::multiply(WeightFormat format, bool rounded, Shape shape, float size)
   multiply({in.data(), stride, rows, depth, packed.data(), format, panels, size_t(panel_step),
             rows % 2 ? bias.data() : nullptr, rows % 3 == 1, out.data(), width});
   note(out);
-  if (rounded) return;
   out.resize(depth);
-  build_.widen_row(packed.data(), format, (rows + depth + panels) % kPanel, depth, out.data());
+  build_.widen_row(packed.data(), format, rounded, (rows + depth + panels) % kPanel, depth,
+                   out.data());
   note(out);
 }
 

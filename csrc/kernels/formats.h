@@ -65,11 +65,46 @@ struct BlockLayout {
 
 const BlockLayout& layout_of(WeightFormat quantised);
 
-// Floats lie in a panel as [input][output]. For rounded inputs, bfloat16s lie as [pair of
-// inputs][output][2] instead, and an odd depth ends with zeros.
-constexpr bool lies_in_pairs(WeightFormat format, bool rounded) {
-  return rounded && format == WeightFormat::BFloat16;
-}
+// A sum over floats is cut into equal chains of fused multiply-adds, as few as may be. That keeps
+// the operands in cache and the rounding error small. Changing the cut changes the numerics.
+//
+// A panel is [input][output]. Bfloat16s lie as [pair of inputs][output][2] instead, so that widening
+// takes one shift or one mask, and a chain of odd depth ends with zeros.
+struct FloatLayout {
+  static constexpr int kLongestChain = 768;
+
+  // `vdpbf16ps` takes rounded inputs in pairs, so no chain of those ends inside one.
+  constexpr FloatLayout(WeightFormat format, bool rounded, int depth)
+      : depth(depth),
+        size(format == WeightFormat::Float32 ? 4 : 2),
+        together(format == WeightFormat::BFloat16 ? 2 : 1),
+        chain(share(depth, share(depth, kLongestChain) * (rounded ? together : 1)) *
+              (rounded ? together : 1)) {}
+
+  constexpr size_t chain_bytes() const { return bytes_of(chain); }
+  constexpr size_t bytes() const { return depth / chain * chain_bytes() + bytes_of(depth % chain); }
+
+  // Calls body(input, offset) for each of one output's weights.
+  template <class Body>
+  void each_place(int lane, Body body) const {
+    const int odd = together - 1;
+    for (int first = 0; first < depth; first += chain) {
+      const size_t start = first / chain * chain_bytes() + lane * together * size;
+      for (int k = 0, n = depth - first < chain ? depth - first : chain; k < n; ++k) {
+        body(first + k, start + size_t((k & ~odd) * kPanel + (k & odd)) * size);
+      }
+    }
+  }
+
+  int depth, size, together, chain;
+
+ private:
+  static constexpr int share(int n, int parts) { return (n + parts - 1) / parts; }
+  constexpr size_t bytes_of(int inputs) const {
+    return size_t(share(inputs, together)) * together * kPanel * size;
+  }
+};
+
 size_t panel_bytes(WeightFormat format, bool rounded, int depth);
 
 static inline bool needs_input_sums(WeightFormat format) {

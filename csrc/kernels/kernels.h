@@ -87,7 +87,8 @@ struct Kernels {
   void (*multiply_rounded)(const Multiply&);
   void (*prepare_row)(const float* in, int depth, WeightFormat, bool rounded, float* out);
   bool has_bfloat16_instructions;
-  void (*widen_row)(const std::byte* panel, WeightFormat, int lane, int depth, float* out);
+  void (*widen_row)(const std::byte* panel, WeightFormat, bool rounded, int lane, int depth,
+                    float* out);
 
   // Attention's three passes. The first writes whole panels of scores, and may be split by
   // position. The last continues the chains in `out`, and may be split by dimension.

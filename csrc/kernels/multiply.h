@@ -6,11 +6,6 @@
 namespace logitd {
 namespace {
 
-// A sum over the depth is cut into equal runs of at most this length, each one chain of fused
-// multiply-adds. That keeps the operands in cache and the rounding error small. The cut depends
-// on the depth alone, and changing it changes the numerics.
-constexpr int kLongestChain = 768;
-
 // Bytes by which prefetching leads a stream of weights that are each used once.
 constexpr size_t kStreamAhead = 4096;
 
@@ -134,31 +129,29 @@ struct Tiling {
   } aimed{};
 };
 
-// The depth of each chain but the last, when they are as few and as even as may be.
-constexpr int equal_chains(int depth, int longest) {
-  const int chains = (depth + longest - 1) / longest;
-  return (depth + chains - 1) / chains;
-}
-
 template <WeightFormat Format>
 void multiply_as(const Multiply& job) {
-  constexpr size_t step = kStepBytes<Format>;
-  const int chain_depth = equal_chains(job.depth, kLongestChain);
-  Tiling tiling(job, chain_depth, chain_depth * step, job.depth * step);
+  const FloatLayout layout(Format, false, job.depth);
+  Tiling tiling(job, layout.chain, layout.chain_bytes(), layout.bytes());
   tiling.each_tile([&](int rows, int panels, bool long_turns) {
     multiply_abreast<Format>(rows, panels, tiling.tile, long_turns);
   });
 }
 
-template <WeightFormat Format>
-void widen_as(const std::byte* panel, int lane, int depth, float* out) {
-  for (int k = 0; k < depth; ++k) {
-    Vec weights[kPanelVectors];
+void widen_floats(const std::byte* panel, WeightFormat format, bool rounded, int lane, int depth,
+                  float* out) {
+  FloatLayout(format, rounded, depth).each_place(lane, [&](int k, size_t at) {
+    std::byte halves[2 * kLanes] = {};
     float lanes[kLanes];
-    load_weights<Format>(panel + k * kStepBytes<Format>, weights);
-    store(lanes, weights[lane / kLanes]);
-    out[k] = lanes[lane % kLanes];
-  }
+    if (format == WeightFormat::Float32) return void(std::memcpy(out + k, panel + at, 4));
+    if (format == WeightFormat::BFloat16) {
+      std::memcpy(halves + 2, panel + at, 2);
+      return void(std::memcpy(out + k, halves, 4));
+    }
+    std::memcpy(halves, panel + at, 2);
+    store(lanes, load_float16(halves));
+    out[k] = lanes[0];
+  });
 }
 
 }  // namespace

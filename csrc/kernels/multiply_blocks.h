@@ -148,13 +148,10 @@ void widen_blocks(const std::byte* panel, const BlockLayout& layout, int lane, i
   }
 }
 
-void widen_row(const std::byte* panel, WeightFormat format, int lane, int depth, float* out) {
-  switch (format) {
-    case WeightFormat::Float32: return widen_as<WeightFormat::Float32>(panel, lane, depth, out);
-    case WeightFormat::Float16: return widen_as<WeightFormat::Float16>(panel, lane, depth, out);
-    case WeightFormat::BFloat16: return widen_as<WeightFormat::BFloat16>(panel, lane, depth, out);
-    default: return widen_blocks(panel, layout_of(format), lane, depth, out);
-  }
+void widen_row(const std::byte* panel, WeightFormat format, bool rounded, int lane, int depth,
+               float* out) {
+  if (is_quantised(format)) return widen_blocks(panel, layout_of(format), lane, depth, out);
+  widen_floats(panel, format, rounded, lane, depth, out);
 }
 
 }  // namespace

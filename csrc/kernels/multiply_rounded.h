@@ -46,12 +46,11 @@ void prepare_row(const float* in, int depth, WeightFormat format, bool rounded, 
 
 template <Inputs How>
 void multiply_pairs(Multiply job) {
-  constexpr size_t step = kStepBytes<WeightFormat::BFloat16, How>;
+  const FloatLayout layout(WeightFormat::BFloat16, true, job.depth);
   if (How == Inputs::NativePairs) job.in += PreparedRow(job.depth).pairs;
   job.depth = (job.depth + 1) / 2;
-  const int chain_depth = equal_chains(job.depth, kLongestChain / 2);
-  Tiling tiling(job, chain_depth, chain_depth * step, job.depth * step);
-  tiling.chain_inputs = chain_depth * kStepInputs<How>;
+  Tiling tiling(job, layout.chain / 2, layout.chain_bytes(), layout.bytes());
+  tiling.chain_inputs = layout.chain / 2 * kStepInputs<How>;
   tiling.each_tile([&](int rows, int panels, bool long_turns) {
     if constexpr (kHasVectors) {
       multiply_abreast<WeightFormat::BFloat16, How>(rows, panels, tiling.tile, long_turns);

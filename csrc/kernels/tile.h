@@ -22,18 +22,18 @@ template <WeightFormat Format, Inputs How = Inputs::Floats>
 constexpr size_t kStepBytes =
     kPanel * (Format == WeightFormat::Float32 || How != Inputs::Floats ? 4 : 2);
 
-// A panel's weights for one input.
+// A panel's weights for one input. Bfloat16s are the even or the odd ones of their pairs.
 template <WeightFormat Format, Inputs How = Inputs::Floats>
-LOGITD_INLINE void load_weights(const std::byte* from, Vec* to, bool odd = false) {
-  if (Format == WeightFormat::BFloat16 && How == Inputs::Floats) {
-    return load_bfloat16_panel(from, to);
-  }
+LOGITD_INLINE void load_weights(const std::byte* from, Vec* to, bool odd) {
   LOGITD_UNROLL
   for (int v = 0; v < kPanelVectors; ++v) {
-    const std::byte* at = from + v * kStepBytes<Format, How> / kPanelVectors;
-    if constexpr (How == Inputs::Pairs) to[v] = load_bfloat16(at, odd);
-    else if constexpr (Format == WeightFormat::Float16) to[v] = load_float16(at);
-    else to[v] = load(reinterpret_cast<const float*>(at));
+    if constexpr (Format == WeightFormat::Float16) {
+      to[v] = load_float16(from + v * 2 * kLanes);
+    } else if constexpr (Format == WeightFormat::BFloat16 && How != Inputs::NativePairs) {
+      to[v] = load_bfloat16(from + v * 4 * kLanes, odd);
+    } else {
+      to[v] = load(reinterpret_cast<const float*>(from) + v * kLanes);
+    }
   }
 }
 
@@ -74,7 +74,7 @@ LOGITD_INLINE void finish_tile(const Tile& tile, const Vec (&sums)[Rows][Columns
 
 template <WeightFormat Format, Inputs How, int Rows, int Columns>
 LOGITD_INLINE void add_step(Vec (&sums)[Rows][Columns], const float* const* in, ptrdiff_t k,
-                            const std::byte* weights, size_t panel_bytes) {
+                            const std::byte* weights, size_t panel_bytes, bool odd = false) {
   // The vectors of weights that are in registers together.
   constexpr int kMost = kTilePanels * kPanelVectors, kHeld = Columns < kMost ? Columns : kMost;
   LOGITD_UNROLL
@@ -82,13 +82,15 @@ LOGITD_INLINE void add_step(Vec (&sums)[Rows][Columns], const float* const* in, 
     LOGITD_UNROLL
     for (int first = 0; first < Columns; first += kHeld) {
       // Makes the compiler load operands again, where keeping them would spill.
-      if (How == Inputs::Pairs || (kHeld < Columns && Rows * (Columns + 1) + 3 > kRegisters)) {
+      constexpr bool kHalves = Format == WeightFormat::BFloat16 && How != Inputs::NativePairs;
+      if (kHalves || (kHeld < Columns && Rows * (Columns + 1) + 3 > kRegisters)) {
         asm volatile("" ::: "memory");
       }
       Vec held[kHeld];
       LOGITD_UNROLL
       for (int v = 0; v < kHeld; v += kPanelVectors) {
-        load_weights<Format, How>(weights + (first + v) / kPanelVectors * panel_bytes, held + v, i);
+        load_weights<Format, How>(weights + (first + v) / kPanelVectors * panel_bytes, held + v,
+                                  odd || i);
       }
       LOGITD_UNROLL
       for (int r = 0; r < Rows; ++r) {
@@ -142,9 +144,10 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   const size_t ahead_panel_bytes = kTilePanels > 1 ? tile.ahead_panel_bytes : panel_bytes;
   const ptrdiff_t depth = tile.depth;
 
-  auto step = [&](ptrdiff_t k) __attribute__((always_inline)) {
-    add_step<Format, How>(sums, in, k, weights, panel_bytes);
-    weights += kStepBytes<Format, How>;
+  auto step = [&](ptrdiff_t k, bool odd) __attribute__((always_inline)) {
+    constexpr bool kSharesWords = Format == WeightFormat::BFloat16 && How == Inputs::Floats;
+    add_step<Format, How>(sums, in, k, weights, panel_bytes, kSharesWords && odd);
+    weights += (kSharesWords ? 2 * odd : 1) * kStepBytes<Format, How>;
   };
   [[maybe_unused]] std::conditional_t<How == Inputs::Pairs, Flushing, bool> flushing;
   ptrdiff_t k = 0;
@@ -158,10 +161,11 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
       if (kStepBytes<Format, How> == 64) __builtin_prefetch(line + 64, 0, 2);
     }
     LOGITD_UNROLL
-    for (int i = 0; i < Steps; ++i) step(k + i);
+    for (int i = 0; i < Steps; ++i) step(k + i, i % 2);
   }
   _Pragma("GCC unroll 1")
-  for (; k < depth; ++k) step(k);
+  for (; Steps > 2 && k + 2 <= depth; k += 2) step(k, false), step(k + 1, true);
+  if (k < depth) step(k, false);
   if constexpr (How == Inputs::Pairs) {
     if (!flushing.finish(sums)) return multiply_pairs_plainly(tile, Rows, Panels);
   }

@@ -35,13 +35,6 @@ LOGITD_INLINE Vec load_float16(const std::byte* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }
 
-LOGITD_INLINE void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& high) {
-  __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
-  asm("" : "+x"(pairs));  // or GCC loads it twice
-  high = _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(int(0xffff0000))));
-  low = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
-}
-
 LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
   const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
   return _mm256_castsi256_ps(upper ? pairs & _mm256_set1_epi32(int(0xffff0000))

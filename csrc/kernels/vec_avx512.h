@@ -94,14 +94,6 @@ LOGITD_INLINE __m256i load_half(const std::byte* from) {
 
 LOGITD_INLINE Vec load_float16(const std::byte* from) { return _mm512_cvtph_ps(load_half(from)); }
 
-// The load copies the words to both halves, and one shuffle takes a different weight in each.
-LOGITD_INLINE void load_bfloat16_panel(const std::byte* from, Vec* to) {
-  constexpr int a = 0x01008080, b = 0x05048080, c = 0x09088080, d = 0x0d0c8080, up = 0x02020000;
-  const Words bytes = _mm512_set_epi32(d + up, c + up, b + up, a + up, d + up, c + up, b + up,
-                                       a + up, d, c, b, a, d, c, b, a);
-  *to = _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(load_half(from)), bytes));
-}
-
 LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
   const Words pairs = _mm512_loadu_si512(from);
   return _mm512_castsi512_ps(upper ? pairs & _mm512_set1_epi32(int(0xffff0000))

@@ -14,11 +14,6 @@ LOGITD_INLINE void store_some(float* to, int count, Vec v) {
   for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
-// A panel's weights for one input. A word has those of outputs i and i + 8.
-LOGITD_INLINE void load_bfloat16_panel(const std::byte* from, Vec* to) {
-  load_bfloat16_pairs(from, to[0], to[1]);
-}
-
 // Every lane is multiplied by one float from memory.
 LOGITD_INLINE void add_product(Vec& sum, const float* a, Vec b) { add_product(sum, splat(*a), b); }
 

@@ -46,17 +46,12 @@ LOGITD_INLINE Vec load_float16(const std::byte* from) {
   return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
 
-LOGITD_INLINE void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& high) {
-  const uint32_t* words = reinterpret_cast<const uint32_t*>(from);
-  uint32x4_t a = vld1q_u32(words), b = vld1q_u32(words + 4), mask = vdupq_n_u32(0xffff0000);
-  low = {vreinterpretq_f32_u32(vshlq_n_u32(a, 16)), vreinterpretq_f32_u32(vshlq_n_u32(b, 16))};
-  high = {vreinterpretq_f32_u32(vandq_u32(a, mask)), vreinterpretq_f32_u32(vandq_u32(b, mask))};
-}
-
 LOGITD_INLINE Vec load_bfloat16(const std::byte* from, bool upper) {
-  Vec low, high;
-  load_bfloat16_pairs(from, low, high);
-  return upper ? high : low;
+  const auto widen = [upper](uint32x4_t pairs) {
+    return vreinterpretq_f32_u32(upper ? pairs & 0xffff0000 : pairs << 16);
+  };
+  const uint32_t* words = reinterpret_cast<const uint32_t*>(from);
+  return {widen(vld1q_u32(words)), widen(vld1q_u32(words + 4))};
 }
 
 LOGITD_INLINE float32x4x4_t transpose_four(const float* const* rows, int first) {

@@ -69,19 +69,12 @@ inline Vec load_float16(const std::byte* from) {
   });
 }
 
-// Each 32-bit word holds two weights, so that widening takes one shift or one mask.
-inline void load_bfloat16_pairs(const std::byte* from, Vec& low, Vec& high) {
+// One of each word's two.
+inline Vec load_bfloat16(const std::byte* from, bool upper) {
   uint32_t pairs[kLanes];
   std::memcpy(pairs, from, sizeof pairs);
-  low = each_lane([&](int i) { return same_bits<float>(pairs[i] << 16); });
-  high = each_lane([&](int i) { return same_bits<float>(pairs[i] & 0xffff0000); });
-}
-
-// One of each word's two, for where there are no registers for both.
-inline Vec load_bfloat16(const std::byte* from, bool upper) {
-  Vec low, high;
-  load_bfloat16_pairs(from, low, high);
-  return upper ? high : low;
+  return each_lane(
+      [&](int i) { return same_bits<float>(upper ? pairs[i] & 0xffff0000 : pairs[i] << 16); });
 }
 
 // Four columns, from `first` on, of eight rows.
