@@ -55,6 +55,7 @@ WORKLOADS = {
     "gguf-llama-cpp": quantised.against_llama_cpp,
     "experts": families.experts,
     "hybrid": families.hybrid,
+    "families-decode": families.decode,
 }
 
 

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import logitd
@@ -71,6 +73,9 @@ def _decode(setup: Setup, name: str, streams: int, target: float) -> Iterator[Ro
     kinds = [("F16", True), ("F16", False), ("Q8_0", True)]
     with setup.load(draft=False) as lm:
         trials = {"ours": lambda number: decode_speed(lm, prompts(number), STEPS, **GREEDY)}
+        if streams == 1:
+            size = machine.cost(setup.model).weight_bytes
+            trials["limit"] = lambda _: machine.memory_bandwidth(setup.threads) / size
         for precision, flash in kinds:
             peer = Decoder(setup, streams, PROMPT + STEPS + 1, precision, flash)
             trials[f"{precision} {flash}"] = _peer_trial(peer, prompts, STEPS)
@@ -79,8 +84,7 @@ def _decode(setup: Setup, name: str, streams: int, target: float) -> Iterator[Ro
     yield Row(name, ours, SPEED, "llama.cpp F16", best, target)
     yield Row(name, ours, SPEED, "llama.cpp Q8_0 (changes the model)", speeds["Q8_0 True"])
     if streams == 1:
-        limit = machine.memory_bandwidth(setup.threads) / machine.cost(setup.model).weight_bytes
-        yield Row(name, ours, SPEED, "the memory limit", limit)
+        yield Row(name, ours, SPEED, "the memory limit", speeds["limit"], 0.9)
 
 
 def decode(setup: Setup) -> Iterator[Row]:
@@ -88,7 +92,21 @@ def decode(setup: Setup) -> Iterator[Row]:
 
 
 def decode_16(setup: Setup) -> Iterator[Row]:
-    return _decode(setup, "decode-16", 16, 1.5)
+    return _decode(setup, "decode-16", 16, 2.0)
+
+
+def against_file(setup: Setup, file: Path, name: str, against: str) -> Row:
+    """One stream, against llama.cpp on a file of the same weights."""
+    from benchmarks.llama_cpp_peer import Decoder
+
+    prompts, steps = partial(short_prompts, setup), 32
+    with setup.load(draft=False) as lm:
+        trials = {"ours": lambda number: decode_speed(lm, prompts(number), steps, **GREEDY)}
+        for flash in (True, False):
+            peer = Decoder(setup, 1, 256, file, flash)
+            trials[f"flash {flash}"] = _peer_trial(peer, prompts, steps)
+        speeds = in_turn(setup.rounds, trials)
+    return Row(name, speeds.pop("ours"), SPEED, against, max(speeds.values()), 1.0)
 
 
 def long_decode(setup: Setup) -> Iterator[Row]:

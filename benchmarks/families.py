@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import files, scoring
+from benchmarks import decoding, files, scoring
 from benchmarks.harness import Row, Setup, apart
 from logitd._backends.checkpoint import Checkpoint
 from tests.support.reference import GRANITE
 
+EXPERTS, HYBRID = "Granite 3.1 1B-A400M", "random Qwen3.5-0.8B"
 QWEN3_5_0_8B = {
     "vocab_size": 248_320,
     "hidden_size": 1024,
@@ -49,11 +50,24 @@ def _rows(setup: Setup, name: str, windows: int) -> Iterator[Row]:
 
 
 def experts(setup: Setup) -> Iterator[Row]:
-    return _rows(replace(setup, model=GRANITE), "Granite 3.1 1B-A400M", windows=2)
+    return _rows(replace(setup, model=GRANITE), EXPERTS, windows=2)
 
 
-def hybrid(setup: Setup) -> Iterator[Row]:
+def _hybrid(setup: Setup) -> Setup:
     folder = setup.scratch / "qwen3.5-0.8b-random"
     if not (folder / "tokenizer.json").exists():
         apart(_write_hybrid, folder, setup.model)
-    return _rows(replace(setup, model=str(folder)), "random Qwen3.5-0.8B", windows=3)
+    return replace(setup, model=str(folder))
+
+
+def hybrid(setup: Setup) -> Iterator[Row]:
+    return _rows(_hybrid(setup), HYBRID, windows=3)
+
+
+def decode(setup: Setup) -> Iterator[Row]:
+    from benchmarks.llama_cpp_peer import convert_any
+
+    granite = replace(setup, model=GRANITE)
+    for model, name, flags in (granite, EXPERTS, []), (_hybrid(setup), HYBRID, ["--no-mtp"]):
+        file = convert_any(model, *flags)
+        yield decoding.against_file(model, file, f"{name}: decode", "llama.cpp BF16")

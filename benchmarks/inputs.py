@@ -4,7 +4,7 @@ import json
 from functools import cache
 
 from benchmarks.harness import Setup
-from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.locate import load_text, locate
 from logitd._text.tokenizer import Tokenizer
 
 SHOTS, QUESTIONS = 5, 16
@@ -12,7 +12,7 @@ SHOTS, QUESTIONS = 5, 16
 
 @cache
 def tokenizer(model: str) -> Tokenizer:
-    return Tokenizer.load(Checkpoint.resolve(model).folder)
+    return load_text(locate(model, None), None, False)[0]
 
 
 @cache

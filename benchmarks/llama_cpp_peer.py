@@ -1,6 +1,8 @@
 """llama.cpp, through llama-cpp-python built from source for this machine."""
 
 import json
+import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from benchmarks.harness import Setup, seconds
 from benchmarks.inputs import tokenizer
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.cpu.tensors import read_safetensors
+from tests.support.llama_cpp_source import fetch_source
 
 
 def convert(setup: Setup, precision: str) -> Path:
@@ -56,6 +59,17 @@ def convert(setup: Setup, precision: str) -> Path:
     writer.write_tensors_to_file()
     writer.close()
     return path.with_suffix(".part").rename(path)
+
+
+def convert_any(setup: Setup, *flags: str) -> Path:
+    """Another family's checkpoint in BF16, by llama.cpp's own converter."""
+    path = setup.scratch / f"{Path(setup.model).name}-BF16.gguf"
+    if not path.exists():
+        script, part = fetch_source(setup.scratch) / "convert_hf_to_gguf.py", f"{path}.part"
+        command = [sys.executable, str(script), str(Checkpoint.resolve(setup.model).folder), *flags]
+        subprocess.check_call([*command, "--outtype", "bf16", "--outfile", part], stdout=sys.stderr)
+        Path(part).rename(path)
+    return path
 
 
 def _open(setup: Setup, precision: str | Path, **options: object) -> llama_cpp.Llama:

@@ -6,7 +6,7 @@ from functools import partial
 
 import logitd
 from benchmarks import inputs
-from benchmarks.decoding import GREEDY, SPEED, _peer_trial, decode_speed, short_prompts
+from benchmarks.decoding import GREEDY, SPEED, against_file, decode_speed, short_prompts
 from benchmarks.files import MB, replay
 from benchmarks.harness import Row, Setup, in_turn, seconds
 
@@ -53,19 +53,13 @@ def against_safetensors(setup: Setup) -> Iterator[Row]:
 def against_llama_cpp(setup: Setup) -> Iterator[Row]:
     if (file := setup.gguf) is None:
         return
-    from benchmarks.llama_cpp_peer import Decoder, score_window
+    from benchmarks.llama_cpp_peer import score_window
 
     def peer_scoring(number: int) -> float:
         return WINDOW / score_window(setup, file, inputs.passage(setup, number, WINDOW + 1))[0]
 
-    against = "llama.cpp on that file"
-    with replace(setup, model=str(file)).load(cache_memory=CACHE, draft=False) as lm:
+    quantised, against = replace(setup, model=str(file)), "llama.cpp on that file"
+    with quantised.load(cache_memory=CACHE, draft=False) as lm:
         speeds = in_turn(setup.rounds, {"ours": partial(scoring, setup, lm), "peer": peer_scoring})
         yield Row(f"scoring, {file.name}", speeds["ours"], SPEED, against, speeds["peer"], 0.9)
-        trials = {"ours": partial(decoding, setup, lm)}
-        for flash in (True, False):
-            peer = Decoder(setup, 1, 256, file, flash)
-            trials[f"flash {flash}"] = _peer_trial(peer, partial(short_prompts, setup), STEPS)
-        speeds = in_turn(setup.rounds, trials)
-    ours = speeds.pop("ours")
-    yield Row(f"decode, {file.name}", ours, SPEED, against, max(speeds.values()), 1.0)
+    yield against_file(quantised, file, f"decode, {file.name}", against)
