@@ -166,7 +166,9 @@ int Products::Product::cut(int threads) {
   const int panels = matrix->panels();
   abreast = build.panels_abreast(rows, matrix->format_);
   if (abreast > 1) {
-    return columns = std::min(panels, int(round_up(divide_up(panels, abreast), threads)));
+    parts = std::min(threads, panels);
+    columns = divide_up(divide_up(panels, parts), abreast);
+    return parts * columns;
   }
   block_rows = int(round_up(divide_up(rows, divide_up(rows, kBlockRows)), build.tile_rows));
   width = int(round_up(std::max<size_t>(kTaskBytes / matrix->panel_bytes(), 1), 2));
@@ -176,15 +178,21 @@ int Products::Product::cut(int threads) {
   return divide_up(rows, block_rows) * columns;
 }
 
-void Products::Product::run(int task) const {
+// A core reads memory a quarter faster as four long streams than as one. So each thread has an
+// equal part of the panels, a task's lie far apart in it, and the next task continues each of them.
+void Products::Product::run_abreast(int task) const {
   const Matrix& m = *matrix;
-  if (abreast > 1) {
-    // A core reads memory a quarter faster as four long streams than as one. So a task's panels
-    // lie far apart, and the next task continues each of them.
-    return m.multiply({in.data, in.stride, rows, m.depth_, m.panel(task), m.format_,
-                       divide_up(m.panels() - task, columns), size_t(columns), m.bias(task),
-                       accumulate, out.data + task * kPanel, out.stride});
-  }
+  const auto edge = [&](int64_t part) { return int(m.panels() * part / parts); };
+  const int first = edge(task / columns) + task % columns, end = edge(task / columns + 1);
+  if (first >= end) return;
+  m.multiply({in.data, in.stride, rows, m.depth_, m.panel(first), m.format_,
+              divide_up(end - first, columns), size_t(columns), m.bias(first), accumulate,
+              out.data + first * kPanel, out.stride});
+}
+
+void Products::Product::run(int task) const {
+  if (abreast > 1) return run_abreast(task);
+  const Matrix& m = *matrix;
   const int row = task / columns * block_rows, first = task % columns * width;
   m.multiply({in[row], in.stride, std::min(block_rows, rows - row), m.depth_, m.panel(first),
               m.format_, std::min(width, m.panels() - first), 1, m.bias(first), accumulate,

@@ -30,6 +30,9 @@ class Matrix {
 
   int outputs() const { return outputs_; }
   int depth() const { return depth_; }
+  Extent extent() const {
+    return {reinterpret_cast<uintptr_t>(weights_.bytes()), panels() * panel_bytes()};
+  }
   // A row as a file has it: floats, or the bytes of whole blocks.
   size_t element_bytes() const;
   size_t row_elements() const;
@@ -96,10 +99,11 @@ class Products {
     int first_row = 0;
     Rows prepared{};
     // How it is cut into tasks.
-    int first_task = 0, abreast = 0, columns = 0, block_rows = 0, width = 0;
+    int first_task = 0, abreast = 0, parts = 0, columns = 0, block_rows = 0, width = 0;
 
     int cut(int threads);
     void run(int task) const;
+    void run_abreast(int task) const;
   };
 
   void prepare_inputs(Pool& pool);

@@ -44,8 +44,11 @@ Network::Network(Graph graph, std::shared_ptr<Pool> pool)
       const int adapters = int(low_rank->updates.size());
       require(adapters_ == 0 || adapters_ == adapters, "the layers differ in their adapters");
       adapters_ = adapters;
+    } else if (const auto* linear = std::get_if<op::Linear>(&operation)) {
+      for (const Weights& each : linear->projection.matrices()) weights_.push_back(each->extent());
     }
   }
+  weights_.push_back(graph_.head->extent());
 }
 
 size_t Network::slot_bytes() const {
@@ -96,6 +99,7 @@ void Network::forward(const std::vector<Segment>& segments) {
   for (Attention& attention : attentions_) attention.plan(segments);
   recurrence_.plan(segments);
   low_rank_.plan(segments);
+  weights_used_ = 0;
   for (const Operation& operation : graph_.operations) {
     std::visit([this](const auto& op) { run(op); }, operation);
   }
@@ -104,6 +108,7 @@ void Network::forward(const std::vector<Segment>& segments) {
     const int slot = tokens_[row].slot;
     if (slot >= 0) std::copy_n(hidden[row], graph_.hidden.width, head_.hidden_state(slot));
   });
+  pool_->read_ahead().expect(weights_.data(), int(weights_.size()));
 }
 
 void Network::run(const op::Embed& op) {
@@ -127,6 +132,8 @@ void Network::run(const op::Normalise& op) {
 }
 
 void Network::run(const op::Linear& op) {
+  weights_used_ += op.projection.matrices().size();
+  pool_->read_ahead().expect(&weights_[weights_used_], 1);
   products_.add(op.projection, at(op.in), rows(), at(op.out), op.accumulate);
   products_.run(*pool_);
 }

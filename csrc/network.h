@@ -64,11 +64,13 @@ class Network {
   std::vector<KvLayer> kv_layers_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;
   int adapters_ = 0;
+  std::vector<Extent> weights_;  // of the linear layers and the head, in their order
 
   // Of the current step.
   std::vector<Token> tokens_;
   std::vector<Pages> buffers_;
   Products products_;
+  size_t weights_used_ = 0;
 };
 
 }  // namespace logitd

@@ -42,14 +42,14 @@ int claim(std::atomic<uint64_t>& bounds, bool from_front) {
 }  // namespace
 
 template <class Ready>
-void Pool::Signal::await(int spin, const Ready& ready) {
+void Pool::Signal::await(int spin, const Ready& ready, ReadAhead::Reader* meanwhile) {
   if (ready()) return;
   const auto start = Clock::now(), deadline = start + std::chrono::microseconds(spin);
   const auto polite = start + std::chrono::microseconds(kCallerSpin);
   while (Clock::now() < deadline) {
     for (int i = 0; i < 32; ++i) {
       if (ready()) return;
-      relax();
+      if (!meanwhile || !meanwhile->read_some()) relax();
     }
     // Between steps the server's other threads have work, and now is the cheapest time for it.
     if (Clock::now() > polite) std::this_thread::yield();
@@ -130,7 +130,8 @@ void Pool::work(int thread) {
 void Pool::serve(int thread) {
   StandardArithmetic arithmetic;
   for (uint64_t seen = 0; !stopping_;) {
-    started_.await(kWorkerSpin, [&] { return round_ != seen || stopping_; });
+    ReadAhead::Reader reader(read_ahead_, thread - 1, in_use_);
+    started_.await(kWorkerSpin, [&] { return round_ != seen || stopping_; }, &reader);
     recalled_.await(0, [&] { return thread < in_use_ || stopping_; });
     seen = round_;
     work(thread);

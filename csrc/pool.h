@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "governor.h"
+#include "read_ahead.h"
 
 namespace logitd {
 
@@ -23,6 +24,7 @@ class Pool {
   ~Pool();
 
   int threads() const { return int(runs_.size()); }
+  ReadAhead& read_ahead() { return read_ahead_; }
 
   // Spans a series of runs, after which the governor may change the number of threads in use.
   // Callers that share a pool wait here for their turn.
@@ -75,7 +77,7 @@ class Pool {
   class alignas(128) Signal {
    public:
     template <class Ready>
-    void await(int spin, const Ready& ready);
+    void await(int spin, const Ready& ready, ReadAhead::Reader* meanwhile = nullptr);
     void notify();
 
    private:
@@ -99,6 +101,7 @@ class Pool {
   Function function_ = nullptr;
   const void* context_ = nullptr;
   alignas(128) std::atomic<int> unfinished_{0};
+  alignas(128) ReadAhead read_ahead_;
   Signal started_, finished_, recalled_;
 };
 
