@@ -147,7 +147,7 @@ void Head::token_logits(const int32_t* slots, const int32_t* tokens, int count, 
   check_slots(slots, count);
   check_tokens(tokens, count, vocabulary());
   StandardArithmetic arithmetic;
-  pool_.run_rows_without_waiting(count, [&](int i, int) {
+  pool_.run_without_waiting(count, [&](int i, int) {
     out[i] = matrix_->multiply_one(hidden_state(slots[i]), tokens[i]);
   });
   if (logit_cap_ != 0) kernels().soft_cap(out, count, logit_cap_);

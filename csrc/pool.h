@@ -58,10 +58,10 @@ class Pool {
 
   // For brief work outside a step. The caller does it alone if another has the pool.
   template <class Body>
-  void run_rows_without_waiting(int count, const Body& body) {
+  void run_without_waiting(int count, const Body& body) {
     const std::unique_lock<std::mutex> turn(turn_, std::try_to_lock);
-    if (turn) return run_rows(count, body);
-    for (int row = 0; row < count; ++row) body(row, 0);
+    if (turn) return run(count, body);
+    for (int task = 0; task < count; ++task) body(task, 0);
   }
 
  private:

@@ -3,10 +3,13 @@
 // Only the long calls release the GIL: taking it back can cost a whole switch interval.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "arrays.h"
 #include "distribution.h"
 #include "kernels/kernels.h"
+#include "pool.h"
 #include "require.h"
 #include "scalar.h"
 #include "tree.h"
@@ -48,6 +51,22 @@ void bind_tree(nb::module_& m) {
       .def("release", &Tree::release)
       .def("continuation", &Tree::continuation)
       .def("check", &Tree::check);
+}
+
+using RowToShape = std::tuple<Floats, double, int, double, double, bool>;
+
+std::vector<Distribution> distributions(const std::vector<RowToShape>& rows, Pool& pool) {
+  std::vector<std::optional<Distribution>> made(rows.size());
+  pool.run_without_waiting(int(rows.size()), [&](int i, int) {
+    const auto& [row, temperature, top_k, top_p, min_p, first] = rows[i];
+    try {
+      made[i].emplace(row.data(), int(row.size()), Shaping{temperature, top_k, top_p, min_p, first});
+    } catch (const std::bad_alloc&) {  // a task must not throw
+    }
+  });
+  std::vector<Distribution> all;
+  for (auto& each : made) all.push_back(each ? std::move(*each) : throw std::bad_alloc());
+  return all;
 }
 
 void bind_sampling(nb::module_& m) {
@@ -101,6 +120,7 @@ void bind_sampling(nb::module_& m) {
     const Moments moments = kernels().moments(logprobs.data(), int(logprobs.size()));
     return std::pair(moments.entropy, moments.variance);
   });
+  m.def("distributions", &distributions);
   m.def(
       "apply_mask",
       [](Vector<float> row, Ids words) {

@@ -63,7 +63,7 @@ TEST(callers_that_share_a_pool_take_turns) {
   std::thread other([&] { count_in_rounds(pool, 40 * effort); });
   for (int round = 0; round < 40 * effort; ++round) {
     std::vector<int> runs(19);
-    pool.run_rows_without_waiting(19, [&](int row, int) { ++runs[row]; });
+    pool.run_without_waiting(19, [&](int row, int) { ++runs[row]; });
     for (int count : runs) CHECK(count == 1);
     count_in_rounds(pool, 2);
   }

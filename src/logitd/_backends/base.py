@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from logitd._arrays import Doubles, Floats, Ids
+from logitd._native import Pool
 
 
 class Segment(NamedTuple):
@@ -101,6 +102,8 @@ class Backend(Protocol):
     """Tokens in a batch while anything decodes."""
     draft_tokens: int
     """Tokens that cost about as much as one, and so may be drafted. 0 forbids drafts."""
+    pool: Pool | None
+    """Its threads, if it has several that the engine may use between steps."""
 
     def free_memory(self) -> int:
         """Bytes still available where the cache lives."""

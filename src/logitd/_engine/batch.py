@@ -1,6 +1,7 @@
 """One step of the model: queries are packed in, and answers come out."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,10 @@ from logitd._engine.job import (
     ScoreQuery,
     Scores,
 )
+from logitd._native import Distribution
 from logitd._protocol.errors import RequestError
+from logitd._sampling.pipeline import shape_all
+from logitd._sampling.settings import Shaping
 
 _LONGEST_CONTINUATION = 16
 _MOST_WHOLE_ROWS = 96
@@ -52,6 +56,8 @@ class Batch:
         """By k, as a pass of the head has only one."""
         self._rows: dict[Query, Floats] = {}
         self._measured: dict[Query, tuple[Measured, Summary]] = {}
+        self._steered: dict[Query, tuple[Floats, Shaping]] = {}
+        self._shaped: dict[Query, Distribution] = {}
         self.computed = 0
 
     def add(self, query: Query, quota: int) -> tuple[int, Reading | None]:
@@ -170,6 +176,21 @@ class Batch:
         for query, read in readings:
             self._rows[query], rows = rows[: len(read)], rows[len(read) :]
 
+    def steer(self, reading: Reading) -> None:
+        """Edits the query's first row, where several threads can then shape such rows."""
+        query, slots = reading
+        if isinstance(query, NextQuery) and query.steering and self._cache.backend.pool:
+            summary, row = _finite(self._cache.summary(slots, 1)), self._rows[query][0]
+            query.steering.edit(row, summary.log_sum_exp[0])
+            self._steered[query] = row, query.steering.shaping
+
+    def shape_steered(self) -> Collection[Query]:
+        """Returns the queries that were steered since the last call."""
+        steered, self._steered = self._steered, {}
+        if steered and (pool := self._cache.backend.pool):
+            self._shaped = dict(zip(steered, shape_all(steered.values(), pool), strict=True))
+        return steered
+
     def answer(self, reading: Reading) -> bool:
         """Hands over what the step found. Returns whether that completed the query."""
         query, slots = reading
@@ -178,7 +199,8 @@ class Batch:
             summary = _finite(cache.summary(slots, query.k))
             following = cache.tree.continuation(int(slots[-1]), _LONGEST_CONTINUATION)
             _count_reuse(query)
-            query.answer(Distributions(*summary, self._rows.get(query), following))
+            rows, shaped = self._rows.get(query), self._shaped.pop(query, None)
+            query.answer(Distributions(*summary, rows, following, shaped))
             return True
 
         scores = self._scores(query, slots)

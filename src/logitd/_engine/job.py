@@ -9,6 +9,8 @@ import numpy as np
 
 from logitd._arrays import Doubles, Floats, Ids
 from logitd._backends.base import Head, Measures
+from logitd._native import Distribution
+from logitd._sampling.settings import Shaping
 
 
 class Scores(NamedTuple):
@@ -55,6 +57,16 @@ class Distributions(NamedTuple):
     """Whole rows if the query was `dense`. They are the job's own, to edit in place."""
     cached_next: list[int]
     """The tokens that last followed this path, as far as the tree still has them."""
+    shaped: Distribution | None = None
+    """What the query's `steering` made of the first row, if the engine saw to that."""
+
+
+class Steering(NamedTuple):
+    """How a row becomes the distribution to draw from, so that the engine can do many at once."""
+
+    edit: Callable[[Floats, float], object]
+    """Changes the row in place, given its log-sum-exp. The query may yet be asked again."""
+    shaping: Shaping
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +168,8 @@ class NextQuery(_Query):
     answer: Callable[[Distributions], None]
     positions: int = 1
     dense: bool = False
+    steering: Steering | None = None
+    """Only if `dense`."""
     guesses: int = 0
     """Trailing tokens that are a draft."""
 

@@ -3,23 +3,23 @@
 import atexit
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections import deque
 from concurrent.futures import Future, InvalidStateError
 
 from logitd._backends.base import Backend
-from logitd._engine.batch import Batch, Reading
+from logitd._engine.answers import answer
+from logitd._engine.batch import Batch
 from logitd._engine.cache import Cache, plan_cache
-from logitd._engine.job import Job, NextQuery
+from logitd._engine.job import Job, NextQuery, Query
 from logitd._engine.line import Line, Ticket
 from logitd._engine.scheduler import MOST_RUNNING, Scheduler
 from logitd._protocol.errors import RequestError
 
 # The jobs' own work on a batch's answers may take this long, or as long as the model took.
 _THINKING_SECONDS = 0.05
-# A job that takes no longer is always answered, as asking again would cost more.
-_QUICK_SECONDS = 0.01
 
 _log = logging.getLogger("logitd")
 
@@ -154,32 +154,18 @@ class Engine:
             return True
         self._cache.tree.release()
         self._counts["tokens_computed"] += batch.computed
-        self._answer(batch, readings, max(_THINKING_SECONDS, time.perf_counter() - began))
+        seconds = max(_THINKING_SECONDS, time.perf_counter() - began)
+        for ticket, reading in answer(batch, readings, seconds if self._jobs > 1 else math.inf):
+            self._count(ticket, reading.query)
         return True
 
-    def _answer(self, batch: Batch, readings: list[tuple[Ticket, Reading]], seconds: float) -> None:
-        """Quick jobs first. What time leaves unanswered is asked again, and is cached by then."""
-        readings.sort(key=lambda item: item[0].thinking)
-        for ticket in {ticket for ticket, _ in readings}:
-            ticket.thinking /= 2
-        now = time.perf_counter()
-        deadline = now + seconds
-        for ticket, reading in readings:
-            if now > deadline and ticket.thinking > _QUICK_SECONDS and self._jobs > 1:
-                continue
-            query = reading.query
-            try:
-                if ticket.error is None and batch.answer(reading):
-                    ticket.may_be_overtaken = not ticket.job.brief
-                    ticket.answers += 1
-                    self._counts["tokens_reused"] += query.progress.reused
-                    if isinstance(query, NextQuery):
-                        self._counts["tokens_drafted"] += query.guesses
-                        self._counts["drafts_accepted"] += query.progress.accepted
-            except Exception as error:
-                ticket.error = error
-            before, now = now, time.perf_counter()
-            ticket.thinking += now - before
+    def _count(self, ticket: Ticket, query: Query) -> None:
+        ticket.may_be_overtaken = not ticket.job.brief
+        ticket.answers += 1
+        self._counts["tokens_reused"] += query.progress.reused
+        if isinstance(query, NextQuery):
+            self._counts["tokens_drafted"] += query.guesses
+            self._counts["drafts_accepted"] += query.progress.accepted
 
     def _retire(self) -> bool:
         """Ends the jobs that are over, and says whether there were any."""

@@ -133,7 +133,11 @@ class Rules:
             constraint.apply(row)
 
     def shape(self, row: Floats, history: History) -> _native.Distribution:
-        distribution = shape(row, self._generation.shaping)
+        return self.drawable(shape(row, self._generation.shaping), history)
+
+    def drawable(
+        self, distribution: _native.Distribution, history: History
+    ) -> _native.Distribution:
         if distribution.empty:
             raise RequestError(
                 f"Nothing is left to draw after {history.length} generated tokens: together, "

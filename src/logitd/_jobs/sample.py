@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitd._arrays import Ids
-from logitd._engine.job import Distributions, Job, NextQuery, Query
+from logitd._arrays import Floats, Ids
+from logitd._engine.job import Distributions, Job, NextQuery, Query, Steering
 from logitd._jobs.branch import History, Report, Rules, appended, packed
 from logitd._jobs.drafts import look_up
 from logitd._jobs.generation import Ending, Entry, Generation, Outputs
@@ -39,6 +39,8 @@ class _Branch:
     query: NextQuery | None = None
     cached_next: Sequence[int] = ()
     misses: int = 0
+    report: Report | None = None
+    """Of the row that was steered last, as it was before."""
 
 
 class _Draws(NamedTuple):
@@ -127,11 +129,13 @@ class SampleJob(Job):
             seen = len(tokens)
         else:
             seen = len(path) - 1 if generation.prompt_scored else 0
+        steering = Steering(partial(self._steer, branch), generation.shaping)
         return NextQuery(
             tokens=tokens,
             positions=1 + len(ahead),
             k=1 if self._dense else max(1, generation.logprobs or 0),
             dense=self._dense,
+            steering=steering if self._dense else None,
             seen=seen,
             guesses=len(guesses),
             answer=partial(self._advance, branch),
@@ -178,16 +182,21 @@ class SampleJob(Job):
             self._branches.remove(branch)
         branch.sent = self._emit(branch.history, branch.choices, branch.sent)
 
+    def _steer(self, branch: _Branch, row: Floats, log_sum_exp: float) -> None:
+        if self._generation.logprobs is not None and not self._generation.processed_logprobs:
+            branch.report = self._rules.report(row.copy())
+        self._rules.steer(row, log_sum_exp, branch.path, branch.constraints)
+
     def _draw(self, branch: _Branch, found: Distributions, index: int) -> _Draws | None:
         generation, rules, choices = self._generation, self._rules, branch.choices
         if found.logprobs is None:
             return self._take_likeliest(branch, found, index)
-        row = found.logprobs[index]
-        report: Report | None = None
-        if generation.logprobs is not None and not generation.processed_logprobs:
-            report = rules.report(row.copy())
-        rules.steer(row, found.log_sum_exp[index], branch.path, branch.constraints)
-        distribution = rules.shape(row, branch.history)
+        if found.shaped and index == 0:
+            distribution = rules.drawable(found.shaped, branch.history)
+        else:
+            self._steer(branch, row := found.logprobs[index], found.log_sum_exp[index])
+            distribution = rules.shape(row, branch.history)
+        report, branch.report = branch.report, None
         if generation.logprobs is not None and generation.processed_logprobs:
             report = rules.report(distribution.logprobs())
         step = branch.history.length

@@ -4,6 +4,8 @@ NumPy does only exactly rounded arithmetic here. Its exp and log change with the
 so those are native.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from logitd import _native
@@ -41,14 +43,18 @@ class Adjuster:
 
 def shape(row: Floats, shaping: Shaping) -> _native.Distribution:
     """top_k, top_p, min_p and temperature."""
-    return _native.Distribution(
-        row,
-        shaping.temperature,
-        min(shaping.top_k, len(row)),
-        shaping.top_p,
-        shaping.min_p,
-        shaping.temperature_first,
-    )
+    return _native.Distribution(*_arguments(row, shaping))
+
+
+def shape_all(
+    rows: Iterable[tuple[Floats, Shaping]], pool: _native.Pool
+) -> list[_native.Distribution]:
+    return _native.distributions([_arguments(*each) for each in rows], pool)
+
+
+def _arguments(row: Floats, shaping: Shaping) -> tuple[Floats, float, int, float, float, bool]:
+    top_k = min(shaping.top_k, len(row))
+    return row, shaping.temperature, top_k, shaping.top_p, shaping.min_p, shaping.temperature_first
 
 
 def log_total(row: Floats) -> float:

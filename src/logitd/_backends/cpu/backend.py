@@ -72,6 +72,7 @@ class CpuBackend:
         except (ValueError, RuntimeError) as error:
             raise LoadError(f"Cannot load {name}: {error}") from error
 
+        self.pool = self._pool if threads > 1 else None
         self.vocab_size = decoder.vocab_size
         self.max_context = decoder.max_context
         self.slot_bytes = self._network.slot_bytes

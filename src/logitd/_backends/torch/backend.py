@@ -19,6 +19,7 @@ from logitd._backends.torch.network import Network
 from logitd._backends.torch.runner import indices
 from logitd._backends.torch.self_test import choose_attention, choose_runner
 from logitd._backends.torch.summary import divergence, measure, summarise, to_logprobs
+from logitd._native import Pool
 from logitd._protocol.errors import LoadError, RequestError
 
 # The head runs on as many rows at a time as give this many logits, within a cap.
@@ -54,6 +55,7 @@ def open_torch(
 
 class TorchBackend:
     name = "torch"
+    pool: Pool | None = None
     # The plain path keeps a hybrid's state in the model's own cache.
     state_bytes = 0
 
