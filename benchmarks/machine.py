@@ -22,14 +22,19 @@ def processor() -> str:
     return f"{names[0] if names else platform.processor()} ({_native.instruction_set()})"
 
 
-def _best_time(threads: int, work: Callable[[int], object]) -> float:
+def _best_time(threads: int, work: Callable[[int], object], tries: int = 7) -> float:
     with ThreadPoolExecutor(threads) as pool:
-        return min(seconds(lambda: list(pool.map(work, range(threads)))) for _ in range(7))
+        return min(seconds(lambda: list(pool.map(work, range(threads)))) for _ in range(tries))
 
 
-def peak_flops(threads: int) -> float:
-    rounds = 30_000_000
-    return threads * rounds * _native.burn(1) / _best_time(threads, lambda _: _native.burn(rounds))
+def peak_flops(threads: int, rounds: int = 30_000_000, tries: int = 7) -> float:
+    taken = _best_time(threads, lambda _: _native.burn(rounds), tries)
+    return threads * rounds * _native.burn(1) / taken
+
+
+def sustained_flops(threads: int) -> float:
+    """As long as a workload lasts, and so as exposed to a shared host's other guests."""
+    return peak_flops(threads, 500_000_000, tries=1)
 
 
 def memory_bandwidth(threads: int) -> float:

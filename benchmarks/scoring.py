@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -75,13 +75,19 @@ def choices_llama_cpp(setup: Setup) -> Iterator[Row]:
 
 
 def against_transformers(
-    setup: Setup, length: int, count: int, target: float | None, tolerance: float = 1e-3
+    setup: Setup,
+    length: int,
+    count: int,
+    target: float | None,
+    tolerance: float = 1e-3,
+    between: Callable[[], None] = lambda: None,
 ) -> Row:
     windows = [inputs.passage(setup, number, length + 1) for number in range(count)]
     ours, theirs = [], []
     with other_process() as process:
         for window in windows:
             ours.append(_echo(setup, [window]))
+            between()
             theirs.append(process.submit(torch_peers.score_window, setup, window).result())
     _agree(ours[0][1][0], theirs[0][1], tolerance, "transformers")
     speed, peer = (length / statistics.median(run[0] for run in runs) for runs in (ours, theirs))
@@ -90,11 +96,18 @@ def against_transformers(
 
 
 def _perplexity(setup: Setup, length: int, count: int, target: float | None) -> Iterator[Row]:
-    yield (row := against_transformers(setup, length, count, target))
+    peaks: list[tuple[float, float]] = []
+
+    def take_peaks() -> None:
+        peaks.append((machine.peak_flops(setup.threads), machine.sustained_flops(setup.threads)))
+
+    yield (row := against_transformers(setup, length, count, target, between=take_peaks))
     cost = machine.cost(setup.model)
     flops = cost.linear_flops + cost.flops_per_position_attended * length / 2
-    peak = machine.peak_flops(setup.threads) / flops
-    yield Row(row.workload, row.ours, "tokens/s", "the FMA peak", peak)
+    peak, sustained = (np.median(peaks, axis=0) / flops).tolist()
+    share = target and (0.85 if cost.linear_flops > 1e9 else 0.8)
+    yield Row(row.workload, row.ours, "tokens/s", "the FMA peak", peak, share)
+    yield Row(row.workload, row.ours, "tokens/s", "that loop over two seconds", sustained)
 
 
 def perplexity(setup: Setup) -> Iterator[Row]:

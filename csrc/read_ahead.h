@@ -21,6 +21,8 @@ class ReadAhead {
   static constexpr int kMostExtents = 8;
   // Any more might leave the last-level cache before it is used.
   static constexpr size_t kMostBytes = 12 << 20;
+  // A worker looks for a task after this many bytes.
+  static constexpr size_t kBite = 2048;
 
   void expect(const Extent* extents, int count) {
     count = std::min(count, kMostExtents);
@@ -54,8 +56,6 @@ class ReadAhead {
     }
 
    private:
-    static constexpr size_t kBite = 2048;
-
     const ReadAhead& of_;
     const size_t first_, threads_;
     size_t bite_, done_ = 0;

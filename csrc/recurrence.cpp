@@ -1,5 +1,7 @@
 #include "recurrence.h"
 
+#include <utility>
+
 #include "require.h"
 #include "scalar.h"
 
@@ -34,19 +36,19 @@ void Recurrence::plan(const std::vector<Segment>& segments) {
   }
 }
 
-// Calls step(row) for each row, with some floats of the recurrent state before it in `state`.
+// Calls step(row, before, after) for each row, with some floats of the recurrent state. The two may
+// be one place. A state that is kept is written where it stays, so decoding copies none.
 template <class Step>
-void Recurrence::carry(size_t offset, size_t floats, float* state, const Step& step) const {
+void Recurrence::carry(size_t offset, size_t floats, float* scratch, const Step& step) const {
   int row = 0;
   for (const Segment& segment : *segments_) {
-    if (segment.start == 0) std::fill_n(state, floats, 0.f);
-    else std::copy_n(of_state(segment.state) + offset, floats, state);
+    if (segment.start == 0) std::fill_n(scratch, floats, 0.f);
+    const float* before = segment.start == 0 ? scratch : of_state(segment.state) + offset;
     auto save = segment.saves.begin();
     for (int length = segment.start + 1; length <= segment.length; ++length) {
-      step(row++);
-      if (save != segment.saves.end() && save->first == length) {
-        std::copy_n(state, floats, of_state((save++)->second) + offset);
-      }
+      const bool kept = save != segment.saves.end() && save->first == length;
+      float* after = kept ? of_state((save++)->second) + offset : scratch;
+      step(row++, std::exchange(before, after), after);
     }
   }
 }
@@ -57,13 +59,13 @@ void Recurrence::convolve(const op::Convolve& op, Rows in, Rows out) {
   pool_.run((width + kConvolvedColumns - 1) / kConvolvedColumns, [&](int task, int thread) {
     const int first = task * kConvolvedColumns, n = std::min(kConvolvedColumns, width - first);
     float* history = scratch[thread];  // [past][n], the oldest first
-    const auto step = [&](int row) {
+    const auto step = [&](int row, const float* before, float* after) {
       float* sum = out[row] + first;
       for (int i = 0; i < n; ++i) sum[i] = op.bias.empty() ? 0 : op.bias[first + i];
       for (int tap = 0; tap <= past; ++tap) {
-        const float* input = tap < past ? history + tap * n : in[row] + first;
+        const float* input = tap < past ? before + tap * n : in[row] + first;
         kernels().add_products(&op.weights[size_t(tap) * width + first], input, n, sum);
-        if (tap > 0) std::copy_n(input, n, history + (tap - 1) * n);
+        if (tap > 0) std::copy_n(input, n, after + (tap - 1) * n);
       }
     };
     if (!op.by_token) return carry(op.state + size_t(past) * first, past * n, history, step);
@@ -79,7 +81,7 @@ void Recurrence::convolve(const op::Convolve& op, Rows in, Rows out) {
       }
       for (int position = segment.start; position < segment.length; ++position, ++row) {
         std::copy_n(in[row] + first, n, stored(position));
-        step(row);
+        step(row, history, history);
       }
     }
   });
@@ -102,11 +104,12 @@ void Recurrence::delta_rule(const op::DeltaRule& op, int rows, const DeltaRows& 
   pool_.run(heads * strips, [&](int task, int thread) {
     const int head = task / strips, first = task % strips * kDeltaColumns;
     const int key = head / group * op.key_size, value = head * size + first;
-    carry(op.state + size_t(task) * floats, floats, scratch[thread], [&](int row) {
-      kernels().delta_step({scratch[thread], op.key_size, std::min(kDeltaColumns, size - first),
+    const auto step = [&](int row, const float* before, float* after) {
+      kernels().delta_step({before, after, op.key_size, std::min(kDeltaColumns, size - first),
                             at.queries[row] + key, at.keys[row] + key, at.values[row] + value,
                             at.steps[row][head], at.betas[row][head], at.out[row] + value});
-    });
+    };
+    carry(op.state + size_t(task) * floats, floats, scratch[thread], step);
   });
 }
 

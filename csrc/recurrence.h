@@ -30,7 +30,7 @@ class Recurrence {
   float* of_token(int slot) const { return tokens_.floats() + slot * token_floats_; }
   float* of_state(int state) const { return states_.floats() + state * state_floats_; }
   template <class Step>
-  void carry(size_t offset, size_t floats, float* state, const Step& step) const;
+  void carry(size_t offset, size_t floats, float* scratch, const Step& step) const;
 
   Pool& pool_;
   size_t token_floats_, state_floats_;

@@ -104,8 +104,8 @@ void Trial::row_functions(int n) {
 void Trial::delta_step(int key_size, int columns) {
   const auto query = numbers(key_size), key = numbers(key_size), value = numbers(columns);
   auto state = numbers(key_size * kDeltaColumns), out = numbers(columns);
-  build_.delta_step({state.data(), key_size, columns, query.data(), key.data(), value.data(), 0.9f,
-                     0.4f, out.data()});
+  build_.delta_step({state.data(), state.data(), key_size, columns, query.data(), key.data(),
+                     value.data(), 0.9f, 0.4f, out.data()});
   note(state), note(out);
 }
 

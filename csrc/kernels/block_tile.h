@@ -84,6 +84,8 @@ template <Inputs How, int Rows, int Panels, class Codes>
 __attribute__((noinline)) void multiply_codes(const Tile& tile, const Scaling scaling,
                                               const Steps<How> steps, const Codes codes) {
   constexpr int kColumns = kPanelVectors * Panels, kQuadSteps = 4 / steps.kInputs;
+  // Prefetches are spread evenly over a slab. Its share of the headers is about one more line.
+  constexpr int kQuads = kSlab / 4, kLines = (Codes::kSlabBytes / 64 + 1) * Panels;
   Vec sums[Rows][kColumns] = {}, totals[Rows][kColumns];
   scaling.begin(tile, totals);
   const std::byte *slab = tile.weights, *ahead = tile.ahead;
@@ -91,14 +93,15 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Scaling sc
   const size_t panel_bytes = tile.panel_bytes, in_stride = tile.in_stride;
   for (int s = 0, g = 0, slabs = tile.depth / kSlab; s < slabs; ++s) {
     LOGITD_UNROLL
-    for (int q = 0; q < kSlab / 4; ++q, in += kQuadSteps) {
+    for (int q = 0; q < kQuads; ++q, in += kQuadSteps) {
+      LOGITD_UNROLL
+      for (int line = q * kLines / kQuads; line < (q + 1) * kLines / kQuads; ++line) {
+        __builtin_prefetch(ahead + line % Panels * panel_bytes + line / Panels * 64, 0, 2);
+      }
       Words quads[kColumns];
       LOGITD_UNROLL
       for (int c = 0; c < kColumns; ++c) {
         const int p = c / kPanelVectors, v = c % kPanelVectors;
-        // A slab's share of the headers is about one more cache line.
-        const size_t line = 64 * (kPanelVectors * q + v);
-        if (line <= codes.kSlabBytes) __builtin_prefetch(ahead + p * panel_bytes + line, 0, 2);
         quads[c] = codes.quad(slab + p * panel_bytes, v, q);
       }
       LOGITD_UNROLL

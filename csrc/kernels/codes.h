@@ -48,6 +48,7 @@ struct Codes {
 
 #ifdef LOGITD_BUILD_AVX512
 // A vector holds all sixteen levels, and a permute ignores the other bits, so nothing is masked.
+// Either half of a word can be its index, so one shift serves a pair.
 struct LookedUpCodes : Codes<4, 0> {
   explicit LookedUpCodes(const int8_t* table) : levels(load_levels(table)) {}
 
@@ -55,11 +56,13 @@ struct LookedUpCodes : Codes<4, 0> {
     return load_quad<8>(slab, vector, index / 2);
   }
   LOGITD_INLINE Vec code(Words quad, int index, int i) const {
-    return permute(levels, shift_left(quad, -place(index, i)));
+    const Words indices = shift_left(quad, -(place(index, i) % 16));
+    return i % 2 ? permute_by_upper_halves(halves, indices) : permute(levels, indices);
   }
   static constexpr int place(int index, int i) { return 8 * byte_in_quad(i) + index % 2 * 4; }
 
   Vec levels;
+  Words halves = upper_halves_twice(levels);
 };
 
 constexpr int8_t kOwnLevels[] = {0,    16,   32,  48,  64,  80,  96,  112,

@@ -63,7 +63,8 @@ struct Attend {
 // state = decay * state + key x (beta * (value - decay * key . state)), and out = query . state.
 constexpr int kDeltaColumns = 32;
 struct DeltaStep {
-  float* state;  // [key_size][kDeltaColumns]
+  const float* before;  // the state, as [key_size][kDeltaColumns]
+  float* after;         // may be the same place
   int key_size;
   int columns;  // those in use
   const float *query, *key, *value;

@@ -12,11 +12,11 @@ constexpr size_t kStreamAhead = 4096;
 // As many panels as a tile of so few rows has registers for, where its width is not a full tile's.
 constexpr int fewer_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
 
-// The same for quantised weights. Four vectors of sums or more hide the latency of adding.
-constexpr int code_panels(int rows) { return (rows == 1 ? 4 : 2) / kPanelVectors; }
+// The same for quantised weights.
+constexpr int code_panels(int rows) { return rows == 1 ? 2 : 2 / kPanelVectors; }
 
 int panels_abreast(int rows, WeightFormat format) {
-  if (is_quantised(format)) return rows <= kCodeRows ? greater(2, code_panels(rows)) : 1;
+  if (is_quantised(format)) return rows <= kCodeRows ? 2 : 1;
   return rows <= kTileRows ? greater(kTilePanels, fewer_panels(rows)) : 1;
 }
 

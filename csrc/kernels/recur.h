@@ -20,13 +20,14 @@ void delta_step(const DeltaStep& step) {
   constexpr int kVectors = kDeltaColumns / kLanes;
   const Vec decay = splat(step.decay);
   const float *query = step.query, *key = step.key;
-  float* const state = step.state;
+  const float* const before = step.before;
+  float* const after = step.after;
   const int size = step.key_size;
   Vec sums[kVectors] = {}, errors[kVectors];
   for (int k = 0; k < size; ++k) {
     LOGITD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      add_product(sums[v], splat(key[k]), load(state + k * kDeltaColumns + v * kLanes));
+      add_product(sums[v], key + k, load(before + k * kDeltaColumns + v * kLanes));
     }
   }
   float lanes[kDeltaColumns] = {};
@@ -40,9 +41,9 @@ void delta_step(const DeltaStep& step) {
     const Vec written = splat(key[k]), read = splat(query[k]);
     LOGITD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      float* at = state + k * kDeltaColumns + v * kLanes;
-      const Vec updated = fma(written, errors[v], load(at) * decay);
-      store(at, updated);
+      const int at = k * kDeltaColumns + v * kLanes;
+      const Vec updated = fma(written, errors[v], load(before + at) * decay);
+      store(after + at, updated);
       add_product(sums[v], read, updated);
     }
   }

@@ -137,6 +137,19 @@ LOGITD_INLINE Vec permute(Vec table, Words indices) {
   return _mm512_permutexvar_ps(indices, table);
 }
 
+// The same for floats that fit bfloat16, by the bits from the 16th on.
+LOGITD_INLINE Vec permute_by_upper_halves(Words table, Words indices) {
+  return _mm512_castsi512_ps(_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, indices, table));
+}
+
+// Makes the table for that.
+LOGITD_INLINE Words upper_halves_twice(Vec table) {
+  constexpr int a = 0x00030001, step = 0x00040004;
+  const __m256i odd = _mm256_setr_epi32(a, a + step, a + 2 * step, a + 3 * step, a + 4 * step,
+                                        a + 5 * step, a + 6 * step, a + 7 * step);
+  return _mm512_permutexvar_epi16(_mm512_broadcast_i64x4(odd), _mm512_castps_si512(table));
+}
+
 LOGITD_INLINE Vec top_byte_as_float(Words words, int byte) {
   if (byte == 0) return _mm512_cvtepi32_ps(_mm512_slli_epi32(words, 24));
   if (byte == 3) return _mm512_cvtepi32_ps(words & _mm512_set1_epi32(int(0xff000000)));

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 
 from logitd._backends.base import Measures
 from logitd._backends.cpu.backend import NUMERICS
+from logitd._engine import batch
 from logitd._jobs.score import ScoreJob
+from logitd._sampling.pipeline import shape_all
 from logitd._sampling.settings import Adjustments, Shaping
 from tests.support.engine import bits, ids, random_ids, running_engine, sample, score
 from tests.support.tiny import write_llama
@@ -79,6 +81,30 @@ def digest(model):
     # The hash is of the fields that an entry had when it was pinned.
     data += repr(choices).replace(", measures=None", "").encode()
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+@pytest.mark.parametrize("processed", [False, True])
+def test_rows_shaped_on_the_pool_give_the_draws_of_one_thread(tiny_model, processed, monkeypatch):
+    drawn = {
+        "n": 40,
+        "seed": 3,
+        "max_tokens": 6,
+        "min_tokens": 3,
+        "logprobs": 2,
+        "processed_logprobs": processed,
+        "shaping": Shaping(temperature=1.3, top_p=0.95),
+        "adjustments": Adjustments({7: 2.5}, 0.3, 0.2, 1.3),
+    }
+    together = []
+    monkeypatch.setattr(
+        batch, "shape_all", lambda rows, pool: together.append(len(rows)) or shape_all(rows, pool)
+    )
+    with running_engine(tiny_model, threads=1) as engine:
+        expected = sample(engine, tiny_model, TRUNK[:9], **drawn)
+    assert not together
+    with running_engine(tiny_model, threads=3) as engine:
+        assert sample(engine, tiny_model, TRUNK[:9], **drawn) == expected
+    assert max(together) > 8
 
 
 def measures_digest(model):

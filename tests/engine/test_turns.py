@@ -4,8 +4,9 @@ import itertools
 
 import pytest
 
-from logitd._engine import loop, scheduler
+from logitd._engine import answers, loop, scheduler
 from logitd._engine.job import Job, NextQuery
+from logitd._jobs.branch import Rules
 from logitd._jobs.generation import Generation
 from logitd._jobs.sample import SampleJob
 from logitd._jobs.score import ScoreJob
@@ -95,10 +96,33 @@ class Ponderer(Job):
         self._clock.append(1)
 
 
-def test_a_job_that_is_slow_to_take_its_answers_holds_up_no_other(tiny_model, monkeypatch):
+@pytest.fixture
+def seconds(monkeypatch):
+    """What is appended to it moves the engine's clock on."""
     seconds, ticks = [], itertools.count()
     clock = type("Clock", (), {"perf_counter": lambda: sum(seconds) + next(ticks) * 1e-6})
-    monkeypatch.setattr(loop, "time", clock)
+    for module in loop, answers:
+        monkeypatch.setattr(module, "time", clock)
+    return seconds
+
+
+def test_jobs_that_are_slow_to_steer_still_get_their_tokens(tiny_model, seconds, monkeypatch):
+    def steer_slowly(*_):
+        seconds.append(1)
+        assert len(seconds) < 100
+
+    monkeypatch.setattr(Rules, "steer", steer_slowly)
+    with running_engine(tiny_model, threads=2, draft=False) as engine:
+        release = hold(engine)
+        body = {"max_tokens": 4, "ignore_eos": True}
+        jobs = [start_sampling(engine, tiny_model, [7, last], **body)[0] for last in (8, 9, 10)]
+        release()
+        for job in jobs:
+            job.result()
+    assert len(seconds) == 12
+
+
+def test_a_job_that_is_slow_to_take_its_answers_holds_up_no_other(tiny_model, seconds):
     with running_engine(tiny_model, draft=False) as engine:
         release = hold(engine)
         slow, waited = Ponderer(seconds), []

@@ -108,7 +108,7 @@ TEST(blocks_give_pinned_bits_for_any_number_of_rows) {
       hash = (hash ^ bits) * 1099511628211;
     }
   }
-  CHECK(hash == 0x63a1c4db16c387f2);
+  CHECK(hash == 0x63f9bfcb19f8c8db);
 }
 
 }  // namespace
