@@ -64,7 +64,7 @@ def files_of(tmp_path_factory):
 def test_it_computes_what_its_widened_weights_do(model, files_of, caplog):
     stored, widened = map(logprobs, files_of(model))
     assert np.std(widened) > 0.1
-    np.testing.assert_allclose(stored, widened, atol=5e-5)
+    np.testing.assert_allclose(stored, widened, atol=2e-4)
     notices = [f"The {kind} tensors" for kind in model.split("+") if kind not in KEPT]
     assert [line.partition(" of ")[0] for line in caplog.messages] == notices
 

@@ -84,8 +84,9 @@ class CpuBackend:
         self.batch_tokens = _BLOCK_TOKENS * min(max(blocks, 1), _MAX_BLOCKS)
         # Enough to keep the multipliers busy, as cores outgrow the memory that they share.
         self.decode_tokens = min(9 * max(threads, 2), _BLOCK_TOKENS)
-        # A step is bound by memory up to one tile of six tokens, unless each reads more experts.
-        self.draft_tokens = 3 if graph.idle_weights else 6
+        # A step is bound by memory up to one tile of six tokens, unless each reads more experts,
+        # or quantised weights leave less time to spare.
+        self.draft_tokens = 3 if graph.idle_weights or graph.weights.mostly_quantised() else 6
         self.notice = (
             f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, {dtype}): "
             "the same request and seed give the same bits."

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -109,10 +109,15 @@ class Weights:
 
     def mostly_fit_bfloat16(self) -> bool:
         """Only bfloat16 weights and the codes of blocks can go into the processor's instruction."""
+        return self._mostly(lambda format: is_kept(format) and format not in ("F32", "F16"))
+
+    def mostly_quantised(self) -> bool:
+        return self._mostly(lambda format: is_kept(format) and format not in ("F32", "F16", "BF16"))
+
+    def _mostly(self, holds: Callable[[str], bool]) -> bool:
         sizes = {False: 0, True: 0}
         for tensor in self._tensors.values():
-            fits = is_kept(tensor.format) and tensor.format not in ("F32", "F16")
-            sizes[fits] += math.prod(tensor.shape)
+            sizes[holds(tensor.format)] += math.prod(tensor.shape)
         return sizes[True] > sizes[False]
 
     def check_all_taken(self) -> None:
