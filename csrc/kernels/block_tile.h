@@ -12,6 +12,29 @@
 namespace logitd {
 namespace {
 
+// The compiler must not see how they are related. GCC would work out each address that a loop uses
+// beforehand, and load it from the stack for each multiplication.
+template <int Rows>
+class RowPointers {
+ public:
+  LOGITD_INLINE RowPointers(const float* first, size_t stride) {
+    LOGITD_UNROLL
+    for (int r = 0; r < Rows; ++r) rows_[r] = first + r * stride;
+  }
+
+  LOGITD_INLINE const float* operator[](int r) const { return rows_[r]; }
+  LOGITD_INLINE void advance(int floats) {
+    LOGITD_UNROLL
+    for (const float*& row : rows_) {
+      row += floats;
+      asm("" : "+r"(row));
+    }
+  }
+
+ private:
+  const float* rows_[Rows];
+};
+
 // What a tile needs beside its codes.
 struct Scaling {
   const Groups* groups;     // of each panel
@@ -89,11 +112,11 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Scaling sc
   Vec sums[Rows][kColumns] = {}, totals[Rows][kColumns];
   scaling.begin(tile, totals);
   const std::byte *slab = tile.weights, *ahead = tile.ahead;
-  const float* in = tile.in;
-  const size_t panel_bytes = tile.panel_bytes, in_stride = tile.in_stride;
+  RowPointers<Rows> in(tile.in, tile.in_stride);
+  const size_t panel_bytes = tile.panel_bytes;
   for (int s = 0, g = 0, slabs = tile.depth / kSlab; s < slabs; ++s) {
     LOGITD_UNROLL
-    for (int q = 0; q < kQuads; ++q, in += kQuadSteps) {
+    for (int q = 0; q < kQuads; ++q) {
       LOGITD_UNROLL
       for (int line = q * kLines / kQuads; line < (q + 1) * kLines / kQuads; ++line) {
         __builtin_prefetch(ahead + line % Panels * panel_bytes + line / Panels * 64, 0, 2);
@@ -110,7 +133,7 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Scaling sc
         const Vec weights = steps.codes(codes, quads[c], q, step);
         LOGITD_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          steps.add(sums[r][c], in + r * in_stride + steps.input(step), weights);
+          steps.add(sums[r][c], in[r] + q * kQuadSteps + steps.input(step), weights);
         }
       }
       const int done = 4 * (q + 1);
@@ -119,6 +142,7 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Scaling sc
       }
     }
     slab += codes.kSlabBytes, ahead += tile.ahead_step;
+    in.advance(kQuads * kQuadSteps);
   }
   finish_tile(tile, totals);
 }
