@@ -111,8 +111,8 @@ static inline bool needs_input_sums(WeightFormat format) {
   return is_quantised(format) && layout_of(format).has_minimums();
 }
 
-// A row of inputs that are rounded to bfloat16, or need sums, or both. It has them as floats, then
-// two to a word if rounded, and then each group's sum. These count floats from the start of the row.
+// A row of inputs that are rounded to bfloat16, or need sums, or both. It has room for them as floats,
+// then two to a word, and then for each group's sum. These count floats from the start of the row.
 struct PreparedRow {
   constexpr explicit PreparedRow(int depth)
       : pairs((depth + kSlab - 1) / kSlab * kSlab),

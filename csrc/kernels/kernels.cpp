@@ -44,7 +44,7 @@ float stream(const float* x, size_t n) {
 template <Maker Of = Maker::Any>
 constexpr Kernels table(const char* name) {
   return {name, kTileRows, kTilePanels, panels_abreast, multiply<Of>, multiply_rounded<Of>,
-          prepare_row, Of == Maker::Amd, widen_row,
+          prepare_row<Of>, Of == Maker::Amd, widen_row,
           score_keys, softmax, mix_values,
           normalise, activate, clamped_swiglu, scale, soft_cap, add_products, delta_step, maximum,
           exponentials, divergence, moments, subtract, find_above, burn, stream};

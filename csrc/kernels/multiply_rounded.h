@@ -22,17 +22,23 @@ void round_row(const float* __restrict in, int depth, float* __restrict out) {
     std::memcpy(out + k, &bits, sizeof bits);
   }
   if (depth % 2) out[depth] = 0;
-  float* pairs = out + PreparedRow(depth).pairs;
-  for (int pair = 0; 2 * pair < depth; ++pair) {
-    uint32_t even, odd;
-    std::memcpy(&even, out + 2 * pair, sizeof even);
-    std::memcpy(&odd, out + 2 * pair + 1, sizeof odd);
-    odd |= even >> 16;
-    std::memcpy(pairs + pair, &odd, sizeof odd);
-  }
 }
 
+LOGITD_INLINE void round_to_pairs(const float* __restrict in, int depth, float* __restrict out) {
+  const auto write = [out](int pair, float even, float odd) {
+    const uint32_t word = round_to_bfloat16(odd) | round_to_bfloat16(even) >> 16;
+    std::memcpy(out + pair, &word, sizeof word);
+  };
+  for (int pair = 0; pair < depth / 2; ++pair) write(pair, in[2 * pair], in[2 * pair + 1]);
+  if (depth % 2) write(depth / 2, in[depth - 1], 0);
+}
+
+template <Maker Of>
 void prepare_row(const float* in, int depth, WeightFormat format, bool rounded, float* out) {
+  if (rounded && Of == Maker::Amd) {
+    round_to_pairs(in, depth, out + PreparedRow(depth).pairs);
+    if (format == WeightFormat::BFloat16) return;
+  }
   if (rounded) round_row(in, depth, out);
   else std::memcpy(out, in, depth * sizeof(float));
   if (!needs_input_sums(format)) return;
