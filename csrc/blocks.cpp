@@ -102,7 +102,8 @@ struct Planes {
     uint8_t numbers[kLargestBlock];
     field.read(block + field.offset, planes * count, numbers);
     const uint8_t zero = field.zero, mask = (1 << bits) - 1;
-    for (int i = 0, n = zero ? planes * count : 0; i < n; ++i) numbers[i] = (numbers[i] - zero) & mask;
+    const int changed = zero ? planes * count : 0;
+    for (int i = 0; i < changed; ++i) numbers[i] = (numbers[i] - zero) & mask;
     switch (bits) {
       case 1: return write<1>(numbers);
       case 2: return write<2>(numbers);

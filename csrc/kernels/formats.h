@@ -21,7 +21,7 @@ constexpr int kPanel = 16;
 // it changes the numerics.
 constexpr int kBlockChain = 768;
 
-// A plane holds small unsigned numbers for each output of a panel, as [word][output]. A word has
+// A plane holds small numbers for each output of a panel, as [word][output]. A word has
 // 32 bits. Four consecutive numbers, a quad, take the same bits of its four bytes, and the next
 // quad takes the bits above them. The middle two change places, so that a pair takes the same bits
 // of the word's halves.
@@ -32,7 +32,7 @@ constexpr size_t plane_bytes(int count, int bits) { return size_t(count) * bits 
 // Codes are stored a slab at a time: a plane of their low bits, and a plane of any high bits.
 constexpr int kSlab = 32;
 
-// A block format, repacked. Codes are signed. A weight is code * scale or, in a layout with minimums,
+// A block format, repacked. Codes are signed. A weight is code * scale or, if there are minimums,
 // (code + middle_code) * scale + minimum, rounded once. The weights of a group share a scale and a
 // minimum. Those are its block's factors, each times a small integer if a block has several groups.
 //
@@ -111,8 +111,8 @@ static inline bool needs_input_sums(WeightFormat format) {
   return is_quantised(format) && layout_of(format).has_minimums();
 }
 
-// A row of inputs that are rounded to bfloat16, or need sums, or both. It has room for them as floats,
-// then two to a word, and then for each group's sum. These count floats from the start of the row.
+// A row of inputs that are rounded to bfloat16, or need sums, or both. It has room for them as
+// floats, then two to a word, and then for each group's sum. These count floats from its start.
 struct PreparedRow {
   constexpr explicit PreparedRow(int depth)
       : pairs((depth + kSlab - 1) / kSlab * kSlab),

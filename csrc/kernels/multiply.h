@@ -141,16 +141,16 @@ void multiply_as(const Multiply& job) {
 void widen_floats(const std::byte* panel, WeightFormat format, bool rounded, int lane, int depth,
                   float* out) {
   FloatLayout(format, rounded, depth).each_place(lane, [&](int k, size_t at) {
-    std::byte halves[2 * kLanes] = {};
-    float lanes[kLanes];
-    if (format == WeightFormat::Float32) return void(std::memcpy(out + k, panel + at, 4));
-    if (format == WeightFormat::BFloat16) {
-      std::memcpy(halves + 2, panel + at, 2);
-      return void(std::memcpy(out + k, halves, 4));
+    std::byte bytes[2 * kLanes] = {};
+    if (format == WeightFormat::Float32) {
+      std::memcpy(out + k, panel + at, 4);
+    } else if (format == WeightFormat::BFloat16) {
+      std::memcpy(bytes + 2, panel + at, 2);
+      std::memcpy(out + k, bytes, 4);
+    } else {
+      std::memcpy(bytes, panel + at, 2);
+      store_some(out + k, 1, load_float16(bytes));
     }
-    std::memcpy(halves, panel + at, 2);
-    store(lanes, load_float16(halves));
-    out[k] = lanes[0];
   });
 }
 
