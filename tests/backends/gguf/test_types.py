@@ -62,6 +62,7 @@ def files_of(tmp_path_factory):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_it_computes_what_its_widened_weights_do(model, files_of, caplog):
+    caplog.set_level("WARNING", "logitd")  # A command that ran earlier may have lowered it.
     stored, widened = map(logprobs, files_of(model))
     assert np.std(widened) > 0.1
     np.testing.assert_allclose(stored, widened, atol=2e-4)
