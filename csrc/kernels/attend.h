@@ -10,6 +10,20 @@
 namespace logitd {
 namespace {
 
+// The passes prefetch as they go, which misses much of a short span, and a few queries have too
+// little arithmetic to hide that behind. Loads in four streams are quicker than prefetches.
+constexpr int kShortSpan = 256;
+void fetch_span(const Attend& job, int begin, int end) {
+  const volatile float *keys = job.keys, *values = job.values;
+  const int half = (end - begin + 1) / 2;
+  for (int position = begin; position < begin + half; ++position) {
+    const int64_t early = job.offsets[position], late = job.offsets[lesser(position + half, end - 1)];
+    for (int d = 0; d < job.width; d += kPanel) {
+      (void)keys[early + d], (void)values[early + d], (void)keys[late + d], (void)values[late + d];
+    }
+  }
+}
+
 // Transposes the keys from `first` on into panels, and multiplies the queries by those.
 template <int Panels>
 LOGITD_INLINE void score_panels(const Attend& job, const RowTiles& tiles, int first, int end,
@@ -45,6 +59,7 @@ LOGITD_INLINE void score_panels(const Attend& job, const RowTiles& tiles, int fi
 
 void score_keys(const Attend& job, int begin, int end, float* panels) {
   const RowTiles tiles(job.queries_count());
+  if (tiles.count == 1 && end - begin <= kShortSpan) fetch_span(job, begin, end);
   for (; end - begin > (kTilePanels - 1) * kPanel; begin += kTilePanels * kPanel) {
     score_panels<kTilePanels>(job, tiles, begin, end, panels);
   }
