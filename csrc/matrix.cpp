@@ -38,7 +38,7 @@ Matrix::Matrix(int outputs, int depth, WeightFormat format, bool rounded)
   require(outputs > 0 && depth > 0, "a matrix cannot be empty");
   require(!is_quantised(format) || depth % layout_of(format).block == 0,
           "a row must be whole blocks");
-  weights_ = Pages(panels() * panel_bytes());
+  weights_ = take_from_slab(panels() * panel_bytes());
 }
 
 size_t Matrix::element_bytes() const {

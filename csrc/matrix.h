@@ -31,7 +31,7 @@ class Matrix {
   int outputs() const { return outputs_; }
   int depth() const { return depth_; }
   Extent extent() const {
-    return {reinterpret_cast<uintptr_t>(weights_.bytes()), panels() * panel_bytes()};
+    return {reinterpret_cast<uintptr_t>(weights_.get()), panels() * panel_bytes()};
   }
   // A row as a file has it: floats, or the bytes of whole blocks.
   size_t element_bytes() const;
@@ -54,13 +54,13 @@ class Matrix {
   bool prepares_inputs() const { return rounded_ || needs_input_sums(format_); }
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
   size_t panel_bytes() const { return logitd::panel_bytes(format_, rounded_, depth_); }
-  std::byte* panel(int index) const { return weights_.bytes() + index * panel_bytes(); }
+  std::byte* panel(int index) const { return weights_.get() + index * panel_bytes(); }
   const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * kPanel]; }
 
   int outputs_, depth_;
   WeightFormat format_;
   bool rounded_;
-  Pages weights_;
+  std::shared_ptr<std::byte> weights_;
   std::vector<float> bias_;
 };
 

@@ -96,7 +96,12 @@ void Network::forward(const std::vector<Segment>& segments) {
   for (size_t i = 0; i < buffers_.size(); ++i) {
     Rows::reserve(buffers_[i], rows(), graph_.buffers[i]);
   }
-  for (Attention& attention : attentions_) attention.plan(segments);
+  int highest_slot = 0;
+  for (const Token& token : tokens_) highest_slot = std::max(highest_slot, token.slot);
+  for (Attention& attention : attentions_) {
+    attention.cache().make_room(highest_slot, *pool_);
+    attention.plan(segments);
+  }
   recurrence_.plan(segments);
   low_rank_.plan(segments);
   weights_used_ = 0;
