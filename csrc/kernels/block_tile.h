@@ -117,8 +117,9 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Scaling sc
   for (int s = 0, g = 0, slabs = tile.depth / kSlab; s < slabs; ++s) {
     LOGITD_UNROLL
     for (int q = 0; q < kQuads; ++q) {
+      const int end_line = (q + 1) * kLines / kQuads;
       LOGITD_UNROLL
-      for (int line = q * kLines / kQuads; line < (q + 1) * kLines / kQuads; ++line) {
+      for (int line = q * kLines / kQuads; line < end_line; ++line) {
         __builtin_prefetch(ahead + line % Panels * panel_bytes + line / Panels * 64, 0, 2);
       }
       Words quads[kColumns];
