@@ -7,7 +7,17 @@ namespace logitd {
 namespace {
 
 // Bytes by which prefetching leads a stream of weights that are each used once.
-constexpr size_t kStreamAhead = 4096;
+constexpr size_t kStreamAhead = 4096, kWideStreamAhead = 768;
+
+// It gains on Zen 3 with 16-bit weights, and loses there with float32. What was not measured is
+// left to the processor's own prefetching.
+bool prefetches_wide_streams([[maybe_unused]] size_t step_bytes) {
+#ifdef LOGITD_BUILD_AVX2
+  return step_bytes == 2 * kPanel && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
 
 // As many panels as a tile of so few rows has registers for, where its width is not a full tile's.
 constexpr int fewer_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1; }
@@ -76,13 +86,15 @@ struct Tiling {
   // in order. run(rows, panels, long_turns) multiplies `tile`.
   template <class Run>
   void stream_weights(Run run) {
-    tile.ahead_step = kShortTurn * chain_bytes / chain_depth;
+    const size_t step_bytes = chain_bytes / chain_depth;
     for (int panel = 0, abreast; panel < job.panels; panel += abreast) {
       const int left = job.panels - panel;
       abreast = greater(left >= kTilePanels ? kTilePanels : 1, lesser(left, fewer_panels(job.rows)));
+      const bool wide = is_wide_stream(abreast);
+      tile.ahead_step = wide && !prefetches_wide_streams(step_bytes) ? 0 : kShortTurn * step_bytes;
       for (int chain = 0; chain < chains; ++chain) {
         aim(panel, chain, 0);
-        tile.ahead = tile.weights + kStreamAhead;
+        tile.ahead = tile.weights + (wide ? kWideStreamAhead : kStreamAhead);
         run(job.rows, abreast, false);
       }
     }

@@ -12,6 +12,10 @@ namespace {
 // where several tiles use the same weights.
 constexpr int kShortTurn = 2, kLongTurn = 8;
 
+// One row's tile in a narrow build. It reads so many streams that prefetching into the caches does
+// worse than the processor alone, so its prefetches are non-temporal.
+constexpr bool is_wide_stream(int panels) { return panels > greater(2, kTilePanels); }
+
 // What one step of a tile's depth takes from each row: a float, a pair of bfloat16s as two floats,
 // or the pair as one word, for the processor's own instruction.
 enum class Inputs { Floats, Pairs, NativePairs };
@@ -153,12 +157,12 @@ __attribute__((noinline)) void multiply_tile(const Tile& tile) {
   ptrdiff_t k = 0;
   for (; k + Steps <= depth; k += Steps, ahead += ahead_step) {
     asm("" : "+r"(k));  // one index for all rows, not a pointer to advance for each
-    // For one row and three or more streams, Zen 3's own prefetching does better alone.
     LOGITD_UNROLL
-    for (int p = 0; p < (Panels <= greater(2, kTilePanels) || Rows > 1 ? Panels : 0); ++p) {
+    for (int p = 0; p < Panels; ++p) {
+      constexpr int kLocality = is_wide_stream(Panels) ? 0 : 2;
       const std::byte* line = ahead + p * ahead_panel_bytes;
-      __builtin_prefetch(line, 0, 2);
-      if (kStepBytes<Format, How> == 64) __builtin_prefetch(line + 64, 0, 2);
+      __builtin_prefetch(line, 0, kLocality);
+      if (kStepBytes<Format, How> == 64) __builtin_prefetch(line + 64, 0, kLocality);
     }
     LOGITD_UNROLL
     for (int i = 0; i < Steps; ++i) step(k + i, i % 2);
