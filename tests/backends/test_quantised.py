@@ -197,11 +197,12 @@ def test_the_portable_build_gives_the_pinned_hashes():
 
 @each_format
 def test_a_matrix_takes_about_its_stored_size(format):
-    blocks = np.tile(random_blocks(format, 16, 2048, largest=None), (512, 1))
+    blocks = np.tile(random_blocks(format, 16, 2048, largest=None), (2048, 1))
     process = psutil.Process()
-    before = process.memory_info().vms
+    before = process.memory_info().rss
     matrix = matrix_of(blocks, format)
-    assert process.memory_info().vms - before < 1.05 * blocks.nbytes + 2**20
+    # Memory comes in huge pages of 2 MiB.
+    assert process.memory_info().rss - before < 1.05 * blocks.nbytes + 3 * 2**20
     del matrix
 
 
