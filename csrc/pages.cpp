@@ -7,12 +7,12 @@
 #include <new>
 #include <utility>
 
+#include "kernels/kernels.h"
+
 namespace logitd {
 namespace {
 
 constexpr size_t kSmallPage = 4096;
-
-size_t padding(uintptr_t address, size_t boundary) { return -address % boundary; }
 
 }  // namespace
 
@@ -30,7 +30,8 @@ Pages::Pages(size_t bytes) : size_(bytes ? bytes : 1) {
       mmap(nullptr, size_ + spare, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) throw std::bad_alloc();
   data_ = mapping_ = static_cast<std::byte*>(mapping);
-  if (spare) data_ += padding(reinterpret_cast<uintptr_t>(mapping), kHugePage);
+  const auto address = reinterpret_cast<uintptr_t>(mapping);
+  if (spare) data_ += round_up(address, kHugePage) - address;
 #ifdef MADV_HUGEPAGE
   madvise(data_, size_, MADV_HUGEPAGE);
 #endif
@@ -73,7 +74,7 @@ std::shared_ptr<std::byte> take_from_slab(size_t bytes) {
     taken = 0;
   }
   std::byte* block = slab->bytes() + taken;
-  taken += bytes + padding(bytes, kSmallPage);
+  taken += round_up(bytes, kSmallPage);
   return {slab, block};
 }
 
