@@ -15,6 +15,14 @@ namespace {
 constexpr double kSlack = 1 - 1e-6;
 // Masses are summed as integers, so that the order of the terms cannot matter.
 constexpr double kMassUnit = 0x1p40;
+constexpr size_t kBlock = 128;
+
+// A guess from a sample, which decides only how a row is stored.
+bool is_mostly_masked(const float* x, int n) {
+  int balance = 0;
+  for (int i = 0; i < n; i += n / 64 + 1) balance += x[i] > -INFINITY ? -1 : 1;
+  return balance > 0;
+}
 
 inline double philox(uint64_t key, uint64_t stream, uint64_t step) {
   uint32_t a = uint32_t(stream), b = uint32_t(stream >> 32);
@@ -121,23 +129,53 @@ Distribution::Distribution(const float* logits, int n, Shaping shaping)
     const double total = kernels().exponentials(logits, n, most_, divisor, nullptr);
     collect(logits, below(floor_for((1 - shaping.top_p) * total / n)));
     keep_nucleus(shaping.top_p * total, divisor);
-  } else {
+  } else if (shaping.min_p > 0) {
+    collect(logits, below(floor_for(shaping.min_p * kSlack)));
+  } else if (is_mostly_masked(logits, n)) {
     collect(logits, -INFINITY);
+  } else {
+    keep_all(logits);
   }
   if (shaping.min_p > 0) keep_through({floor_for(shaping.min_p * kSlack), INT32_MAX});
 
-  std::vector<float> weights(ids_.size());
-  kernels().exponentials(logits_.data(), int(ids_.size()), most_, temperature_, weights.data());
-  cumulative_.resize(ids_.size());
-  double sum = 0;
-  for (size_t i = 0; i < ids_.size(); ++i) cumulative_[i] = sum += weights[i];
+  double cumulative[kBlock];
+  sums_.resize((logits_.size() + kBlock - 1) / kBlock + 1);
+  for (size_t i = 0; i + 1 < sums_.size(); ++i) sums_[i + 1] = sum_block(i, cumulative);
 }
 
 void Distribution::collect(const float* logits, float threshold) {
-  ids_.resize(row_size_);
-  ids_.resize(kernels().find_above(logits, 0, row_size_, threshold, ids_.data()));
+  constexpr int kChunk = 2048;
+  int32_t found[kChunk];
+  for (int begin = 0; begin < row_size_; begin += kChunk) {
+    const int end = std::min(begin + kChunk, row_size_);
+    const int count = kernels().find_above(logits, begin, end, threshold, found);
+    ids_.insert(ids_.end(), found, found + count);
+  }
   logits_.resize(ids_.size());
   for (size_t i = 0; i < ids_.size(); ++i) logits_[i] = logits[ids_[i]];
+}
+
+// A masked token adds nothing to the running sum, so keeping it changes no draw.
+void Distribution::keep_all(const float* logits) {
+  logits_.assign(logits, logits + row_size_);
+  for (float& logit : logits_) logit = logit > -INFINITY ? logit : -INFINITY;  // NaN is masked too
+}
+
+double Distribution::sum_block(size_t block, double* cumulative) const {
+  const int size = int(std::min(kBlock, logits_.size() - block * kBlock));
+  float weights[kBlock];
+  kernels().exponentials(&logits_[block * kBlock], size, most_, temperature_, weights);
+  double sum = sums_[block];
+  for (int i = 0; i < size; ++i) cumulative[i] = sum += weights[i];
+  return sum;
+}
+
+std::vector<double> Distribution::cumulative() const {
+  if (empty()) throw std::domain_error("nothing is left to draw");
+  StandardArithmetic arithmetic;
+  std::vector<double> all(logits_.size());
+  for (size_t i = 0; i + 1 < sums_.size(); ++i) sum_block(i, &all[i * kBlock]);
+  return all;
 }
 
 void Distribution::keep_through(Ranked last) {
@@ -194,28 +232,34 @@ void Distribution::keep_nucleus(double mass, float divisor) {
 void Distribution::write_logprobs(float* out) const {
   std::fill_n(out, row_size_, -INFINITY);
   if (empty()) return;
-  const double log_total = logarithm(cumulative_.back());
-  for (size_t i = 0; i < ids_.size(); ++i) {
+  const double log_total = logarithm(total());
+  for (size_t i = 0; i < logits_.size(); ++i) {
     const double logprob = (double(logits_[i]) - most_) / temperature_ - log_total;
-    out[ids_[i]] = logprob < -FLT_MAX ? -INFINITY : float(logprob);
+    out[id(i)] = logprob < -FLT_MAX ? -INFINITY : float(logprob);
   }
 }
 
 // A uniform below 1 times the total is below the total, so some place lies above it.
 int32_t Distribution::draw(uint64_t key, uint64_t stream, uint64_t step) const {
   if (empty()) throw std::domain_error("nothing is left to draw");
-  const double target = uniform(key, stream, step) * cumulative_.back();
-  return ids_[std::upper_bound(cumulative_.begin(), cumulative_.end(), target) - cumulative_.begin()];
+  const double target = uniform(key, stream, step) * total();
+  const size_t block = std::upper_bound(sums_.begin(), sums_.end(), target) - sums_.begin() - 1;
+  StandardArithmetic arithmetic;
+  double cumulative[kBlock];
+  sum_block(block, cumulative);
+  size_t place = 0;
+  while (cumulative[place] <= target) ++place;
+  return id(block * kBlock + place);
 }
 
 Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, uint64_t step,
                           int32_t* grouped) const {
-  if (empty()) throw std::domain_error("nothing is left to draw");
+  const std::vector<double> sums = this->cumulative();
   // A guide from the uniform's leading bits narrows most searches to one place.
   int buckets = 1;
   while (buckets < 1 << 16 && size_t(buckets) * 8 < count) buckets *= 2;
-  const int last = int(ids_.size()) - 1;
-  const double* cumulative = cumulative_.data();
+  const int last = int(sums.size()) - 1;
+  const double* cumulative = sums.data();
   const double total = cumulative[last];
   std::vector<int32_t> guide(buckets + 1, last);
   for (int bucket = 0, place = 0; bucket < buckets; ++bucket) {
@@ -226,7 +270,7 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
   // For a million draws, ordinary pages would cost a thousand faults.
   const Pages memory = grouped ? Pages(count * sizeof(int32_t)) : Pages();
   int32_t* places = reinterpret_cast<int32_t*>(memory.bytes());
-  std::vector<int32_t> starts(ids_.size());
+  std::vector<int32_t> starts(sums.size());
   constexpr size_t kChunk = 256;  // away from the searches' branches, the generator pipelines
   double uniforms[kChunk];
   for (size_t first = 0; first < count; first += kChunk) {
@@ -249,7 +293,7 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
   for (int place = 0; place <= last; ++place) {
     const int32_t drawn = std::exchange(starts[place], end);
     if (drawn == 0) continue;
-    result.tokens.push_back(ids_[place]);
+    result.tokens.push_back(id(place));
     result.ends.push_back(end += drawn);
   }
   for (size_t i = 0; grouped && i < count; ++i) grouped[starts[places[i]]++] = streams[i];
@@ -257,16 +301,16 @@ Split Distribution::split(uint64_t key, const int32_t* streams, size_t count, ui
 }
 
 Shares Distribution::apportion(int32_t count, double offset) const {
-  if (empty()) throw std::domain_error("nothing is left to draw");
+  const std::vector<double> sums = cumulative();
   Shares shares;
-  const double total = cumulative_.back();
-  const auto last = std::lower_bound(cumulative_.begin(), cumulative_.end(), total);
-  auto place = cumulative_.begin();
+  const double total = sums.back();
+  const auto last = std::lower_bound(sums.begin(), sums.end(), total);
+  auto place = sums.begin();
   for (int32_t drawn = 0; drawn < count; ++place) {
     place = std::upper_bound(place, last, (drawn + offset) / count * total);
     const double reached = place == last ? count : std::ceil(*place / total * count - offset);
     const int32_t through = int32_t(std::clamp<double>(reached, drawn + 1, count));
-    shares.tokens.push_back(ids_[place - cumulative_.begin()]);
+    shares.tokens.push_back(id(place - sums.begin()));
     shares.counts.push_back(through - drawn);
     drawn = through;
   }
@@ -274,7 +318,7 @@ Shares Distribution::apportion(int32_t count, double offset) const {
 }
 
 double Distribution::log_total() const {
-  return empty() ? -INFINITY : most_ + logarithm(cumulative_.back());
+  return empty() ? -INFINITY : most_ + logarithm(total());
 }
 
 }  // namespace logitd

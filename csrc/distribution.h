@@ -51,11 +51,12 @@ struct Shares {
 };
 
 // What truncation and temperature leave of a row. It is empty if no value was finite.
+// A row that is truncated must hold no NaN.
 class Distribution {
  public:
   Distribution(const float* logits, int n, Shaping shaping);
 
-  bool empty() const { return ids_.empty(); }
+  bool empty() const { return logits_.empty(); }
   int row_size() const { return row_size_; }
   void write_logprobs(float* out) const;
   // The inverse of the distribution function, in id order.
@@ -73,12 +74,21 @@ class Distribution {
   void collect(const float* logits, float threshold);
   void keep_through(Ranked last);
   void keep_nucleus(double mass, float divisor);
+  void keep_all(const float* logits);
+
+  int32_t id(size_t place) const { return ids_.empty() ? int32_t(place) : ids_[place]; }
+  // Writes the running sum of the weights at each place of a block, and returns its last.
+  double sum_block(size_t block, double* cumulative) const;
+  std::vector<double> cumulative() const;
+  double total() const { return sums_.back(); }
 
   int row_size_;
   float most_, temperature_;
-  std::vector<int32_t> ids_;
+  std::vector<int32_t> ids_;  // empty if `logits_` is the whole row
   std::vector<float> logits_;
-  std::vector<double> cumulative_;
+  // The running sum before each block, and after the last. A draw needs no more of it, and the
+  // whole would push the model's weights out of the caches.
+  std::vector<double> sums_;
 };
 
 }  // namespace logitd

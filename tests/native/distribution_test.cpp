@@ -36,6 +36,28 @@ TEST(the_top_tokens_are_those_of_a_sort) {
   }
 }
 
+// A row is stored whole or as a list, by how much of it is masked, and summed in blocks.
+TEST(a_draw_inverts_the_distribution_function_however_much_is_masked) {
+  for (int size : {127, 128, 129, 5000}) {
+    for (double masked : {0.0, 0.3, 0.7, 0.99}) {
+      std::vector<float> row(size);
+      std::vector<double> before(size + 1);
+      for (int id = 0; id < size; ++id) {
+        const bool kept = id == 5 || (uniform(2, id, size) >= masked && id / 300 != 1);
+        row[id] = kept ? float(uniform(1, id, size) * 6) : -INFINITY;
+        before[id + 1] = before[id] + std::exp(row[id] / 0.5);
+      }
+      const Distribution distribution(row.data(), size, {0.5, 0, 1, 0, false});
+      for (int stream = 0; stream < 500; ++stream) {
+        const int32_t id = distribution.draw(3, stream, 4);
+        const double target = uniform(3, stream, 4) * before[size], slack = 1e-6 * before[size];
+        CHECK(std::isfinite(row[id]));
+        CHECK(before[id] - slack <= target && target < before[id + 1] + slack);
+      }
+    }
+  }
+}
+
 TEST(a_split_groups_the_streams_by_their_own_draws) {
   const Shaping shapings[] = {{1, 0, 1, 0, false},     {0, 0, 1, 0, false},
                               {0.7, 5, 0.9, 0, false}, {2, 0, 0.5, 0.1, true},

@@ -9,7 +9,7 @@ from logitd._engine.line import Ticket
 
 # A job that takes no longer is always answered, as asking again would cost more.
 _QUICK_SECONDS = 0.01
-# A shaped row takes up to 16 bytes for each token of the vocabulary.
+# A shaped row takes up to 12 bytes for each token of the vocabulary.
 _ROWS_SHAPED_TOGETHER = 16
 
 
