@@ -110,6 +110,7 @@ __attribute__((noinline)) void multiply_codes(const Tile& tile, const Scaling sc
   // Prefetches are spread evenly over a slab. Its share of the headers is about one more line.
   constexpr int kQuads = kSlab / 4, kLines = (Codes::kSlabBytes / 64 + 1) * Panels;
   Vec sums[Rows][kColumns] = {}, totals[Rows][kColumns];
+  prefetch_outputs<Rows, Panels>(tile);
   scaling.begin(tile, totals);
   const std::byte *slab = tile.weights, *ahead = tile.ahead;
   RowPointers<Rows> in(tile.in, tile.in_stride);
@@ -173,6 +174,7 @@ template <int Rows, int Panels>
 __attribute__((noinline)) void multiply_unpacked(const Tile& tile, const Scaling scaling) {
   constexpr int kColumns = kPanelVectors * Panels;
   Vec totals[Rows][kColumns];
+  prefetch_outputs<Rows, Panels>(tile);
   scaling.begin(tile, totals);
   const float* in[Rows];
   LOGITD_UNROLL

@@ -57,6 +57,16 @@ struct Tile {
   size_t out_stride;
 };
 
+// Outputs often lie in another core's cache, and would hold up the end of the tile.
+template <int Rows, int Panels>
+LOGITD_INLINE void prefetch_outputs(const Tile& tile) {
+  LOGITD_UNROLL
+  for (int i = 0; i < Rows * Panels; ++i) {
+    const float* line = tile.out + i / Panels * tile.out_stride + i % Panels * tile.panel_outputs;
+    __builtin_prefetch(line, 1);
+  }
+}
+
 template <int Rows, int Columns>
 LOGITD_INLINE void finish_tile(const Tile& tile, const Vec (&sums)[Rows][Columns]) {
   const float* bias = tile.bias;
@@ -133,6 +143,7 @@ LOGITD_INLINE void add_step(Vec (&sums)[Rows][Columns], const float* const* in, 
 
 template <WeightFormat Format, Inputs How, int Rows, int Panels, int Steps = kShortTurn>
 __attribute__((noinline)) void multiply_tile(const Tile& tile) {
+  prefetch_outputs<Rows, Panels>(tile);
   Vec sums[Rows][kPanelVectors * Panels];
   const float* in[Rows];
   LOGITD_UNROLL
