@@ -12,6 +12,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 from logitd._arrays import Ids
 from logitd._engine.job import Distributions, Job, NextQuery, Query
 
@@ -129,9 +131,12 @@ class ThreadedJob(Job):
 
     def _answer(self, index: int, answer: Distributions) -> None:
         self.reused += self._open.pop(index).progress.reused
-        assert answer.logprobs is not None
-        # The rows are kept for a whole step, and as a view they would keep the batch's.
-        self._answers[index] = answer._replace(logprobs=answer.logprobs.copy())
+        rows = answer.logprobs
+        assert rows is not None
+        # The rows are kept for a whole step, and as a view they would keep the batch's others.
+        if isinstance(rows.base, np.ndarray) and rows.base.size > rows.size:
+            answer = answer._replace(logprobs=rows.copy())
+        self._answers[index] = answer
         if self._open:
             return
         self._turns.put([self._answers.pop(i) for i in range(len(self._answers))])
