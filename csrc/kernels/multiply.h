@@ -101,13 +101,11 @@ struct Tiling {
   }
 
   // Takes all rows past each chain of the panels from `first` on. prepare(i, weights, depth) comes
-  // first, for each panel of a tile. The tiles share out the prefetching of the next chain, to read
-  // memory evenly.
+  // first, for each panel of a tile, and then run(rows, panels). The tiles share out the prefetching
+  // of the next chain, a step for each `turn`, to read memory evenly.
   template <class Prepare, class Run>
-  void share_weights(int first, Prepare prepare, Run run) {
+  void share_weights(int first, int turn, Prepare prepare, Run run) {
     const RowTiles tiles(job.rows);
-    const bool long_turns = tiles.count * kShortTurn >= kLongTurn && tiles.least >= kTileRows - 1;
-    const int turn = long_turns ? kLongTurn : kShortTurn;
     const size_t shares = size_t(chain_depth) * tiles.count;
     tile.ahead_step = (turn * chain_bytes + shares - 1) / shares;
     for (int chain = 0; chain < chains; ++chain) {
@@ -118,7 +116,7 @@ struct Tiling {
         for (int t = 0; t < tiles.count; ++t) {
           aim(panel, chain, tiles.first(t));
           tile.ahead = next + t * (chain_depth / turn) * tile.ahead_step;
-          run(tiles.height(t), abreast, long_turns);
+          run(tiles.height(t), abreast);
         }
       }
     }
@@ -128,7 +126,10 @@ struct Tiling {
   template <class Run>
   void each_tile(Run run) {
     if (job.rows <= kTileRows) return stream_weights(run);
-    share_weights(0, [](int, const std::byte*, int) {}, run);
+    const RowTiles tiles(job.rows);
+    const bool long_turns = tiles.count * kShortTurn >= kLongTurn && tiles.least >= kTileRows - 1;
+    share_weights(0, long_turns ? kLongTurn : kShortTurn, [](int, const std::byte*, int) {},
+                  [&](int rows, int panels) { run(rows, panels, long_turns); });
   }
 
   const Multiply& job;

@@ -94,10 +94,9 @@ class BlockProduct {
     const auto prepare = [&](int p, const std::byte* chain, int depth) {
       unpack(layout_, groups_[p].read_for_codes(layout_, chain, depth), depth, unpacked[p]);
     };
-    tiling_.share_weights(done_, prepare, [&](int rows, int panels, bool long_turns) {
-      Tile tile = tiling_.tile;
+    tiling_.share_weights(done_, kLongTurn, prepare, [&](int rows, int panels) {
+      Tile& tile = tiling_.tile;  // reading a copy would wait for the last tile's stores
       tile.weights = reinterpret_cast<const std::byte*>(unpacked);
-      if (!long_turns) tile.ahead_step *= kLongTurn / kShortTurn;
       with_constant<kTileRows>(rows, [&](auto height) {
         if (panels == 1) multiply_unpacked<height, 1>(tile, scaling());
         else multiply_unpacked<height, kTilePanels>(tile, scaling());
