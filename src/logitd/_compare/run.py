@@ -22,6 +22,7 @@ from logitd._compare.works import (
     Compared,
     Comparing,
     Failed,
+    Found,
     Recorded,
     Recording,
     ratios,
@@ -189,13 +190,13 @@ class Run:
     def _recorded(self, runner: Runner, works: Iterator[Work]) -> Generator[Outcome, None, None]:
         with closing(outcomes(runner, works, self._journal)) as ended:
             for outcome in ended:
-                record = orjson.loads(outcome.data)
-                if "error" in record:
-                    self._documents.append(record)
-                    yield outcome._replace(failed=True)
-                    continue
-                recorded = Recorded.from_record(record)
-                if outcome.kept:
+                if (recorded := outcome.detail) is None:
+                    record = orjson.loads(outcome.data)
+                    if "error" in record:
+                        self._documents.append(record)
+                        yield outcome._replace(failed=True)
+                        continue
+                    recorded = Recorded.from_record(record)
                     self._check_states(recorded, record["checksum"])
                 self._documents.append(recorded)
                 self._tally += recorded.tally
@@ -224,13 +225,16 @@ class Run:
         first = number * len(self._documents)
         with closing(outcomes(runner, works(), self._journal, first)) as ended:
             for outcome in ended:
-                document, record = waiting.popleft(), orjson.loads(outcome.data)
-                if "error" in record:
-                    yield outcome._replace(failed=True)
-                    continue
+                document = waiting.popleft()
+                if (found := outcome.detail) is None:
+                    record = orjson.loads(outcome.data)
+                    if "error" in record:
+                        yield outcome._replace(failed=True)
+                        continue
+                    found = Found.from_record(record)
                 assert isinstance(document, Recorded)
-                totals.add(Compared.from_record(record, document))
-                yield outcome._replace(data=wire.dumps(record["row"]) + b"\n")
+                totals.add(Compared.of(document, found.scores, found.kl))
+                yield outcome._replace(data=wire.dumps(found.row) + b"\n")
 
 
 def _open_beside(reference: str, revision: str | None, options: Options) -> LocalRunner:

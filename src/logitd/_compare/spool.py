@@ -96,7 +96,7 @@ class Records(Generic[Record]):
         self._file.close()
 
     def append(self, record: Record) -> None:
-        pickle.dump(record, self._file)
+        pickle.dump(record, self._file, protocol=5)  # which does not copy arrays
         self._count += 1
 
     def __len__(self) -> int:

@@ -1,6 +1,7 @@
 """A document's two kinds of turn on the batch runner: under the reference, and a candidate.
 
-An outcome's data is a record for the journal, or else the line of a failure.
+An outcome's data is a record for the journal, or else the line of a failure. Its detail
+spares reading that record back, which takes several times a long document's memory.
 """
 
 from collections.abc import Callable
@@ -61,12 +62,28 @@ class Recorded(NamedTuple):
         """`checksum` is that of its hidden states."""
         fields = {"labels": self.labels, "ids": packed(self.ids), **_record_of(self.scores)}
         fields |= {"tally": astuple(self.tally), "first_row": self.first_row, "checksum": checksum}
-        return wire.dumps(fields) + b"\n"
+        return wire.dumps(fields, newline=True)
 
     @classmethod
     def from_record(cls, record: Json) -> Self:
         ids, tally = unpacked(record["ids"]), Tally(*record["tally"])
         return cls(record["labels"], ids, _scores_in(record), tally, record["first_row"])
+
+
+class Found(NamedTuple):
+    """What a candidate made of a document."""
+
+    row: Json
+    scores: Scores
+    kl: Floats
+
+    def record(self) -> bytes:
+        fields = {"row": self.row, "kl": packed(self.kl), **_record_of(self.scores)}
+        return wire.dumps(fields, newline=True)
+
+    @classmethod
+    def from_record(cls, record: Json) -> Self:
+        return cls(record["row"], _scores_in(record), unpacked(record["kl"]))
 
 
 class Compared(NamedTuple):
@@ -81,10 +98,6 @@ class Compared(NamedTuple):
     def of(cls, recorded: Recorded, scores: Scores, kl: Floats) -> Self:
         agreed = int(np.count_nonzero(scores.top_ids == recorded.scores.top_ids))
         return cls(recorded, scores, Tally.of("", 0, scores.logprobs), kl, agreed)
-
-    @classmethod
-    def from_record(cls, record: Json, recorded: Recorded) -> Self:
-        return cls.of(recorded, _scores_in(record), unpacked(record["kl"]))
 
 
 def ratios(tally: Tally, reference: Tally, agreed: int) -> Json:
@@ -141,7 +154,7 @@ class Recording(Work):
     def _outcome(self, recorded: Recorded, states: Rows) -> Outcome:
         tokens = recorded.tally.tokens
         checksum = states.checksum(recorded.first_row, tokens)
-        return Outcome(recorded.record(checksum), prompt_tokens=tokens)
+        return Outcome(recorded.record(checksum), prompt_tokens=tokens, detail=recorded)
 
 
 class _Carried(NamedTuple):
@@ -194,8 +207,8 @@ class Comparing(Work):
         _, _, tally, _, agreed = Compared.of(recorded, scores, kl)
         figures = {"tokens": tally.tokens, "kl": document_figures(kl, self._windows.size)}
         row = self._labels | figures | ratios(tally, recorded.tally, agreed)
-        record = {"row": row, "kl": packed(kl), **_record_of(scores)}
-        return Outcome(wire.dumps(record) + b"\n", prompt_tokens=tally.tokens)
+        found = Found(row, scores, kl)
+        return Outcome(found.record(), prompt_tokens=tally.tokens, detail=found)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
         return failure(self._labels, error)

@@ -33,9 +33,12 @@ def loads(data: bytes | bytearray, *, depth_checked: bool = False) -> object:
         ) from None
 
 
-def dumps(value: object) -> bytes:
-    """One line, even to readers that also end lines where Unicode does."""
-    data = orjson.dumps(value)
+def dumps(value: object, *, newline: bool = False) -> bytes:
+    """One line, even to readers that also end lines where Unicode does.
+
+    `newline` ends it, and spares a long line the copy that adding one would make.
+    """
+    data = orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE if newline else None)
     if not data.isascii():
         for raw, escaped in _LINE_ENDS.items():
             data = data.replace(raw, escaped)
