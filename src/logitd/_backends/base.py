@@ -86,6 +86,8 @@ class Backend(Protocol):
 
     name: str
     """`cpu` or `torch`."""
+    dtype: str
+    """The arithmetic that runs: `float32`, `bfloat16` or `float16`."""
     numerics: str
     """Goes into the fingerprint: differs whenever the same weights may give other results."""
     notice: str

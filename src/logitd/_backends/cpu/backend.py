@@ -59,6 +59,7 @@ class CpuBackend:
         loras: Sequence[Lora] = (),
         dtype: str = "float32",
     ) -> None:
+        self.dtype = dtype
         self.numerics, rounded = NUMERICS[dtype], dtype == "bfloat16"
         threads = threads or machine.usable_cores()
         name, decoder = source.config.model, describe(source.config)

@@ -82,16 +82,16 @@ class TorchBackend:
             # A prompt that is cut into pieces may have to start again for each.
             self.batch_tokens, self.decode_tokens, self.draft_tokens = 4096, 512, 0
 
-        precision = str(model.dtype).removeprefix("torch.")
+        self.dtype = str(model.dtype).removeprefix("torch.")
         path = "packed" if self.packed else "plain"
         self.numerics = (
             f"torch {torch.__version__}, transformers {transformers.__version__}, "
-            f"{_hardware(self._device)}, {precision}, {path}"
+            f"{_hardware(self._device)}, {self.dtype}, {path}"
         )
         how = "in packed batches" if self.packed else f"one sequence at a time, as {why_plain}"
         self.notice = (
-            f"The torch backend runs {type(model).__name__} on {self._device} in {precision}, "
-            f"{how}. Results equal those of transformers up to {precision} rounding, which varies "
+            f"The torch backend runs {type(model).__name__} on {self._device} in {self.dtype}, "
+            f"{how}. Results equal those of transformers up to {self.dtype} rounding, which varies "
             f"with the batch and the cache, so a seeded request may not repeat.{context.note}"
         )
 
