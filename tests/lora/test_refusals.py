@@ -74,7 +74,7 @@ def test_an_adapter_is_refused_where_it_would_not_be_applied(tiny_model, adapter
     assert "not a PEFT adapter" in refusal(tiny_model, adapter={"a": tiny_model})
     assert "a name of its own" in refusal(tiny_model, adapter={str(tiny_model): wide})
     assert "--adapter cannot be applied" in refusal("http://127.0.0.1:1", adapter=adapters)
-    with pytest.raises(logitd.LoadError, match="no use for --adapter"):
+    with pytest.raises(logitd.LoadError, match="gives 2 adapters"):
         logitd.compare(tiny_model, [wide], ["text"], adapter=adapters)
 
 
@@ -101,4 +101,4 @@ def test_start_up_warns_of_an_adapter_for_another_base(tiny_model, adapters, tmp
     write_adapter(tmp_path, tiny_model, base_model_name_or_path="some/other")
     logitd.load(tiny_model, adapter=adapters | {"stray": tmp_path}, **OPTIONS).close()
     assert caplog.text.count("says that its base is") == 1
-    assert "stray says that its base is 'some/other'" in caplog.text
+    assert f"{tmp_path} says that its base is 'some/other'" in caplog.text

@@ -134,9 +134,10 @@ def test_replay_resumes_only_with_the_same_adapters(cli, lm, adapters):  # noqa:
 
 def test_the_flag_is_refused_where_it_is_wrong_or_idle(cli, adapters):  # noqa: F811
     flag, lines = f"--adapter=a={adapters['wide']}", write("in.jsonl", [{"text": "The sea"}])
-    assert "takes NAME=PATH" in cli("replay", lines, "--adapter", adapters["wide"]).err
+    assert "takes PATH or NAME=PATH" in cli("replay", lines, "--adapter", "a=").err
+    assert "each needs a name" in cli("replay", lines, flag, "--adapter", adapters["wide"]).err
     assert "the name 'a' twice" in cli("replay", lines, flag, flag).err
-    assert "no use for --adapter" in cli("perplexity", lines, flag).err
+    assert "gives 2 adapters" in cli("perplexity", lines, flag, "--adapter=b=other").err
 
 
 def test_an_adapter_comes_from_the_hub(files, tiny_model, adapters):  # noqa: F811

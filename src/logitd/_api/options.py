@@ -12,7 +12,7 @@ from logitd._protocol.errors import LoadError
 from logitd._protocol.limits import Limits
 from logitd._protocol.sizes import parse_size
 from logitd._protocol.validation import near_spelling
-from logitd._service.options import DEFAULT_MODEL, Options
+from logitd._service.options import DEFAULT_MODEL, UNNAMED, Options
 
 Size = int | str | None
 """Bytes, or a text such as "512MB"."""
@@ -29,8 +29,8 @@ OPTIONS: dict[str, Any] = _LIMITS | {
 class LoadKeywords(TypedDict, total=False):
     """For editors. What is checked is `OPTIONS`, and a test keeps the two in step."""
 
-    adapter: Mapping[str, str | Path] | None
-    """LoRA adapters by name. A call with `model=NAME` gets that one."""
+    adapter: str | Path | Mapping[str, str | Path] | None
+    """A LoRA adapter to apply, or adapters by name, of which a call's `model` chooses one."""
     tokenizer: str | Path | None
     """A hub id or a folder, in place of the model's own."""
     revision: str | None
@@ -78,6 +78,8 @@ def _option(name: str, value: object) -> Any:
         raise LoadError(f"load has no option {name}. {advice}")
     if name.endswith(("_memory", "_size")) and isinstance(value, str):
         value = parse_size(value)
+    if name == "adapter" and isinstance(value, str | Path):
+        value = {UNNAMED: value}
     try:
         value = TypeAdapter(OPTIONS[name]).validate_python(value)
     except ValidationError as error:

@@ -5,7 +5,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from logitd._backends import hub
@@ -55,13 +55,36 @@ class AdaptedCheckpoint:
 Located = AnyCheckpoint | AdaptedCheckpoint
 
 
-def locate(model: str | os.PathLike[str], revision: str | None) -> Located:
+def locate(
+    model: str | os.PathLike[str], revision: str | None, adapter: str | Path | None = None
+) -> Located:
+    """Find a model, and the adapter that it runs with. No weights are read."""
     found = _find(os.fspath(model), revision)
-    return AdaptedCheckpoint(_base_of(found), found) if isinstance(found, Adapter) else found
+    located = AdaptedCheckpoint(_base_of(found), found) if isinstance(found, Adapter) else found
+    return located if adapter is None else adapt(located, adapter)
+
+
+def adapt(model: Located, path: str | Path) -> AdaptedCheckpoint:
+    """Put the adapter at `path` on a model."""
+    if isinstance(model, AdaptedCheckpoint):
+        raise LoadError(
+            f"--adapter needs a base model, and {model.name} is itself an adapter. Give "
+            f"--model {model.base.name}, and each adapter as --adapter NAME=PATH."
+        )
+    adapter = Adapter.resolve(path)
+    # A model of the same shape takes it without an error, and a copy keeps only the name.
+    if PurePath(adapter.base_name).name.lower() not in model.name.lower():
+        logging.getLogger("logitd").warning(
+            "The adapter %s says that its base is %r, and runs on %s.",
+            adapter.name,
+            adapter.base_name,
+            model.name,
+        )
+    return AdaptedCheckpoint(model, adapter)
 
 
 def _base_of(adapter: Adapter) -> AnyCheckpoint:
-    advice = f"Give the base as --model, with --adapter NAME={adapter.name}."
+    advice = f"Give the base as --model, with --adapter {adapter.name}."
     if not (name := adapter.base_name):
         raise LoadError(f"The adapter {adapter.name} does not name its base. {advice}")
     revision = None if Path(name).expanduser().exists() else adapter.config.get("revision")

@@ -71,7 +71,7 @@ def classify(
     options: Options,
 ) -> None:
     """Add a label, and the probability of each, to a table of texts."""
-    options.refuse_adapters("classify")
+    options = options.with_adapter_applied()
     if as_json and gold is None:
         raise LoadError("--json prints the grades, so it needs --gold COLUMN.")
     rows_on_stdout = bulk.is_standard_output(output) or (output is None and gold is None)

@@ -39,9 +39,9 @@ _LISTED_FAILURES = 20
 def compare(
     files: perplexity.FilesArgument,
     against: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(metavar="MODEL", help="A candidate to measure against --model. Repeatable."),
-    ],
+    ] = None,
     window: perplexity.WindowFlag = None,
     stride: perplexity.StrideFlag = None,
     field: perplexity.FieldFlag = None,
@@ -71,7 +71,7 @@ def compare(
     to_stdout = bulk.is_standard_output(output)
     if to_stdout and as_json:
         raise LoadError("--json and -o - would both write to standard output. Pass one.")
-    spread = bulk.spreading(ray, workers)
+    spread, against = bulk.spreading(ray, workers), against or []
 
     def show(figures: Json) -> None:
         if as_json:
@@ -93,7 +93,7 @@ def compare(
         keeping = Keeping(journal, settings | names) if journal else None
         run = stack.enter_context(closing(Run(models, keeping, spread)))
         passes = _Passes(corpus.count, to_stdout, journal, corpus.warnings)
-        say(f"Reference: {options.model}")
+        say(f"Reference: {models.reference.name}")
         with bulk.naming_flags():
             documents, prefix = partial(documents_of, corpus), perplexity.text_or_id(prefix_token)
             summary = run.record(documents, window, stride, prefix, passes.of_reference)
@@ -105,7 +105,7 @@ def compare(
             raise typer.Exit(1 if summary["failed"] else 0)
         try:
             for number, candidate in enumerate(models.candidates, 1):
-                say(f"Candidate {number} of {len(against)}: {candidate.name}")
+                say(f"Candidate {number} of {len(models.candidates)}: {candidate.name}")
                 run.compare_next(passes.of_candidate)
         finally:
             # A candidate that cannot run does not cost the results of those before it.

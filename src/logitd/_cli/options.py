@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import asdict
 from enum import StrEnum
@@ -13,7 +14,7 @@ import typer
 from logitd._protocol.errors import LoadError
 from logitd._protocol.limits import MIB, Limits
 from logitd._protocol.sizes import parse_size
-from logitd._service.options import Options
+from logitd._service.options import UNNAMED, Options
 
 Command = Callable[..., None]
 
@@ -38,8 +39,13 @@ def _adapters(pairs: list[str] | None) -> dict[str, str] | None:
     adapters: dict[str, str] = {}
     for pair in pairs or ():
         name, _, path = pair.partition("=")
-        if not name or not path:
-            raise LoadError(f"--adapter takes NAME=PATH, not {pair!r}.")
+        # Folders of training runs have names such as lr=1e-4.
+        if pair and ("=" not in pair or os.path.isdir(pair)):
+            name, path = UNNAMED, pair
+        elif not name or not path:
+            raise LoadError(f"--adapter takes PATH or NAME=PATH, not {pair!r}.")
+        if adapters and UNNAMED in (name, *adapters):
+            raise LoadError("With several adapters, each needs a name: --adapter NAME=PATH.")
         if name in adapters:
             raise LoadError(f"--adapter gives the name {name!r} twice.")
         adapters[name] = path
@@ -77,8 +83,8 @@ _FLAGS = [
     _flag(
         "adapter",
         list[str] | None,
-        "Serve a LoRA adapter to requests whose model is NAME. Repeatable.",
-        metavar="NAME=PATH",
+        "Put a LoRA adapter on the model. With NAME, a request's model chooses it. Repeatable.",
+        metavar="[NAME=]PATH",
     ),
     _flag("tokenizer", str | None, "Use this tokenizer for the model.", metavar="FOLDER_OR_ID"),
     _flag("revision", str | None, "A branch, tag or commit on the hub.", metavar="REVISION"),

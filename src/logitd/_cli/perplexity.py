@@ -90,7 +90,7 @@ def perplexity(
     options: Options,
 ) -> None:
     """Measure how well the model predicts some text."""
-    options.refuse_adapters("perplexity")
+    options = options.with_adapter_applied()
     to_stdout = bulk.is_standard_output(output)
     if to_stdout and as_json:
         raise LoadError("--json and -o - would both write to standard output. Pass one.")

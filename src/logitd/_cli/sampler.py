@@ -102,7 +102,7 @@ def run(
         "temperature": temperature,
         "seed": seed,
     }
-    options.refuse_adapters("A trial of a sampler")
+    options = options.with_adapter_applied()
     with open_service(options) as service:
         reply = _watch(service, body)
     print()

@@ -46,7 +46,7 @@ def score(
     options: Options,
 ) -> None:
     """Add logprobs, surprisal and entropy to a table of texts, by document, word or token."""
-    options.refuse_adapters("score")
+    options = options.with_adapter_applied()
     if top_k and by != "token":
         raise LoadError("--top-k lists the alternatives to a token, so it needs --by token.")
     if min_k is not None and by != "document":

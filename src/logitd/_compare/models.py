@@ -8,7 +8,7 @@ from logitd._backends.locate import Located
 from logitd._protocol.errors import LoadError
 from logitd._service.local import find_model
 from logitd._service.opening import is_remote
-from logitd._service.options import Options
+from logitd._service.options import UNNAMED, Options
 
 
 class Entrant(NamedTuple):
@@ -18,8 +18,10 @@ class Entrant(NamedTuple):
 
     @property
     def name(self) -> str:
+        model, adapter = self.options.model, self.options.applied_adapter
+        name = model if adapter is None else f"{model} + {adapter}"
         # A file's name may hold bytes that JSON cannot.
-        return self.options.model.encode(errors="backslashreplace").decode()
+        return name.encode(errors="backslashreplace").decode()
 
 
 class Models(NamedTuple):
@@ -32,18 +34,15 @@ class Models(NamedTuple):
 
 
 def survey(options: Options, candidates: Sequence[str]) -> Models:
-    """`options` are the reference's. All but its revision hold for the candidates too."""
-    options.refuse_adapters("compare", "--model or --against")
-    if not candidates:
-        raise LoadError("There is no candidate to compare with the reference.")
-    everyone = [options, *(replace(options, model=name, revision=None) for name in candidates)]
+    """Find and check the models. `options` are the reference's."""
+    everyone = _everyone(options, candidates)
     for each in everyone:
         if is_remote(each.model):
             raise LoadError(
                 f"{each.model} is a server, and a comparison needs the whole of each "
                 "distribution, which no server sends. Give a local model."
             )
-    reference, vocabulary = _read(options)
+    reference, vocabulary = _read(everyone[0])
     checkpoints = [reference]
     for each in everyone[1:]:
         checkpoint, other = _read(each)
@@ -59,6 +58,17 @@ def survey(options: Options, candidates: Sequence[str]) -> Models:
     sizes = (sum(file.stat().st_size for file in each) for each in files)
     first, *others = map(Entrant, everyone, sizes)
     return Models(first, others, vocabulary, has_twin=files[0] in files[1:])
+
+
+def _everyone(options: Options, candidates: Sequence[str]) -> list[Options]:
+    """The reference first. With no other candidate, the adapters are compared with their base."""
+    bare = replace(options, adapter=None)
+    if candidates:
+        others = (replace(bare, model=name, revision=None) for name in candidates)
+        return [options.with_adapter_applied(), *others]
+    if not options.adapter:
+        raise LoadError("There is no candidate to compare with the reference. Give --against.")
+    return [bare, *(replace(bare, adapter={UNNAMED: path}) for path in options.adapter.values())]
 
 
 def _read(options: Options) -> tuple[Located, list[bytes]]:

@@ -1,7 +1,6 @@
 """Runs the reference once and keeps its head, then runs each candidate against that."""
 
 import gc
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
@@ -163,9 +162,7 @@ class Run:
         if self._spread is None:
             assert self._head is not None
             return self._local_runner(CandidateService(for_batches(candidate.options), self._head))
-        reference = self.models.reference.options
-        name = os.path.abspath(reference.model) if Path(reference.model).exists() else None
-        opener = partial(_open_beside, name or reference.model, reference.revision)
+        opener = partial(_open_beside, self.models.reference.options.with_absolute_paths())
         return self._spread(candidate.options, opener)
 
     def _begin(self, runner: Runner) -> Json | None:
@@ -237,10 +234,11 @@ class Run:
                 yield outcome._replace(data=wire.dumps(found.row) + b"\n")
 
 
-def _open_beside(reference: str, revision: str | None, options: Options) -> LocalRunner:
+def _open_beside(reference: Options, options: Options) -> LocalRunner:
     """Opens a candidate in a worker, which has to get the reference's head for itself."""
     options = for_batches(options)
-    with LocalService(replace(options, model=reference, revision=revision)) as service:
+    model, revision, adapter = reference.model, reference.revision, reference.adapter
+    with LocalService(replace(options, model=model, revision=revision, adapter=adapter)) as service:
         head = service.close_but_for_head()
     gc.collect()
     return LocalRunner(CandidateService(options, head))

@@ -2,13 +2,11 @@
 
 import logging
 import math
-import os
 from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from logitd._backends.machine import usable_cores
@@ -132,13 +130,7 @@ class RayRunner:
             # Left alone, each would take its share of the same free memory.
             memory = int(min(node["memory"] for node in nodes))
             options = replace(options, cache_memory=memory // (2 * per_node))
-        if Path(options.model).exists():
-            options = replace(options, model=os.path.abspath(options.model))
-        if adapters := options.adapter:
-            local = {name: os.path.abspath(p) for name, p in adapters.items() if Path(p).exists()}
-            options = replace(options, adapter={**adapters, **local})
-        if options.content_filter is not None:
-            options = replace(options, content_filter=options.content_filter.absolute())
+        options = options.with_absolute_paths()
         actor = self._ray.remote(
             num_cpus=1 if is_local else threads,
             num_gpus=min(gpus, 1),

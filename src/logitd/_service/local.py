@@ -47,7 +47,7 @@ _DECODING_BYTES = 100
 
 def find_model(options: Options) -> tuple[Located, Tokenizer]:
     """It reads no weights."""
-    checkpoint = locate(options.model, options.revision)
+    checkpoint = locate(options.model, options.revision, options.applied_adapter)
     return checkpoint, load_text(checkpoint, options.tokenizer, options.trust_remote_code)[0]
 
 

@@ -1,14 +1,17 @@
 """How a service is set up. Each field is a flag, a `LOGITD_*` variable and a keyword of `load`."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from logitd._protocol.errors import LoadError
 from logitd._protocol.limits import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+UNNAMED = ""
+"""The name of an adapter that is given none. It is applied to the model itself."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +47,40 @@ class Options:
     score_completions: bool = False
     """Score every completions body, and join text parts, as Apple's server does."""
 
-    def refuse_adapters(self, command: str, flags: str = "--model") -> None:
-        """For a command that makes no request which could name one."""
-        if self.adapter:
-            raise LoadError(f"{command} has no use for --adapter. Give the adapter as {flags}.")
+    @property
+    def applied_adapter(self) -> str | Path | None:
+        """The adapter that the model itself runs with."""
+        return (self.adapter or {}).get(UNNAMED)
+
+    @property
+    def named_adapters(self) -> dict[str, str | Path]:
+        """The adapters that a request can choose."""
+        return {name: path for name, path in (self.adapter or {}).items() if name != UNNAMED}
+
+    def with_adapter_applied(self) -> Self:
+        """Apply the adapter to the model, for a command with no requests that could name it."""
+        if not self.adapter:
+            return self
+        path, *others = self.adapter.values()
+        if others:
+            raise LoadError(
+                f"--adapter gives {len(self.adapter)} adapters, and this runs one model. "
+                "Run it once for each."
+            )
+        return replace(self, adapter={UNNAMED: path})
+
+    def with_absolute_paths(self) -> Self:
+        """Return options that name the same files from any working directory."""
+        return replace(
+            self,
+            model=_absolute(self.model),
+            adapter=self.adapter and {name: _absolute(p) for name, p in self.adapter.items()},
+            tokenizer=self.tokenizer and _absolute(self.tokenizer),
+            content_filter=self.content_filter and self.content_filter.absolute(),
+        )
+
+
+def _absolute(name: str | Path) -> str:
+    """A hub id stays as it is."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) else os.fspath(name)

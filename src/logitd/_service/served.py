@@ -1,16 +1,14 @@
 """The models that one engine serves: the one that `--model` names, and the adapters beside it."""
 
 import json
-import logging
 from importlib.metadata import version
-from pathlib import PurePath
 from typing import NamedTuple
 
 import xxhash
 
 from logitd._backends.adapter import Adapter
 from logitd._backends.base import Backend
-from logitd._backends.locate import AdaptedCheckpoint, Located, load_text, locate
+from logitd._backends.locate import AdaptedCheckpoint, Located, adapt, load_text, locate
 from logitd._protocol.errors import LoadError
 from logitd._service.model import Model
 from logitd._service.options import Options
@@ -36,22 +34,15 @@ class Sources:
         self._options = options
         phrases = options.content_filter
         self._content_filter = None if phrases is None else ContentFilter.load(phrases)
-        main = locate(options.model, options.revision)
+        main = locate(options.model, options.revision, options.applied_adapter)
         self.base = main.base if isinstance(main, AdaptedCheckpoint) else main
         self.adapters: list[Adapter] = []
         self._found: list[_Found] = []
         self._add(options.served_name or main.name, main)
-        if options.adapter and self.adapters:
-            raise LoadError(
-                f"--adapter needs a base model, and {main.name} is itself an adapter. Give "
-                f"--model {self.base.name}, and each adapter as --adapter NAME=PATH."
-            )
-        for name, path in (options.adapter or {}).items():
-            if name in ("", self._found[0].name):
+        for name, path in options.named_adapters.items():
+            if name == self._found[0].name:
                 raise LoadError(f"The adapter {path} needs a name of its own, not {name!r}.")
-            adapter = Adapter.resolve(path)
-            self._warn_of_another_base(name, adapter)
-            self._add(name, AdaptedCheckpoint(self.base, adapter))
+            self._add(name, adapt(main, path))
 
     def _add(self, name: str, checkpoint: Located) -> None:
         number = 0
@@ -70,16 +61,6 @@ class Sources:
             if earlier.tokenizer.digest == tokenizer.digest:
                 return earlier.tokenizer, ChatTemplate(template.sources, earlier.tokenizer)
         return tokenizer, template
-
-    def _warn_of_another_base(self, name: str, adapter: Adapter) -> None:
-        """A model of the same shape would take it without an error. Copies keep only the name."""
-        if PurePath(adapter.base_name).name.lower() not in self.base.name.lower():
-            logging.getLogger("logitd").warning(
-                "The adapter %s says that its base is %r, and is served on %s.",
-                name,
-                adapter.base_name,
-                self.base.name,
-            )
 
     def serve(self, backend: Backend, max_context: int) -> "Served":
         options, content_filter = self._options, self._content_filter
@@ -102,7 +83,7 @@ class Sources:
                 fingerprint="fp_" + _digest(identity, *versions),
                 identity=identity,
                 adapter=adapter,
-                adapter_names=tuple(options.adapter or ()),
+                adapter_names=tuple(options.named_adapters),
                 vocab_size=size,
                 max_context=max_context,
                 limits=limits,
