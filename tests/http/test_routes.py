@@ -133,6 +133,27 @@ def test_an_unknown_route_is_a_404(client, path):
     assert error_of(client.get(path), 404)["code"] == "not_found"
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "advice"),
+    [
+        ("POST", "/v1/files", "`logitd replay"),
+        ("GET", "/v1/files/file-1/content", "`logitd replay"),
+        ("DELETE", "/openai/files/file-1", "`logitd replay"),
+        ("POST", "/batches/", "`logitd replay"),
+        ("POST", "/v1/batches/batch_1/cancel", "`logitd replay"),
+        ("POST", "/v1/uploads", "`logitd replay"),
+        ("GET", "/v1/vector_stores/vs_1/files", "hosted tools"),
+        ("POST", "/v1/responses/input_tokens", "/tokenize"),
+        ("POST", "/v1/moderations", "/v1/decisions"),
+        ("POST", "/v1/fine_tuning/jobs", "--adapter"),
+        ("POST", "/v1/audio/speech", "only text"),
+        ("GET", "/v1/profiles", "/openapi.json"),
+    ],
+)
+def test_a_route_of_openais_that_is_missing_says_what_to_use(client, method, path, advice):
+    assert advice in error_of(client.request(method, path), 404)["message"]
+
+
 def test_a_wrong_method_is_a_405(client):
     response = client.get("/v1/completions")
     assert error_of(response, 405)["code"] == "method_not_allowed"

@@ -1,14 +1,20 @@
 """`/v1/responses` against the chat request that a person would write for it."""
 
+import json
+import re
+import typing
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from openai.types.responses import Tool
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.validation import InProcess
 from logitd._service.base import Route
 from logitd._service.responses.reply import ResponseWriter
+from logitd._service.responses.tools import Toolbox, custom_input
 from tests.service.helpers import HELLO, ask, read_stream, refusal, serve
 from tests.support.responses import ENDLESS_RESPONSE, checked_stream, timeless
 from tests.support.server import wait_for
@@ -24,6 +30,9 @@ TIDE, WIND = ({"name": name, "parameters": SCHEMA} for name in ("tide", "wind"))
 TOOLS = {"tools": [{"type": "function", **TIDE, "strict": True}, WIND]}
 CHAT_TOOLS = {"tools": [{"function": TIDE | {"strict": True}}, {"function": WIND}]}
 NAMED, CHAT_NAMED = {"type": "function", "name": "wind"}, {"type": "function", "function": WIND}
+SEA = {"type": "namespace", "name": "sea", "description": "", "tools": [TIDE, WIND]}
+PATCH = {"type": "custom", "name": "patch", "description": "Edits a file."}
+SEARCH = {"type": "web_search", "external_web_access": False}
 SHARED = {"seed": 4, "return_token_ids": True}
 
 
@@ -51,6 +60,14 @@ def chat_call(call_id):
 
 def returned(call_id, output):
     return {"type": "function_call_output", "call_id": call_id, "output": output}
+
+
+def allowing(*tools):
+    return {"type": "allowed_tools", "mode": "required", "tools": list(tools)}
+
+
+def grammar(syntax, definition):
+    return {"type": "grammar", "syntax": syntax, "definition": definition}
 
 
 @pytest.fixture(scope="module")
@@ -175,6 +192,93 @@ def test_it_gives_the_tokens_of_chat_streamed_or_not(service, body, chat):
     assert timeless(ask(service, Route.RESPONSES, **body, stream=True)) == timeless(response)
 
 
+def both_ways(service, **body):
+    """The response, which is the same in a stream that the openai client's types accept."""
+    body = {"input": HELLO, "max_output_tokens": 200, **SHARED, **body}
+    response = ask(service, Route.RESPONSES, **body)
+    events = read_stream(service.submit(Route.RESPONSES, body | {"stream": True}))
+    assert timeless(checked_stream(events)) == timeless(response)
+    return response
+
+
+def prompt_of(service, response):
+    return ask(service, Route.DETOKENIZE, tokens=response["prompt_token_ids"])["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("choice", "namespace"),
+    [
+        (NAMED, None),
+        (NAMED | {"namespace": "sea"}, "sea"),
+        (NAMED | {"name": "mcp__air__.wind"}, "mcp__air__"),
+        (allowing(SEARCH, {"type": "namespace", "name": "mcp__air__"}), "mcp__air__"),
+    ],
+)
+def test_a_call_names_its_namespace_apart(service, choice, namespace):
+    tools = [SEARCH, SEA, WIND, SEA | {"name": "mcp__air__", "tools": [WIND]}]
+    call = both_ways(service, tools=tools, tool_choice=choice)["output"][0]
+    assert (call["type"], call["name"], call.get("namespace")) == (
+        "function_call",
+        "wind",
+        namespace,
+    )
+    assert json.loads(call["arguments"]) in ({"at": 6}, {"at": 18})
+
+
+def test_a_namespaced_call_goes_back_in_under_the_name_that_the_model_wrote(service):
+    tools = [SEA | {"description": "Of the harbour."}, SEARCH]
+    (call,) = both_ways(service, tools=tools, tool_choice=NAMED)["output"]
+    result = returned(call["call_id"], "calm") | {"name": "wind", "namespace": "sea"}
+    result["internal_chat_message_metadata_passthrough"] = {"turn_id": "1"}
+    second = both_ways(service, input=[*HELLO, call, result], tools=tools, max_output_tokens=1)
+
+    about = {"description": "About the tools whose names start with sea__: Of the harbour."}
+    functions = [{"name": "sea__tide", **about, "parameters": SCHEMA}, WIND | {"name": "sea__wind"}]
+    made = {
+        "id": call["call_id"],
+        "function": {"name": "sea__wind", "arguments": call["arguments"]},
+    }
+    messages = [*HELLO, said("assistant", None, tool_calls=[made])]
+    messages.append(said("tool", "calm", tool_call_id=call["call_id"], name="sea__wind"))
+    chat = ask(
+        service, Route.TOKENIZE, messages=messages, tools=[{"function": f} for f in functions]
+    )
+    assert second["prompt_token_ids"] == chat["tokens"]
+
+
+def test_a_custom_tool_gets_its_text_unescaped_and_takes_it_back(service):
+    tools = [PATCH | {"format": grammar("regex", r'"[ab]{3}"\n')}]
+    (call,) = both_ways(service, tools=tools, tool_choice=PATCH)["output"]
+    assert (call["type"], call["name"]) == ("custom_tool_call", "patch")
+    assert re.fullmatch(r'"[ab]{3}"\n', call["input"])
+    result = returned(call["call_id"], "Patched.") | {"type": "custom_tool_call_output"}
+    second = both_ways(service, input=[*HELLO, call, result], tools=tools, max_output_tokens=1)
+    prompt = prompt_of(service, second)
+    assert json.dumps({"input": call["input"]}) in prompt
+    assert "Patched." in prompt
+
+
+def test_a_custom_call_that_is_cut_short_has_the_start_of_its_text():
+    text = 'say "é"\n🙂'
+    arguments = json.dumps({"input": text})
+    found = [custom_input(arguments[:end]) for end in range(len(arguments) + 1)]
+    assert all(map(text.startswith, found))
+    assert found[-3:] == [text] * 3
+
+
+def test_every_hosted_tool_of_the_openai_client_is_left_out_and_named(service):
+    classes = typing.get_args(typing.get_args(Tool)[0])
+    kinds = {kind for c in classes for kind in typing.get_args(c.model_fields["type"].annotation)}
+    kinds -= {"function", "custom", "namespace"}
+    assert {"web_search", "mcp"} < kinds
+    hosted = [{"type": kind, "authorization": "sk-77"} for kind in sorted(kinds)]
+    plain = both_ways(service, tools=[WIND], max_output_tokens=9)
+    response = both_ways(service, tools=[*hosted, WIND], max_output_tokens=9)
+    (warning,) = response.pop("warnings")
+    assert set(re.findall("`(.+?)`", warning["message"])) == kinds
+    assert timeless(response) == timeless(plain)
+
+
 def test_reasoning_tokens_are_counted_and_logprobs_come_only_if_asked_for(service):
     body = {"input": HELLO, "max_output_tokens": 7, "ignore_eos": True, "seed": 1}
     thinking = ask(service, Route.RESPONSES, **body, reasoning={"effort": "high"})
@@ -243,7 +347,7 @@ def test_any_reply_makes_a_well_formed_stream(thoughts, words, calls, ending):
         parts += [{"function": {"arguments": text}} for text, _ in steps]
         pieces += [{"delta": {"tool_calls": [part | {"index": index}]}} for part in parts]
     settings = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
-    writer, events = ResponseWriter(settings, [], b"", logprobs=True), []
+    writer, events = ResponseWriter(settings, Toolbox([]), [], b"", logprobs=True), []
     for piece in [*pieces, {"finish_reason": ending}]:
         writer.add({"id": "c-1", "created": 0, "model": "m", "choices": [piece]})
         events += writer.take_events()
@@ -264,6 +368,7 @@ def test_any_reply_makes_a_well_formed_stream(thoughts, words, calls, ending):
 
 
 IMPOSSIBLE = {"type": "object", "properties": {"a": {"not": {"pattern": "(a)\\1"}}}}
+UNENFORCEABLE = {"name": "f", "parameters": IMPOSSIBLE, "strict": True}
 IMAGE = {"type": "input_image", "image_url": "data:,"}
 
 
@@ -274,7 +379,7 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
         ({"conversation": {"id": "c"}}, "conversation", "stores nothing"),
         ({"prompt": {"id": "p"}}, "prompt", "stores nothing"),
         ({"background": True}, "background", "`background`"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "`item_reference`"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "`store: false`"),
         ({"input": [*HELLO, {"id": "a"}]}, "input[1]", "`item_reference`"),
         ({"input": [returned("a", "b")]}, "input[0].call_id", "stores nothing"),
         ({"input": [{"type": "web_search_call", "action": {}}]}, "input[0]", "web_search_call"),
@@ -290,6 +395,14 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
         ({"input": 3}, "input", "a string or a list"),
         ({"input": HELLO * 40_000}, "input", "at most 32,768"),
         ({"tools": [{"type": "web_search", "filters": {}}]}, "tools[0]", "web_search"),
+        ({"tools": [{"type": "functoin", "name": "f"}, WIND]}, "tools[0]", "'functoin'"),
+        ({"tools": [WIND, SEARCH], "tool_choice": SEARCH}, "tool_choice", "hosted"),
+        ({"tools": [WIND, SEARCH], "tool_choice": allowing(SEARCH)}, "tool_choice", "hosted"),
+        ({"tools": [SEA | {"tools": [SEA]}]}, "tools[0].tools[0]", "'namespace'"),
+        ({"tools": [SEA] * 600}, "tools", "at most 1,024"),
+        ({"tools": [SEA, {"name": "sea__wind"}]}, "tools", "`tools[0].tools[1]` and `tools[1]`"),
+        ({"tools": [SEA, SEA | {"name": "air"}], "tool_choice": NAMED}, "tool_choice", "several"),
+        ({"tools": [WIND | {"allowed_callers": []}]}, "tools[0].allowed_callers", "direct"),
         (CHAT_TOOLS, "tools[0].function", "beside `type`"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         (TOOLS | {"tool_choice": CHAT_NAMED}, "tool_choice", '"name"'),
@@ -303,10 +416,11 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
         ({"max_output_tokens": 10**5, "top_logprobs": 99}, None, "Lower `max_output_tokens`"),
         ({"text": {"format": {"type": "json_object"}}, "regex": "a"}, "regex", "`text.format`"),
         ({"text": {"format": {"type": "json_schema", "schema": IMPOSSIBLE}}}, "text.format", ""),
+        ({"tools": [UNENFORCEABLE]}, "tools[0].parameters", "`tools[0].parameters`"),
         (
-            {"tools": [{"name": "f", "parameters": IMPOSSIBLE, "strict": True}]},
-            "tools[0].parameters",
-            "`tools[0].parameters`",
+            {"tools": [SEARCH, SEA | {"tools": [WIND, UNENFORCEABLE]}]},
+            "tools[1].tools[1].parameters",
+            "`tools[1].tools[1].parameters`",
         ),
         (TOOLS | {"tool_choice": NAMED | {"name": "rain"}}, "tool_choice", "'rain'"),
     ],
@@ -333,6 +447,11 @@ def test_ignoring_unknown_fields_does_not_ignore_stored_state(tiny_model):
         ({"reasoning": {"summary": "concise"}}, "`reasoning.summary`"),
         ({"text": {"verbosity": "low"}}, "`text.verbosity`"),
         ({"input": [{"type": "reasoning", "encrypted_content": "x"}, *HELLO]}, "encrypted_content"),
+        ({"tools": [SEARCH, WIND]}, "`web_search`"),
+        ({"tools": [WIND | {"defer_loading": True}, {"type": "tool_search"}]}, "`defer_loading`"),
+        ({"tools": [WIND | {"async": True}]}, "`async`"),
+        ({"tools": [WIND | {"output_schema": SCHEMA}]}, "`output_schema`"),
+        ({"tools": [PATCH | {"format": grammar("lark", 'start: "a"')}]}, "not held to it"),
         # Left out, `strict` means as strict as can be.
         ({"tools": [{"name": "f", "parameters": IMPOSSIBLE}]}, "only part of its schema"),
     ],
@@ -349,6 +468,8 @@ def test_what_clients_send_by_default_draws_no_warning(service):
     body = {"store": False, "background": False, "truncation": "disabled", "tools": []}
     body |= {"include": ["reasoning.encrypted_content"], "reasoning": {"summary": "auto"}}
     body |= {"text": {"format": {"type": "text"}}, "metadata": {"run": "7"}, "user": "a"}
+    body |= {"client_metadata": {"x-codex-installation-id": "7"}, "prompt_cache_key": "7"}
+    body |= {"stream_options": {"reasoning_summary_delivery": "sequential_cutoff"}}
     response = ask(service, Route.RESPONSES, input="a", max_output_tokens=1, **body)
     assert "warnings" not in response
     assert response["metadata"] == {"run": "7"}

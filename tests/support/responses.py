@@ -11,7 +11,8 @@ ENDLESS_RESPONSE = {"input": "The sea", "max_output_tokens": 190_000, "ignore_eo
 _EVENT = TypeAdapter(ResponseStreamEvent)
 _TEXT = r"content_part.added (?:{0}.delta )*{0}.done content_part.done "
 _CALL = r"(?:function_call_arguments.delta )*function_call_arguments.done "
-_BODY = "|".join([_TEXT.format("output_text"), _TEXT.format("reasoning_text"), _CALL])
+_CUSTOM = r"custom_tool_call_input.delta custom_tool_call_input.done "
+_BODY = "|".join([_TEXT.format("output_text"), _TEXT.format("reasoning_text"), _CALL, _CUSTOM])
 _BEGUN = r"(?:output_item.added (?:content_part.added )?(?:\w+.delta )*)?"
 _ORDER = re.compile(
     rf"created in_progress (?:output_item.added (?:{_BODY})output_item.done )*"
@@ -44,16 +45,17 @@ def checked_stream(events):
     for index, item in enumerate(items):
         added, *rest = [event for event in events if event.get("output_index") == index]
         assert (added["item"]["id"], added["item"]["status"]) == (item["id"], "in_progress")
-        assert not added["item"].get("content", added["item"].get("arguments"))
+        assert not any(added["item"].get(name) for name in ("content", "arguments", "input"))
         deltas = [event for event in rest if "delta" in event]
-        (part,) = item.get("content") or [{"text": item["arguments"]}]
+        (part,) = item.get("content") or [{"text": item.get("arguments", item.get("input"))}]
         assert "".join(event["delta"] for event in deltas) == part["text"]
         entries = [entry for event in deltas for entry in event.get("logprobs", ())]
         assert entries == part.get("logprobs", [])
         for event in rest:
             assert event.get("item", item) == item
             assert event.get("item_id", item["id"]) == item["id"]
-            assert event.get("text", event.get("arguments", part["text"])) == part["text"]
+            for name in "text", "arguments", "input":
+                assert event.get(name, part["text"]) == part["text"]
     return response
 
 

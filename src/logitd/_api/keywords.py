@@ -176,6 +176,7 @@ class ResponseKeywords(_Sampling, _Templated, total=False):
     top_logprobs: int | None
     metadata: Mapping[str, str] | None
     """The reply repeats it."""
+    client_metadata: Mapping[str, str] | None
 
 
 class DecisionKeywords(ModelKeyword, total=False):

@@ -22,7 +22,24 @@ _HEADERS = {
     429: {"Retry-After": "1"},
 }
 _ERROR_CODE = "logitd.error_code"
-_STORED = re.compile(r"/responses/.|/conversations\b")
+# What to do in place of a route of OpenAI's. The first pattern that matches counts.
+_IN_PLACE_OF = {
+    "responses/input_tokens": "/tokenize counts the tokens of `messages` and `tools`.",
+    "responses/compact": "Ask /v1/responses for a summary, and send that as `input`.",
+    "responses/[^/]+|conversations": f"{NOTHING_STORED}.",
+    "chat/completions/[^/]+": "logitd stores no completions.",
+    "vector_stores|containers|skills": "logitd runs no hosted tools. Offer the model a function.",
+    "files|uploads|batches": (
+        "logitd stores no files. To run a Batch file, use `logitd replay FILE`, which can also "
+        "send its lines to this server with --model URL."
+    ),
+    "assistants|threads": "Use /v1/responses, with the whole conversation as `input`.",
+    "moderations": "To label a text with this model, use /v1/decisions or `logitd classify`.",
+    "evals": "To evaluate a model, use `logitd lm-eval` or `logitd classify`.",
+    "fine_tuning": "logitd does not train. It serves LoRA adapters, with --adapter NAME=PATH.",
+    "embeddings": "logitd gives tokens and their probabilities, and no embeddings.",
+    "audio|images|videos|realtime": "logitd reads and writes only text.",
+}
 
 
 def error_response(
@@ -73,7 +90,8 @@ async def routing_error(request: Request, error: Exception) -> Response:
         message, code = f"This route takes {allowed}, not {request.method}.", "method_not_allowed"
     elif error.status_code == 404:
         path = request.scope["path"][:100]
-        hint = f"{NOTHING_STORED}." if _STORED.search(path) else "/openapi.json lists them."
+        hints = (hint for name, hint in _IN_PLACE_OF.items() if re.search(f"/({name})(/|$)", path))
+        hint = next(hints, "/openapi.json lists them.")
         message, code = f"There is no route {path!r}. {hint}", "not_found"
     else:
         message, code = error.detail, "invalid_request"

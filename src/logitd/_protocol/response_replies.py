@@ -43,7 +43,18 @@ class OutputFunctionCall(Reply):
     status: Status
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
+
+
+class OutputCustomCall(Reply):
+    type: Literal["custom_tool_call"]
+    id: str
+    status: Status
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
 
 
 class IncompleteDetails(Reply):
@@ -76,7 +87,7 @@ class Response(Reply):
     model: str
     status: Status
     incomplete_details: IncompleteDetails | None
-    output: list[OutputReasoning | OutputMessage | OutputFunctionCall]
+    output: list[OutputReasoning | OutputMessage | OutputFunctionCall | OutputCustomCall]
     usage: ResponseUsage | None
     system_fingerprint: str | None = None
     seed: int | None = Field(None, description="Null if none was given and nothing was drawn.")

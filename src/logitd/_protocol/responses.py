@@ -15,8 +15,9 @@ from pydantic import (
 
 from logitd._protocol import parts
 from logitd._protocol.errors import RequestError
-from logitd._protocol.fields import Content, Schema, ToolChoice
+from logitd._protocol.fields import Content, Schema
 from logitd._protocol.requests import ChatRequest, Positive, Request
+from logitd._protocol.response_tools import ToolChoiceField, Tools
 from logitd._protocol.validation import Body, Items, invalid, shown
 
 NOTHING_STORED = "logitd stores nothing, so send the whole conversation as `input`"
@@ -67,6 +68,7 @@ class _Item(Body):
     created_by: Any = None
     provider_data: Any = None
     provider_specific_fields: Any = None
+    internal_chat_message_metadata_passthrough: Any = None
 
 
 class MessageItem(_Item):
@@ -85,28 +87,42 @@ class ReasoningItem(_Item):
     encrypted_content: str | None = None
 
 
-class FunctionCallItem(_Item):
-    type: Literal["function_call"]
+class CallItem(_Item):
     call_id: str
     name: str
+    namespace: str | None = None
+    caller: Any = None
+    async_: Any = Field(None, alias="async")
+
+
+class FunctionCallItem(CallItem):
+    type: Literal["function_call"]
     arguments: str
     parsed_arguments: Any = None
-    caller: Any = None
 
 
-class FunctionCallOutputItem(_Item):
-    type: Literal["function_call_output"]
+class CustomCallItem(CallItem):
+    type: Literal["custom_tool_call"]
+    input: str
+
+
+class CallOutputItem(_Item):
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: _Text
     name: str | None = None
+    namespace: str | None = None
+    caller: Any = None
 
 
-Item = MessageItem | ReasoningItem | FunctionCallItem | FunctionCallOutputItem
+Item = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
 _ITEMS: dict[str, type[_Item]] = {
     "message": MessageItem,
     "reasoning": ReasoningItem,
     "function_call": FunctionCallItem,
-    "function_call_output": FunctionCallOutputItem,
+    "function_call_output": CallOutputItem,
+    "custom_tool_call": CustomCallItem,
+    "custom_tool_call_output": CallOutputItem,
 }
 
 
@@ -116,7 +132,11 @@ def _item(item: object, info: ValidationInfo) -> _Item:
         raise invalid(f"should be an object, not {shown(item)}")
     kind = item.get("type") or "message"
     if kind == "item_reference" or item.keys() - {"type"} == {"id"}:
-        raise invalid(f"is an `item_reference`, which is not supported: {NOTHING_STORED}")
+        raise invalid(
+            "is an `item_reference`, and logitd stores nothing for it to refer to. Set "
+            "`store: false`, so that the client sends each item whole. In Vercel's AI SDK, that is "
+            "`providerOptions: {openai: {store: false}}`"
+        )
     if not isinstance(kind, str) or kind not in _ITEMS:
         raise invalid(f"has the type {shown(kind)}. Only these are supported: {', '.join(_ITEMS)}")
     return _ITEMS[kind].model_validate(item, context=info.context)
@@ -132,54 +152,6 @@ def _input(value: object, as_items: ValidatorFunctionWrapHandler) -> Any:
     if not isinstance(value, str | list):
         raise invalid(f"should be a string or a list of items, not {shown(value)}")
     return as_items([{"role": "user", "content": value}] if isinstance(value, str) else value)
-
-
-class FunctionTool(parts.Function):
-    advice: ClassVar = {"function": "Here `name` and `parameters` go beside `type`."}
-
-    type: Literal["function"] = "function"
-    defer_loading: Literal[False] | None = None
-
-
-def _only_function(tool: object) -> object:
-    if isinstance(tool, dict) and (kind := tool.get("type")) not in ("function", None):
-        raise invalid(f"has the type {shown(kind)}. Only function tools are supported")
-    return tool
-
-
-_Tools = Annotated[
-    Items[Annotated[FunctionTool, BeforeValidator(_only_function)]],
-    Field(max_length=parts.MAX_TOOLS),
-]
-
-
-def _tool_choice(value: object) -> ToolChoice:
-    match value:
-        case "none" | "auto" | "required":
-            return ToolChoice(str(value))
-        case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
-            return ToolChoice(str(mode), None, tuple(map(_function_name, tools)))
-        case {"type": kind} if kind != "allowed_tools":
-            return ToolChoice("required", _function_name(value))
-    raise invalid(
-        'should be "none", "auto", "required", {"type": "function", "name": ...} or '
-        '{"type": "allowed_tools", "mode": ..., "tools": [...]}'
-    )
-
-
-def _function_name(tool: object) -> str:
-    match _only_function(tool):
-        case {"name": str(name)}:
-            return name
-    raise invalid('should name a tool as {"type": "function", "name": ...}')
-
-
-_ToolChoice = Annotated[
-    ToolChoice,
-    PlainValidator(
-        _tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | dict[str, Any]
-    ),
-]
 
 
 class TextFormat(Body):
@@ -209,6 +181,10 @@ class ReasoningOptions(Body):
     generate_summary: Literal["auto", "concise", "detailed"] = "auto"
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
     mode: Literal["standard"] = "standard"
+
+
+class EventOptions(parts.StreamOptions):
+    reasoning_summary_delivery: Any = Field(None, description="There are no summaries.")
 
 
 def _metadata(value: object) -> dict[str, str]:
@@ -241,8 +217,8 @@ class ResponseFields(Request):
     input: Annotated[_Items, WrapValidator(_input, json_schema_input_type=str | _Items)]
     instructions: str | None = Field(None, description="A system message, before `input`.")
     max_output_tokens: Positive | None = None
-    tools: _Tools = Field(default_factory=list)
-    tool_choice: _ToolChoice | None = None
+    tools: Tools = Field(default_factory=list)
+    tool_choice: ToolChoiceField | None = None
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     include: Items[
@@ -258,8 +234,9 @@ class ResponseFields(Request):
             "code_interpreter_call.outputs",
         ]
     ] = Field(default_factory=list)
-    stream_options: parts.StreamOptions | None = None
+    stream_options: EventOptions | None = None
     metadata: _Metadata | None = Field(None, description="The reply repeats it.")
+    client_metadata: Any = Field(None, description="Codex sends it. It has no effect.")
 
     store: bool = Field(False, description="Nothing is stored, so true draws a warning.")
     truncation: Literal["auto", "disabled"] = Field(

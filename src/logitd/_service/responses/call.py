@@ -14,6 +14,7 @@ from logitd._protocol.validation import parse
 from logitd._service.base import Call, Json, Route, Service
 from logitd._service.responses.reply import ResponseWriter
 from logitd._service.responses.request import as_chat, as_client_error, ignored_fields, settings
+from logitd._service.responses.tools import Toolbox
 
 # A stream keeps each logprob as objects, and its last four events each hold them all as JSON.
 _KEPT_ENTRY_BYTES = 1000
@@ -34,23 +35,25 @@ class ResponseCall(Call[Json]):
         options = service.options
         request = parse(ResponseRequest, body, ignore_unknown=options.ignore_unknown_fields)
         assert isinstance(body, dict)
-        chat = as_chat(request, body)
+        self._tools = tools = Toolbox(request.tools)
+        chat = as_chat(request, body, tools)
         shows_logprobs = "logprobs" in chat
         width = 1 + chat.get("top_logprobs", 0) + len(chat.get("logprob_token_ids", ()))
         self._token_bytes = _KEPT_ENTRY_BYTES * width if shows_logprobs else 0
         self._account = account
-        repeated = settings(request, body, dict(options.chat_defaults))
+        repeated = settings(request, body, tools, dict(options.chat_defaults))
         size = len(wire.dumps(repeated))
         self._take(_SETTINGS_COPIES * size)
         self.light = not shows_logprobs and size <= _LIGHT_SETTINGS_BYTES
         """Whether `chunks` is always quick, and never waits for memory."""
         turn = xxhash.xxh3_128_digest(wire.dumps(chat["messages"]))
-        self._writer = ResponseWriter(repeated, ignored_fields(request), turn, shows_logprobs)
+        warnings = ignored_fields(request, tools)
+        self._writer = ResponseWriter(repeated, tools, warnings, turn, shows_logprobs)
         self._has_ended = False
         self._reply: Json | None = None
         if counts_reasoning:
             chat["logprobs"] = True
-        with _in_client_terms():
+        with self._in_client_terms():
             self._chat = service.submit(Route.CHAT, chat, account)
         self.timing, self.streamed = self._chat.timing, self._chat.streamed
 
@@ -66,7 +69,7 @@ class ResponseCall(Call[Json]):
         # Not every chunk makes an event, and returning none would say that none are left.
         while self.streamed and not (events or self._has_ended):
             finished = self.finished
-            with _in_client_terms():
+            with self._in_client_terms():
                 chunks = self._chat.chunks()
             if not (chunks or finished):
                 break
@@ -86,13 +89,13 @@ class ResponseCall(Call[Json]):
 
     def result(self) -> Json:
         if self._reply is None:
-            with _in_client_terms():
+            with self._in_client_terms():
                 self._reply = self._translated(self._chat.result())
         return self._reply
 
     def encoded(self) -> Iterator[tuple[bytes, bool]]:
         # Unlike `result`, this waits for the memory that rendering takes.
-        with _in_client_terms():
+        with self._in_client_terms():
             reply = wire.loads(b"".join(piece for piece, _ in self._chat.encoded()))
         yield wire.dumps(self._translated(cast(Json, reply))), True
 
@@ -113,10 +116,9 @@ class ResponseCall(Call[Json]):
         if self._account:
             self._account.take(size)
 
-
-@contextmanager
-def _in_client_terms() -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise as_client_error(error) from None
+    @contextmanager
+    def _in_client_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            raise as_client_error(error, self._tools) from None

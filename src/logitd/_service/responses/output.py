@@ -6,16 +6,24 @@ import xxhash
 
 from logitd._protocol.errors import RequestError
 from logitd._service.base import Json
+from logitd._service.responses.tools import Toolbox, custom_input
 
 Tell = Callable[[str, Json], None]
 """Takes an event's type and its other fields. What it is given never changes afterwards."""
 
-_ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+}
 _TEXT_EVENTS = {
     "reasoning": "response.reasoning_text",
     "message": "response.output_text",
     "function_call": "response.function_call_arguments",
+    "custom_tool_call": "response.custom_tool_call_input",
 }
+_CALL_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
 class _OpenItem:
@@ -29,10 +37,10 @@ class _OpenItem:
         self._texts: list[str] = []
         self._entries: list[Json] = []
         self._place = {"item_id": head["id"], "output_index": index}
-        empty: Json = {"arguments": ""} if self.kind == "function_call" else {"content": []}
+        empty: Json = {_CALL_TEXTS[self.kind]: ""} if self.kind in _CALL_TEXTS else {"content": []}
         item = head | {"status": "in_progress"} | empty
         tell("response.output_item.added", {"output_index": index, "item": item})
-        if self.kind != "function_call":
+        if self.kind not in _CALL_TEXTS:
             self._place["content_index"] = 0
             tell("response.content_part.added", self._place | {"part": self._part("", [])})
 
@@ -40,18 +48,25 @@ class _OpenItem:
         if text or entries:
             self._texts.append(text)
             self._entries += entries
-            self._tell_text("delta", {"delta": text}, entries)
+            # A custom tool's text is inside JSON, and is told once that has been read.
+            if self.kind != "custom_tool_call":
+                self._tell_text("delta", {"delta": text}, entries)
 
     def so_far(self, status: str) -> Json:
         text, item = "".join(self._texts), self._head | {"status": status}
         if self.kind == "function_call":
             return item | {"arguments": text}
+        if self.kind == "custom_tool_call":
+            return item | {"input": custom_input(text)}
         return item | {"content": [self._part(text, self._entries)]}
 
     def close(self, status: str) -> Json:
         item = self.so_far(status)
         if self.kind == "function_call":
             self._tell_text("done", {"name": item["name"], "arguments": item["arguments"]}, [])
+        elif self.kind == "custom_tool_call":
+            self._tell_text("delta", {"delta": item["input"]}, [])
+            self._tell_text("done", {"input": item["input"]}, [])
         else:
             (part,) = item["content"]
             self._tell_text("done", {"text": part["text"]}, self._entries)
@@ -72,8 +87,9 @@ class _OpenItem:
 class Output:
     """Each item ends before the next begins. `key` makes their ids, which are thus repeatable."""
 
-    def __init__(self, key: bytes, tell: Tell) -> None:
+    def __init__(self, key: bytes, tools: Toolbox, tell: Tell) -> None:
         self._key = key
+        self._tools = tools
         self._tell = tell
         self._closed: list[Json] = []
         self._open: _OpenItem | None = None
@@ -82,7 +98,7 @@ class Output:
 
     def add(self, delta: Json, entries: list[Json]) -> None:
         """Takes a delta or a whole message, and the logprobs of its content."""
-        if thought := delta.get("reasoning_content") or delta.get("reasoning"):
+        if thought := delta.get("reasoning_content"):
             self._current("reasoning", summary=[]).add(thought, [])
         # A token's entry can come before its text, if that is half a character or held back.
         self._early_entries += entries
@@ -109,8 +125,8 @@ class Output:
     def _add_to_call(self, index: int, call: Json) -> None:
         function = call.get("function") or {}
         if index not in self._calls:
-            call_id, name = call.get("id"), function.get("name")
-            self._calls[index] = self._begin("function_call", call_id=call_id, name=name)
+            fields = self._tools.call_fields(function.get("name", ""))
+            self._calls[index] = self._begin(fields.pop("type"), call_id=call.get("id"), **fields)
         if arguments := function.get("arguments"):
             if self._calls[index] is not self._open:
                 raise RequestError(

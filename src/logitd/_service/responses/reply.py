@@ -6,6 +6,7 @@ from logitd._protocol.errors import RequestError, error_body
 from logitd._service.base import Json
 from logitd._service.responses.output import Output
 from logitd._service.responses.request import reworded
+from logitd._service.responses.tools import Toolbox
 
 # The other fields of a chat reply and of its choice are logitd's own, and are handed on.
 _TRANSLATED = frozenset(
@@ -19,8 +20,11 @@ _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 class ResponseWriter:
     """`turn` tells this turn of a conversation from its others."""
 
-    def __init__(self, settings: Json, warnings: list[Json], turn: bytes, logprobs: bool) -> None:
+    def __init__(
+        self, settings: Json, tools: Toolbox, warnings: list[Json], turn: bytes, logprobs: bool
+    ) -> None:
         self._settings = settings
+        self._tools = tools
         self._warnings = list(warnings)
         self._turn = turn
         self._shows_logprobs = logprobs
@@ -42,7 +46,7 @@ class ResponseWriter:
         self._keep_extras(chunk)
         self._usage = chunk.get("usage") or self._usage
         for warning in chunk.get("warnings") or ():
-            self._warnings.append(warning | {"message": reworded(warning["message"])})
+            self._warnings.append(warning | {"message": reworded(warning["message"], self._tools)})
         output = self._output or self._begin(chunk)
         for choice in chunk["choices"]:
             self._has_choice = True
@@ -85,7 +89,7 @@ class ResponseWriter:
             "object": "response",
             "created_at": chunk["created"],
         }
-        self._output = Output(b"%b %r" % (self._turn, chunk.get("seed")), self._tell)
+        self._output = Output(b"%b %r" % (self._turn, chunk.get("seed")), self._tools, self._tell)
         for stage in ("response.created", "response.in_progress"):
             self._tell(stage, {"response": self._response("in_progress", [])})
         return self._output

@@ -3,14 +3,14 @@
 import re
 
 from logitd._protocol.errors import RequestError
-from logitd._protocol.fields import ToolChoice
 from logitd._protocol.responses import (
     AS_IN_CHAT,
     LOGPROBS,
     NOTHING_STORED,
+    CallItem,
+    CallOutputItem,
+    CustomCallItem,
     FunctionCallItem,
-    FunctionCallOutputItem,
-    FunctionTool,
     Item,
     MessageItem,
     ReasoningItem,
@@ -20,6 +20,7 @@ from logitd._protocol.responses import (
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json
+from logitd._service.responses.tools import Toolbox, custom_arguments, function_name
 
 _CLIENT_NAMES = {
     "messages": "input",
@@ -29,11 +30,11 @@ _CLIENT_NAMES = {
     "reasoning_effort": "reasoning.effort",
 }
 _QUOTED_FIELD = re.compile(r"(?<=`)[\w.\[\]]+(?=`)")
-_IN_TOOL = re.compile(r"(tools\[\d+\])\.function")
+_IN_TOOL = re.compile(r"tools\[(\d{1,4})\]\.function")
 _CHATS_ADVICE = re.compile(r"Lower .*")
 
 
-def as_chat(request: ResponseFields, given: Json) -> Json:
+def as_chat(request: ResponseFields, given: Json, tools: Toolbox) -> Json:
     """`given` is the body that `request` was parsed from."""
     chat = {name: given[name] for name in AS_IN_CHAT if request.gives(name)}
     match request.input[-1:]:
@@ -46,8 +47,8 @@ def as_chat(request: ResponseFields, given: Json) -> Json:
     translated = {
         "messages": _messages(request),
         "max_tokens": request.max_output_tokens,
-        "tools": list(map(_tool, request.tools)) or None,
-        "tool_choice": request.tool_choice and _tool_choice(request.tool_choice),
+        "tools": tools.for_chat() or None,
+        "tool_choice": request.tool_choice and tools.choice_for_chat(request.tool_choice),
         "response_format": request.text.format and _format(request.text.format),
         "verbosity": request.text.verbosity,
         "reasoning_effort": request.reasoning.effort,
@@ -61,24 +62,29 @@ def _messages(request: ResponseFields) -> list[Json]:
     messages: list[Json] = []
     if request.instructions:
         messages.append({"role": "system", "content": request.instructions})
-    called = set()
+    called: dict[str, str] = {}
     for number, item in enumerate(request.input):
         match item:
-            case FunctionCallItem():
-                called.add(item.call_id)
-                function = {"name": item.name, "arguments": item.arguments}
+            case FunctionCallItem() | CustomCallItem():
+                called[item.call_id] = function_name(item.namespace, item.name)
+                function = {
+                    "name": called[item.call_id],
+                    "arguments": custom_arguments(item.input)
+                    if isinstance(item, CustomCallItem)
+                    else item.arguments,
+                }
                 call = {"id": item.call_id, "type": "function", "function": function}
                 _assistant_turn(messages, item).setdefault("tool_calls", []).append(call)
-            case FunctionCallOutputItem():
+            case CallOutputItem():
                 if item.call_id not in called:
                     param = f"input[{number}].call_id"
                     raise RequestError(
-                        f"`{param}` is {shown(item.call_id)}, and no `function_call` before it "
+                        f"`{param}` is {shown(item.call_id)}, and no call before it "
                         f"has that id. {NOTHING_STORED}.",
                         param,
                     )
                 result = {"role": "tool", "tool_call_id": item.call_id, "content": item.output}
-                messages.append(result | ({"name": item.name} if item.name else {}))
+                messages.append(result | ({"name": called[item.call_id]} if item.name else {}))
             case ReasoningItem():
                 if text := item.content or item.summary:
                     _extend(_assistant_turn(messages, item), "reasoning_content", text)
@@ -94,7 +100,7 @@ def _assistant_turn(messages: list[Json], item: Item) -> Json:
     last = messages[-1] if messages else {}
     # Nothing may come between calls and their results.
     is_over = "content" in last and "tool_calls" not in last
-    if last.get("role") != "assistant" or (is_over and not isinstance(item, FunctionCallItem)):
+    if last.get("role") != "assistant" or (is_over and not isinstance(item, CallItem)):
         messages.append({"role": "assistant"})
     return messages[-1]
 
@@ -104,21 +110,6 @@ def _extend(message: Json, field: str, text: str) -> None:
     whole = message.pop(field, "")
     whole += text
     message[field] = whole
-
-
-def _tool(tool: FunctionTool) -> Json:
-    function = tool.model_dump(exclude_none=True, exclude={"type", "defer_loading"})
-    return {"type": "function", "function": function}
-
-
-def _tool_choice(choice: ToolChoice) -> str | Json:
-    def named(name: str) -> Json:
-        return {"type": "function", "function": {"name": name}}
-
-    if choice.allowed is not None:
-        allowed = {"mode": choice.mode, "tools": list(map(named, choice.allowed))}
-        return {"type": "allowed_tools", "allowed_tools": allowed}
-    return choice.mode if choice.name is None else named(choice.name)
 
 
 def _format(form: TextFormat) -> Json | None:
@@ -133,7 +124,7 @@ def _named_schema(form: TextFormat) -> Json:
     return {"name": form.name or "response", "schema": form.schema_, **stated}
 
 
-def settings(request: ResponseFields, given: Json, defaults: Json) -> Json:
+def settings(request: ResponseFields, given: Json, tools: Toolbox, defaults: Json) -> Json:
     """What a response repeats of its request. `defaults` are the operator's, for chat."""
     chat = defaults | {name: given[name] for name in AS_IN_CHAT if request.gives(name)}
     form = request.text.format
@@ -144,7 +135,7 @@ def settings(request: ResponseFields, given: Json, defaults: Json) -> Json:
         "temperature": chat.get("temperature", 1.0),
         "top_p": chat.get("top_p", 1.0),
         "top_logprobs": chat.get("top_logprobs", 0),
-        "tools": [tool.model_dump(exclude={"defer_loading"}) for tool in request.tools],
+        "tools": tools.repeated(),
         "tool_choice": given.get("tool_choice") or "auto",
         "parallel_tool_calls": chat.get("parallel_tool_calls", True),
         "text": {"format": {"type": form.type if form else "text", **schema}},
@@ -160,7 +151,7 @@ def settings(request: ResponseFields, given: Json, defaults: Json) -> Json:
     }
 
 
-def ignored_fields(request: ResponseFields) -> list[Json]:
+def ignored_fields(request: ResponseFields, tools: Toolbox) -> list[Json]:
     """The warnings of what chat is not told."""
     reasoning, warnings = request.reasoning, Warnings()
     unsummarised = "A reasoning item's `content` has the whole text."
@@ -179,25 +170,28 @@ def ignored_fields(request: ResponseFields) -> list[Json]:
     ):
         if is_asked:
             warnings.add("ignored_field", f"`{name}` has no effect here. {reason}")
+    tools.warn(warnings)
     return list(warnings.field().get("warnings", ()))
 
 
-def reworded(message: str) -> str:
+def reworded(message: str, tools: Toolbox) -> str:
     """Chat's message, with each field under the name that the client knows it by."""
-    return _QUOTED_FIELD.sub(lambda field: _client_name(field[0]), message)
+    return _QUOTED_FIELD.sub(lambda field: _client_name(field[0], tools), message)
 
 
-def as_client_error(error: RequestError) -> RequestError:
+def as_client_error(error: RequestError, tools: Toolbox) -> RequestError:
     """Changes it in place, since a batch run tells an outage by its class."""
-    error.message = reworded(error.message)
+    error.message = reworded(error.message, tools)
     if error.code == "too_many_entries":
         error.message = _CHATS_ADVICE.sub(
             "Lower `max_output_tokens` or `top_logprobs`.", error.message
         )
     error.args = (error.message,)
-    error.param = error.param and _client_name(error.param)
+    error.param = error.param and _client_name(error.param, tools)
     return error
 
 
-def _client_name(param: str) -> str:
-    return _CLIENT_NAMES.get(re.split(r"[.\[]", param)[0]) or _IN_TOOL.sub(r"\1", param)
+def _client_name(param: str, tools: Toolbox) -> str:
+    if (tool := _IN_TOOL.match(param)) and int(tool[1]) < len(tools.params):
+        return tools.params[int(tool[1])] + param[tool.end() :]
+    return _CLIENT_NAMES.get(re.split(r"[.\[]", param)[0], param)
