@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import random
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -19,7 +20,10 @@ from tokenizers import Tokenizer
 from logitd import LoadError, RequestError
 from logitd._cli.lm_eval import lm_eval
 from logitd._integrations.lm_eval import LogitdLM
+from tests.backends.gguf.test_hub import files  # noqa: F401
+from tests.backends.gguf.tiny import convert
 from tests.integrations.harness_tasks import TASKS, evaluate, write_tasks
+from tests.lora.support import save_with_peft
 from tests.support.reference import SMOLLM2
 from tests.support.server import running_server
 from tests.support.tiny import CORPUS, write_byte_level_tokenizer, write_llama
@@ -141,6 +145,59 @@ def test_samples_are_those_of_hf(tasks, bos_model, arguments, settings):
     assert_same_responses(found, evaluate(tasks, theirs(bos_model, **arguments), None, **settings))
 
 
+def test_peft_gives_the_samples_of_hf_which_ignores_the_adapters_template(
+    tasks, tiny_model, tmp_path
+):
+    save_with_peft(tmp_path, tiny_model)
+    update(tmp_path / "adapter_config.json", base_model_name_or_path="/moved/away")
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    run = functools.partial(evaluate, tasks, model_args=None, apply_chat_template=True)
+    found = run(ours(tiny_model, peft=str(tmp_path)))
+    assert_same_responses(found, run(theirs(tiny_model, peft=str(tmp_path))))
+    assert found["choice"] != run(ours(tiny_model))["choice"]
+
+
+def test_gguf_file_gives_the_samples_of_hf(tasks, tiny_model, tmp_path):
+    convert(tiny_model, tmp_path / "tiny.gguf")
+    (tmp_path / "other.gguf").touch()
+    found = evaluate(tasks, ours(tmp_path, gguf_file="tiny.gguf"), None)
+    reference = theirs(tmp_path, gguf_file="tiny.gguf", tokenizer=str(tiny_model))
+    assert_same_responses(found, evaluate(tasks, reference, None))
+
+
+def test_gguf_file_names_one_file_of_a_repository(files, tiny_model, tmp_path):  # noqa: F811
+    files["sub/m-Q8_0.gguf"] = convert(tiny_model, tmp_path / "m.gguf").read_bytes()
+    files["m-Q8_0.gguf"] = files["m-Q4_K_M.gguf"] = b"Not a model."
+    asked = requests(("Is it", " the sea"))
+    found = ours("some/repo", gguf_file="sub/m-Q8_0.gguf", revision="main").loglikelihood(asked)
+    assert found == ours(tmp_path / "m.gguf").loglikelihood(asked)
+
+
+def test_an_empty_choice_is_certain_as_in_hf(tiny_model):
+    asked = requests(("Is it", ""), ("Is it", " the"), ("Is it ", ""))
+    expected = theirs(tiny_model).loglikelihood(asked)
+    assert expected[0] == (0, True)
+    np.testing.assert_allclose(ours(tiny_model).loglikelihood(asked), expected, atol=1e-3)
+    # `hf` fails an assertion unless another choice of that question has one token.
+    assert ours(tiny_model).loglikelihood(asked[:1]) == expected[:1]
+
+
+def test_a_generation_config_is_obeyed_or_refused(tiny_model, tmp_path):
+    asked = requests(("The keeper", {"max_gen_toks": 8, "until": []}))
+    lm = ours(tiny_model)
+    [plain] = lm.generate_until(asked)
+    config = shutil.copytree(tiny_model, tmp_path / "model") / "generation_config.json"
+    config.write_text(json.dumps({"eos_token_id": 2, "suppress_tokens": lm.tok_encode(plain)}))
+    found = ours(config.parent).generate_until(asked)
+    assert found == theirs(config.parent).generate_until(asked) != [plain]
+
+    config.write_text(json.dumps({"eos_token_id": 2, "no_repeat_ngram_size": 2}))
+    with pytest.raises(RequestError, match="no_repeat_ngram_size=0"):
+        ours(config.parent).generate_until(asked)
+    asked[0].args[1]["no_repeat_ngram_size"] = 0
+    assert ours(config.parent).generate_until(asked) == [plain]
+
+
 @pytest.mark.slow
 def test_the_http_client_and_the_model_class_agree_with_hf_on_a_real_model():
     asked = requests(
@@ -232,6 +289,8 @@ def test_a_continuation_that_joins_the_last_token_is_still_scored(tiny_model):
     [
         ({"load_in_4bit": True}, "load_in_4bit"),
         ({"threads": "many"}, "threads"),
+        ({"gguf_file": "none.gguf"}, "none.gguf"),
+        ({"peft": "someone/adapter", "revision": 1000}, "revision 1000"),
         ({"max_length": 513}, "from 1 to 512"),
     ],
 )

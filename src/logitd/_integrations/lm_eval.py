@@ -1,8 +1,6 @@
 """`--model logitd` for lm-evaluation-harness. It keeps the conventions of `--model hf`."""
 
-import dataclasses
 import logging
-import os
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,32 +18,19 @@ from lm_eval.models import utils as conventions
 from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
-from logitd._api import make_options
 from logitd._backends.checkpoint import Checkpoint
 from logitd._backends.locate import AdaptedCheckpoint, load_text, locate
+from logitd._integrations.lm_eval_options import read_options
 from logitd._integrations.lm_eval_sampling import Sampling
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._service.base import Call, Json, Passage, Route
 from logitd._service.opening import open_service
-from logitd._service.options import DEFAULT_MODEL, Options
 from logitd._text.files import read_settings
 from logitd._text.vocabulary import describe_dropped
 
 _log = logging.getLogger("logitd")
 Result = TypeVar("Result")
 
-_MODEL_OPTIONS = (
-    "backend",
-    "cache_memory",
-    "device",
-    "draft",
-    "dtype",
-    "max_context",
-    "revision",
-    "threads",
-    "tokenizer",
-    "trust_remote_code",
-)
 # Passages go in prefix order, so the cache carries all sharing from one portion to the next.
 _PORTION = 128
 _GENERATIONS_AT_ONCE = 64
@@ -67,7 +52,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         **model_options: Any,
     ) -> None:
         super().__init__()
-        options = _options(pretrained, model_options)
+        options = read_options(pretrained, model_options)
         self._service = open_service(options)
         self.close = weakref.finalize(self, self._service.close)
 
@@ -144,7 +129,8 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        return self._service.options.model.replace("/", "__")
+        options = self._service.options
+        return str(options.tokenizer or options.model).replace("/", "__")
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -187,14 +173,20 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         requests: Sequence[tuple[tuple[str, str], list[int], list[int]]],
         disable_tqdm: bool = False,
     ) -> list[tuple[float, bool]]:
-        passages = [self._passage(context, continuation) for _, context, continuation in requests]
+        scored = [number for number, (_, _, after) in enumerate(requests) if after]
+        passages = [self._passage(*requests[number][1:]) for number in scored]
         cut = sum(len(before) + len(after) > self.max_length + 1 for _, before, after in requests)
         self._warn_of_truncation(cut, len(requests))
-        answers = {}
-        for number, answer in self._score(passages, disable_tqdm):
-            answers[number] = answer
-            self.cache_hook.add_partial("loglikelihood", requests[number][0], answer)
-        return [answers[number] for number in range(len(requests))]
+        if len(scored) < len(requests):
+            _log.warning(
+                "%d of %d continuations are empty. Each has the loglikelihood 0, the highest.",
+                *(len(requests) - len(scored), len(requests)),
+            )
+        answers = [(0.0, True)] * len(requests)
+        for place, answer in self._score(passages, disable_tqdm):
+            answers[scored[place]] = answer
+            self.cache_hook.add_partial("loglikelihood", requests[scored[place]][0], answer)
+        return answers
 
     def loglikelihood_rolling(
         self, requests: Sequence[Instance], disable_tqdm: bool = False
@@ -233,9 +225,9 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         return texts
 
     def _passage(self, context: list[int], continuation: list[int]) -> Passage:
-        if not 0 < len(continuation) <= self.max_length:
+        if len(continuation) > self.max_length:
             raise RequestError(
-                f"A continuation has {len(continuation)} tokens, and it must have from 1 to "
+                f"A continuation has {len(continuation)} tokens, and it may have at most "
                 f"{self.max_length} (max_length)."
             )
         whole = (context or [self.prefix_token_id]) + continuation
@@ -293,23 +285,6 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
                 "convention, their contexts lose tokens from the left.",
                 *(cut, total, self.max_length),
             )
-
-
-def _options(pretrained: str | None, given: Json) -> Options:
-    if unknown := given.keys() - _MODEL_OPTIONS:
-        raise LoadError(
-            f"--model logitd does not take {', '.join(sorted(unknown))}. Its options for the "
-            f"model are pretrained, {', '.join(_MODEL_OPTIONS)}."
-        )
-    model = str(pretrained or os.environ.get("LOGITD_MODEL") or DEFAULT_MODEL)
-    if "://" in model:
-        raise LoadError("To evaluate a server, use --model local-completions with its base_url.")
-    values = {name: os.environ.get(f"LOGITD_{name.upper()}") or None for name in _MODEL_OPTIONS}
-    values |= {name: value for name, value in given.items() if value is not None}
-    # "auto" is `hf`'s default, and the harness reads a revision such as 1000 as a number.
-    values["dtype"] = None if values["dtype"] == "auto" else values["dtype"]
-    values["revision"] = values["revision"] and str(values["revision"])
-    return dataclasses.replace(make_options(model, **values), fair=False)
 
 
 def _results(calls: Iterable[Call[Result]], at_once: int) -> Iterator[Result]:

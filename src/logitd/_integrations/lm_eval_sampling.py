@@ -1,6 +1,5 @@
 """Turns the harness's generation arguments into the fields of a completion request."""
 
-import logging
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,11 +8,12 @@ from typing import Any
 from logitd._protocol.errors import RequestError
 from logitd._service.base import Json
 
-_log = logging.getLogger("logitd")
-
 # transformers' `generate` fills these in from generation_config.json, so `--model hf` obeys them.
-_INHERITED = ("length_penalty", "min_p", "num_beams", "repetition_penalty", "top_k", "top_p")
-_NOT_INHERITED = ("bad_words_ids", "min_new_tokens", "no_repeat_ngram_size", "suppress_tokens")
+_UNSUPPORTED = ("bad_words_ids", "min_new_tokens", "no_repeat_ngram_size")
+_INHERITED = (
+    *("length_penalty", "min_p", "num_beams", "repetition_penalty", "suppress_tokens"),
+    *("top_k", "top_p", *_UNSUPPORTED),
+)
 _TRANSFORMERS_TOP_K = 50
 
 
@@ -22,19 +22,21 @@ class Sampling:
         stated = {name: value for name, value in generation_config.items() if value is not None}
         self._defaults = {"top_k": _TRANSFORMERS_TOP_K}
         self._defaults |= {name: stated[name] for name in _INHERITED if name in stated}
-        self._left_out = [name for name in _NOT_INHERITED if stated.get(name)]
         self.seed = _harness_seed() if seed is None else seed
         self._repeats = Counter[int]()
 
     def fields(self, prompt: Sequence[int], arguments: Mapping[str, Any]) -> Json:
         """Arguments that are not the harness's own go through, to be obeyed or refused by name."""
-        if self._left_out:
-            _log.warning(
-                "The model's generation config sets %s, which is not applied.",
-                ", ".join(self._left_out),
-            )
-            self._left_out = []
         fields: Json = self._defaults | dict(arguments)
+        for name in _UNSUPPORTED:
+            if fields.pop(name, None):
+                raise RequestError(
+                    f"The task or the model's generation config sets `{name}`, which logitd does "
+                    f"not apply. To generate without it, add --gen_kwargs {name}=0.",
+                    name,
+                )
+        if banned := fields.pop("suppress_tokens", None):
+            fields["logit_bias"] = fields.get("logit_bias", {}) | {str(t): -100 for t in banned}
         seed = fields.pop("seed", self.seed)
         if fields.pop("do_sample") and fields.get("temperature"):
             # A draw depends on the seed and the prompt, so only a repeat needs another seed.
