@@ -1,8 +1,9 @@
 import pytest
 
+import logitd
 from logitd._replay import retries
 from logitd._service.remote import upstream
-from tests.remote.mock import KEY, mock_engine
+from tests.remote.mock import KEY, listing, mock_engine
 from tests.replay.conftest import cli  # noqa: F401
 
 
@@ -13,3 +14,23 @@ def engine(monkeypatch):
     monkeypatch.setattr(retries, "_PAUSE", 0.001)
     with mock_engine() as engine:
         yield engine
+
+
+@pytest.fixture
+def llama_cpp(engine):
+    engine.models = listing(owner="llamacpp", meta={"n_ctx": 4096, "n_ctx_train": 8192})
+    with logitd.load(engine.url) as lm:
+        yield lm
+
+
+@pytest.fixture
+def vllm(engine):
+    engine.models = listing(owner="vllm")
+    with logitd.load(engine.url) as lm:
+        yield lm
+
+
+@pytest.fixture
+def unknown(engine):
+    with logitd.load(engine.url) as lm:
+        yield lm

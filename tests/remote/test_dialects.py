@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-import logitd
 from logitd import RequestError
-from tests.remote.mock import Answer, completion, listing
+from tests.remote.mock import Answer, completion
 
 LLAMA_CPP_DEFAULTS = {
     "temperature": 0.8,
@@ -17,6 +16,7 @@ LLAMA_CPP_DEFAULTS = {
     "repeat_last_n": 64,
 }
 VLLM_DEFAULTS = {"temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}
+VLLM_DEFAULTS |= {"min_p": 0.1, "presence_penalty": 1.5, "frequency_penalty": 0.5}
 
 
 def telling_its_settings(defaults):
@@ -25,20 +25,6 @@ def telling_its_settings(defaults):
         return Answer(completion({"text": json.dumps(settings)}))
 
     return answer
-
-
-@pytest.fixture
-def llama_cpp(engine):
-    engine.models = listing(owner="llamacpp", meta={"n_ctx": 4096, "n_ctx_train": 8192})
-    with logitd.load(engine.url) as lm:
-        yield lm
-
-
-@pytest.fixture
-def vllm(engine):
-    engine.models = listing(owner="vllm")
-    with logitd.load(engine.url) as lm:
-        yield lm
 
 
 def settings_of(lm, **fields):
@@ -67,9 +53,24 @@ def test_the_token_that_llama_cpp_gives_for_a_length_of_0_is_not_passed_on(llama
 
 def test_vllm_does_not_fall_back_on_the_models_own_settings(engine, vllm):
     engine.answer = telling_its_settings(VLLM_DEFAULTS)
-    assert settings_of(vllm) == {"temperature": 1, "top_k": -1, "top_p": 1, "repetition_penalty": 1}
+    assert settings_of(vllm) == dict(zip(VLLM_DEFAULTS, [1, -1, 1, 1, 0, 0, 0], strict=True))
     (warning,) = vllm.complete(prompt="a", temperature=0.5, top_p=0.9).warnings
     assert "`temperature` before `top_p`" in warning.message
+
+
+def test_every_seed_is_one_to_vllm(engine, vllm):
+    """It reads -1 as none, and refuses what 64 signed bits cannot hold."""
+    for seed in -1, -1, 2**64 - 1, 7:
+        vllm.complete(prompt="a", seed=seed)
+    first, again, huge, plain = (body["seed"] for body in engine.received)
+    assert 0 <= first == again < 2**63
+    assert 0 <= huge < 2**63
+    assert plain == 7
+
+
+def test_llama_cpp_gives_logprobs_without_alternatives(llama_cpp):
+    logprobs = llama_cpp.complete(prompt="a", logprobs=0).choices[0].logprobs
+    assert (logprobs.token_logprobs, logprobs.top_logprobs) == ([-1.5], [{" sea": -1.5}])
 
 
 def scoring(body, extra=(), hidden=0):

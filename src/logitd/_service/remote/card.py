@@ -11,6 +11,8 @@ from logitd._service.base import Json
 from logitd._service.options import Options
 from logitd._service.remote.upstream import Upstream
 
+LLAMA_CPP, VLLM = "llamacpp", "vllm"
+
 _LLAMA_CPP_WEIGHTS = ("vocab_type", "n_vocab", "n_embd", "n_params", "size", "ftype")
 _MOST_MARKS = 1024
 
@@ -30,6 +32,11 @@ class Card(NamedTuple):
     """llama.cpp's, which it does not call `max_model_len`."""
     fingerprint: str
     identity: str
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is another engine whose departures from OpenAI's API are known."""
+        return self.owner in (LLAMA_CPP, VLLM)
 
 
 def _read_card(cards: list[Json], address: str, options: Options, clues: list[str]) -> Card:

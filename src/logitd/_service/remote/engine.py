@@ -11,7 +11,8 @@ from logitd._service.base import Json, Route
 from logitd._service.options import Options
 from logitd._service.remote import incoming
 from logitd._service.remote.call import Emit
-from logitd._service.remote.card import Card, CardKeeper
+from logitd._service.remote.card import LLAMA_CPP, Card, CardKeeper
+from logitd._service.remote.conversation import prefill
 from logitd._service.remote.upstream import Upstream
 
 
@@ -41,9 +42,12 @@ class RemoteEngine:
         route = _route_of(request)
         plain = {name: body[name] for name in body if name not in ("stream", "stream_options")}
         reply = await self.post(route, self._addressed(plain))
-        reply = self._completed(route, reply, _new_id(), warnings)
+        reply = self._completed(request, reply, _new_id(), warnings)
         if not self.is_logitd:
             incoming.verify(request, reply)
+        is_llama_cpp = self.keeper.card.owner == LLAMA_CPP
+        if is_llama_cpp and isinstance(request, ChatRequest) and (begun := prefill(request)):
+            incoming.remove_prefill(reply, begun)
         return reply
 
     async def stream(
@@ -68,7 +72,7 @@ class RemoteEngine:
             async for event in events:
                 epoch = epoch or self.upstream.epoch
                 await self.keeper.check(body, event, epoch)
-                chunk = self._signed(self._completed(route, event, reply_id, warnings, ".chunk"))
+                chunk = self._signed(self._completed(request, event, reply_id, warnings, ".chunk"))
                 warnings = []
                 outline.add(chunk)
                 if request.include_usage:
@@ -98,22 +102,27 @@ class RemoteEngine:
         return body | {"model": names[0]} if names and body.get("model") not in names else body
 
     def _completed(
-        self, route: Route, reply: Json, reply_id: str, warnings: list[Json], suffix: str = ""
+        self,
+        request: CompletionRequest | ChatRequest,
+        reply: Json,
+        reply_id: str,
+        warnings: list[Json],
+        suffix: str = "",
     ) -> Json:
         """Fills in the parts of the envelope that some servers leave out."""
         incoming.choices_of(reply)
-        if route is Route.COMPLETIONS:
-            incoming.mend_completion(reply)
+        if not self.is_logitd:
+            incoming.mend(request, reply)
         if warnings := warnings + incoming.take_warnings(reply):
             reply["warnings"] = warnings
-        kind = f"chat.completion{suffix}" if route is Route.CHAT else "text_completion"
+        kind = f"chat.completion{suffix}" if isinstance(request, ChatRequest) else "text_completion"
         return {"id": reply_id, "object": kind, "created": int(time.time())} | reply
 
     def _signed(self, reply: Json) -> Json:
         card = self.keeper.card
         reply["model"] = self._options.served_name or reply.get("model") or card.name
         # llama.cpp's names its build, and is the same for any weights.
-        is_ours = self._options.score_completions or card.owner == "llamacpp"
+        is_ours = self._options.score_completions or card.owner == LLAMA_CPP
         if is_ours or not reply.get("system_fingerprint"):
             reply["system_fingerprint"] = card.fingerprint
         return reply

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from logitd._protocol.fields import TextOrIds
+from logitd._protocol.parts import Message
 from logitd._protocol.replies import ChatCompletion, Completion, Usage
 from logitd._protocol.requests import ChatRequest, CompletionRequest
 from logitd._protocol.streams import fold
@@ -70,15 +71,36 @@ def _asks_for_none(request: CompletionRequest) -> bool:
     return request.length_field is not None and getattr(request, request.length_field) == 0
 
 
-def mend_completion(reply: Json) -> None:
-    """llama.cpp gives a completion's logprobs in the shape of chat's."""
+def mend(request: CompletionRequest | ChatRequest, reply: Json) -> None:
+    """Gives the choices of a reply or a chunk the fields that a local model's have."""
     for choice in choices_of(reply):
+        match choice.get("message") or choice.get("delta"):
+            case {"reasoning": thought} as message:  # vLLM's name for it
+                del message["reasoning"]
+                if thought and not message.get("reasoning_content"):
+                    message["reasoning_content"] = thought
         match choice.get("logprobs"):
             case {"content": list(entries), **rest} if "tokens" not in rest:
                 try:
-                    choice["logprobs"] = _as_columns(entries)
+                    if request.alternatives == 0:  # llama.cpp had to be asked for one.
+                        entries[:] = [entry | {"top_logprobs": []} for entry in entries]
+                    if isinstance(request, CompletionRequest):  # It gives them in chat's shape.
+                        choice["logprobs"] = _as_columns(entries)
                 except (KeyError, TypeError):
                     raise remote_failure("sent logprobs that cannot be read.") from None
+
+
+def remove_prefill(reply: Json, prefill: Message) -> None:
+    """Leaves only the new text. Unstreamed, llama.cpp repeats the message that it continued."""
+    for choice in reply["choices"]:
+        message = choice["message"]
+        for name in ("content", "reasoning_content"):
+            if (text := message.get(name)) and (begun := getattr(prefill, name)):
+                # Its parser trims the whitespace around some texts.
+                forms = filter(text.startswith, (begun, begun.lstrip(), begun.strip()))
+                message[name] = text.removeprefix(next(forms, ""))
+        if not message.get("reasoning_content"):
+            message.pop("reasoning_content", None)
 
 
 def _as_columns(entries: list[Any]) -> Json:

@@ -4,8 +4,11 @@ from logitd._protocol.errors import RequestError
 from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json, Route
+from logitd._service.llm_server import as_scoring, with_spaced_parts
 from logitd._service.options import Options
-from logitd._service.remote.card import Card
+from logitd._service.remote.card import LLAMA_CPP, VLLM, Card
+from logitd._service.remote.conversation import chat_fields
+from logitd._service.remote.upstream import unsupported
 
 _OUR_OWN = (
     "add_bos",
@@ -23,17 +26,20 @@ _OUR_OWN = (
     "temperature_first",
 )
 _VLLMS = ("min_tokens", "prompt_logprobs", "return_tokens_as_token_ids", "stop_token_ids")
-_NOT_OPENAIS = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
-# It takes a seed's low 32 bits, and draws a fresh one if those are all set.
-_LLAMA_CPP_SEEDS = 2**32 - 1
+_NOT_OPENAIS = ("top_k", "min_p", "repetition_penalty", "ignore_eos", "chat_template_kwargs")
+# These are obeyed by rewriting the request, or are refused before it is sent.
+_TRANSLATED = (
+    *("max_new_tokens", "use_beam_search", "num_beams", "length_penalty"),
+    *("continue_final_message",),
+)
+# Engines draw a fresh seed for -1, and llama.cpp for any whose low 32 bits are all set.
+_SEEDS = 2**32 - 1
 
 
 def needs_logits(param: str | None) -> RequestError:
-    return RequestError(
-        "This request needs logits that the remote engine does not return. Use a local model.",
+    return unsupported(
         param,
-        "unsupported",
-        501,
+        "This request needs logits that the remote engine does not return. Use a local model.",
     )
 
 
@@ -56,23 +62,30 @@ def for_other_engine(
     request: CompletionRequest | ChatRequest, body: Json, card: Card, warnings: Warnings
 ) -> Json:
     """The body in OpenAI's terms, with the defaults spelled out, as engines have their own."""
-    lacking = _OUR_OWN if card.owner == "vllm" else _OUR_OWN + _VLLMS
+    lacking = _OUR_OWN if card.owner == VLLM else _OUR_OWN + _VLLMS
     for name in lacking:
         if _is_set(request, name):
             raise needs_logits(name)
-    dropped = {*lacking, "max_new_tokens", "use_beam_search", "num_beams", "length_penalty"}
+    dropped = {*lacking, *_TRANSLATED}
     plain = {name: value for name, value in body.items() if name not in dropped}
     plain |= {"temperature": request.temperature, "top_p": request.top_p}
     if request.max_new_tokens is not None or isinstance(request, CompletionRequest):
         plain.pop("max_completion_tokens", None)
         plain["max_tokens"] = getattr(request, field) if (field := request.length_field) else 16
-    if isinstance(request, ChatRequest) and request.alternatives is not None:
-        plain["logprobs"] = True
-    if isinstance(request, ChatRequest) and request.return_token_ids:
-        warnings.add("remote_differs", "This engine gives no `token_logprobs`. Ask for `logprobs`.")
-    if card.owner == "llamacpp":
+    if (seed := request.seed) is not None and (
+        seed == -1 or seed >= 2**63 or card.owner == LLAMA_CPP
+    ):
+        plain["seed"] = seed % _SEEDS
+    if isinstance(request, ChatRequest):
+        plain |= chat_fields(request, card, warnings)
+        if request.alternatives is not None:
+            plain["logprobs"] = True
+        if request.return_token_ids:
+            message = "This engine gives no `token_logprobs`. Ask for `logprobs`."
+            warnings.add("remote_differs", message)
+    if card.owner == LLAMA_CPP:
         return plain | _for_llama_cpp(request, card, warnings)
-    if card.owner == "vllm":
+    if card.owner == VLLM:
         return plain | _for_vllm(request, warnings)
     for name in _NOT_OPENAIS:
         if _is_set(request, name):
@@ -82,10 +95,13 @@ def for_other_engine(
 
 
 def _is_set(request: GenerationRequest, name: str) -> bool:
-    return bool(getattr(request, name) != GenerationRequest.model_fields[name].default)
+    field = type(request).model_fields.get(name)
+    return field is not None and bool(getattr(request, name) != field.default)
 
 
-def _for_llama_cpp(request: GenerationRequest, card: Card, warnings: Warnings) -> Json:
+def _for_llama_cpp(
+    request: CompletionRequest | ChatRequest, card: Card, warnings: Warnings
+) -> Json:
     for name in ("presence_penalty", "frequency_penalty"):
         if _is_set(request, name):
             message = f"llama.cpp's `{name}` counts the prompt's tokens, as well as the output's."
@@ -103,8 +119,10 @@ def _for_llama_cpp(request: GenerationRequest, card: Card, warnings: Warnings) -
         # By default it looks back 64 tokens. Only older builds read -1 as the whole context.
         "repeat_last_n": card.slot_context or -1,
     }
-    if request.seed is not None:
-        fields["seed"] = request.seed % _LLAMA_CPP_SEEDS
+    if request.alternatives is not None:
+        # It gives no logprobs at all for 0, and in chat 20 alternatives by default.
+        name = "top_logprobs" if isinstance(request, ChatRequest) else "logprobs"
+        fields[name] = max(request.alternatives, 1)
     return fields
 
 
@@ -119,6 +137,8 @@ def _for_vllm(request: GenerationRequest, warnings: Warnings) -> Json:
         "top_k": request.top_k or -1,
         "min_p": request.min_p,
         "repetition_penalty": request.repetition_penalty,
+        "presence_penalty": request.presence_penalty,
+        "frequency_penalty": request.frequency_penalty,
     }
 
 
@@ -126,10 +146,11 @@ def with_defaults(route: Route, body: object, options: Options) -> object:
     """Writes `llm-server`'s settings into the body, as the other server knows nothing of them."""
     if not isinstance(body, dict):
         return body
+    if route is Route.COMPLETIONS and options.score_completions:
+        return as_scoring(body)
     given = {name: value for name, value in body.items() if value is not None}
     lengths = dict.fromkeys(("max_tokens", "max_completion_tokens", "max_new_tokens"))
-    if route is Route.COMPLETIONS and options.score_completions:
-        return {"logprobs": 1} | given | lengths | {"echo": True, "max_tokens": 1, "temperature": 0}
-    if route is Route.CHAT and options.chat_defaults:
-        return {**options.chat_defaults, **(lengths if given.keys() & lengths else {}), **given}
-    return body
+    if route is not Route.CHAT:
+        return body
+    chat = {**options.chat_defaults, **(lengths if given.keys() & lengths else {}), **given}
+    return with_spaced_parts(chat) if options.score_completions else chat

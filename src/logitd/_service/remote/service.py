@@ -31,6 +31,7 @@ from logitd._service.remote import loglikelihood, outgoing
 from logitd._service.remote.call import Emit, RemoteCall
 from logitd._service.remote.card import Card
 from logitd._service.remote.engine import RemoteEngine
+from logitd._service.remote.upstream import unsupported
 from logitd._service.responses import ResponseCall
 
 logger = logging.getLogger("logitd")
@@ -249,8 +250,6 @@ class RemoteService(Service):
 
 
 def _no_tokenizer() -> RequestError:
-    return RequestError(
-        "This needs the model's tokenizer, which the remote engine does not share.",
-        code="unsupported",
-        status=501,
+    return unsupported(
+        None, "This needs the model's tokenizer, which the remote engine does not share."
     )

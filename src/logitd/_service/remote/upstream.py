@@ -35,6 +35,10 @@ def remote_failure(reason: str) -> RequestError:
     return RequestError(f"The remote engine {reason}", code="remote_error", status=502)
 
 
+def unsupported(param: str | None, message: str) -> RequestError:
+    return RequestError(message, param, "unsupported", 501)
+
+
 def outage(reason: str, *, certain: bool = False, retry_after: float = 0.0) -> OutageError:
     return OutageError(f"The remote engine {reason}", certain=certain, retry_after=retry_after)
 
