@@ -51,7 +51,7 @@ def read_options(pretrained: str | None, given: Json) -> Options:
         # `hf` never reads the tokenizer or the template that was saved with an adapter.
         if not values["tokenizer"]:
             base = locate(model, values["revision"])
-            values["tokenizer"] = base.folder if isinstance(base, Checkpoint) else None
+            values["tokenizer"] = str(base.folder) if isinstance(base, Checkpoint) else None
     return dataclasses.replace(make_options(model, **values), fair=False)
 
 

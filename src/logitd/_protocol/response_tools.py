@@ -163,8 +163,8 @@ def _tool_name(tool: object) -> ToolName:
         case {"type": "namespace", "name": str(namespace)}:
             return ToolName(namespace, None)
         case {"name": str(name), **rest} if rest.get("type") in ("function", "custom", None):
-            if isinstance(namespace := rest.get("namespace"), str | None):
-                return ToolName(namespace, name)
+            if isinstance(group := rest.get("namespace"), str | None):
+                return ToolName(group, name)
     raise invalid('should name a tool as {"type": "function", "name": ...}')
 
 

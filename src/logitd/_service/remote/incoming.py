@@ -74,11 +74,10 @@ def _asks_for_none(request: CompletionRequest) -> bool:
 def mend(request: CompletionRequest | ChatRequest, reply: Json) -> None:
     """Gives the choices of a reply or a chunk the fields that a local model's have."""
     for choice in choices_of(reply):
-        match choice.get("message") or choice.get("delta"):
-            case {"reasoning": thought} as message:  # vLLM's name for it
-                del message["reasoning"]
-                if thought and not message.get("reasoning_content"):
-                    message["reasoning_content"] = thought
+        message = choice.get("message") or choice.get("delta")
+        # That is vLLM's name for it.
+        if isinstance(message, dict) and (thought := message.pop("reasoning", None)):
+            message["reasoning_content"] = thought
         match choice.get("logprobs"):
             case {"content": list(entries), **rest} if "tokens" not in rest:
                 try:
