@@ -84,7 +84,7 @@ def test_changed_winners_are_listed_first_or_alone(cli, diff):
     assert listed(a, b) == list(range(35, 55))
     assert listed(a, b, "--flips") == list(range(35, 60))
     table = cli("diff", "a", "b", "--flips").out
-    assert (table.count("the winner is"), table.count("a logprob changed")) == (25, 0)
+    assert (table.count("the winner is"), table.count("token_logprobs")) == (25, 0)
 
 
 def test_logprobs_after_a_differing_token_are_not_compared(diff):
@@ -147,3 +147,59 @@ def test_replies_with_no_choices_are_compared_whole(cli):
         cli("replay", write("in", lines), "-o", name)
     (found,) = cli("diff", "a", "b", "--json").results
     assert (found["matched"], [each["id"] for each in found["differences"]]) == (2, ["other"])
+
+
+def test_a_field_that_only_one_result_has_is_passed_over(diff):
+    plain = {"choices": [{"text": "a"}]}
+    assert diff([plain], [{"choices": [{"text": "a", "token_ids": [4]}], "seed": 1}])["same"]
+
+
+CALL = {"id": "x", "function": {"name": "sail", "arguments": "{}"}}
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ({"choices": [{"message": {}}]}, {"choices": [{"message": {"tool_calls": [CALL]}}]}),
+        ({"choices": [{"message": {"reasoning_content": "hm"}}]}, {"choices": [{"message": {}}]}),
+        ({"answers": {"p": {"noul": 0.9}}}, {"answers": {"q": {"noul": 0.9}}}),
+        ({"choices": []}, {"output": []}),
+        ({"choices": []}, {"choices": [{"text": "a"}]}),
+        ({"choices": [], "metadata": {"x": 0.5}}, {"choices": [], "metadata": {"x": 0.6}}),
+        ({"choices": [{"count": 5}]}, {"choices": [{"count": 6}]}),
+    ],
+)
+def test_what_no_tolerance_excuses(diff, a, b):
+    assert not diff([a], [b], "--tolerance", 9)["same"]
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ({"answers": [{"probability": 0.99}]}, {"answers": [{"probability": 0.999}]}),
+        ({"perplexity": 700.0}, {"perplexity": 7000.0}),
+        ({"label": "x", "coverage": 1, "p_y": 1e-5}, {"label": "x", "coverage": 1, "p_y": 1e-6}),
+    ],
+)
+def test_probabilities_and_perplexities_are_compared_by_their_logs(diff, a, b):
+    assert not diff([a], [b], "--tolerance", 2.30)["same"]
+    assert diff([a], [b], "--tolerance", 2.31)["same"]
+
+
+def test_the_winner_of_an_enumeration_is_its_first_text(diff):
+    yes, no = ({"text": text, "logprob": -1.0} for text in ("yes", "no"))
+    found = diff([{"choices": [yes, no]}], [{"choices": [no, yes]}])
+    assert found["differences"] == [{"line": 1, "reason": 'the winner is "yes" in A and "no" in B'}]
+    assert found["logprobs"] == 0
+
+
+def test_a_chat_is_compared_up_to_its_first_differing_token(diff):
+    def chat(thought, logprob):
+        entries = [{"token": "a", "logprob": -1.0}, {"token": thought, "logprob": logprob}]
+        logprobs = {"content": [{"token": "z", "logprob": logprob}], "reasoning_content": entries}
+        return {"choices": [{"logprobs": logprobs}]}
+
+    found = diff([chat("b", -1.0)], [chat("c", -7.0)])
+    assert (found["logprobs"], found["largest_change"]) == (1, 0)
+    reason = "choices[0].logprobs.reasoning_content[1] is 'b' in A and 'c' in B"
+    assert found["differences"][0]["reason"] == reason

@@ -18,7 +18,7 @@ _LISTED_MISSING = 5
 
 
 def diff(
-    a: Annotated[str, typer.Argument(metavar="A", help="Results of logitd replay.")],
+    a: Annotated[str, typer.Argument(metavar="A", help="Results, as JSONL.")],
     b: Annotated[str, typer.Argument(metavar="B", help="Other results for the same requests.")],
     tolerance: Annotated[
         float,
@@ -29,7 +29,7 @@ def diff(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Compare the results of two replays."""
+    """Compare two files of results."""
     if a == b == STANDARD_STREAM:
         raise LoadError("Only one of the two files can be standard input.")
     if not math.isfinite(tolerance):

@@ -8,7 +8,8 @@ from bisect import insort
 from enum import IntEnum
 from typing import NamedTuple
 
-from logitd._replay.diff import Comparison, Result, read_result
+from logitd._replay.comparable import Result, read_result
+from logitd._replay.diff import Comparison
 from logitd._replay.pipeline import Runner, run_one
 from logitd._replay.work import Work, reply_in
 from logitd._service.base import Json
@@ -38,12 +39,12 @@ class Witnesses:
 
     def consider(self, work: Work, fields: Json) -> None:
         result = read_result(fields, 0)
-        if result is None or result.failure:
+        if result is None or result.failed:
             return
         usage = reply_in(fields).get("usage") or fields
         generated = usage.get("completion_tokens") or usage.get("output_tokens")
         evidence = _Evidence.TEXT if generated else _Evidence.NONE
-        if any(any(choice.logprobs) for choice in result.choices):
+        if result.has_logprobs:
             evidence = _Evidence.LOGPROBS
         witness = _Witness(evidence, work.repeating(fields), result)
         insort(self._best, witness, key=lambda each: (each.evidence, each.work.size))
