@@ -1,8 +1,11 @@
 """Drives the playground as its user would."""
 
+import csv
+import io
 import json
 import math
 import re
+from itertools import pairwise
 
 import pytest
 import regex
@@ -19,6 +22,19 @@ _FILL = """(form, [values, submits]) => {
         form.elements[name].dispatchEvent(new Event("input", { bubbles: true }));
     }
     if (submits) form.querySelector("[type=submit]").click();
+}"""
+
+_BOXES = """(root, pieces) => {
+    const walker = document.createTreeWalker(root, NodeFilter.SHOW_TEXT);
+    let [node, from] = [walker.nextNode(), 0];
+    return pieces.map((piece) => {
+        while (!node.data.includes(piece, from)) [node, from] = [walker.nextNode(), 0];
+        const range = new Range();
+        range.setStart(node, node.data.indexOf(piece, from));
+        range.setEnd(node, (from = range.startOffset + piece.length));
+        const { left, right, top, bottom } = range.getBoundingClientRect();
+        return [left, right, (top + bottom) / 2];
+    });
 }"""
 
 
@@ -119,6 +135,19 @@ class Panel:
         expect(self.root.locator(".copy pre")).to_be_visible()
         return self.page.evaluate("navigator.clipboard.readText()")
 
+    def downloaded(self):
+        """The rows of its CSV file."""
+        with self.page.expect_download() as download:
+            self.button("Download CSV").click()
+        data = download.value.path().read_bytes()
+        assert data.startswith(b"\xef\xbb\xbf")
+        return list(csv.DictReader(io.StringIO(data.decode("utf-8-sig"), newline="")))
+
+    def odds(self):
+        """Compare's masked and true odds, by text."""
+        cells = self.root.locator("tbody :is(th, td)").all_text_contents()
+        return {cells[i]: cells[i + 1 : i + 3] for i in range(0, len(cells), 3)}
+
 
 def spelled(name):
     stand_ins = {" ": "␣", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
@@ -162,7 +191,14 @@ def summed_bits(names, logprobs):
 
 
 def assert_shows(percentage, logprob):
-    assert float(percentage.strip("<>%")) == pytest.approx(100 * math.exp(logprob), abs=0.1)
+    assert float(percentage.strip("≈ <>%")) == pytest.approx(100 * math.exp(logprob), abs=0.1)
+
+
+def assert_reads_left_to_right(locator, *pieces):
+    """Each piece of the element's text is drawn after the one before it, or on a later line."""
+    boxes = locator.evaluate(_BOXES, pieces)
+    for (_, right, middle), (left, _, next_middle) in pairwise(boxes):
+        assert left >= right - 0.5 or next_middle > middle + 10
 
 
 def assert_no_markup_got_in(page):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.compare.support import with_noise
-from tests.playground.support import MARKUP, assert_no_markup_got_in
+from tests.playground.support import MARKUP, assert_no_markup_got_in, assert_reads_left_to_right
 from tests.replay.conftest import cli  # noqa: F401
 from tests.replay.support import write
 
@@ -59,3 +59,25 @@ def test_it_is_one_file_with_the_figures_and_text_as_text(page, report, requeste
 
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_every_column_is_explained(page, report):
+    page.goto(report[0])
+    terms = page.locator(".terms dt").all_text_contents()
+    headings = page.locator(".figures thead .number").all_text_contents()
+    assert {name for term in terms for name in term.split(", ")} == {"KL", *headings}
+
+
+@pytest.mark.parametrize("word", ["مرحبا", "שלום"])
+def test_right_to_left_text_leaves_the_figures_in_order(page, cli, model, word):  # noqa: F811
+    write("in.jsonl", [{"id": word, "text": word}])
+    candidate = with_noise(model, Path("b"), 0.05)
+    cli("compare", "in.jsonl", "--model", model, "--against", candidate, "--html", "out.html")
+    page.goto(Path("out.html").resolve().as_uri())
+    caption = page.locator(".departure figcaption")
+    # Whichever tokens these random models expect, a real one may expect such a word.
+    caption.locator("code").evaluate_all(
+        "(all, word) => all.forEach(c => c.textContent = word)", word
+    )
+    expectation = word, "(", "%", ")"
+    assert_reads_left_to_right(caption, word, ", token", word, "The", *expectation, *expectation)

@@ -14,6 +14,7 @@ from tests.playground.support import (
     MARKUP,
     Panel,
     assert_no_markup_got_in,
+    assert_reads_left_to_right,
     clusters,
     spelled,
     summed_bits,
@@ -52,12 +53,18 @@ def test_it_has_the_figures_of_the_run(page, report):
     address, figures = report
     page.goto(address)
     tallies = [figures, *figures["documents"][:2]]
-    for listing, tally in zip(page.locator("dl").all(), tallies, strict=True):
+    for listing, tally in zip(page.locator("dl:not(.terms)").all(), tallies, strict=True):
         assert listing.locator("dd").all_text_contents()[:3] == [
             str(tally["tokens"]),
             f"{tally['logprob']:,.3f}",
             f"{tally['perplexity']:,.3f}",
         ]
+
+
+def test_the_figures_are_explained(page, report):
+    page.goto(report[0])
+    _, *names = page.locator("dl").first.locator("dt").all_text_contents()
+    expect(page.locator(".terms dt")).to_have_text(names)
 
 
 def test_tokens_show_their_surprisal_and_alternatives(page, report, api):
@@ -150,6 +157,15 @@ def test_a_document_that_failed_is_named(page, report):
     page.goto(address)
     error = figures["documents"][2]["error"]
     expect(page.locator(".error li")).to_have_text(f"broken.jsonl:1: {error}")
+
+
+@pytest.mark.parametrize("name", ["مرحبا", "שלום"])
+def test_a_right_to_left_name_leaves_its_error_in_order(page, tmp_path, name):
+    file = tmp_path / "report.html"
+    parts = report_page("model", Tally(), [], [(name, "700 tokens are too many")], [])
+    file.write_text("".join(parts), encoding="utf-8")
+    page.goto(file.as_uri())
+    assert_reads_left_to_right(page.locator(".error li"), name, ":", "700", "tokens")
 
 
 def test_failures_and_warnings_are_named_as_text(page, tmp_path):

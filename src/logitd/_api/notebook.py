@@ -12,7 +12,10 @@ _MOST_TEXTS = 20
 _MOST_CHARACTERS = 6000
 _DEEPEST_BITS = 13
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_PASSAGE = "white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.7;text-align:start"
+_PASSAGE = (
+    "white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.7;text-align:start;"
+    "unicode-bidi:plaintext"
+)
 
 
 def count(number: int, noun: str) -> str:

@@ -69,6 +69,11 @@ def _short(label: str) -> str:
     return label if len(label) <= _LONGEST_LABEL else "…" + label[1 - _LONGEST_LABEL :]
 
 
+def _isolated(label: str) -> str:
+    """SVG has no `<bdi>`. These characters keep Arabic or Hebrew from reordering the figures."""
+    return f"\N{FIRST STRONG ISOLATE}{label}\N{POP DIRECTIONAL ISOLATE}"
+
+
 def _svg(name: str, title: str, height: int, parts: Sequence[str]) -> str:
     opening = f'<svg id="{name}" width="100%" height="{height}" role="img" aria-label="{title}">'
     body = '<g fill="currentColor" font-size="12">'
@@ -101,7 +106,7 @@ def kl_against_size(points: Sequence[Point], reference_bytes: int) -> str:
     taken = [(x - 3, x + 3, y) for x, y, _ in placed]
     for x, y, point in placed:
         low, high = up(point.mean - 2 * point.stderr), up(point.mean + 2 * point.stderr)
-        figures = f"{point.label}: {size_text(point.bytes)}, KL {kl_text(point.mean)}"
+        figures = f"{_isolated(point.label)}: {size_text(point.bytes)}, KL {kl_text(point.mean)}"
         parts += (
             f'<g class="point"><title>{escape(figures)}</title>',
             _line(x, low, x, high, f'stroke="{_INK}" stroke-width="2"'),

@@ -17,6 +17,17 @@ from logitd._service.base import Json
 _TITLE = "Comparison with "
 MARK = f"<title>{_TITLE}".encode()
 
+_TERMS = {
+    "KL": "How much a model’s probabilities for the next token differ from the reference’s, over "
+    "the whole vocabulary (Kullback–Leibler divergence, in nats). 0 is no difference.",
+    "mean KL, ±": "The average over all tokens, and its standard error. Lower is closer.",
+    "median, p99, max": "Half of the tokens have a KL below the median, and 99 in 100 below p99. "
+    "The worst token has max.",
+    "perplexity": markup.PERPLEXITY,
+    "ratio": "The model’s perplexity over the reference’s. Above 1, it fits the text worse.",
+    "same top": "How often both models have the same likeliest next token.",
+    "size": "The size of the files that hold the weights.",
+}
 _DEEPEST_SHADE = 13
 _PARTS = re.compile(r"(?=[-/:.])|(?<=[-/:.])")
 
@@ -25,12 +36,13 @@ def page(run: Run, failed: Sequence[tuple[str, str]], warnings: Sequence[str]) -
     figures = run.figures()
     yield markup.opening(_TITLE + figures["reference"], "_compare/report.css")
     yield '<header>\n<h1>Comparison</h1>\n<p class="faint lead">'
-    yield f"How far each model departs from <b>{escape(figures['reference'])}</b>, as KL "
-    yield f"over the whole vocabulary, at each of {figures['tokens']:,} tokens.</p>\n"
+    yield f"How far each model departs from <b>{markup.isolated(figures['reference'])}</b>, "
+    yield f"the reference, over {figures['tokens']:,} tokens.</p>\n"
     yield from markup.problems(failed, warnings)
     yield "</header>\n<main>\n"
     labels = short_names([each["model"] for each in figures["candidates"]])
     yield from _table(figures, labels)
+    yield markup.glossary(_TERMS)
     points = [
         _point(number, label, findings)
         for number, (label, findings) in enumerate(zip(labels, run.findings, strict=True), 1)
@@ -46,7 +58,7 @@ def page(run: Run, failed: Sequence[tuple[str, str]], warnings: Sequence[str]) -
         yield "runs from 1% to 99%, and the dot is the largest.</figcaption></figure>\n"
     for number, findings in enumerate(run.findings, 1):
         yield f'<section id="candidate-{number}">\n<h2>{_badge(number)}'
-        yield f"{escape(findings.figures['model'])}</h2>\n"
+        yield f"{markup.isolated(findings.figures['model'])}</h2>\n"
         yield from _departures(findings.departures, run.models.vocabulary)
         yield "</section>\n"
     yield "</main>\n"
@@ -79,7 +91,8 @@ def _table(figures: Json, labels: Sequence[str]) -> Iterator[str]:
     yield from (f'<th class="number">{heading}' for heading in table.HEADINGS)
     yield "<tbody>\n"
     names = [
-        f'{_badge(n)}<a href="#candidate-{n}">{escape(x)}</a>' for n, x in enumerate(labels, 1)
+        f'{_badge(n)}<a href="#candidate-{n}">{markup.isolated(label)}</a>'
+        for n, label in enumerate(labels, 1)
     ]
     for name, (*cells, _) in zip(["reference", *names], table.rows(figures), strict=True):
         yield f'\n<tr><th scope="row">{name}'
@@ -124,7 +137,8 @@ class _Excerpt:
         # The caption needs neither a pointer nor an eye for colour.
         yield f"</div>\n<figcaption><b>KL {kl_text(departure.kl[peak])}</b> at "
         yield f"<code>{escape(self._name(departure.ids[peak]))}</code>, token "
-        yield f"{departure.start + peak + 1:,} of {escape(document_name(departure.labels))}."
+        yield f"{departure.start + peak + 1:,} of "
+        yield f"{markup.isolated(document_name(departure.labels))}."
         for model, scores in self._models.items():
             expected = self._name(scores.top_ids[peak, 0])
             yield f" The {model} expected <code>{escape(expected)}</code>"

@@ -2,10 +2,15 @@
 
 import codecs
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from importlib import resources
 from itertools import pairwise
+
+PERPLEXITY = (
+    "How surprised the model is by the text, as if it chose among so many equally likely tokens "
+    "at each step. Lower fits the text better."
+)
 
 _STYLES = ("_http/static/theme.css", "_replay/report.css")
 _HEAD = """<!doctype html>
@@ -22,10 +27,22 @@ def opening(title: str, *own_styles: str) -> str:
     return f"{_HEAD}<title>{escape(title)}</title>\n<style>\n{style}</style>\n"
 
 
+def isolated(text: str) -> str:
+    """A user's text as HTML, where its direction cannot reorder what stands beside it."""
+    return f"<bdi>{escape(text)}</bdi>"
+
+
+def glossary(terms: Mapping[str, str]) -> str:
+    """A line on what each of a report's figures means."""
+    lines = (f"<dt>{term}</dt><dd>{meaning}</dd>" for term, meaning in terms.items())
+    return f'<dl class="terms">{"".join(lines)}</dl>\n'
+
+
 def problems(failed: Sequence[tuple[str, str]], warnings: Sequence[str]) -> Iterator[str]:
     if failed:
         yield '<div class="error card"><strong>Failed, and left out of these figures</strong><ul>'
-        yield from (f"<li><b>{escape(name)}</b>: {escape(error)}" for name, error in failed)
+        for name, error in failed:
+            yield f'<li><b dir="auto">{escape(name)}</b>: {escape(error)}'
         yield "</ul></div>\n"
     yield from (f'<p class="warning card">{escape(message)}</p>\n' for message in warnings)
 

@@ -23,6 +23,12 @@ _FIGURES = {
     "word_perplexity": "per word",
     "bits_per_byte": "bits per byte",
 }
+_TERMS = {
+    "logprob": "The natural log of the text’s probability, summed over its tokens.",
+    "perplexity": markup.PERPLEXITY,
+    "per word": "The same for words in place of tokens, so it holds across tokenizers.",
+    "bits per byte": "The size that the model could compress a byte of the text to.",
+}
 _LEGEND = "".join(
     f'<span class="token one-in-{odds}">{100 / odds:g}%</span>'
     for odds in (2, 10, 100, 1000, 10000)
@@ -50,11 +56,12 @@ def page(
     yield markup.opening(f"Perplexity under {model}")
     yield f'<header>\n<h1>Perplexity</h1>\n<p class="faint">{escape(model)}</p>\n'
     yield _figures(total)
+    yield markup.glossary(_TERMS)
     yield from markup.problems(failed, warnings)
     yield f'<p class="legend">Probability{_LEGEND}'
     yield "<span>Point at a token to see its alternatives.</span></p>\n</header>\n<main>\n"
     for number, document in enumerate(documents):
-        yield f"<section>\n<h2>{escape(document.name)}</h2>\n"
+        yield f"<section>\n<h2>{markup.isolated(document.name)}</h2>\n"
         if len(documents) > 1:
             yield _figures(document.tally)
         yield from _Passage(document, number).html()
@@ -128,7 +135,7 @@ class _Passage:
             )
         expected = self._names[self._scores.top_ids[first, 0]]
         return (
-            f'<tr><td class="faint">{escape(context)}'
+            f'<tr><td class="faint">{markup.isolated(context)}'
             f'<td><a href="#{self._anchors[cluster]}"><code>{escape(name)}</code></a>'
             f'<td class="number">{self._bits(cluster):.1f}'
             f"<td><code>{escape(expected)}</code> "
