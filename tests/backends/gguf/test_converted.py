@@ -16,6 +16,7 @@ from logitd._backends.gguf.file import GgufFile
 from logitd._backends.gguf.text import Vocabulary
 from logitd._backends.locate import load_text, locate
 from tests.backends.family_cases import CASES, FULL, OLMO3, SLIDING, TRAINED, YARN
+from tests.backends.gguf.test_corrections import is_corrected
 from tests.backends.gguf.test_damage import assert_survives_mutations
 from tests.backends.gguf.tiny import logprobs, write_gguf
 from tests.support.families import edit_config
@@ -84,6 +85,11 @@ def test_a_converted_family_computes_what_its_safetensors_do(name, stem, convert
     np.testing.assert_allclose(logprobs(converted[name] / f"{stem}.gguf"), expected, atol=5e-5)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_converted_family_needs_no_correction(name, converted):
+    assert not is_corrected(converted[name] / "plain.gguf")
+
+
 @pytest.mark.parametrize("name", IN_BLOCKS)
 def test_a_family_in_blocks_computes_what_its_widened_weights_do(name, converted):
     path = converted[f"{name}-wide"] / "q8.gguf"
@@ -114,7 +120,9 @@ def test_every_family_is_converted(converted):
 )
 def test_tokens_are_those_that_llama_cpp_expects(name, llama_cpp):
     path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
-    tokenizer = Vocabulary(GgufFile.read(path, name).metadata).tokenizer()
+    metadata = GgufFile.read(path, name).metadata
+    metadata.values["tokenizer.ggml.normalizer.nfc"] = False  # llama.cpp composes no text.
+    tokenizer = Vocabulary(metadata).tokenizer()
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = Path(f"{path}.out").read_text().splitlines()
     assert len(texts) > 40

@@ -83,6 +83,7 @@ def test_an_unknown_architecture_or_byte_order_is_named(tiny_model, tmp_path):
         (b"token_embd.weight", 4, struct.pack("<Q", 0), "is empty"),
         (b"token_embd.weight", 12, struct.pack("<Q", 2**62), "ends before 'token_embd.weight'"),
         (b"token_embd.weight", 20, struct.pack("<I", 999), "unknown type 999"),
+        (b"token_embd.weight", 20, struct.pack("<I", 4), "pull the model again"),
         (b"token_embd.weight", 20, struct.pack("<I", 12), "not whole blocks of Q4_K"),
         (b"blk.1.attn_q.weight", 24, struct.pack("<Q", 32), "overlaps"),
     ],

@@ -88,6 +88,16 @@ def test_a_missing_tag_lists_those_there(suffix, files):
         locate(f"some/repo{suffix}", None)
 
 
+@pytest.mark.parametrize("name", ["m-q8_0.gguf", "m-MXFP4.gguf", "model.gguf"])
+def test_a_repository_with_one_model_needs_no_tag(name, files, tiny_gguf, monkeypatch):
+    files |= {name: tiny_gguf.read_bytes(), "mmproj-Q4_K_M.gguf": b""}
+    assert locate("some/repo", None).weight_files[0].name == name
+    with pytest.raises(LoadError, match="has no Q4_K_M"):
+        locate("some/repo:Q4_K_M", None)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert logprobs("some/repo") == logprobs(tiny_gguf)
+
+
 def test_shards_come_together_and_then_open_offline(
     files, tiny_gguf, tiny_model, tmp_path, monkeypatch
 ):

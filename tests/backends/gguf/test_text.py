@@ -7,12 +7,28 @@ import sentencepiece
 
 import logitd
 from logitd._backends.gguf.splits import SPLITS
+from logitd._backends.gguf.text import Vocabulary
 from logitd._backends.locate import load_text, locate
 from tests.backends.gguf.tiny import OPTIONS, convert, llama_keys, logprobs, refusal
 from tests.support.tiny import CORPUS, write_byte_level_tokenizer
 
 QUESTION = {"messages": [{"role": "user", "content": "Calm?"}], "max_tokens": 1}
 TEXTS = [*CORPUS.splitlines(), " the  sea ", "Größe 🌊\n\n12345", "e\u0301"]
+
+
+def train_sentencepiece(**options):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.splitlines()),
+        model_writer=(trained := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=420,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+        **options,
+    )
+    return sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
 
 
 @pytest.fixture
@@ -35,18 +51,7 @@ def test_it_is_the_tokenizer_that_was_converted(text_of, tiny_model):
 
 @pytest.mark.parametrize("prefixed", [True, False])
 def test_scores_give_the_tokens_of_sentencepiece(prefixed, text_of):
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS.splitlines()),
-        model_writer=(trained := io.BytesIO()),
-        model_type="bpe",
-        vocab_size=420,
-        byte_fallback=True,
-        add_dummy_prefix=prefixed,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    theirs = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    theirs = train_sentencepiece(add_dummy_prefix=prefixed)
     ours = text_of(
         model="llama",
         tokens=[theirs.id_to_piece(token) for token in range(420)],
@@ -110,11 +115,11 @@ def test_an_unknown_tokenizer_is_refused_until_one_is_supplied(keys, named, tiny
     assert logprobs(path, CORPUS[:99], tokenizer=tiny_model) == logprobs(tiny_model, CORPUS[:99])
 
 
-def test_a_supplied_tokenizer_that_is_another_gets_a_warning(text_of, tiny_model, caplog):
-    text_of(tiny_model)
-    assert not caplog.text
-    text_of(tiny_model, tokens=llama_keys(tiny_model)["tokenizer.ggml.tokens"][::-1])
-    assert "is not the tokenizer of" in caplog.text
+def test_another_tokenizer_misplaces_a_token(text_of, tiny_gguf, tiny_model):
+    vocabulary = Vocabulary(locate(tiny_gguf, None).file.metadata)
+    assert vocabulary.misplaced_by(text_of(tiny_model)) is None
+    tokens = llama_keys(tiny_model)["tokenizer.ggml.tokens"]
+    assert vocabulary.misplaced_by(text_of(tokens=tokens[::-1])) == tokens[3]
 
 
 def test_a_supplied_tokenizer_brings_its_template_if_it_has_one(tiny_gguf, tiny_model, tmp_path):

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 import logitd
 from tests.support.engine import random_ids
+from tests.support.reference import reference_logprobs
 from tests.support.tiny import CHAT_TEMPLATE, EOS, SPECIAL_TOKENS
 
 OPTIONS = {"backend": "cpu", "threads": 1, "cache_memory": "8MB"}
@@ -16,8 +17,6 @@ OPTIONS = {"backend": "cpu", "threads": 1, "cache_memory": "8MB"}
 
 def llama_keys(folder):
     config = json.loads((folder / "config.json").read_text())
-    model = json.loads((folder / "tokenizer.json").read_text())["model"]
-    tokens = sorted(model["vocab"], key=model["vocab"].get)
     return {
         "llama.block_count": config["num_hidden_layers"],
         "llama.context_length": config["max_position_embeddings"],
@@ -26,6 +25,13 @@ def llama_keys(folder):
         "llama.attention.head_count": config["num_attention_heads"],
         "llama.attention.head_count_kv": config["num_key_value_heads"],
         "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+    } | byte_level_keys(folder)
+
+
+def byte_level_keys(folder):
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",
         "tokenizer.ggml.tokens": tokens,
@@ -79,6 +85,13 @@ def logprobs(model, prompt=None, **options):
     with logitd.load(model, **OPTIONS | options) as lm:
         reply = lm.complete(prompt=prompt, add_bos=False, echo=True, max_tokens=0, logprobs=0)
     return reply.choices[0].logprobs.token_logprobs[1:]
+
+
+def assert_gives_the_numbers_of(original, path, length=60):
+    """Those of the checkpoint in a folder, as transformers runs it."""
+    ids = random_ids(length).tolist()
+    expected = reference_logprobs(original, ids)[range(length - 1), ids[1:]]
+    np.testing.assert_allclose(logprobs(path, ids, cache_memory="64MB"), expected, atol=1e-3)
 
 
 def refusal(model, **options):

@@ -1,6 +1,7 @@
 """A GGUF model, as a file or in a repository on the hub."""
 
 import glob
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,7 +13,9 @@ from logitd._backends.checkpoint import content_digest
 from logitd._backends.cpu.config import Config
 from logitd._backends.cpu.tensors import Tensor
 from logitd._backends.gguf.config import read_config
+from logitd._backends.gguf.corrections.model import corrected_model
 from logitd._backends.gguf.file import SHARD, GgufFile, shards
+from logitd._backends.gguf.metadata import quoted
 from logitd._backends.gguf.tensors import renamed_tensors
 from logitd._protocol.errors import LoadError
 
@@ -24,7 +27,7 @@ _COMPANION = re.compile(r"mmproj|imatrix|(mtp|dflash|eagle3|dspark)-")
 class GgufCheckpoint:
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
-        self.file = GgufFile.read(path, name)
+        self.file = corrected_model(GgufFile.read(path, name))
         self.config = read_config(self.file)
         self.weight_files = self.file.paths
 
@@ -32,7 +35,7 @@ class GgufCheckpoint:
     def fetch(cls, name: str, revision: str | None, files: Sequence[str]) -> Self:
         """`name` is `owner/repo` or `owner/repo:TAG`, and `files` are the repository's."""
         repository, _, tag = name.partition(":")
-        first = _choose(repository, tag or USUAL_TAG, model_files(files))
+        first = _choose(repository, tag, model_files(files))
         folder = hub.download(repository, revision, [glob.escape(file) for file in shards(first)])
         return cls(name, folder / first)
 
@@ -67,9 +70,13 @@ def _stem(file: str) -> str:
 
 def _choose(repository: str, tag: str, files: Sequence[str]) -> str:
     """A tag is a whole part of a name, so F16 is not BF16. Of several, the plainest name wins."""
+    is_given, tag = bool(tag), tag or USUAL_TAG
     pattern = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
     if matching := [file for file in files if pattern.search(file)]:
         return min(matching, key=lambda file: len(_stem(file)))
+    if len(files) == 1 and not is_given:
+        logging.getLogger("logitd").info("Using %s of %s.", quoted(files[0]), repository)
+        return files[0]
     if not files:
         raise LoadError(f"{repository} has no GGUF model, so it has no {tag}.")
     tags = sorted({re.split(r"[-.]", _stem(file))[-1] for file in files})

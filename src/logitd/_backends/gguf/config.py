@@ -11,18 +11,28 @@ from logitd._backends.gguf.hyperparameters import Hyperparameters, Settings
 from logitd._backends.gguf.metadata import quoted
 from logitd._protocol.errors import LoadError
 
+# The family orders this many rows before it meets the tensor that would refute the number.
+_MOST_STATE_WIDTH = 1 << 20
+
+
+def _mistral_window(model: Hyperparameters) -> Settings:
+    """The settings of a window in every layer, unless it spans the whole context."""
+    return model.windows(0) if model.window and model.window < model.context else {}
+
 
 def _llama(model: Hyperparameters) -> Settings:
+    window = _mistral_window(model)
     if model.keys.count("expert_count", 0, least=0):
-        return model.like_llama("mixtral") | model.experts()
-    return model.like_llama("llama")
+        return model.like_llama("mixtral") | model.experts() | window
+    return model.like_llama("mistral" if window else "llama") | window
 
 
 def _mistral3(model: Hyperparameters) -> Settings:
     if "attention.temperature_scale" not in model.keys:
-        return model.like_llama("mistral")
+        return model.like_llama("mistral") | _mistral_window(model)
     growth = {"llama_4_scaling_beta": model.keys.number("attention.temperature_scale")}
-    return model.like_llama("ministral3") | {"rope_parameters": model.rope() | growth}
+    settings = model.like_llama("ministral3") | _mistral_window(model)
+    return settings | {"rope_parameters": model.rope() | growth}
 
 
 def _smollm3(model: Hyperparameters) -> Settings:
@@ -170,12 +180,13 @@ def _phi3(model: Hyperparameters) -> Settings:
 
 
 def _qwen3_moe(model: Hyperparameters) -> Settings:
-    return model.like_llama("qwen3_moe") | model.experts() | {"norm_topk_prob": True}
+    normalises = model.keys.flag("norm_top_k_prob", True)
+    return model.like_llama("qwen3_moe") | model.experts() | {"norm_topk_prob": normalises}
 
 
 def _qwen3_5(model: Hyperparameters) -> Settings:
     keys = model.keys
-    value_heads = keys.count("ssm.time_step_rank")
+    value_heads = model.size("ssm.time_step_rank")
     if value_heads % (key_heads := keys.count("ssm.group_count")):
         keys.reject("ssm.group_count", "a divisor of ssm.time_step_rank")
     settings = model.like_llama("qwen3_5_text") | {
@@ -183,10 +194,11 @@ def _qwen3_5(model: Hyperparameters) -> Settings:
         "full_attention_interval": keys.count("full_attention_interval", 4),
         "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
         "linear_num_key_heads": key_heads,
-        "linear_key_head_dim": keys.count("ssm.state_size"),
+        "linear_key_head_dim": model.size("ssm.state_size"),
         "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": keys.count("ssm.inner_size") // value_heads,
-        "linear_value_heads_tiled": True,
+        "linear_value_head_dim": keys.count("ssm.inner_size", most=_MOST_STATE_WIDTH)
+        // value_heads,
+        "linear_value_heads_tiled": keys.flag("ssm.v_head_reordered", True),
     }
     if (key := "attention.recurrent_layers") in keys:
         recurrent = keys.per_layer(key, model.layers)

@@ -24,6 +24,7 @@ SHARD = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _MAGIC = b"GGUF"
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
+_OLLAMAS_FIRST_MXFP4 = 4
 _LENGTH = struct.Struct("<Q")
 # Each is several times what the largest real model needs.
 _MOST_HEADER_BYTES = 1 << 27
@@ -154,6 +155,8 @@ class _Header:
         if 0 in shape:
             raise ValueError(f"{self._place} is empty")
         kind = self._number("I")
+        if kind == _OLLAMAS_FIRST_MXFP4:
+            raise ValueError(f"{self._place} has Ollama's retired type 4; pull the model again")
         try:
             format = GGMLQuantizationType(kind).name
         except ValueError:

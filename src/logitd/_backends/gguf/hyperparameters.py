@@ -88,7 +88,8 @@ class Hyperparameters:
             scaling.reject("factor", "a positive number")
         stated = {name: scaling.number(key) for key, name in _SCALINGS.items() if key in scaling}
         if "yarn_log_multiplier" in scaling:
-            stated |= {"mscale": 1, "mscale_all_dim": scaling.number("yarn_log_multiplier")}
+            stated["mscale"] = scaling.number("mscale", 1)
+            stated["mscale_all_dim"] = scaling.number("yarn_log_multiplier")
         if "yarn_truncate" in scaling:
             stated["truncate"] = scaling.flag("yarn_truncate", True)
         return settings | stated | {"rope_type": kind, "factor": factor}

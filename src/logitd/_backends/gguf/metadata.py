@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,6 +15,14 @@ _brief = reprlib.Repr()
 _brief.maxstring = 80
 quoted = _brief.repr
 """A value from the file, short and safe to print."""
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
 
 
 @dataclass(frozen=True)

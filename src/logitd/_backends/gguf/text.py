@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator
-from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +9,8 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from logitd._backends.gguf.metadata import Metadata, quoted
+from logitd._backends.gguf.corrections.vocabulary import ENDINGS, corrected_vocabulary
+from logitd._backends.gguf.metadata import Metadata, TokenType, quoted
 from logitd._backends.gguf.splits import SPLITS, Splits
 from logitd._protocol.errors import LoadError
 from logitd._text.loading import Loaded
@@ -23,21 +23,8 @@ _MOST_TOKENS = 1 << 20
 _MOST_CUT_CHARACTERS = 1 << 26
 _MOST_ADDED_CHARACTERS = 1 << 21
 _NAMED = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-# The converter keeps one end-of-sequence token of a model's several, so the rest go by their text.
-_ENDINGS = frozenset(
-    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
-    | {"<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}
-)
 
 Merges = list[tuple[str, str]]
-
-
-class _Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
 
 
 def _longest(texts: Iterable[str]) -> int:
@@ -53,14 +40,12 @@ def read_templates(metadata: Metadata) -> dict[str, str]:
 
 class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
-        self._keys = keys = metadata.below("tokenizer.ggml")
+        self._keys = keys = corrected_vocabulary(metadata).below("tokenizer.ggml")
         self._architecture = metadata.get("general.architecture")
         self.tokens = keys.texts("tokens") if "tokens" in keys else []
         if len(self.tokens) > _MOST_TOKENS:
             keys.reject("tokens", f"at most {_MOST_TOKENS:,} strings")
-        self._kinds = np.full(len(self.tokens), _Kind.NORMAL)
-        if "token_type" in keys:
-            self._kinds = keys.array("token_type", len(self.tokens))
+        self._kinds = keys.get("token_type") if self.tokens else []
 
     def of_kind(self, *kinds: int) -> list[int]:
         found: list[int] = np.flatnonzero(np.isin(self._kinds, kinds)).tolist()
@@ -68,18 +53,29 @@ class Vocabulary:
 
     def misplaced_by(self, tokenizer: Tokenizer) -> str | None:
         """An ordinary token to which another tokenizer does not give the file's id."""
-        ordinary = self.of_kind(_Kind.NORMAL)
+        ordinary = self.of_kind(TokenType.NORMAL)
         sample = ordinary[:: len(ordinary) // 1000 + 1]
         wrong = (t for t in sample if tokenizer.token_id(self.tokens[t]) != t)
         return next((self.tokens[token] for token in wrong), None)
 
     @cached_property
     def eos_ids(self) -> list[int]:
-        marked = {self.tokens[t]: t for t in self.of_kind(_Kind.CONTROL, _Kind.USER_DEFINED)}
+        marked = {
+            self.tokens[t]: t for t in self.of_kind(TokenType.CONTROL, TokenType.USER_DEFINED)
+        }
         if "<|return|>" in marked:  # In gpt-oss, another message follows this one.
             marked.pop("<|end|>", None)
         stated = self._stated("eos", "eot", "eom").values()
-        return [*stated, *(token for text, token in marked.items() if text in _ENDINGS)]
+        usual = (token for text, token in marked.items() if text in ENDINGS)
+        return [*stated, *usual, *self._listed_ends()]
+
+    def _listed_ends(self) -> list[int]:
+        """Ollama keeps those of the generation config."""
+        ends = self._keys.get("eos_token_ids", np.arange(0))
+        is_ids = isinstance(ends, np.ndarray) and ends.dtype.kind in "iu"
+        if not is_ids or not ((ends >= 0) & (ends < len(self.tokens))).all():
+            self._keys.reject("eos_token_ids", f"a list of ids below {len(self.tokens):,}")
+        return list(dict.fromkeys(ends.tolist()))
 
     def _stated(self, *roles: str) -> dict[str, int]:
         """Some files write "none" as -1, signed or not."""
@@ -95,6 +91,9 @@ class Vocabulary:
         if not self.tokens:
             raise LoadError(f"{keys.model} holds no tokenizer. {_ADVICE}")
         model, split = keys.text("model"), keys.text("pre", "")
+        for key in "normalizer.lowercase", "normalizer.strip_accents":
+            if keys.flag(key, False):
+                keys.refuse(key, _ADVICE)
         stated = self._stated(*_NAMED)
         if model == "llama":
             usual_ids = enumerate(("unknown", "bos", "eos")[: len(self.tokens)])
@@ -125,7 +124,7 @@ class Vocabulary:
     def _ids(self) -> dict[str, int]:
         """Of a text that occurs twice, the first. Padding that fills the embedding has none."""
         ids = dict(zip(self.tokens[::-1], range(len(self.tokens))[::-1], strict=True))
-        for token in self.of_kind(_Kind.UNUSED):
+        for token in self.of_kind(TokenType.UNUSED):
             if self.tokens[token] == f"[PAD{token}]":
                 ids.pop(self.tokens[token])
         ids.pop("", None)
@@ -133,8 +132,8 @@ class Vocabulary:
 
     def _added(self, special: set[int], strips: bool) -> list[AddedToken]:
         """Phi-3's markers, which `strips` stands for, swallow the whitespace after them."""
-        special |= {*self.of_kind(_Kind.UNKNOWN, _Kind.CONTROL)}
-        added = sorted({*special, *self.of_kind(_Kind.USER_DEFINED)})
+        special |= {*self.of_kind(TokenType.UNKNOWN, TokenType.CONTROL)}
+        added = sorted({*special, *self.of_kind(TokenType.USER_DEFINED)})
         texts = [text for token in added if self._ids.get(text := self.tokens[token]) == token]
         if sum(map(len, texts)) > _MOST_ADDED_CHARACTERS:
             self._keys.reject("token_type", "ordinary for most tokens")
@@ -169,10 +168,19 @@ class Vocabulary:
         model = self._bpe(merges, byte_fallback=True, fuse_unk=True, **options)
         before: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
         after = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._keys.flag("add_space_prefix", prefixed):
-            before.insert(0, normalizers.Prepend(_SPACE))
-            after.append(decoders.Strip(" ", left=1))
         pipeline = tokenizers.Tokenizer(model)
+        # Without a scheme, a space is put after each marker too, and before another space.
+        scheme = self._keys.text("metaspace.prepend_scheme", "")
+        if self._keys.flag("add_space_prefix", prefixed) and scheme != "never":
+            after.append(decoders.Strip(" ", left=1))
+            if not scheme:
+                before.insert(0, normalizers.Prepend(_SPACE))
+            elif scheme in ("first", "always"):
+                pipeline.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+            else:
+                self._keys.refuse("metaspace.prepend_scheme", _ADVICE)
+        if self._keys.flag("normalizer.nfc", False):
+            before.insert(0, normalizers.NFC())
         pipeline.normalizer = normalizers.Sequence(before)
         pipeline.decoder = decoders.Sequence(after)
         return pipeline
@@ -195,7 +203,7 @@ class Vocabulary:
 
     def _merges_by_score(self) -> Merges:
         """SentencePiece joins the two neighbours that make the piece with the best score."""
-        ordinary = self.of_kind(_Kind.NORMAL)
+        ordinary = self.of_kind(TokenType.NORMAL)
         if sum(len(self.tokens[token]) ** 2 for token in ordinary) > _MOST_CUT_CHARACTERS:
             self._keys.reject("tokens", "short enough to be cut at each character")
         scores = self._keys.array("scores", len(self.tokens))[ordinary].astype(np.float64)
