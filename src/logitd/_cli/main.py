@@ -7,10 +7,10 @@ import traceback
 from typing import Annotated, Any, NoReturn
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from logitd._cli.terminal import log_to_stderr, say
-from logitd._protocol.errors import LogitdError
+from logitd._protocol.errors import LoadError, LogitdError
 from logitd._version import __version__
 
 # Each command is a function or an app in the module of its name, imported only when it is used.
@@ -26,11 +26,31 @@ _COMMANDS = {
     "sampler": "app",
 }
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+# Whoever gives two of these expects both to be used.
+_ONLY_ONCE = ("model", "tokenizer", "revision", "content_filter")
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = [parameter.name for parameter in self.make_parser(ctx).parse_args(list(args))[2]]
+        for name in _ONLY_ONCE:
+            if given.count(name) > 1:
+                raise given_twice("--" + name.replace("_", "-"))
+        return super().parse_args(ctx, args)
+
+
+class _App(typer.Typer):
+    def command(self, *arguments: Any, **settings: Any) -> Any:
+        return super().command(*arguments, cls=_Command, **settings)
+
+
+def given_twice(flag: str) -> LoadError:
+    return LoadError(f"{flag} is given twice, and only one can be used. Give it once.")
 
 
 def new_app(**settings: Any) -> typer.Typer:
     """An app with plain help and plain errors, which read the same in a terminal and a log."""
-    return typer.Typer(
+    return _App(
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
