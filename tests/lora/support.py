@@ -31,7 +31,7 @@ def write_adapter(folder, base, *, rank=3, only="_proj", tensors=None, **config)
     return folder
 
 
-def save_with_peft(folder, base, **config):
+def save_with_peft(folder, base, *, save_embedding_layers="auto", **config):
     """On every linear layer but the head. Returns PEFT's logprobs, once it has read it back."""
     import peft
     import torch
@@ -47,6 +47,7 @@ def save_with_peft(folder, base, **config):
         and (is_text or "language_model" in name)
     ]
     settings = {
+        "task_type": "CAUSAL_LM",
         "target_modules": linear,
         "fan_in_fan_out": model.config.model_type == "gpt2",
         "r": 5,
@@ -56,11 +57,23 @@ def save_with_peft(folder, base, **config):
         "alpha_pattern": {r"1\.\w+\.\w+": 1.5},
     }
     torch.manual_seed(0)
-    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings | config)
-    peft.get_peft_model(model, lora).save_pretrained(folder)
-    tuned = peft.PeftModel.from_pretrained(reference_model.__wrapped__(base), folder).eval()
+    lora = peft.LoraConfig(init_lora_weights=False, **settings | config)
+    tuned = peft.get_peft_model(model, lora)
+    tuned.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
+    return peft_logprobs(folder, base)
+
+
+def peft_logprobs(folder, base):
+    import peft
+
+    return torch_logprobs(peft.PeftModel.from_pretrained(reference_model.__wrapped__(base), folder))
+
+
+def torch_logprobs(model):
+    import torch
+
     with torch.inference_mode():
-        rows = tuned(torch.tensor([PROMPT])).logits[0].log_softmax(-1).numpy()
+        rows = model.eval()(torch.tensor([PROMPT])).logits[0].log_softmax(-1).numpy()
     return rows[np.arange(len(PROMPT) - 1), PROMPT[1:]]
 
 

@@ -1,12 +1,10 @@
 """Nothing in an adapter is passed over: it is obeyed, or refused by name."""
 
-import shutil
-
 import numpy as np
 import pytest
 
 import logitd
-from tests.backends.gguf.tiny import logprobs, refusal
+from tests.backends.gguf.tiny import refusal
 from tests.lora.support import OPTIONS, QUERIES, write_adapter
 
 MODEL = "base_model.model.model"
@@ -54,7 +52,8 @@ def test_a_setting_is_refused_by_name(config, named, tiny_model, tmp_path):
         ({f"{MODEL}.embed_tokens.lora_embedding_A": MATRIX}, "lora_embedding_A"),
         (pair("base_model.model.lm_head"), "lm_head.lora_A"),
         (pair(f"{MODEL}.layers.2.self_attn.q_proj"), "layers.2.self_attn.q_proj.lora_A"),
-        (pair(f"{MODEL}.vision_tower.q_proj"), "vision_tower.q_proj.lora_A"),
+        (pair(f"{MODEL}.layers.0.self_attn.z_proj"), "layers.0.self_attn.z_proj.lora_A"),
+        ({f"{MODEL}.norm.weight": MATRIX[0]}, "norm.weight"),
         (pair(f"{MODEL}.language_model.layers.0.self_attn.q_proj"), "two pairs"),
         (pair(f"{MODEL}.layers.0.self_attn.k_proj"), "made for another model"),
         ({f"{QUERIES}.lora_magnitude_vector": MATRIX[0]}, "lora_magnitude_vector"),
@@ -86,15 +85,6 @@ def test_a_damaged_folder_is_refused(tiny_model, tmp_path):
     assert "cut short" in refusal(tmp_path)
     weights.rename(weights.with_suffix(".bin"))
     assert "adapter_model.bin, which is a pickle" in refusal(tmp_path)
-
-
-def test_only_weights_make_a_folder_a_whole_model(tiny_model, adapters, tmp_path, caplog):
-    folder = shutil.copytree(adapters["wide"], tmp_path / "both")
-    shutil.copy(tiny_model / "config.json", folder)
-    assert logprobs(folder) == logprobs(adapters["wide"])
-    shutil.copytree(tiny_model, folder, dirs_exist_ok=True)
-    assert logprobs(folder) == logprobs(tiny_model)
-    assert "both a whole model and an adapter" in caplog.text
 
 
 def test_start_up_warns_of_an_adapter_for_another_base(tiny_model, adapters, tmp_path, caplog):

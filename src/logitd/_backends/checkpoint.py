@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import xxhash
 
+from logitd._backends.damage import check_file
 from logitd._backends.hub import download, is_hub_id
 from logitd._protocol.errors import LoadError
 from logitd._text.files import read_settings
@@ -51,12 +52,15 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
+        """The files, once each is found to be whole."""
         for name in WEIGHT_NAMES:
             files = [self.folder / shard for shard in self._shards(name) or [name]]
-            if self.commit and not all(file.exists() for file in files):
-                download(self.name, self.commit, [file.name for file in files])
+            if self.commit and (absent := [file.name for file in files if not file.exists()]):
+                download(self.name, self.commit, absent)
             missing = [file.name for file in files if not file.is_file()]
             if not missing:
+                for file in files:
+                    check_file(file)
                 return files
             if missing != [name]:
                 raise LoadError(f"{self.name} lacks {missing[0]}, which its index lists.")

@@ -1,29 +1,43 @@
 """Lists and fetches the files of a repository on the Hugging Face hub."""
 
+import logging
 import os
+import threading
+import time
+from concurrent.futures import Future, wait
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from logitd._protocol.errors import LoadError
+
+_WAIT_IF_CACHED = 5
+# One start-up asks the hub several times, and need wait for a silent one only once.
+_REMEMBER_SILENCE = 30
+_silent_until: dict[tuple[str, float], float] = {}
 
 
 def is_hub_id(name: str) -> bool:
     return bool(name) and not name.startswith((".", "/", "~")) and name.count("/") <= 1
 
 
-def cached_files(name: str, revision: str | None) -> list[str]:
+def cached_folder(name: str, revision: str | None) -> Path | None:
     with suppress(LoadError):
-        folder = download(name, revision, [], offline=True)
-        return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
-    return []
+        return download(name, revision, [], offline=True)
+    return None
+
+
+def cached_files(name: str, revision: str | None) -> list[str]:
+    if (folder := cached_folder(name, revision)) is None:
+        return []
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
 
 def listed_files(name: str, revision: str | None) -> list[str]:
-    from huggingface_hub import HfApi
-
     try:
-        files = HfApi().model_info(name, revision=revision).siblings or []
+        is_cached = bool(cached_files(name, revision))
+        files = _ask(name, revision, is_cached).result().siblings or []
     except Exception as error:
         raise _not_fetched(name, revision, error) from error
     return sorted(file.rfilename for file in files)
@@ -41,6 +55,7 @@ def download(name: str, revision: str | None, patterns: list[str], offline: bool
             super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
     try:
+        offline = offline or _must_use_cache(name, revision, patterns)
         return Path(
             snapshot_download(
                 name,
@@ -53,6 +68,48 @@ def download(name: str, revision: str | None, patterns: list[str], offline: bool
         )
     except Exception as error:  # the hub's client raises many unrelated types
         raise _not_fetched(name, revision, error) from error
+
+
+def _must_use_cache(name: str, revision: str | None, patterns: list[str]) -> bool:
+    """Whether the hub is silent, for which `snapshot_download` would wait for ever."""
+    files = cached_files(name, revision)
+    # Safetensors are asked for first, also of a repository that has only pickles.
+    wanted = [*patterns, "pytorch_model*.bin"]
+    is_cached = any(fnmatch(file, pattern) for file in files for pattern in wanted)
+    try:
+        _ask(name, revision, is_cached)
+    except TimeoutError:
+        if is_cached:
+            return True
+        raise
+    return False
+
+
+def _ask(name: str, revision: str | None, is_cached: bool) -> Future[Any]:
+    """The hub's answer about a repository, which may be an error. Silence is a `TimeoutError`."""
+    from huggingface_hub import HfApi, constants
+
+    endpoint = constants.ENDPOINT
+    seconds = _WAIT_IF_CACHED if is_cached else constants.HF_HUB_DOWNLOAD_TIMEOUT
+    answer = Future[Any]()
+
+    def ask() -> None:
+        try:
+            answer.set_result(HfApi().model_info(name, revision=revision, timeout=2 * seconds))
+        except Exception as error:
+            answer.set_exception(error)
+
+    if time.monotonic() >= _silent_until.get((endpoint, seconds), 0):
+        # The client's timeout starts again for each address and each read, and omits DNS.
+        threading.Thread(target=ask, daemon=True).start()
+        if wait([answer], seconds).done:
+            return answer
+        _silent_until[endpoint, seconds] = time.monotonic() + _REMEMBER_SILENCE
+        if is_cached:
+            logging.getLogger("logitd").warning(
+                "The hub did not answer in %g s, so its cache is used.", seconds
+            )
+    raise TimeoutError(f"nothing, for {seconds:g} s.")
 
 
 def _not_fetched(name: str, revision: str | None, error: Exception) -> LoadError:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from logitd._backends import hub
+from logitd._backends import hub, ordinary
 from logitd._backends.adapter import CONFIG_NAME, Adapter
 from logitd._backends.checkpoint import (
     WEIGHT_NAMES,
@@ -17,23 +17,31 @@ from logitd._backends.checkpoint import (
     read_config,
     small_files,
 )
+from logitd._backends.damage import check_tail
 from logitd._backends.gguf.checkpoint import GgufCheckpoint, model_files
 from logitd._backends.gguf.file import is_gguf
 from logitd._backends.gguf.metadata import quoted
 from logitd._backends.gguf.text import Vocabulary, read_templates
+from logitd._backends.pairing import check_pair
 from logitd._protocol.errors import LoadError
 from logitd._text.chat import ChatTemplate, read_sources
+from logitd._text.loading import has_tokenizer
 from logitd._text.tokenizer import Tokenizer, stated_ends
 
 AnyCheckpoint = Checkpoint | GgufCheckpoint
 
 _WEIGHTS = re.compile(r"[^/]*\.safetensors|(pytorch|adapter)_model[^/]*\.bin")
 
+_log = logging.getLogger("logitd")
+
 
 @dataclass(frozen=True)
 class AdaptedCheckpoint:
     base: AnyCheckpoint
     adapter: Adapter
+
+    def __post_init__(self) -> None:
+        check_pair(self.base, self.adapter)
 
     @property
     def name(self) -> str:
@@ -58,83 +66,126 @@ Located = AnyCheckpoint | AdaptedCheckpoint
 def locate(
     model: str | os.PathLike[str], revision: str | None, adapter: str | Path | None = None
 ) -> Located:
-    """Find a model, and the adapter that it runs with. No weights are read."""
+    """Find a model, and the adapter that it runs with. Its weights are not loaded."""
     found = _find(os.fspath(model), revision)
-    located = AdaptedCheckpoint(_base_of(found), found) if isinstance(found, Adapter) else found
-    return located if adapter is None else adapt(located, adapter)
+    if adapter is not None:
+        return adapt(_as_base(found), adapter)
+    return AdaptedCheckpoint(_base_of(found), found) if isinstance(found, Adapter) else found
 
 
 def adapt(model: Located, path: str | Path) -> AdaptedCheckpoint:
-    """Put the adapter at `path` on a model."""
-    if isinstance(model, AdaptedCheckpoint):
-        raise LoadError(
-            f"--adapter needs a base model, and {model.name} is itself an adapter. Give "
-            f"--model {model.base.name}, and each adapter as --adapter NAME=PATH."
-        )
-    adapter = Adapter.resolve(path)
-    # A model of the same shape takes it without an error, and a copy keeps only the name.
-    if PurePath(adapter.base_name).name.lower() not in model.name.lower():
-        logging.getLogger("logitd").warning(
+    """Put the adapter at `path` on a model, in place of any that lies beside its weights."""
+    base = _as_base(model.adapter) if isinstance(model, AdaptedCheckpoint) else model
+    adapted = AdaptedCheckpoint(base, adapter := Adapter.resolve(path))
+    # A tuned model has the shape of its base, and a copy keeps only the name.
+    if PurePath(adapter.base_name).name.lower() not in base.name.lower():
+        _log.warning(
             "The adapter %s says that its base is %r, and runs on %s.",
             adapter.name,
             adapter.base_name,
-            model.name,
+            base.name,
         )
-    return AdaptedCheckpoint(model, adapter)
+    return adapted
+
+
+def needs_cpu_backend(model: str, revision: str | None) -> bool:
+    """Whether it is a GGUF file or an adapter. No weights are fetched."""
+    if is_gguf(Path(model).expanduser()):
+        return True
+    with suppress(LoadError):  # It may be a folder that only other machines have.
+        if _gguf_repository(model, revision) is not None:
+            return True
+        return (find_folder(model, revision)[0] / CONFIG_NAME).is_file()
+    return False
 
 
 def _base_of(adapter: Adapter) -> AnyCheckpoint:
-    advice = f"Give the base as --model, with --adapter {adapter.name}."
-    if not (name := adapter.base_name):
+    """As in transformers, weights beside it are its base in a folder, but not on the hub.
+
+    There they tend to have the adapter merged in already.
+    """
+    name = adapter.base_name
+    if (not adapter.commit or not name) and (beside := _model_beside(adapter)):
+        _log.info("%s holds a model and an adapter, and runs with the adapter.", adapter.name)
+        return beside
+    advice = (
+        f"Give the base as --model, with --adapter {adapter.name} (in Python, adapter=; for "
+        "lm-eval, pretrained= and peft=)."
+    )
+    if not name:
         raise LoadError(f"The adapter {adapter.name} does not name its base. {advice}")
-    revision = None if Path(name).expanduser().exists() else adapter.config.get("revision")
     try:
-        base = _find(name, revision or None)
-    except LoadError as error:
+        revision = None if Path(name).expanduser().exists() else adapter.config.get("revision")
+        base = _as_base(_find(name, revision or None))
+    except (LoadError, PermissionError) as error:
         raise LoadError(f"Cannot open the base of {adapter.name}. {error} {advice}") from error
-    if isinstance(base, Adapter):
-        raise LoadError(f"The base of {adapter.name}, {name}, is itself an adapter. {advice}")
+    if "bitsandbytes" in str(base.config.get("quantization_config")):
+        raise LoadError(
+            f"The base of {adapter.name}, {name}, is quantised with bitsandbytes, so the model "
+            f"that it was made from must stand in for it. {advice}"
+        )
     return base
+
+
+def _as_base(found: AnyCheckpoint | Adapter) -> AnyCheckpoint:
+    if not isinstance(found, Adapter):
+        return found
+    if beside := _model_beside(found):
+        return beside
+    raise LoadError(
+        f"An adapter runs on a base model, and {found.name} is itself an adapter, of "
+        f"{found.base_name or 'a model that it does not name'}."
+    )
 
 
 def _find(name: str, revision: str | None) -> AnyCheckpoint | Adapter:
     path = Path(name).expanduser()
-    on_hub = hub.is_hub_id(name) and not path.exists()
-    if on_hub and ":" in name:
-        return GgufCheckpoint.fetch(name, revision, _files(name.partition(":")[0], revision))
+    if (files := _gguf_repository(name, revision)) is not None:
+        return _whole(GgufCheckpoint.fetch(name, revision, files))
     if is_gguf(path):
         if revision is not None:
             raise LoadError(f"--revision applies to hub models, and {name} is a file.")
-        return GgufCheckpoint(name, path)
-    if on_hub and not _has_weights(hub.cached_files(name, revision)):
-        files: list[str] = []
-        with suppress(LoadError):  # The checkpoint's own attempt will give the cause.
-            files = _files(name, revision)
-        # Many repositories of GGUF files have a config.json too.
-        if model_files(files) and not _has_weights(files):
-            return GgufCheckpoint.fetch(name, revision, files)
+        return _whole(GgufCheckpoint(name, path))
     folder, commit = find_folder(name, revision)
     if (folder / CONFIG_NAME).is_file():
-        if not _holds_a_model(name, folder, commit):
-            return Adapter(name, folder, commit)
-        logging.getLogger("logitd").warning(
-            "%s holds both a whole model and an adapter, and the model runs without it. To apply "
-            "it, add --adapter NAME=%s.",
-            name,
-            name,
-        )
+        return Adapter(name, folder, commit)
     return Checkpoint(name, folder, read_config(name, folder), commit)
 
 
-def _holds_a_model(name: str, folder: Path, commit: str | None) -> bool:
-    """Many an adapter comes with a copy of its base's config.json, and no more."""
+def _gguf_repository(name: str, revision: str | None) -> list[str] | None:
+    """The files of the hub repository, if the name stands for a GGUF file in one."""
+    path = Path(name).expanduser()
+    if not hub.is_hub_id(name) or path.exists():
+        return None
+    if ":" in name:
+        return _files(name.partition(":")[0], revision)
+    if not is_gguf(path) and not _has_weights(hub.cached_files(name, revision)):
+        with suppress(LoadError):  # The checkpoint's own attempt will give the cause.
+            # Many repositories of GGUF files have a config.json too.
+            if model_files(files := _files(name, revision)) and not _has_weights(files):
+                return files
+    return None
+
+
+def _whole(checkpoint: GgufCheckpoint) -> GgufCheckpoint:
+    tensors = checkpoint.file.tensors.values()
+    for path in checkpoint.weight_files:
+        check_tail(path, (tensor for tensor in tensors if tensor.path == path))
+    return checkpoint
+
+
+def _model_beside(adapter: Adapter) -> Checkpoint | None:
+    """Many an adapter comes with a copy of its base's config.json, and no weights."""
+    name, folder, commit = adapter.name, adapter.folder, adapter.commit
     if not (folder / "config.json").exists():
-        return False
+        return None
     files = os.listdir(folder)
     if commit:
         with suppress(LoadError):
             files += hub.listed_files(name, commit)
-    return any(file.startswith(WEIGHT_NAMES) for file in files)
+    if not any(file.startswith(WEIGHT_NAMES) for file in files):
+        return None
+    return Checkpoint(name, folder, read_config(name, folder), commit)
 
 
 def _files(repository: str, revision: str | None) -> list[str]:
@@ -161,34 +212,35 @@ def load_text(
     What was saved with an adapter counts as supplied, as training may have changed it.
     """
     folder = None if supplied is None else _tokenizer_folder(os.fspath(supplied))
-    sources = folder and read_sources(folder)
+    sources, origin = folder and read_sources(folder), f"--tokenizer {supplied}"
     if isinstance(checkpoint, AdaptedCheckpoint):
         adapter, checkpoint = checkpoint.adapter, checkpoint.base
         sources = sources or read_sources(adapter.folder)
-        if folder is None and adapter.has_tokenizer:
-            supplied, folder = f"The tokenizer of {adapter.name}", adapter.folder
+        if folder is None and has_tokenizer(adapter.folder):
+            origin, folder = f"The tokenizer of the adapter {adapter.name}", adapter.folder
+    expected: dict[str, int] = {}
     if isinstance(checkpoint, Checkpoint):
-        ends = stated_ends(checkpoint.folder)
-        tokenizer = Tokenizer.load(
-            folder or checkpoint.folder, trust_remote_code=trust_remote_code, ends=ends
-        )
-        return tokenizer, ChatTemplate(sources or read_sources(checkpoint.folder), tokenizer)
-
-    metadata = checkpoint.file.metadata
-    vocabulary = Vocabulary(metadata)
-    if folder is None:
-        tokenizer = vocabulary.tokenizer()
+        own, ends = checkpoint.folder, stated_ends(checkpoint.folder)
+        tokenizer = Tokenizer.load(folder or own, trust_remote_code=trust_remote_code, ends=ends)
+        sources = sources or read_sources(own)
+        if folder not in (None, own):
+            expected = ordinary.ids_in_folder(own, trust_remote_code)
     else:
-        ends = vocabulary.eos_ids
-        tokenizer = Tokenizer.load(folder, trust_remote_code=trust_remote_code, ends=ends)
-        if (token := vocabulary.misplaced_by(tokenizer)) is not None:
-            logging.getLogger("logitd").warning(
-                "%s is not the tokenizer of %s: they differ in the id of %s.",
-                supplied,
-                checkpoint.name,
-                quoted(token),
-            )
-    return tokenizer, ChatTemplate(sources or read_templates(metadata), tokenizer)
+        metadata = checkpoint.file.metadata
+        vocabulary = Vocabulary(metadata)
+        sources = sources or read_templates(metadata)
+        if folder is None:
+            tokenizer = vocabulary.tokenizer()
+        else:
+            ends = vocabulary.eos_ids
+            tokenizer = Tokenizer.load(folder, trust_remote_code=trust_remote_code, ends=ends)
+            expected = ordinary.ids_in_gguf(vocabulary)
+    if (misplaced := ordinary.first_misplaced(expected, tokenizer)) is not None:
+        raise LoadError(
+            f"{origin} is not the tokenizer of {checkpoint.name}: they differ in the id of "
+            f"{quoted(misplaced)}, so the model would read another text."
+        )
+    return tokenizer, ChatTemplate(sources, tokenizer)
 
 
 def _tokenizer_folder(name: str) -> Path:

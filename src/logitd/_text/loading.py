@@ -18,6 +18,7 @@ from logitd._text.files import read_settings
 Settings = dict[str, Any]
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class Loaded(NamedTuple):
@@ -143,3 +144,7 @@ def load(folder: Path, config: Settings, trust_remote_code: bool) -> Loaded:
     if getattr(loaded.pipeline.model, "dropout", None):
         loaded.pipeline.model.dropout = None
     return loaded
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)

@@ -13,7 +13,7 @@ from logitd._backends.cpu.tensors import Tensor, read_safetensors
 # Wrappers that a checkpoint may or may not have been saved inside.
 WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
 # Buffers that old checkpoints stored, and the parts of a model that text never reaches.
-_UNUSED = re.compile(
+UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|inv_freq$"
     r"|^(vision_tower|vision_embedder|visual|embed_vision|multi_modal_projector)\."
     r"|^(audio_tower|embed_audio|mtp)\."
@@ -54,4 +54,4 @@ class SafetensorsSource:
 
 def language_tensors(files: list[Path]) -> dict[str, Tensor]:
     named = ((WRAPPERS.sub("", t.name), t) for path in files for t in read_safetensors(path))
-    return {name: tensor for name, tensor in named if not _UNUSED.search(name)}
+    return {name: tensor for name, tensor in named if not UNUSED.search(name)}
