@@ -1,6 +1,10 @@
+# ruff: noqa: F811 - fixtures of other packages are imported
+
 import ipaddress
+import os
+import shutil
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +13,11 @@ import pytest
 
 from logitd._integrations import ray_runner
 from logitd._integrations.ray_runner import share_out
+from logitd._replay.pipeline import LocalRunner
+from logitd._service.options import Options
+from tests.backends.gguf.conftest import tiny_gguf  # noqa: F401
+from tests.backends.gguf.test_hub import files  # noqa: F401
+from tests.lora.support import write_adapter
 from tests.replay.support import (
     cycling_lines,
     mixed_lines,
@@ -63,6 +72,70 @@ def test_without_ray_the_message_has_the_install_command(cli, monkeypatch):
     finished = cli("replay", write("in", [scored("a")]), *RAY)
     assert finished.status == 2
     assert 'pip install ".[ray]"' in finished.err
+
+
+class Cluster:
+    """Stands in for Ray on a node with two GPUs, whose workers start in another directory."""
+
+    def __init__(self):
+        self.gpus, self.workers = [], []
+
+    def nodes(self):
+        return [{"Alive": True, "Resources": {"CPU": 2, "GPU": 2, "memory": 1 << 30}}]
+
+    def remote(self, num_gpus, **_):
+        def start(kind, *arguments):
+            os.chdir("/")
+            self.gpus.append(num_gpus)
+            self.workers.append(worker := kind(*arguments))
+            return SimpleNamespace(describe=SimpleNamespace(remote=worker.describe))
+
+        return lambda kind: SimpleNamespace(remote=lambda *arguments: start(kind, *arguments))
+
+    def get(self, results):
+        return results
+
+
+@pytest.fixture
+def on_a_cluster(tmp_path, monkeypatch):
+    def start(opener=lambda _: SimpleNamespace(model=SimpleNamespace(name="m")), **options):
+        monkeypatch.chdir(tmp_path)
+        cluster = Cluster()
+        monkeypatch.setattr(ray_runner, "connect", lambda *_: cluster)
+        return cluster, ray_runner.RayRunner(Options(**options), "head", None, opener)
+
+    return start
+
+
+def test_only_a_model_that_can_use_gpus_reserves_them(
+    on_a_cluster, tiny_model, tiny_gguf, tmp_path, files
+):
+    def reserved(model, **options):
+        return sum(on_a_cluster(model=str(model), **options)[0].gpus)
+
+    adapter = write_adapter(tmp_path / "lora", tiny_model)
+    assert reserved(tiny_model) == reserved(tiny_model, device="auto") == 2
+    assert reserved("/only/on/the/workers") == 2
+    assert reserved(tiny_model, backend="cpu") == reserved("http://127.0.0.1:1") == 0
+    assert reserved(tiny_gguf) == reserved(shutil.copy(tiny_gguf, tmp_path / "sha256-1")) == 0
+    assert reserved(adapter) == reserved(tiny_model, adapter={"a": adapter}) == 0
+    files["m-Q4_K_M.gguf"] = tiny_gguf.read_bytes()
+    assert reserved("some/repo") == reserved("some/repo:Q4_K_M") == 0
+    assert not list(tmp_path.glob("cache/**/*.gguf"))
+
+
+def test_workers_find_every_relative_path(on_a_cluster, tiny_model, tmp_path):
+    for name in "base", "words":
+        shutil.copytree(tiny_model, tmp_path / name)
+    write_adapter(tmp_path / "lora", tiny_model, base_model_name_or_path="./base")
+    (tmp_path / "phrases").write_text("keeper")
+    paths = {"model": "./lora", "tokenizer": "./words", "content_filter": Path("phrases")}
+    options = paths | {"backend": "cpu", "threads": 1, "cache_memory": 8 << 20}
+    cluster, runner = on_a_cluster(LocalRunner.open, **options)
+    cluster.workers[0]._runner.close()
+    os.chdir(tmp_path)
+    with closing(LocalRunner.open(Options(**options))) as alone:
+        assert runner.model == alone.model
 
 
 def test_a_resumed_run_that_loses_a_worker_gives_the_same_bytes(cli):

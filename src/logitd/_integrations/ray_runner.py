@@ -2,13 +2,15 @@
 
 import logging
 import math
+import os
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from logitd._backends.locate import needs_cpu_backend
 from logitd._backends.machine import usable_cores
 from logitd._integrations.ray_cluster import LOCAL, connect
 from logitd._protocol.errors import LoadError, LogitdError
@@ -24,6 +26,7 @@ from logitd._replay.pipeline import (
 )
 from logitd._replay.prefixes import clusters, run_order
 from logitd._replay.work import Outcome, Work
+from logitd._service.opening import is_remote
 from logitd._service.options import Options
 
 # A worker runs two parcels at once, so that one fills the batches while the other ends.
@@ -41,7 +44,10 @@ Parcel = dict[int, Work]
 
 
 class _Worker:
-    def __init__(self, options: Options, opener: Opener) -> None:
+    def __init__(self, options: Options, opener: Opener, directory: str) -> None:
+        # Flags hold relative paths, and so can an adapter's config.
+        with suppress(OSError):
+            os.chdir(directory)
         self._runner: LocalRunner | LogitdError
         try:
             self._runner = opener(options)
@@ -115,8 +121,8 @@ class RayRunner:
     def _start_workers(self, options: Options, count: int | None, *, is_local: bool) -> list[Any]:
         nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
         nodes = [node for node in nodes if node.get("CPU")]
-        wants_gpu = options.backend != "cpu" and options.device in (None, "cuda")
-        gpus = int(sum(node.get("GPU", 0) for node in nodes)) if wants_gpu else 0
+        gpus = int(sum(node.get("GPU", 0) for node in nodes))
+        gpus = gpus if gpus and _can_use_gpu(options) else 0
         count = count or (1 if is_local else gpus or len(nodes) or 1)
         per_node = math.ceil(count / len(nodes)) if nodes else 1
         if is_local:
@@ -130,7 +136,6 @@ class RayRunner:
             # Left alone, each would take its share of the same free memory.
             memory = int(min(node["memory"] for node in nodes))
             options = replace(options, cache_memory=memory // (2 * per_node))
-        options = options.with_absolute_paths()
         actor = self._ray.remote(
             num_cpus=1 if is_local else threads,
             num_gpus=min(gpus, 1),
@@ -141,7 +146,8 @@ class RayRunner:
         )(_Worker)
         if not is_local:
             logger.info("Waiting for Ray to place %d workers of %d CPUs each.", count, threads)
-        return [actor.remote(replace(options, threads=threads), self._opener) for _ in range(count)]
+        options = replace(options, threads=threads)
+        return [actor.remote(options, self._opener, os.getcwd()) for _ in range(count)]
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -151,6 +157,16 @@ class RayRunner:
             cause = getattr(error, "cause", None)
             message = str(cause) if isinstance(cause, LogitdError) else f"A worker failed: {error}"
             raise LoadError(message) from None
+
+
+def _can_use_gpu(options: Options) -> bool:
+    return (
+        options.backend != "cpu"
+        and options.device in (None, "auto", "cuda")
+        and not options.adapter
+        and not is_remote(options.model)
+        and not needs_cpu_backend(options.model, options.revision)
+    )
 
 
 class _Unsent:
