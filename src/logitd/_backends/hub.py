@@ -109,7 +109,8 @@ def _ask(name: str, revision: str | None, is_cached: bool) -> Future[Any]:
             logging.getLogger("logitd").warning(
                 "The hub did not answer in %g s, so its cache is used.", seconds
             )
-    raise TimeoutError(f"nothing, for {seconds:g} s.")
+    advice = "" if is_cached else " HF_HUB_DOWNLOAD_TIMEOUT sets how long to wait."
+    raise TimeoutError(f"nothing, for {seconds:g} s.{advice}")
 
 
 def _not_fetched(name: str, revision: str | None, error: Exception) -> LoadError:
