@@ -230,10 +230,3 @@ def test_start_up_names_a_build_that_failed_its_self_test(tiny_model, caplog, mo
     assert "self-test" not in start_up(caplog, tiny_model)
     monkeypatch.setattr(_native, "rejected_builds", lambda: ["avx512"])
     assert "avx512 failed their self-test" in start_up(caplog, tiny_model)
-
-
-def test_auto_takes_torch_where_it_is_installed(tiny_model, caplog, monkeypatch):
-    options = {"backend": "auto", "device": "cpu", "dtype": "bfloat16"}
-    assert "torch backend runs" in start_up(caplog, tiny_model, **options)
-    monkeypatch.setattr("logitd._backends.select._torch_is_installed", lambda: False)
-    assert "Backend cpu" in start_up(caplog, tiny_model, **options)

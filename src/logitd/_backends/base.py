@@ -9,6 +9,9 @@ import numpy as np
 from logitd._arrays import Doubles, Floats, Ids
 from logitd._native import Pool
 
+DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
+"""The bytes that a number takes in each."""
+
 
 class Segment(NamedTuple):
     """A path from the first token, of which the positions from `start` on are to be computed.
@@ -87,7 +90,7 @@ class Backend(Protocol):
     name: str
     """`cpu` or `torch`."""
     dtype: str
-    """The arithmetic that runs: `float32`, `bfloat16` or `float16`."""
+    """The arithmetic that runs: one of `DTYPES`."""
     numerics: str
     """Goes into the fingerprint: differs whenever the same weights may give other results."""
     notice: str

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from logitd._backends.adapter import MERGE_IT, Adapter
-from logitd._backends.base import Backend
+from logitd._backends.base import DTYPES, Backend
 from logitd._backends.checkpoint import UnsupportedModelError
 from logitd._backends.cpu.backend import NUMERICS, CpuBackend
 from logitd._backends.cpu.families import describe
@@ -39,58 +39,70 @@ def open_backend(
         raise LoadError(f"--backend must be one of {', '.join(_BACKENDS)}, not '{backend}'.")
     if threads is not None and not 1 <= threads <= _MAX_THREADS:
         raise LoadError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads}.")
-    device, dtype = (None if value == "auto" else value for value in (device, dtype))
-    if adapters:
-        try:
-            if backend == "torch":
-                raise UnsupportedModelError("--backend torch does not apply adapters.")
-            return _announce(_open_cpu(checkpoint, device, dtype, threads, adapters))
-        except UnsupportedModelError as error:
-            reason = f"{error} Only the cpu backend can run the adapter {adapters[0].name}."
-            raise LoadError(f"{reason} {MERGE_IT}") from error
-    if isinstance(checkpoint, GgufCheckpoint):
-        if backend == "torch":
-            raise LoadError(f"{checkpoint.name} is a GGUF file, which only --backend cpu runs.")
-        return _announce(_open_cpu(checkpoint, device, dtype, threads))
-    if backend == "auto" and device is None and _torch_sees_gpu():
-        backend = "torch"
-    if backend == "auto" and dtype == "bfloat16" and _torch_is_installed():
-        _log.info("Using the torch backend for --dtype bfloat16. --backend cpu also takes it.")
-        backend = "torch"
+    device = None if device == "auto" else device
+    dtype = "float32" if dtype is None or dtype == "auto" else dtype
+    if dtype not in DTYPES:
+        raise LoadError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
 
-    refusal = ""
-    if backend != "torch":
+    refusals: list[str] = []
+    for name in _preferred(device) if backend == "auto" else [backend]:
         try:
-            return _announce(_open_cpu(checkpoint, device, dtype, threads))
+            if name == "cpu":
+                opened = _open_cpu(checkpoint, device, dtype, threads, adapters)
+            else:
+                opened = _open_torch(
+                    checkpoint, device, dtype, threads, adapters, trust_remote_code
+                )
         except UnsupportedModelError as error:
-            refusal = f"{error} "
-            if backend == "cpu":
-                raise LoadError(f"{refusal}Try --backend torch.") from error
+            refusals.append(str(error))
+            continue
+        if refusals:
+            _log.info("%s Using the %s backend.", refusals[0], name)
+        _log.info("%s", opened.notice)
+        return opened
+    if adapters:
+        refusals.append(f"Only the cpu backend can run the adapter {adapters[0].name}. {MERGE_IT}")
+    elif backend == "cpu" and not isinstance(checkpoint, GgufCheckpoint):
+        refusals.append("Try --backend torch.")
+    raise LoadError(" ".join(refusals))
+
+
+def _preferred(device: str | None) -> list[str]:
+    on_gpu = _torch_sees_gpu() if device is None else device != "cpu"
+    return ["torch", "cpu"] if on_gpu else ["cpu", "torch"]
+
+
+def _open_torch(
+    checkpoint: AnyCheckpoint,
+    device: str | None,
+    dtype: str,
+    threads: int | None,
+    adapters: Sequence[Adapter],
+    trust_remote_code: bool,
+) -> Backend:
+    if adapters:
+        raise UnsupportedModelError("--backend torch does not apply adapters.")
+    if isinstance(checkpoint, GgufCheckpoint):
+        raise UnsupportedModelError(
+            f"{checkpoint.name} is a GGUF file, which only --backend cpu runs."
+        )
     if not _torch_is_installed():
-        raise missing_extra(f"{refusal}The torch backend", "torch")
-    if refusal:
-        _log.info("%sUsing the torch backend.", refusal)
+        raise UnsupportedModelError(str(missing_extra("The torch backend", "torch")))
 
     from logitd._backends.torch import open_torch
 
-    return _announce(open_torch(checkpoint, device, dtype, threads, trust_remote_code))
-
-
-def _announce(backend: Backend) -> Backend:
-    _log.info("%s", backend.notice)
-    return backend
+    return open_torch(checkpoint, device, dtype, threads, trust_remote_code)
 
 
 def _open_cpu(
     checkpoint: AnyCheckpoint,
     device: str | None,
-    dtype: str | None,
+    dtype: str,
     threads: int | None,
-    adapters: Sequence[Adapter] = (),
+    adapters: Sequence[Adapter],
 ) -> Backend:
     if device not in (None, "cpu"):
         raise UnsupportedModelError(f"The cpu backend does not run on --device {device}.")
-    dtype = "float32" if dtype is None else dtype
     if dtype not in NUMERICS:
         raise UnsupportedModelError(
             f"The cpu backend computes in {' or '.join(NUMERICS)}, not --dtype {dtype}."
@@ -98,7 +110,8 @@ def _open_cpu(
     source = cpu_source(checkpoint)
     tied = describe(source.config).tied  # A refusal need not wait for a download.
     loras = [Lora(adapter) for adapter in adapters]
-    check_cpu_fits(checkpoint.name, source.tensors(), tied)
+    suits_torch = not adapters and not isinstance(checkpoint, GgufCheckpoint)
+    check_cpu_fits(checkpoint.name, source.tensors(), tied, suits_torch)
     return CpuBackend(source, threads, loras, dtype)
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from logitd._backends import select
 from logitd._backends.checkpoint import Checkpoint
-from logitd._backends.torch import open_torch
 from tests.support.families import SIZES
 
 WINDOW = 16
@@ -102,5 +102,7 @@ MODELS = {
 }
 
 
-def open_backend(folder, *, device="cpu", dtype=None, trust_remote_code=False):
-    return open_torch(Checkpoint.resolve(str(folder)), device, dtype, 1, trust_remote_code)
+def open_backend(folder, **options):
+    """On a GPU, if there is one."""
+    checkpoint = Checkpoint.resolve(str(folder))
+    return select.open_backend(checkpoint, backend="torch", threads=1, **options)

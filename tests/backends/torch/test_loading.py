@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -116,5 +117,23 @@ def test_pythia_loads_in_its_own_float16():
     assert open_backend(PYTHIA, dtype="float16").packed
 
 
-def test_a_cpu_computes_in_float32_whatever_the_checkpoint_holds(tmp_path):
+def test_the_default_is_float32_whatever_the_checkpoint_holds(tmp_path):
     assert "in float32" in open_backend(write_family(tmp_path, "olmo2", dtype="bfloat16")).notice
+
+
+def with_tensor(folder, name):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {name: np.ones(48, np.float32)}, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize("name", ["self_attn.q_proj.bias", "self_attn.q_norm.weight"])
+def test_a_layer_does_not_run_without_one_of_its_tensors(edited, name):
+    with pytest.raises(LoadError, match=f"would run without.*{name}"):
+        open_backend(with_tensor(edited(), f"model.layers.1.{name}"))
+
+
+@pytest.mark.parametrize("name", ["v_head.weight", "model.layers.1.self_attn.k_scale"])
+def test_a_tensor_that_changes_no_logit_is_only_named(edited, name, caplog):
+    open_backend(with_tensor(edited(), name))
+    assert f"not used, such as {name}" in caplog.text

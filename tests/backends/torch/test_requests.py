@@ -22,7 +22,7 @@ def folder(request, folder_of):
 
 @pytest.fixture(scope="module")
 def lm(folder):
-    with logitd.load(folder, backend="torch", device="cpu", threads=1, cache_memory="4MB") as lm:
+    with logitd.load(folder, backend="torch", threads=1, cache_memory="4MB") as lm:
         yield lm
 
 
@@ -75,7 +75,7 @@ def test_beam_search_finds_the_beams_of_transformers(lm, folder):
 def test_scores_survive_eviction(folder):
     tails = np.random.default_rng(1).integers(3, VOCAB_SIZE, (16, 24)).tolist()
     prompts = [PROMPT[: 5 * (number % 4)] + tail for number, tail in enumerate(tails)]
-    with logitd.load(folder, backend="torch", device="cpu", threads=1, cache_memory="64KB") as lm:
+    with logitd.load(folder, backend="torch", threads=1, cache_memory="64KB") as lm:
         for _ in range(2):
             reply = lm.complete(prompt=prompts, echo=True, max_tokens=0, logprobs=2)
             for prompt, choice in zip(prompts, reply.choices, strict=True):

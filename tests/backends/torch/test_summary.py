@@ -3,7 +3,12 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
-from logitd._backends.torch.summary import summarise, to_logprobs
+from logitd._backends.torch.devices import find_device
+from logitd._backends.torch.summary import logprobs_on_device, summarise
+
+
+def on_device(logits):
+    return torch.tensor(logits, device=find_device(None))
 
 
 def rows():
@@ -26,7 +31,7 @@ def rows():
 @pytest.mark.parametrize("k", [0, 1, 5, 60, 500])
 def test_summary_is_that_of_a_full_stable_sort(k):
     logits = rows()
-    summary = summarise(torch.tensor(logits), k)
+    summary = summarise(on_device(logits), k)
     np.testing.assert_allclose(
         summary.log_sum_exp, logsumexp(logits.astype(float), 1), atol=1e-6, rtol=0
     )
@@ -34,11 +39,12 @@ def test_summary_is_that_of_a_full_stable_sort(k):
     order = np.argsort(-logprobs, axis=1, kind="stable")[:, :k]
     np.testing.assert_array_equal(summary.top_ids, order)
     np.testing.assert_array_equal(summary.top_logprobs, np.take_along_axis(logprobs, order, 1))
-    np.testing.assert_array_equal(to_logprobs(torch.tensor(logits), summary.log_sum_exp), logprobs)
+    whole = logprobs_on_device(on_device(logits), summary.log_sum_exp)
+    np.testing.assert_array_equal(whole.cpu(), logprobs)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_overflow_shows_in_its_own_row(bad):
     logits = rows()[:2]
     logits[0, 7] = bad
-    assert np.isfinite(summarise(torch.tensor(logits), 3).log_sum_exp).tolist() == [False, True]
+    assert np.isfinite(summarise(on_device(logits), 3).log_sum_exp).tolist() == [False, True]

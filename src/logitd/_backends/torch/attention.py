@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from logitd._backends.base import Segment
@@ -52,6 +53,22 @@ class KeyValueStore:
         return rows.new_empty(self._slots, *rows.shape[1:])
 
 
+class _NoLookUps(TorchFunctionMode):  # type: ignore[misc]
+    """Stops a rule that reads a table by position, as the table has an entry for each row instead.
+
+    On a GPU, one read past its end would fail all later work of the process.
+    """
+
+    def __torch_function__(
+        self, function: Any, _types: object, arguments: Any = (), options: Any = None
+    ) -> Any:
+        if function is Tensor.__getitem__:
+            index = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
+            if any(isinstance(part, Tensor) and part.numel() > 1 for part in index):
+                raise CannotPackError("its attention mask depends on more than positions")
+        return function(*arguments, **options or {})
+
+
 @dataclass
 class _MaskRule:
     """Stands in for a mask: the model's own rule for which positions a position sees."""
@@ -59,13 +76,21 @@ class _MaskRule:
     allows: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     _masks: dict[int, Tensor] = field(default_factory=dict)
 
+    def __getitem__(self, index: tuple[object, ...]) -> "_MaskRule":
+        """Gemma 4 cuts its mask to the rows that are wanted, which are all of them."""
+        if any(part not in (slice(None), slice(0, None)) for part in index):
+            raise CannotPackError("it makes its own attention mask")
+        return self
+
     def mask(self, number: int, tile: Tile) -> Tensor:
         """[run, query, key], made once for all the layers that share the rule."""
         if number not in self._masks:
             queries = tile.positions[:, :, None]
             keys = torch.arange(tile.slots.shape[1], device=queries.device)
             first = keys.new_zeros(1)
-            self._masks[number] = self.allows(first, first, queries, keys) & (keys <= queries)
+            with _NoLookUps():
+                allowed = self.allows(first, first, queries, keys)
+            self._masks[number] = allowed & (keys <= queries)
         return self._masks[number]
 
 
@@ -121,7 +146,7 @@ class _Scoring:
         groups = heads // keys.shape[1]
         # Heads that share keys become more queries of one head, so no key is copied for them.
         query = query.reshape(runs, keys.shape[1], groups * length, -1)
-        mask = mask.repeat(1, groups, 1)[:, None]
+        mask = mask[:, None].expand(-1, groups, -1, -1).flatten(1, 2)[:, None]
         if self.soft_cap is None and self.sinks is None:
             output = torch.nn.functional.scaled_dot_product_attention(
                 query, keys, values, attn_mask=mask, scale=self.scale

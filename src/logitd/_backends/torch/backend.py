@@ -1,7 +1,8 @@
 """The `torch` backend: a runner for the layers, and the head on the stored states."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -11,62 +12,85 @@ from torch import Tensor
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
 from logitd._backends.base import Head, Measured, Measures, Segment, Summary
-from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._backends.torch.context import find_context
+from logitd._backends.torch.devices import find_device, free_memory, hardware, release_memory
 from logitd._backends.torch.head import TorchHead
-from logitd._backends.torch.loading import find_device, load_model, quiet_transformers
+from logitd._backends.torch.inference import inference
+from logitd._backends.torch.loading import load_model, quiet_transformers
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.runner import indices
 from logitd._backends.torch.self_test import choose_attention, choose_runner
-from logitd._backends.torch.summary import divergence, measure, summarise, to_logprobs
+from logitd._backends.torch.summary import divergence, logprobs_on_device, measure, summarise
 from logitd._native import Pool
 from logitd._protocol.errors import LoadError, RequestError
 
 # The head runs on as many rows at a time as give this many logits, within a cap.
 _HEAD_LOGITS = 1 << 23
 _MAX_HEAD_ROWS = 256
+# A GPU waits for the host between slices, so it gets larger ones where it has this much room.
+_ROOMY_GPU_BYTES, _GPU_HEAD_FACTOR = 4 << 30, 4
 
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def _inference(method: _Method) -> _Method:
-    """The mode belongs to a thread, so each entry point sets it."""
-    return cast(_Method, torch.inference_mode()(method))
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 def open_torch(
     checkpoint: Checkpoint,
     device: str | None,
-    dtype: str | None,
+    dtype: str,
     threads: int | None,
     trust_remote_code: bool,
 ) -> "TorchBackend":
     if threads:
         torch.set_num_threads(threads)
-    model = load_model(checkpoint, find_device(device), dtype, trust_remote_code)
+    place = find_device(device)
     try:
         with quiet_transformers():
-            return TorchBackend(model)
+            return TorchBackend(load_model(checkpoint, place, dtype, trust_remote_code), threads)
     except LoadError:
         raise
+    except torch.OutOfMemoryError as error:
+        narrower = "pass --dtype bfloat16 or --dtype float16, " if dtype == "float32" else ""
+        raise LoadError(
+            f"{place} ran out of memory while it loaded {checkpoint.name} in {dtype}. Free some, "
+            f"{narrower}or pass --device cpu."
+        ) from error
     except Exception as error:
-        raise LoadError(f"transformers cannot run {checkpoint.name}: {error}") from error
+        message = f"transformers cannot run {checkpoint.name}: {error}"
+        raise UnsupportedModelError(message) from error
+
+
+def _step(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Marks a method that requests wait for, so that they learn of a full GPU."""
+
+    @inference
+    @functools.wraps(method)
+    def run(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        try:
+            return method(*arguments, **options)
+        except torch.OutOfMemoryError as error:
+            raise RequestError(
+                "The GPU is out of memory. Free some, or start with a lower --cache-memory.",
+                code="out_of_memory",
+                status=503,
+            ) from error
+
+    return run
 
 
 class TorchBackend:
     name = "torch"
-    pool: Pool | None = None
     # The plain path keeps a hybrid's state in the model's own cache.
     state_bytes = 0
 
-    @_inference
-    def __init__(self, model: transformers.PreTrainedModel) -> None:
+    @inference
+    def __init__(self, model: transformers.PreTrainedModel, threads: int | None = None) -> None:
         own_attention = choose_attention(model)
         self._network = network = Network(model)
         self._device = network.device
         self._runner, why_plain = choose_runner(network, own_attention)
         self._states = torch.empty(0, network.state_width, dtype=network.state_dtype)
-        self._head_rows = min(max(_HEAD_LOGITS // network.vocab_size, 1), _MAX_HEAD_ROWS)
         context = find_context(model.config)
 
         self.packed = why_plain is None
@@ -75,6 +99,8 @@ class TorchBackend:
         self.slot_bytes = network.state_width * network.state_dtype.itemsize
         self.slot_bytes += self._runner.token_bytes()
         on_cpu = self._device.type == "cpu"
+        # Beside a GPU the cores are idle, and can shape the rows that are sampled from.
+        self.pool: Pool | None = None if on_cpu else Pool(threads or machine.usable_cores())
         if self.packed:
             self.batch_tokens, self.decode_tokens = (512, 96) if on_cpu else (4096, 512)
             self.draft_tokens = 4 if on_cpu else 32
@@ -86,7 +112,7 @@ class TorchBackend:
         path = "packed" if self.packed else "plain"
         self.numerics = (
             f"torch {torch.__version__}, transformers {transformers.__version__}, "
-            f"{_hardware(self._device)}, {self.dtype}, {path}"
+            f"{hardware(self._device)}, {self.dtype}, {path}"
         )
         how = "in packed batches" if self.packed else f"one sequence at a time, as {why_plain}"
         self.notice = (
@@ -96,16 +122,9 @@ class TorchBackend:
         )
 
     def free_memory(self) -> int:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-            return int(torch.cuda.mem_get_info(self._device)[0])
-        available = machine.free_memory()
-        if self._device.type == "mps":
-            allowed = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
-            return min(max(int(allowed), 0), available)
-        return available
+        return free_memory(self._device)
 
-    @_inference
+    @inference
     def allocate(self, slots: int, states: int = 0) -> None:
         try:
             self._states = self._states.new_empty(
@@ -113,35 +132,49 @@ class TorchBackend:
             )
             self._runner.allocate(slots)
             # Keys and values get their room on first use. Find out now whether there is any.
-            self.forward([Segment(np.zeros(1, np.int32), np.zeros(1, np.int32), 0)])
+            self._runner.run([Segment(np.zeros(1, np.int32), np.zeros(1, np.int32), 0)])
         except RuntimeError as error:
             raise LoadError(
-                f"There is no room for the cache. Lower --cache-memory. {error}"
+                f"There is no room on {self._device} for a cache of {slots:,} tokens. Lower "
+                "--cache-memory."
             ) from error
+        self._head_rows = min(max(_HEAD_LOGITS // self.vocab_size, 1), _MAX_HEAD_ROWS)
+        if self._device.type == "cuda" and self.free_memory() > _ROOMY_GPU_BYTES:
+            self._head_rows *= _GPU_HEAD_FACTOR
 
-    @_inference
+    @_step
     def forward(self, segments: Sequence[Segment]) -> None:
         slots = np.concatenate([each.slots[each.start :] for each in segments])
-        self._states[indices(slots, self._device)] = self._runner.run(segments)
+        try:
+            self._states[indices(slots, self._device)] = self._runner.run(segments)
+            return
+        except torch.OutOfMemoryError:
+            if len(slots) == 1:
+                raise
+        # Outside the handler, whose traceback holds the activations.
+        for part in _cut(segments, len(slots) // 2):
+            self.forward(part)
 
-    @_inference
+    @_step
     def summarise(self, slots: Ids, k: int) -> Summary:
         summary = self._empty_summary(len(slots), k)
         for rows, states in self._slices(slots):
             summary.fill(rows, summarise(self._network.logits(states), k))
         return summary
 
-    @_inference
+    @_step
     def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
-        logprobs = np.empty((len(slots), self.vocab_size), np.float32)
+        # A GPU writes to pinned memory several times as fast, and torch keeps it for the next step.
+        shape, pinned = (len(slots), self.vocab_size), self._device.type == "cuda"
+        logprobs = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
         summary = self._empty_summary(len(slots), k)
         for rows, states in self._slices(slots):
             logits = self._network.logits(states)
             summary.fill(rows, summarise(logits, k))
-            logprobs[rows] = to_logprobs(logits, summary.log_sum_exp[rows])
-        return logprobs, summary
+            logprobs[rows] = logprobs_on_device(logits, summary.log_sum_exp[rows])
+        return logprobs.numpy(), summary
 
-    @_inference
+    @_step
     def measure(
         self, slots: Ids, k: int, requests: Sequence[tuple[Ids, Measures]]
     ) -> tuple[list[Measured], Summary]:
@@ -158,7 +191,7 @@ class TorchBackend:
                 parts[owner] += measure(logits[own], totals, tokens[rows][own], measures)
         return [Measured(*map(np.concatenate, zip(*each, strict=True))) for each in parts], summary
 
-    @_inference
+    @_step
     def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
         logits = np.empty(len(slots), np.float32)
         for rows, states in self._slices(slots):
@@ -166,7 +199,7 @@ class TorchBackend:
             logits[rows] = self._network.token_logits(states, chosen).cpu().numpy()
         return logits
 
-    @_inference
+    @_step
     def hidden_states(self, slots: Ids) -> Floats:
         if not self._network.is_cut:
             raise RequestError(
@@ -176,7 +209,7 @@ class TorchBackend:
             )
         return np.asarray(self._states[indices(slots, self._device)].float().cpu().numpy())
 
-    @_inference
+    @_step
     def divergences(
         self, slots: Ids, k: int, reference: Head, hidden_states: Floats
     ) -> tuple[Floats, Summary]:
@@ -189,16 +222,15 @@ class TorchBackend:
             nats[rows] = divergence(expected, logits)
         return nats, summary
 
-    @_inference
+    @inference
     def detach_head(self) -> Head:
         self._network.drop_layers()
         return TorchHead(self._network)
 
     def close(self) -> None:
-        for name in ("_network", "_runner", "_states"):
+        for name in ("_network", "_runner", "_states", "pool"):
             vars(self).pop(name, None)
-        if self._device.type != "cpu":
-            getattr(torch, self._device.type).empty_cache()
+        release_memory(self._device)
 
     def _slices(self, slots: Ids) -> Iterator[tuple[slice, Tensor]]:
         for first in range(0, len(slots), self._head_rows):
@@ -209,7 +241,14 @@ class TorchBackend:
         return Summary.empty(rows, min(k, self.vocab_size))
 
 
-def _hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return str(torch.cuda.get_device_name(device))
-    return f"cpu {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else "mps"
+def _cut(segments: Sequence[Segment], count: int) -> tuple[list[Segment], list[Segment]]:
+    """Two batches that do the work of one, the first with `count` of its new tokens."""
+    first, second = [], []
+    for each in segments:
+        end = min(each.start + count, len(each.tokens))
+        if end > each.start:
+            first.append(Segment(each.tokens[:end], each.slots[:end], each.start))
+        if end < len(each.tokens):
+            second.append(Segment(each.tokens, each.slots, end))
+        count -= end - each.start
+    return first, second

@@ -1,103 +1,132 @@
 """Loads a checkpoint with transformers, or says why that cannot be done."""
 
-import importlib.util
+import copy
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimodalLM, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
-from logitd._backends.checkpoint import Checkpoint
+from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._backends.footprint import check_torch_fits
+from logitd._backends.torch.devices import free_memory
 from logitd._protocol.errors import LoadError
 
 _log = logging.getLogger("logitd")
 
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
-
-
-def find_device(name: str | None) -> torch.device:
-    gpus = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    counts = gpus | {"cpu": 1}
-    if name in (None, "auto"):
-        name = next(kind for kind, count in counts.items() if count)
-    kind, _, number = name.partition(":")
-    if kind not in counts or not (number or "0").isdecimal():
-        raise LoadError(f"--device must be cpu, cuda, cuda:N or mps, not {name!r}.")
-    if int(number or 0) >= counts[kind]:
-        raise LoadError(
-            f"--device is {name}, but torch {torch.__version__} sees {counts[kind]} {kind} "
-            "devices. Choose another device, or install a build of torch for this one."
-        )
-    return torch.device(kind) if kind == "cpu" else torch.device(kind, int(number or 0))
+# Their own kernels come from the hub, and round the activations whatever the dtype.
+_WIDENED_METHODS = ("mxfp4", "fp8")
+# Old checkpoints store the causal mask as the bias of an attention module.
+_LEARNED = re.compile(r"\.weight$|(?<!\.attn)(?<!\.attention)\.bias$")
 
 
 def load_model(
-    checkpoint: Checkpoint, device: torch.device, dtype: str | None, trust_remote_code: bool
+    checkpoint: Checkpoint, device: torch.device, dtype: str, trust_remote_code: bool
 ) -> PreTrainedModel:
-    if dtype not in (None, "auto", *_DTYPES):
-        raise LoadError(f"--dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}.")
-    _check_architecture(checkpoint, trust_remote_code)
+    loader = _loader(checkpoint, trust_remote_code)
     method = _quantisation(checkpoint.config)
     # transformers skips a method that it does not know, and runs the packed bits as weights.
     if method and not _knows(method):
         raise _cannot_dequantise(checkpoint, method, "it does not know the method.")
-    _ = checkpoint.weight_files  # Fetches them.
-    if device.type == "cpu":
-        check_torch_fits(checkpoint, _DTYPES.get(dtype or "", torch.float32).itemsize)
-    # With accelerate, weights go straight to a GPU and need no room in main memory.
-    direct = device.type != "cpu" and importlib.util.find_spec("accelerate") is not None
+    folder, trust = str(checkpoint.folder), {"trust_remote_code": trust_remote_code}
     try:
-        with quiet_transformers():
-            model, report = AutoModelForCausalLM.from_pretrained(
-                str(checkpoint.folder),
-                dtype=_DTYPES.get(dtype or "", torch.float32 if device.type == "cpu" else "auto"),
-                device_map={"": device} if direct else None,
-                # Other implementations drop soft caps and sinks in some families.
-                attn_implementation="eager",
-                trust_remote_code=trust_remote_code,
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,
-            )
-        if model.device != device:
-            model.to(device)
+        config = AutoConfig.from_pretrained(folder, **trust)
+        if method in _WIDENED_METHODS:
+            config.quantization_config["dequantize"] = True
+        if method in (None, *_WIDENED_METHODS):
+            with torch.device("meta"):
+                weights = loader.from_config(copy.deepcopy(config), **trust).num_parameters()
+            check_torch_fits(checkpoint.name, weights, dtype, str(device), free_memory(device))
+        _ = checkpoint.weight_files  # Fetches them.
+        model, report = loader.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            # Weights go straight to a GPU, and need no room in main memory.
+            device_map=None if device.type == "cpu" else {"": device},
+            # Other implementations drop soft caps and sinks in some families.
+            attn_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **trust,
+        )
+    except (LoadError, torch.OutOfMemoryError):
+        raise
     except Exception as error:
         if method:
             raise _cannot_dequantise(checkpoint, method, str(error)) from error
-        raise LoadError(f"transformers cannot load {checkpoint.name}: {error}") from error
-
-    # transformers fills such gaps at random, and goes on.
-    if unset := sorted(
-        {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
-    ):
-        raise LoadError(
-            f"The weights of {checkpoint.name} do not fit its config.json: {len(unset)} tensors "
-            f"are missing or have another shape, such as {unset[0]}."
-        )
-    if unused := sorted(report["unexpected_keys"]):
-        _log.warning(
-            "%d tensors of the checkpoint are not used, such as %s.", len(unused), unused[0]
-        )
+        message = f"transformers cannot load {checkpoint.name}: {error}"
+        raise UnsupportedModelError(message) from error
+    _check_tensors(checkpoint.name, model, report)
+    _correct(model, getattr(torch, dtype), widened=method in _WIDENED_METHODS)
     return model.eval()
 
 
-def _check_architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+def _correct(model: PreTrainedModel, dtype: torch.dtype, widened: bool) -> None:
+    """Sets what transformers leaves wrong, in some of the versions that we allow."""
+    if widened:  # 5.17 widens to bfloat16, whatever was asked for.
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:
+                weight.data = weight.data.to(dtype)
+    if model.config.model_type == "gpt_oss":  # 5.17 ignores the config's limit.
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = getattr(model.config, "swiglu_limit", 7.0)
+    # torch's grouped product, which runs all experts at once, takes only rows of whole 16 bytes.
+    experts = (w for name, w in model.named_parameters() if "experts" in name and w.ndim == 3)
+    if any(size * weight.element_size() % 16 for weight in experts for size in weight.shape[1:]):
+        model.set_experts_implementation("eager")
+
+
+def _check_tensors(name: str, model: PreTrainedModel, report: Mapping[str, Any]) -> None:
+    # transformers fills such gaps at random, and goes on.
+    if unset := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+        raise UnsupportedModelError(
+            f"The weights of {name} do not fit its config.json: {len(unset)} tensors are missing "
+            f"or have another shape, such as {unset[0]}."
+        )
+    unused = sorted(report["unexpected_keys"])
+    layers = tuple(
+        f"{path}.{number}.".removeprefix(prefix)
+        for path, module in model.named_modules()
+        if isinstance(module, torch.nn.ModuleList)
+        for number in range(len(module))
+        for prefix in ("", f"{model.base_model_prefix}.")
+    )
+    if skipped := [key for key in unused if key.startswith(layers) and _LEARNED.search(key)]:
+        raise UnsupportedModelError(
+            f"The weights of {name} do not fit its config.json: its layers would run without "
+            f"{len(skipped)} of their tensors, such as {skipped[0]}."
+        )
+    if unused:
+        _log.warning(
+            "%d tensors of the checkpoint are not used, such as %s.", len(unused), unused[0]
+        )
+
+
+def _loader(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    """The auto class of transformers that builds the model."""
     config = checkpoint.config
-    kind = config.get("model_type")
+    kind = str(config.get("model_type"))
     if config.get("is_encoder_decoder"):
         raise LoadError(f"{checkpoint.name} is an encoder-decoder model; logitd runs causal ones.")
     for name in config.get("architectures") or ():
         if str(name).endswith(_OTHER_HEADS):
             raise LoadError(f"{checkpoint.name} is a {name}, which does not predict tokens.")
     if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return
+        return AutoModelForCausalLM
+    if kind in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+        return AutoModelForMultimodalLM
     if "AutoModelForCausalLM" not in (config.get("auto_map") or ()):
-        raise LoadError(
+        raise UnsupportedModelError(
             f"transformers {transformers.__version__} has no causal language model of type "
             f"{kind!r}, which is that of {checkpoint.name}. If the type is new, try "
             "`pip install --upgrade transformers`."
@@ -107,6 +136,7 @@ def _check_architecture(checkpoint: Checkpoint, trust_remote_code: bool) -> None
             f"{checkpoint.name} needs Python code from its own repository. Read that code, and "
             "pass --trust-remote-code if you want it to run."
         )
+    return AutoModelForCausalLM
 
 
 def _quantisation(config: Mapping[str, Any]) -> str | None:
@@ -125,7 +155,7 @@ def _knows(method: str) -> bool:
 
 
 def _cannot_dequantise(checkpoint: Checkpoint, method: str, cause: str) -> LoadError:
-    return LoadError(
+    return UnsupportedModelError(
         f"{checkpoint.name} is quantised with {method}, which transformers cannot run here: "
         f"{cause.strip()}\nGive --model the unquantised checkpoint, or install what the method "
         "needs and choose a --device that it supports."

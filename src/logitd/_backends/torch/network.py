@@ -12,6 +12,8 @@ from transformers import PreTrainedModel
 
 # Where a forward takes and returns its cache. The name varies by family and by version.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+# These wrap a language model in masks for images, which text does not need and packing cannot use.
+_SKIPPED_WRAPPERS = ("gemma4", "gemma4_unified")
 
 
 class Network:
@@ -25,7 +27,7 @@ class Network:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.device: torch.device = model.device
-        self._body = model
+        self._body = self._layers = model
         self._body_output: Any = None
         self._linear: torch.nn.Linear | None = None
 
@@ -34,8 +36,9 @@ class Network:
             logits = self.own_logits(sample)
         if parts:
             self._body, self._body_output = parts[-1]
+            self._layers = parts[0 if model.config.model_type in _SKIPPED_WRAPPERS else -1][0]
         if not self._gives(logits, lambda: self.logits(self.states(sample, use_cache=False)[0])):
-            self._body = model
+            self._body = self._layers = model
         states, _ = self.states(sample, use_cache=False)
 
         head = model.get_output_embeddings()
@@ -49,7 +52,7 @@ class Network:
         self.vocab_size: int = logits.shape[-1]
         self.state_width: int = states.shape[-1]
         self.state_dtype: torch.dtype = states.dtype
-        parameters = inspect.signature(self._body.forward).parameters
+        parameters = inspect.signature(self._layers.forward).parameters
         self.cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         self.takes_positions = "position_ids" in parameters
 
@@ -75,7 +78,7 @@ class Network:
 
     def states(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """A state for each token, and the whole output of the layers."""
-        output = self._body(input_ids=tokens[None], **inputs)
+        output = self._layers(input_ids=tokens[None], **inputs)
         states = output.logits if self._body is self.model else output.last_hidden_state
         return states[0], output
 

@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 
 from logitd._arrays import Ids
 from logitd._backends.base import Segment
+from logitd._backends.checkpoint import UnsupportedModelError
 from logitd._backends.torch.attention import CannotPackError
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.packed import PackedRunner
 from logitd._backends.torch.plain import PlainRunner, Resume
 from logitd._backends.torch.runner import Runner, indices
-from logitd._protocol.errors import LoadError
 
 _log = logging.getLogger("logitd")
 
@@ -76,7 +76,7 @@ def choose_runner(network: Network, own_attention: str) -> Choice:
     for resume in Resume if network.cache_name else [Resume.NEVER]:
         if runner := self_test.passed_by(lambda: PlainRunner(network, resume)):  # noqa: B023
             return Choice(runner, reason)
-    raise LoadError(
+    raise UnsupportedModelError(
         f"{type(network.model).__name__} gives a token other logits once more tokens follow it. "
         "Either it is not a causal model, or it needs more precision: try --dtype float32."
     )
@@ -91,7 +91,7 @@ class _SelfTest:
             table[2, :_FORK] = table[0, :_FORK]
         self._expected = self._own_logits()
         if self._expected.isnan().any():
-            raise LoadError(
+            raise UnsupportedModelError(
                 "The model gives NaN for a short input. Its weights are damaged, or it overflows "
                 "in this precision: try --dtype float32."
             )

@@ -31,6 +31,13 @@ def to_logprobs(logits: Tensor, log_sum_exp: Doubles) -> Floats:
     return logprobs
 
 
+def logprobs_on_device(logits: Tensor, log_sum_exp: Doubles) -> Tensor:
+    """Rounded as the top tokens are, so that the same ones tie."""
+    if logits.device.type != "cuda":  # MPS has no float64.
+        return torch.from_numpy(to_logprobs(logits, log_sum_exp)).to(logits.device)
+    return (logits - torch.tensor(log_sum_exp[:, None], device=logits.device)).float()
+
+
 def measure(
     logits: Tensor, log_sum_exp: Doubles, tokens: Ids, measures: Measures
 ) -> Iterator[Measured]:
@@ -38,13 +45,11 @@ def measure(
     device, (count, vocab_size) = logits.device, logits.shape
     ids, sets = indices(measures.ids, device), [indices(each, device) for each in measures.sets]
     every_id = torch.arange(vocab_size, dtype=torch.int32, device=device)
-    wide = torch.float32 if device.type == "mps" else torch.float64
     step = max(_CACHED_LOGITS // vocab_size, 1) if device.type == "cpu" else count
     for first in range(0, count, step):
         part, totals = logits[first : first + step], log_sum_exp[first : first + step]
         own = indices(tokens[first : first + step], device)[:, None]
-        # Rounded as the top tokens are, so that the same ones tie.
-        logprobs = (part - torch.tensor(totals[:, None], dtype=wide, device=device)).float()
+        logprobs = logprobs_on_device(part, totals)
         value = logprobs.gather(1, own)
         ahead = (logprobs > value) | ((logprobs == value) & (every_id < own.int()))
         log_masses = logprobs.new_empty(len(part), len(sets))

@@ -15,6 +15,8 @@ from logitd._backends.torch.runner import indices
 # These bound what one call holds: the scores of one head, and the keys gathered from the cache.
 MAX_SCORES = 1 << 21
 MAX_KEYS = 1 << 15
+# A GPU needs more queries in a call to keep its cores busy.
+_GPU_SCORES_FACTOR = 4
 
 
 class Tile(NamedTuple):
@@ -41,7 +43,8 @@ def lay_out(segments: Sequence[Segment], device: torch.device) -> tuple[list[Til
     tiles = []
     places = np.empty(sum(len(each.tokens) - each.start for each in segments), np.int64)
     offset = 0
-    for runs in _alike(_runs(segments)):
+    most_scores = MAX_SCORES * (_GPU_SCORES_FACTOR if device.type == "cuda" else 1)
+    for runs in _alike(_runs(segments, most_scores), most_scores):
         queries = max(run.length for run in runs)
         keys = max(len(run.slots) for run in runs)
         rows, positions, slots = [], [], []
@@ -56,23 +59,23 @@ def lay_out(segments: Sequence[Segment], device: torch.device) -> tuple[list[Til
     return tiles, indices(places, device)
 
 
-def _runs(segments: Sequence[Segment]) -> Iterator[_Run]:
+def _runs(segments: Sequence[Segment], most_scores: int) -> Iterator[_Run]:
     row = 0
     for segment in segments:
         total = len(segment.tokens)
-        longest = max(MAX_SCORES // total, 1)
+        longest = max(most_scores // total, 1)
         for begin in range(segment.start, total, longest):
             end = min(begin + longest, total)
             yield _Run(row, end - begin, segment.slots[:end])
             row += end - begin
 
 
-def _alike(runs: Iterator[_Run]) -> Iterator[list[_Run]]:
+def _alike(runs: Iterator[_Run], most_scores: int) -> Iterator[list[_Run]]:
     """Group by powers of two, so that padding at most doubles either side."""
     buckets = defaultdict(list)
     for run in runs:
         buckets[(run.length - 1).bit_length(), (len(run.slots) - 1).bit_length()].append(run)
     for (query_bits, key_bits), bucket in buckets.items():
-        count = max(min(MAX_SCORES >> (query_bits + key_bits), MAX_KEYS >> key_bits), 1)
+        count = max(min(most_scores >> (query_bits + key_bits), MAX_KEYS >> key_bits), 1)
         for first in range(0, len(bucket), count):
             yield bucket[first : first + count]
