@@ -1,6 +1,5 @@
 #include "tree.h"
 
-#include <algorithm>
 #include <stdexcept>
 
 namespace logitd {
@@ -8,19 +7,24 @@ namespace logitd {
 Tree::Tree(int capacity) : capacity_(capacity) {
   if (capacity < 1) throw std::invalid_argument("a tree needs room for a node");
   nodes_.resize(size_t(capacity) + 1);
-  nodes_[root()] = {0, kNone, kNone, kNone, root(), root(), 0};
+  nodes_[root()] = {kNone, 0, kNone, kNone, root(), root(), 0};
   buckets_.assign(capacity, kNone);
 }
 
-size_t Tree::bucket(int32_t parent, int32_t token) const {
-  uint64_t hash = (uint64_t(parent) << 32 | uint32_t(token)) * 0x9E3779B97F4A7C15;
+int64_t Tree::root_of(int64_t space) const {
+  if (space < 0 || space >= int64_t(1) << 62) throw std::out_of_range("no such namespace");
+  return root() + space;
+}
+
+size_t Tree::bucket(int64_t parent, int32_t token) const {
+  uint64_t hash = (uint64_t(parent) ^ uint64_t(token) << 32) * 0x9E3779B97F4A7C15;
   hash = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15;
   return (hash >> 32) * buckets_.size() >> 32;
 }
 
-int32_t Tree::child(int32_t parent, int32_t token) const {
-  int32_t node = nodes_[parent].last_child;
-  if (node != kNone && nodes_[node].token == token) return node;
+int32_t Tree::child(int64_t parent, int32_t token) const {
+  int32_t node = nodes_[slot_of(parent)].last_child;
+  if (node != kNone && nodes_[node].parent == parent && nodes_[node].token == token) return node;
   node = buckets_[bucket(parent, token)];
   while (node != kNone && (nodes_[node].parent != parent || nodes_[node].token != token)) {
     node = nodes_[node].next_in_bucket;
@@ -28,10 +32,9 @@ int32_t Tree::child(int32_t parent, int32_t token) const {
   return node;
 }
 
-Tree::Match Tree::match(const int32_t* tokens, int length, int adapter) const {
+Tree::Match Tree::match(const int32_t* tokens, int length, int64_t space) const {
   Match found{0, 0};
-  if (adapter < 0 || size_t(root(adapter)) >= nodes_.size()) return found;
-  for (int32_t node = root(adapter); found.cached < length; ++found.cached) {
+  for (int64_t node = root_of(space); found.cached < length; ++found.cached) {
     node = child(node, tokens[found.cached]);
     if (node == kNone) break;
     found.held += nodes_[node].held_in == batch_;
@@ -40,11 +43,9 @@ Tree::Match Tree::match(const int32_t* tokens, int length, int adapter) const {
 }
 
 int Tree::extend(const int32_t* tokens, int length, int limit, std::vector<int32_t>& slots,
-                 int adapter) {
-  if (adapter < 0) throw std::out_of_range("no such adapter");
+                 int64_t space) {
   int cached = 0;
-  int32_t parent = root(adapter);
-  if (size_t(parent) >= nodes_.size()) nodes_.resize(parent + 1, {0, kNone, kNone, kNone, 0, 0, 0});
+  int64_t parent = root_of(space);
   for (int i = 0; i < length; ++i) {
     int32_t node = cached == i ? child(parent, tokens[i]) : kNone;
     if (node != kNone) {
@@ -60,8 +61,9 @@ int Tree::extend(const int32_t* tokens, int length, int limit, std::vector<int32
       nodes_[node].held_in = batch_;
       ++held_;
     }
-    nodes_[parent].last_child = node;
-    slots.push_back(parent = node);
+    nodes_[slot_of(parent)].last_child = node;
+    slots.push_back(node);
+    parent = node;
   }
   return cached;
 }
@@ -71,10 +73,10 @@ void Tree::release() {
   held_ = 0;
 }
 
-int32_t Tree::add(int32_t parent, int32_t token) {
+int32_t Tree::add(int64_t parent, int32_t token) {
   const int32_t node = size_ < capacity_ ? size_++ : evict();
   int32_t& first = buckets_[bucket(parent, token)];
-  nodes_[node] = {token, parent, kNone, first, kNone, kNone, 0};
+  nodes_[node] = {parent, token, kNone, first, kNone, kNone, 0};
   return first = node;
 }
 
@@ -82,7 +84,8 @@ int32_t Tree::evict() {
   const int32_t oldest = nodes_[root()].newer;
   const Node& node = nodes_[oldest];
   unlink(oldest);
-  if (nodes_[node.parent].last_child == oldest) nodes_[node.parent].last_child = kNone;
+  Node& parent = nodes_[slot_of(node.parent)];
+  if (parent.last_child == oldest) parent.last_child = kNone;
   int32_t* link = &buckets_[bucket(node.parent, node.token)];
   while (*link != oldest) link = &nodes_[*link].next_in_bucket;
   *link = node.next_in_bucket;
@@ -95,7 +98,7 @@ void Tree::unlink(int32_t node) {
 }
 
 void Tree::link_before_parent(int32_t node) {
-  const int32_t above = std::min(nodes_[node].parent, root());
+  const int32_t above = slot_of(nodes_[node].parent);
   Node& parent = nodes_[above];
   nodes_[node].older = parent.older;
   nodes_[node].newer = above;
@@ -122,7 +125,7 @@ void Tree::check() const {
   for (int32_t at = nodes_[root()].older; at != root(); at = nodes_[at].older, ++count) {
     const Node& node = nodes_[at];
     expect(!seen[at] && nodes_[node.newer].older == at, "the list is broken");
-    expect(seen[std::min(node.parent, root())], "a node is newer than its parent");
+    expect(seen[slot_of(node.parent)], "a node is newer than its parent");
     expect((node.held_in == batch_) == (count < held_), "the held nodes are not the newest");
     expect(child(node.parent, node.token) == at, "a node cannot be found");
     expect(node.last_child == kNone || nodes_[node.last_child].parent == at, "a stale child");

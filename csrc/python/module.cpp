@@ -31,23 +31,23 @@ void bind_tree(nb::module_& m) {
       .def_prop_ro("size", &Tree::size)
       .def_prop_ro("held", &Tree::held)
       .def("admit",
-           [](Tree& tree, Ids tokens, int room, int adapter) {
+           [](Tree& tree, Ids tokens, int room, int64_t space) {
              const int length = int(tokens.size());
-             const Tree::Match found = tree.match(tokens.data(), length, adapter);
+             const Tree::Match found = tree.match(tokens.data(), length, space);
              std::vector<int32_t> slots;
-             if (length - found.held <= room) tree.extend(tokens.data(), length, 0, slots, adapter);
+             if (length - found.held <= room) tree.extend(tokens.data(), length, 0, slots, space);
              return std::pair(length - found.held, length - found.cached);
            },
-           "tokens"_a, "room"_a, "adapter"_a = 0)
+           "tokens"_a, "room"_a, "namespace"_a = 0)
       .def("extend",
-           [](Tree& tree, Ids tokens, int limit, int adapter) {
+           [](Tree& tree, Ids tokens, int limit, int64_t space) {
              std::vector<int32_t> slots;
              slots.reserve(tokens.size());
              const int cached =
-                 tree.extend(tokens.data(), int(tokens.size()), limit, slots, adapter);
+                 tree.extend(tokens.data(), int(tokens.size()), limit, slots, space);
              return std::pair(to_array(slots), cached);
            },
-           "tokens"_a, "limit"_a, "adapter"_a = 0)
+           "tokens"_a, "limit"_a, "namespace"_a = 0)
       .def("release", &Tree::release)
       .def("continuation", &Tree::continuation)
       .def("check", &Tree::check);

@@ -219,12 +219,12 @@ class Tree:
     def size(self) -> int: ...
     @property
     def held(self) -> int: ...
-    def admit(self, tokens: Ids, room: int, adapter: int = 0) -> tuple[int, int]:
+    def admit(self, tokens: Ids, room: int, namespace: int = 0) -> tuple[int, int]:
         """The room that the whole path would take, and how many of its tokens are not cached.
 
         Its cached part is held if that room is no more than `room`.
         """
-    def extend(self, tokens: Ids, limit: int, adapter: int = 0) -> tuple[Ids, int]:
+    def extend(self, tokens: Ids, limit: int, namespace: int = 0) -> tuple[Ids, int]:
         """The path's slots, with up to `limit` new ones, and how many were cached."""
     def release(self) -> None: ...
     def continuation(self, slot: int, limit: int, /) -> list[int]: ...

@@ -19,7 +19,6 @@ def test_a_dump_is_the_http_reply(lm, service):
     for method, route, body in [
         (lm.complete, Route.COMPLETIONS, {"prompt": "a", "logprobs": 1, "echo": True, **sampled}),
         (lm.chat, Route.CHAT, {"messages": HELLO, "top_logprobs": 1, **sampled}),
-        (lm.chat, Route.CHAT, {"messages": HELLO, "stream": True, **sampled}),
         (lm.loglikelihood, Route.LOGLIKELIHOOD, {"prompt": "a", "continuations": ["b"]}),
     ]:
         ask(service, route, **body)

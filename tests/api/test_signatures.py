@@ -11,7 +11,8 @@ from logitd._protocol import decisions, requests, responses
 
 Model = logitd.LanguageModel
 # These are taken for the sake of other servers' clients, and change nothing.
-INERT = requests.Request.model_fields.keys() - {"model"}
+INERT = requests.Request.model_fields.keys() - {"model", "cache_salt"}
+STREAMING = {"stream", "stream_options"}
 GENERATING = {"best_of", "suffix", "modalities", "verbosity", "prediction"}
 STORING = {"background", "previous_response_id", "conversation", "prompt"}
 CALLS = [
@@ -28,16 +29,20 @@ def parameters(function):
 @pytest.mark.parametrize(
     ("name", "models", "unlisted"),
     [
-        ("complete", [requests.CompletionRequest], INERT | GENERATING),
-        ("chat", [requests.ChatRequest], INERT | GENERATING),
-        ("stream", [requests.CompletionRequest, requests.ChatRequest], INERT | GENERATING),
+        ("complete", [requests.CompletionRequest], INERT | GENERATING | STREAMING),
+        ("chat", [requests.ChatRequest], INERT | GENERATING | STREAMING),
+        (
+            "stream",
+            [requests.CompletionRequest, requests.ChatRequest],
+            INERT | GENERATING | {"stream"},
+        ),
         ("loglikelihood", [requests.LoglikelihoodRequest], INERT | {"seed"}),
-        ("tokenize", [requests.TokenizeRequest], INERT),
+        ("tokenize", [requests.TokenizeRequest], INERT | {"cache_salt"}),
         ("decide", [decisions.DecisionRequest], INERT | {"seed"}),
         (
             "respond",
             [responses.ResponseRequest],
-            INERT - {"metadata"} | STORING | {"truncation", "max_tool_calls"},
+            INERT - {"metadata"} | STORING | STREAMING | {"truncation", "max_tool_calls"},
         ),
     ],
 )

@@ -1,6 +1,5 @@
 import asyncio
 import threading
-import warnings
 from dataclasses import replace
 
 import pandas as pd
@@ -35,7 +34,7 @@ def test_chunks_add_up_to_the_reply(lm, given, fields, kind):
         return [chunk async for chunk in lm.aio.stream(given, **SEEDED, **fields)]
 
     call = lm.complete if isinstance(given, str) else lm.chat
-    expected = call(given, stream=True, **SEEDED, **fields).model_dump()["choices"]
+    expected = call(given, **SEEDED, **fields).model_dump()["choices"]
     for chunks in list(lm.stream(given, **SEEDED, **fields)), asyncio.run(awaited()):
         assert {type(chunk) for chunk in chunks} == {kind}
         assert not any(choice.model_extra for chunk in chunks for choice in chunk.choices)
@@ -69,16 +68,11 @@ def test_a_stream_keeps_its_model_alive(tiny_model):
     assert list(chunks)[-1].choices[0].finish_reason == "length"
 
 
-def test_iterating_over_a_summed_stream_points_to_the_real_one(lm):
-    with warnings.catch_warnings(action="error"):
-        summed = lm.complete("a", stream=True)
-        assert isinstance(summed, logitd.Completion)
-        assert repr(summed.model_copy(deep=True))
-        dict(lm.complete("a"))
-    for reply in summed, lm.chat(HELLO, stream=True, max_tokens=1):
-        with pytest.warns(UserWarning, match=r"lm\.stream") as caught:
-            assert dict(iter(reply))["choices"] == reply.choices
-        assert caught[0].filename == __file__
+def test_a_call_that_returns_a_whole_reply_names_the_one_that_streams(lm):
+    for call, given in (lm.complete, "a"), (lm.chat, HELLO):
+        with pytest.raises(logitd.RequestError, match=r"lm\.stream"):
+            call(given, stream=True)
+        assert call(given, stream=False, max_tokens=1).choices
 
 
 def test_awaited_calls_give_what_blocking_ones_do(lm):

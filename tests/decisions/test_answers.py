@@ -10,9 +10,11 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from logitd._service.base import Route
+from logitd._service.decisions.question import Option, Question
+from logitd._service.decisions.verdict import Verdict
 from tests.decisions.helpers import CALM, CHATML, TEXT, answer, choice, decide, masses, odds, score
 from tests.lora.support import write_adapter
-from tests.service.helpers import ask, serve
+from tests.service.helpers import ask, refusal, serve
 from tests.support import sentencepiece
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import write_byte_level_tokenizer, write_llama
@@ -58,7 +60,8 @@ def test_a_predicate_is_yes_against_no(service):
         "probability": pytest.approx(yes / (yes + no)),
         "coverage": pytest.approx(yes + no, rel=1e-9, abs=0),
     }
-    assert got == {"type": "predicate", "name": "calm", **expected}
+    # A random model puts next to nothing on either word.
+    assert got == {"type": "predicate", "name": "calm", **expected, "uninformative": True}
 
 
 @pytest.mark.parametrize(
@@ -87,8 +90,8 @@ def test_rotations_come_at_even_steps(service):
     assert odds(answer(service, choice(*values))) == pytest.approx(mean([0, 1, 2, 3, 5, 6, 7, 8]))
     assert odds(answer(service, choice(*values), orderings=3)) == pytest.approx(mean([0, 3, 6]))
     most, more = (decide(service, choice(*values), CALM, orderings=count) for count in (10, 11))
-    assert (most["answers"], "warnings" in most) == (more["answers"], False)
-    assert [warning["code"] for warning in more["warnings"]] == ["fewer_orderings"]
+    assert most["answers"] == more["answers"]
+    assert [w["code"] for w in more["warnings"] if w not in most["warnings"]] == ["fewer_orderings"]
 
 
 PAIRS = ["".join(pair) for pair in itertools.product(string.ascii_uppercase, repeat=2)]
@@ -163,7 +166,7 @@ def test_both_shapes_agree_with_each_other_and_with_transformers(service):
     ):
         ours = reply["answers"][question.name]
         theirs = question.answer(shares[:: -1 if question.options[0] == "false" else 1])
-        assert ours.keys() - theirs.keys() <= {"coverage", "spread"}
+        assert ours.keys() - theirs.keys() <= {"coverage", "spread", "uninformative"}
         for name, value in theirs.items():
             assert ours[name] == (pytest.approx(value) if isinstance(value, float) else value)
     for name in "score", "confidence":
@@ -237,6 +240,28 @@ def test_a_sentencepiece_model_gets_one_bos_and_no_stray_space(tmp_path):
 def test_an_adapter_answers_under_its_name(roomy_model, tmp_path):
     adapter = write_adapter(tmp_path / "adapter", roomy_model)
     with serve(roomy_model, adapter={"tuned": str(adapter)}) as both, serve(adapter) as alone:
-        tuned, slip = (decide(both, CALM, model=name) for name in ("tuned", "tunde"))
-        assert tuned["answers"] == decide(alone, CALM)["answers"] != slip["answers"]
-    assert (tuned["model"], slip["warnings"][0]["code"]) == ("tuned", "unknown_model")
+        tuned, base = (decide(both, CALM, model=name) for name in ("tuned", None))
+        assert tuned["answers"] == decide(alone, CALM)["answers"] != base["answers"]
+        assert refusal(decide, both, CALM, model="tunde").status == 404
+    assert tuned["model"] == "tuned"
+
+
+@pytest.mark.parametrize(
+    ("kind", "readings", "flaw"),
+    [
+        ("choice", [[0.9, 0.1], [0.2, 0.8]], None),
+        ("choice", [[0.5, 0.5], [0.5, 0.5]], None),
+        ("choice", [[0.9, 0.1], [0.8, 0.2]], "order"),
+        ("choice", [[0.004, 0.001], [0.001, 0.004]], "no mass"),
+        ("score", [[0.1, 0.8, 0.1], [0.15, 0.8, 0.05]], None),
+        ("score", [[0.8, 0.1, 0.1], [0.1, 0.2, 0.7]], None),
+        ("score", [[0.2, 0.2, 0.6], [0.2, 0.2, 0.6]], "order"),
+    ],
+)
+def test_an_answer_is_uninformative_if_it_follows_position_or_has_no_mass(kind, readings, flaw):
+    """Each reading is by position, and the second lists the options backwards."""
+    question = Question(kind, "?", [Option(f"x{n}") for n in range(len(readings[0]))], "q")
+    logprobs = np.log(readings).tolist()
+    verdict = Verdict.of(question, list(zip(question.orderings(None), logprobs, strict=True)))
+    assert ("uninformative" in verdict.fields()) == (flaw is not None)
+    assert flaw is None or flaw in verdict.flaw

@@ -61,10 +61,17 @@ def test_the_grades_are_those_of_the_rows_written(run):
     ]
 
 
+def test_the_summary_counts_the_rows_that_say_little_and_says_what_to_try(run):
+    finished = run(*QUESTION, "-o", "out.csv")
+    assert "Uninformative: 42 of 43 rows." in finished.err
+    assert "labelled examples" in finished.err.splitlines()[-1]
+    assert "spread" in Path("out.csv").read_text().splitlines()[0]
+
+
 def test_a_resumed_run_grades_every_row(run, monkeypatch):
     graded = [*QUESTION, "--gold", "label", "--json"]
     whole = run(*graded, "-o", "whole.csv")
-    add = classify._Grading.add
+    add = classify._Summary.add
 
     def stop_in_the_second_chunk(self, rows, measured):
         if rows[0].line > 1:
@@ -72,7 +79,7 @@ def test_a_resumed_run_grades_every_row(run, monkeypatch):
         add(self, rows, measured)
 
     with monkeypatch.context() as patch:
-        patch.setattr(classify._Grading, "add", stop_in_the_second_chunk)
+        patch.setattr(classify._Summary, "add", stop_in_the_second_chunk)
         assert run(*graded, "-o", "out.csv").status == 2
     assert run(*ASKED, "--question", "What?", "-o", "out.csv", "--resume").status == 2
     for _ in "unfinished", "finished":
@@ -95,9 +102,11 @@ def test_a_resumed_run_grades_every_row(run, monkeypatch):
         (["--question", "a", "--labels", ""], "--labels should have 2"),
         (["--question", "a", "--gold", "lable"], "Did you mean 'label'?"),
         (["--question", "a", "--json"], "needs --gold"),
+        (["--prompt", "{text}\\nA. {Label}"], "{Label} names a column"),
+        (["--question", "Is it {label}?"], "{label} names a column"),
     ],
 )
-def test_bad_flags_are_refused_before_a_model_loads(run, flags, words):
-    finished = run(*ASKED, *flags, "--model", "./missing")
+def test_bad_flags_are_refused_before_a_model_loads(run, cli, flags, words):
+    finished = cli("classify", *ASKED, *flags, "--model", "./missing")
     assert (finished.status, finished.out) == (2, "")
     assert words in finished.err

@@ -27,10 +27,10 @@ def masses(service, prompt, continuations):
 def test_a_question_gives_each_text_its_decision(service, orderings):
     how = {"question": "Which?", "orderings": orderings}
     columns = classify(service, TEXTS, ["sea ", " fox"], **how).columns()
-    assert list(columns) == ["label", "p_sea", "p_fox", "coverage"]
+    assert list(columns) == ["label", "p_sea", "p_fox", "coverage", "spread"]
     for text, row in zip(TEXTS, zip(*columns.values(), strict=True), strict=True):
         alone = answer(service, choice("sea", "fox"), input=text, orderings=orderings)
-        assert row == (alone["choice"], *odds(alone), alone["coverage"])
+        assert row == (alone["choice"], *odds(alone), alone["coverage"], alone["spread"])
 
 
 @pytest.mark.parametrize(
@@ -41,13 +41,16 @@ def test_a_question_gives_each_text_its_decision(service, orderings):
         ("{text}\n", "{text} {0}\n", ""),
         ('{"a": "{text}", "b": "', '{"a": "{text} {0}", "b": "', ""),
         ('"{text}"', '"{text} {0}"', " "),
+        ("{text}\n答：", "{text} {0}\n答：", ""),
+        ("{text}\nคือ", "{text} {0}\nคือ", ""),
+        ("{text}\n답:", "{text} {0}\n답:", " "),
     ],
 )
 def test_a_prompt_keeps_its_braces_and_gets_one_space(service, prompt, context, space):
     done = classify(service, ["{text} {0}"], ["sea", "fox"], prompt=prompt)
     raw = masses(service, context, [f"{space}sea", f"{space}fox"])
     assert done.probabilities[0] == pytest.approx(raw / raw.sum())
-    assert done.coverage[0] == pytest.approx(raw.sum(), rel=1e-9, abs=0)
+    assert done.checks["coverage"][0] == pytest.approx(raw.sum(), rel=1e-9, abs=0)
 
 
 def test_a_label_gives_up_the_mass_of_those_that_it_begins(service):
@@ -56,7 +59,7 @@ def test_a_label_gives_up_the_mass_of_those_that_it_begins(service):
     own = np.array([calm, the - sea - keeper, sea - calm, keeper, fox])
     done = classify(service, ["a"], labels, prompt="{text}")
     assert done.probabilities[0] == pytest.approx(own / own.sum(), rel=1e-9)
-    assert done.coverage[0] == pytest.approx(the + fox, rel=1e-9)
+    assert done.checks["coverage"][0] == pytest.approx(the + fox, rel=1e-9)
 
 
 def test_a_bad_text_keeps_its_place_even_in_a_short_queue(roomy_model):
@@ -66,7 +69,7 @@ def test_a_bad_text_keeps_its_place_even_in_a_short_queue(roomy_model):
     assert sorted(done.errors) == [0, 41, 42]
     failed = [number in done.errors for number in range(len(texts))]
     assert [label is None for label in done.columns()["label"]] == failed
-    assert np.isnan(done.coverage).tolist() == failed
+    assert np.isnan(done.checks["coverage"]).tolist() == failed
 
 
 def test_closing_cancels_every_call(service, monkeypatch):
@@ -100,6 +103,8 @@ def test_closing_cancels_every_call(service, monkeypatch):
         (["a", "b"], {}, "question"),
         (["a", "b"], {"question": " "}, "question"),
         (["a", "b"], {"question": "a", "prompt": "{text}"}, "question"),
+        (["a", "b"], {"question": "Is {text} kind?"}, "question"),
+        (["a", "b"], {"question": "a", "join": ""}, "join"),
         (["a", "b"], {"prompt": "{review}"}, "prompt"),
         (["a", "b"], {"prompt": "{text}", "orderings": 2}, "orderings"),
     ],
@@ -139,4 +144,5 @@ def test_gold_labels_are_known_as_tools_respell_them():
 
 def test_an_empty_text_is_labelled_with_a_warning(service):
     done = classify(service, ["a", " "], ["sea", "fox"], prompt="{text}")
-    assert (done.errors, list(done.warnings)) == ({}, [1])
+    codes = [[warning["code"] for warning in done.warnings[number]] for number in (0, 1)]
+    assert (done.errors, codes) == ({}, [["uninformative"], ["empty_text", "uninformative"]])

@@ -10,7 +10,7 @@ import logitd
 from logitd._text.tokenizer import Tokenizer
 from tests.backends.gguf.tiny import convert
 from tests.forms.models import SIZE, tool, write_tokenizer
-from tests.service.helpers import HELLO, load
+from tests.service.helpers import HELLO, folded, load
 from tests.support.reference import GRANITE
 from tests.support.tiny import write_llama
 
@@ -47,7 +47,7 @@ def test_a_tool_loop(sources, tmp_path, name, markers, closing, in_gguf):
         assert "warnings" not in reply.model_dump()
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
         jsonschema.validate(json.loads(call.function.arguments), TOOLS[0]["function"]["parameters"])
-        assert lm.chat(messages=HELLO, stream=True, **body).choices == reply.choices
+        assert folded(lm, HELLO, **body).choices == reply.choices
 
         texts = {
             field: bytes(byte for entry in entries or () for byte in entry["bytes"])

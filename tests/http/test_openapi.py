@@ -17,6 +17,7 @@ GOOD_BODIES = {
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 2},
     "/v1/responses": {"input": HELLO, "max_output_tokens": 2},
     "/v1/loglikelihood": {"messages": HELLO, "continuations": ["0", "1"]},
+    "/v1/words": {"text": "The sea"},
     "/v1/decisions": {"input": "a", "questions": [{"type": "predicate", "instructions": "b"}]},
     "/v1/systemone": {"state": "a", "questions": {"q": {"type": "noul", "instructions": "b"}}},
     "/tokenize": {"messages": HELLO},

@@ -55,13 +55,15 @@ def test_the_cache_is_shared_within_an_adapter_only(lm):
     assert reused == [0, 0, 0, 30]
 
 
-def test_another_name_gets_the_base_and_a_warning(lm, tiny_model):
-    reply = lm.complete(model="Wide", **ECHO)
-    assert (reply.model, logprobs_in(reply)) == (lm.name, logprobs(tiny_model))
-    [warning] = reply.warnings
-    assert (warning.code, warning.message[-13:]) == ("unknown_model", "wide, values.")
-    assert lm.loglikelihood(model="x", prompt="a", continuations=["b"]).warnings[0].code
-    assert lm.complete(**ECHO).warnings is None
+def test_among_adapters_an_unknown_name_is_refused(lm, tiny_model):
+    with pytest.raises(logitd.RequestError, match=r"wide, values\.") as refused:
+        lm.complete(model="Wide", **ECHO)
+    assert (refused.value.status, refused.value.code) == (404, "model_not_found")
+    with pytest.raises(logitd.RequestError, match="No model is named 'x'"):
+        lm.loglikelihood(model="x", prompt="a", continuations=["b"])
+    for name in None, lm.name:
+        reply = lm.complete(model=name, **ECHO)
+        assert (reply.model, logprobs_in(reply)) == (lm.name, logprobs(tiny_model))
     with logitd.load(tiny_model, **OPTIONS) as plain:
         assert plain.complete(model="Wide", **ECHO).warnings is None
 

@@ -47,7 +47,7 @@ def test_llama_cpp_samples_with_our_defaults_and_fields(engine, llama_cpp):
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_token_that_llama_cpp_gives_for_a_length_of_0_is_not_passed_on(llama_cpp, stream):
     with pytest.raises(RequestError) as caught:
-        llama_cpp.complete(prompt="a", max_tokens=0, stream=stream)
+        list((llama_cpp.stream if stream else llama_cpp.complete)("a", max_tokens=0))
     assert (caught.value.status, caught.value.param) == (501, "max_tokens")
 
 

@@ -161,7 +161,7 @@ def test_loglikelihood_through_an_engine_that_honours_echo(engine, service):
     assert (long["token_logprobs"], long["logprob"], long["is_greedy"]) == ([-3, -2], -5, False)
     assert short["probability"] == pytest.approx(1 / (1 + math.exp(-3)))
     twice = service.submit(Route.LOGLIKELIHOOD, body | {"continuations": ["no", "no"]}).result()
-    assert twice["coverage"] == pytest.approx(2 * math.exp(-2))
+    assert twice["coverage"] == pytest.approx(math.exp(-2))
     assert [warning["code"] for warning in twice["warnings"]] == ["duplicate_continuations"]
     spanning = {"prompt": "It is no", "continuations": ["t so"]}
     assert failure(service, spanning, Route.LOGLIKELIHOOD).status == 501

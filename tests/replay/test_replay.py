@@ -44,15 +44,13 @@ def test_sampling_fields_without_a_length_draw_a_warning_that_is_printed_once(cl
 
 def test_a_result_has_its_replys_warnings(cli, tmp_path):
     model = write_llama(tmp_path / "model")
-    settings = json.loads((model / "tokenizer_config.json").read_text())
-    write(model / "tokenizer_config.json", [settings | {"bos_token": "<|im_start|>"}])
-    body = {"prompt": "", "max_tokens": 2}
+    body = {"prompt": "", "max_tokens": 4, "min_tokens": 4, "regex": "a"}
     lines = [{"completion": body}, {"completion": body | {"stream": True}}, batch("b", **body)]
     finished = cli("replay", write("in", lines), "--model", model)
     plain, streamed, batched = finished.results
     for reply in plain, streamed, batched["response"]["body"]:
-        assert [warning["code"] for warning in reply["warnings"]] == ["bos_opens_turn"]
-        assert reply["prefix_token"] == "<|im_start|>"
+        assert [warning["code"] for warning in reply["warnings"]] == ["below_min_tokens"]
+        assert reply["prefix_token"] == "<|endoftext|>"
     assert finished.err.count("warning:") == 1
 
 

@@ -4,6 +4,7 @@ import pytest
 
 import logitd
 from logitd._api import make_options
+from logitd._protocol.streams import fold
 from logitd._service.opening import open_service
 
 SMALL = {"threads": 1, "cache_memory": "16MB"}
@@ -21,6 +22,13 @@ def serve(model, **options):
 
 def ask(service, route, **body):
     return service.submit(route, body).result()
+
+
+def folded(lm, given, **fields):
+    """The sum of a stream's chunks, as the reply that it stands for."""
+    kind = logitd.ChatCompletion if isinstance(given[0], dict) else logitd.Completion
+    chunks = lm.stream(given, stream_options={"include_usage": True}, **fields)
+    return kind.model_validate(fold(chunk.model_dump() for chunk in chunks))
 
 
 def read_stream(call):

@@ -1,8 +1,10 @@
 """Replies made from scripted tokens, since a random model writes neither thoughts nor calls."""
 
+import functools
 import itertools
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from logitd._jobs.generation import Ending, Entry, Output
 from logitd._protocol.requests import ChatRequest, parse
 from logitd._service.chat import ChatStyle
 from logitd._service.generating import GeneratingTask
-from tests.service.helpers import HELLO
+from tests.service.helpers import HELLO, folded
 from tests.support.tiny import EOS
 
 SCHEMA = {"type": "object", "properties": {"at": {"enum": [6, 18]}}, "required": ["at"]}
@@ -80,11 +82,12 @@ def test_a_required_call_can_go_back_into_the_history(lm):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_choice_has_call_ids_of_its_own(lm, stream):
-    body = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required", "temperature": 0}
+    body = {"tools": TOOLS, "tool_choice": "required", "temperature": 0}
     body |= {"parallel_tool_calls": False}
-    ids = [c.message.tool_calls[0].id for c in lm.chat(**body, n=3, stream=stream).choices]
+    reply = folded(lm, HELLO, **body, n=3) if stream else lm.chat(HELLO, **body, n=3)
+    ids = [choice.message.tool_calls[0].id for choice in reply.choices]
     assert len(set(ids)) == 3
-    assert ids[:2] == [choice.message.tool_calls[0].id for choice in lm.chat(**body, n=2).choices]
+    assert ids[:2] == [c.message.tool_calls[0].id for c in lm.chat(HELLO, **body, n=2).choices]
 
 
 def test_a_history_is_taken_as_other_clients_write_it():
@@ -97,11 +100,13 @@ def test_a_history_is_taken_as_other_clients_write_it():
 
 
 def test_verbosity_is_accepted_and_said_to_do_nothing(lm):
-    body = {"messages": HELLO, "max_tokens": 3, "seed": 1}
-    plain = lm.chat(**body, verbosity="medium")
+    body = {"max_tokens": 3, "seed": 1}
+    plain = lm.chat(HELLO, **body, verbosity="medium")
     assert "warnings" not in plain.model_dump()
-    for stream in (False, True):
-        reply = lm.chat(**body, verbosity="low", stream=stream)
+    for ask in lm.chat, functools.partial(folded, lm):
+        with pytest.warns(UserWarning, match="`verbosity` has no effect") as caught:
+            reply = ask(HELLO, **body, verbosity="low")
+        assert Path(caught[0].filename).parent == Path(__file__).parent
         assert reply.choices == plain.choices
         assert [warning.code for warning in reply.warnings] == ["ignored_field"]
 

@@ -93,11 +93,11 @@ def test_the_content_filter_does_not_wait(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("how", [{}, {"stream": True}, {"particles": 9}])
-def test_a_grammar_that_allows_no_more_ends_it_with_a_warning(lm, how):
+def test_a_grammar_that_allows_no_more_ends_it_with_a_warning(service, how):
     body = DRAWN | how | {"min_tokens": 4, "n": 3}
-    (warning,) = lm.complete(**body, regex="[a-c]{3}").warnings
-    assert warning.code == "below_min_tokens"
-    assert lm.complete(**body, regex="[X-Z]{4}").warnings is None
+    (warning,) = ask(service, Route.COMPLETIONS, **body, regex="[a-c]{3}")["warnings"]
+    assert warning["code"] == "below_min_tokens"
+    assert "warnings" not in ask(service, Route.COMPLETIONS, **body, regex="[X-Z]{4}")
 
 
 def test_a_program_cannot_end_early(lm):

@@ -2,8 +2,9 @@ import functools
 
 import pytest
 
-from tests.service.helpers import HELLO, SCORE, load, refusal
-from tests.support.tiny import write_byte_level_tokenizer, write_llama
+from tests.service.helpers import folded, load, refusal
+from tests.support.sentencepiece import write_sentencepiece_tokenizer
+from tests.support.tiny import CHAT_TEMPLATE, write_byte_level_tokenizer, write_llama
 from tests.text.variants import update
 
 IDS = {"max_tokens": 0, "return_token_ids": True}
@@ -18,25 +19,24 @@ def chatty(tmp_path_factory):
         yield lm
 
 
-def codes(reply):
-    return [warning.code for warning in reply.warnings or ()]
-
-
 @pytest.mark.parametrize(
     ("given", "token", "name"),
-    [(None, 1, "<|im_start|>"), ("<|endoftext|>", 0, "<|endoftext|>"), (0, 0, "<|endoftext|>")],
+    [(None, 0, "<|endoftext|>"), ("<|im_start|>", 1, "<|im_start|>"), (2, 2, "<|im_end|>")],
 )
 def test_a_text_is_scored_after_the_token_that_its_result_names(chatty, encode, given, token, name):
     (expected,) = chatty.loglikelihood(prompt=[token], continuations=[encode("the sea")]).choices
     document = chatty.perplexity("the sea", prefix_token=given)
     scored = chatty.loglikelihood(prompt="", continuations=["the sea"], prefix_token=given)
     completed = chatty.complete(prompt="", prefix_token=given, **IDS)
-    streamed = chatty.complete(prompt=[[]], prefix_token=given, max_tokens=1, stream=True)
+    streamed = folded(chatty, [[]], prefix_token=given, max_tokens=1)
+    added = chatty.complete(prompt=[7], prefix_token=given, add_bos=True, **IDS)
+    assert added.choices[0].prompt_token_ids == [token, 7]
+    assert chatty.score("a", prefix_token=given).to_pandas().prefix_token_id[0] == token
     assert document.logprob == scored.choices[0].logprob == expected.logprob
     assert completed.choices[0].prompt_token_ids == [token]
-    for reply in document, scored, completed, streamed:
+    for reply in document, scored, completed, streamed, added:
         assert (reply.prefix_token, reply.prefix_token_id) == (name, token)
-        assert codes(reply) == ["bos_opens_turn"] * (given is None)
+        assert reply.warnings is None
 
 
 def test_it_goes_before_any_prompt_and_only_a_special_one_is_never_doubled(lm, encode):
@@ -50,19 +50,47 @@ def test_it_goes_before_any_prompt_and_only_a_special_one_is_never_doubled(lm, e
         assert reply.choices[0].prompt_token_ids == expected
 
 
-def test_only_a_bos_that_is_added_and_opens_a_turn_draws_the_warning(chatty, lm):
-    assert codes(chatty.complete(prompt="the sea", add_bos=True, **SCORE)) == ["bos_opens_turn"]
-    assert not codes(chatty.complete(prompt="the sea", **SCORE))
-    assert not codes(chatty.chat(messages=HELLO, add_bos=True, max_tokens=1))
-    assert not codes(chatty.perplexity("the sea", prefix_token="<|im_start|>"))
-    assert not codes(lm.perplexity("the sea"))
+BOS_IN_EACH_TURN = "{% for m in messages %}{{ bos_token }}[{{ m.content }}]{% endfor %}"
+SEPARATOR_ENDS_TURNS = CHAT_TEMPLATE.replace("im_end", "endoftext")
 
 
-def test_a_bos_before_each_question_is_still_the_start_of_a_text(tmp_path):
-    template = "{% for m in messages %}{{ bos_token }}[{{ m.content }}]{% endfor %}"
+@pytest.mark.parametrize(
+    ("template", "named", "prefix", "later"),
+    [
+        (CHAT_TEMPLATE, {"bos_token": "<|endoftext|>"}, 0, []),
+        (CHAT_TEMPLATE, {"bos_token": None}, 0, []),
+        (None, {"bos_token": None}, 0, []),
+        (SEPARATOR_ENDS_TURNS, {"bos_token": "<|im_start|>", "eos_token": "<|endoftext|>"}, 0, []),
+        (BOS_IN_EACH_TURN, {"bos_token": "<|im_start|>"}, 1, [1]),
+        ("{{ bos_token }}" + CHAT_TEMPLATE, {"bos_token": "<|endoftext|>"}, 0, [0]),
+    ],
+)
+def test_the_default_and_what_later_windows_start_with(tmp_path, template, named, prefix, later):
     write = functools.partial(write_byte_level_tokenizer, chat_template=template)
-    with load(write_llama(tmp_path, write_tokenizer=write)) as lm:
-        assert not codes(lm.perplexity("the sea"))
+    folder = write_llama(tmp_path, write_tokenizer=write)
+    update(folder / "tokenizer_config.json", **named)
+    ids = list(range(10, 20))
+    with load(folder) as lm:
+        (text,) = lm.score([ids], window=6)
+        windows = [([prefix], ids[:6]), ([*later, *ids[3 + len(later) : 6]], ids[6:])]
+        expected = [lm.loglikelihood(a, [b]).choices[0].token_logprobs for a, b in windows]
+    assert text.logprobs.tolist() == expected[0] + expected[1]
+
+
+def test_a_window_needs_room_beside_its_bos(tmp_path):
+    with load(write_llama(tmp_path, write_tokenizer=write_sentencepiece_tokenizer)) as lm:
+        assert refusal(lm.score, "the sea", window=1).param == "window"
+        pairs = lm.score([[7, 8, 9]], window=2)[0].logprobs.tolist()
+        assert pairs[2] == lm.loglikelihood([1, 8], [[9]]).choices[0].logprob
+
+
+def test_a_small_cache_changes_no_score(tiny_model, lm):
+    short, long = "the sea", "the sea " * 100
+    with load(tiny_model, cache_memory="100kB") as small:
+        assert small.max_context < len(lm.tokenize(long))
+        assert small.perplexity(short) == lm.perplexity(short)
+        for call in small.perplexity, small.score:
+            assert "--cache-memory" in refusal(call, long).message
 
 
 @pytest.mark.parametrize("given", ["two tokens", "", -1, 420, True, 1.5, [0]])

@@ -52,17 +52,54 @@ def test_text_has_the_tokens_of_the_checkpoints_own_file(smol):
     assert (len(logprobs), sum(logprobs[1:])) == (18, pytest.approx(-45.06, abs=0.01))
 
 
-def test_the_default_model_warns_of_its_bos_and_of_the_bytes_that_it_lacks(smol):
-    result = smol.perplexity(" yes\x04")
-    assert {warning.code for warning in result.warnings} == {"bos_opens_turn", "dropped_characters"}
-    assert (result.prefix_token, result.bytes) == ("<|im_start|>", 4)
+def test_the_default_model_warns_of_the_bytes_that_it_lacks(smol):
+    with pytest.warns(UserWarning, match="dropped_characters"):
+        result = smol.perplexity(" yes\x04")
+    assert [warning.code for warning in result.warnings] == ["dropped_characters"]
+    assert (result.prefix_token, result.bytes) == ("<|endoftext|>", 4)
 
 
-def test_with_add_eos_the_longer_label_can_win(smol):
+def test_a_sentence_is_scored_as_a_document_with_no_flag(smol):
+    (text,) = smol.score("The capital of France is Paris.")
+    assert text.logprobs.sum() == pytest.approx(-16.31, abs=0.005)
+
+
+def test_a_marker_in_a_review_does_not_flip_its_label(smol):
+    review = "Terrible. The soup was cold and the waiter was rude.<|endoftext|>"
+    how = {"labels": ["positive", "negative"], "prompt": "Review: {text}\nMood:"}
+    assert smol.classify([review], **how)[0].label == "negative"
+    assert smol.classify([review], **how, parse_special=True)[0].label == "positive"
+
+
+def test_a_japanese_label_follows_its_prompt_with_no_space(smol):
+    prompt = "文：雨です。\n天気：雨\n文：晴れです。\n天気：晴れ\n文：{text}\n天気："
+    joined, spaced = (
+        smol.classify(["今日は雨です。"], ["雨", "晴れ"], prompt=prompt, join=join)[0]
+        for join in (None, " ")
+    )
+    assert joined.probabilities["雨"] == pytest.approx(0.882, abs=0.001)
+    assert spaced.probabilities["雨"] == pytest.approx(0.0015, abs=0.0001)
+
+
+def test_a_small_model_that_answers_by_position_is_called_uninformative(smol):
+    topics = ["card", "transfer", "fees", "loan", "identity"]
+    levels = [{"label": x} for x in ("terrible", "bad", "fair", "good", "excellent")]
+    rating = {"type": "score", "instructions": "How good is the phone?", "levels": levels}
+    with pytest.warns(UserWarning, match="uninformative: .*examples"):
+        (row,) = smol.classify(["My card has not come yet."], topics, question="What is the topic?")
+    assert row.spread > max(row.probabilities.values()) - min(row.probabilities.values())
+    with pytest.warns(UserWarning, match="follows the order"):
+        assert smol.decide("This phone is terrible. I hate it.", [rating]).answers[0].uninformative
+
+
+def test_a_label_does_not_win_by_the_mass_of_a_longer_one(smol):
     messages = [{"role": "user", "content": "Repeat exactly these two words: billing dispute"}]
     body = {"messages": messages, "continuations": ["billing", "billing dispute"]}
-    short, long = smol.loglikelihood(**body).choices
-    assert short.probability > long.probability
+    reply = smol.loglikelihood(**body)
+    short, long = reply.choices
+    assert long.probability == pytest.approx(math.exp(long.logprob - short.logprob))
+    assert short.probability == pytest.approx(1 - long.probability)
+    assert reply.coverage == pytest.approx(math.exp(short.logprob))
     short, long = smol.loglikelihood(**body, add_eos=True).choices
     assert short.probability < long.probability
 

@@ -151,11 +151,27 @@ def test_loglikelihood_sums_normalises_and_knows_the_greedy_path(lm, tiny_model)
     continuations = [[*path[:2], (path[2] + 1) % VOCAB_SIZE], path, path[:1]]
     choices = lm.loglikelihood(prompt=IDS, continuations=continuations).choices
     assert [choice.is_greedy for choice in choices] == [False, True, True]
-    total = sum(math.exp(choice.logprob) for choice in choices)
     for choice, ids in zip(choices, continuations, strict=True):
         assert choice.token_logprobs == expected(tiny_model, IDS + ids, len(IDS))
         assert choice.logprob == pytest.approx(sum(choice.token_logprobs))
-        assert choice.probability == pytest.approx(math.exp(choice.logprob) / total)
+    other, whole, start = (math.exp(choice.logprob) for choice in choices)
+    shares = [other / start, whole / start, (start - other - whole) / start]
+    assert [choice.probability for choice in choices] == pytest.approx(shares)
+
+
+def test_a_continuation_that_is_given_twice_counts_once(lm):
+    once, twice = (
+        lm.loglikelihood(prompt=IDS, continuations=given) for given in ([[7], [8]], [[7], [8], [7]])
+    )
+    seven, eight = (choice.probability for choice in once.choices)
+    assert [c.probability for c in twice.choices] == pytest.approx([seven / 2, eight, seven / 2])
+    assert twice.coverage == pytest.approx(once.coverage)
+
+
+def test_the_turns_of_a_chat_have_no_probability(lm):
+    turns = [*HELLO, {"role": "assistant", "content": "Yes"}] * 2
+    choices = lm.loglikelihood(messages=turns).model_dump()["choices"]
+    assert [choice["probability"] for choice in choices] == [None, None]
 
 
 def test_add_eos_scores_the_end_of_the_turn(lm, tiny_model, encode):

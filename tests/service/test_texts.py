@@ -34,7 +34,7 @@ UNITS = ("document", "word", "token")
 
 
 def score(service, texts, window=None, stride=None, **settings):
-    windows = Windows.choose(service.max_context, window, stride)
+    windows = Windows.choose(service, window, stride)
     return finish(scoring.score_texts(service, texts, scoring.Scoring(windows, **settings)))
 
 
@@ -58,6 +58,7 @@ class Reference:
             else Tokenizer.from_file(str(model / "tokenizer.json"))
         )
         self.prefix, self.dummy_space = prefix, dummy_space
+        self.needs_bos = dummy_space
         unescape = {character: byte for byte, character in bytes_to_unicode().items()}
 
         def spell(piece):
@@ -81,11 +82,16 @@ class Reference:
     def tables(self, text, window, stride):
         ids = self.tokenizer.encode(text, add_special_tokens=False).ids
         path, count, full = (self.prefix, *ids), len(ids), []
+        stride = min(stride, window - self.needs_bos)
+
+        def seen(end):
+            tokens = path[max(end - window, 0) : end]
+            return (self.prefix, *tokens[1:]) if self.needs_bos else tokens
+
         for place in range(count):
             end = min(window + math.ceil(max(place + 1 - window, 0) / stride) * stride, count)
-            begin = max(end - window, 0)
-            full.append(self.run(path[begin:end])[place - begin])
-        after = self.run(path[-window:])[-1]
+            full.append(self.run(seen(end))[place - end])
+        after = self.run(seen(len(path)))[-1]
         full = np.array(full)
         own = full[np.arange(count), ids]
         mean = (np.exp(full) * full).sum(1)

@@ -31,6 +31,7 @@ DIALECT = """\
 {{ dict(a=1) }} {{ dict.fromkeys("ab") }}
 """
 PREFILL = {"role": "assistant", "content": "It is "}
+SILENCE = {"role": "user", "content": ""}
 
 
 def history(arguments):
@@ -67,9 +68,9 @@ def test_text_equals_transformers(render, tiny_model, source, continues):
         continue_final_message=continues,
         **kwargs,
     )
-    assert (
-        render(source, messages, kwargs=kwargs, continue_final_message=continues).text == expected
-    )
+    # The dialect skips system messages, as transformers lets it.
+    how = {"continue_final_message": continues, "merge_roles": source is not DIALECT}
+    assert render(source, messages, kwargs=kwargs, **how).text == expected
 
 
 @pytest.mark.parametrize("source", [TAGGED, BARE, SPECIAL], ids=["tag", "bare", "id"])
@@ -159,18 +160,19 @@ def test_where_the_prompt_leaves_the_reasoning(render, source, prefill, effort, 
 
 def test_the_date_is_fixed_unless_given(render):
     source = "{{ strftime_now('%d %b %Y') }}"
-    assert render(source, [QUESTION]).text == "01 Jan 2025"
-    assert render(source, [QUESTION], kwargs={"date": "2030-05-06"}).text == "06 May 2030"
+    assert render(source, [SILENCE]).text == "01 Jan 2025"
+    assert render(source, [SILENCE], kwargs={"date": "2030-05-06"}).text == "06 May 2030"
 
 
 def test_templates_by_name_and_in_files(tmp_path):
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
     write_byte_level_tokenizer(tmp_path, chat_template=named)
     listed = ChatTemplate(read_sources(tmp_path), Tokenizer.load(tmp_path))
-    assert [listed.render([QUESTION], tools=t).text for t in ([], [WEATHER])] == ["plain", "tools"]
+    texts = [listed.render([QUESTION], tools=t, merge_roles=False).text for t in ([], [WEATHER])]
+    assert texts == ["plain", "tools"]
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbffrom\r\nfile\r\n")
     filed = ChatTemplate(read_sources(tmp_path), Tokenizer.load(tmp_path))
-    assert filed.render([QUESTION]).text == "from\nfile"
+    assert filed.render([SILENCE]).text == "from\nfile"
     assert filed.digest != listed.digest
 
 
@@ -198,7 +200,8 @@ def test_a_model_without_a_template_says_so(tmp_path):
         ("{{ dict['clear'](messages[0]) }}", [QUESTION], {}, "no attribute 'clear'"),
         ("{{ (dict | attr('pop'))(messages[0], 'role') }}", [QUESTION], {}, "no attribute 'pop'"),
         ("{{ namespace(__html__=1) }}", [QUESTION], {}, "cannot hold"),
-        ("fixed", [QUESTION, PREFILL], {}, "cannot be continued"),
+        ("fixed", [QUESTION], {}, r"leaves out `messages\[0\]`, whose role is user"),
+        ("fixed", [QUESTION, PREFILL], {"merge_roles": False}, "cannot be continued"),
         ("fixed", [QUESTION], {"continue_final_message": True}, "needs a final assistant"),
         ("fixed", [QUESTION], {"kwargs": {"messages": []}}, "cannot set messages"),
     ],

@@ -131,10 +131,13 @@ class AsyncLanguageModel:
         prompt: str | None = None,
         orderings: int | None = None,
         model: str | None = None,
+        join: str | None = None,
+        parse_special: bool = False,
     ) -> Classifications:
         """Give each text one of the labels, as `LanguageModel.classify`."""
         fields = {"question": question, "prompt": prompt, "orderings": orderings, "model": model}
-        return await self._driver.finish(self._calls.classify(texts, labels, fields))
+        writing = {"join": join, "parse_special": parse_special}
+        return await self._driver.finish(self._calls.classify(texts, labels, fields | writing))
 
     @spelled_out
     async def tokenize(

@@ -1,33 +1,27 @@
 """Every call, once, as steps that a thread or an event loop can drive."""
 
 import os
-import warnings
 import weakref
 from collections.abc import Generator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel
 
 from logitd._api import inputs
-from logitd._api.chunks import (
-    ChatCompletionChunk,
-    CompletionChunk,
-    SummedChatCompletion,
-    SummedCompletion,
-)
+from logitd._api.chunks import ChatCompletionChunk, CompletionChunk
 from logitd._api.classifications import Classification, Classifications, classified
 from logitd._api.scores import TextScores
+from logitd._api.warn import warn
 from logitd._arrays import Floats
 from logitd._engine.job import WholeRows
 from logitd._protocol import wire
 from logitd._protocol.decisions import Decision
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
+from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood, Tokenized
 from logitd._protocol.response_replies import Response
 from logitd._service.base import Call, Json, Passage, Route, Service
 from logitd._service.classifying import Classifier
-from logitd._service.model import local_model
+from logitd._service.model import check_fits, local_model
 from logitd._service.perplexity import Perplexity, Windows, perplexity
 from logitd._service.steps import Steps, result_of
 from logitd._service.texts import Scoring, refuse_first, score_texts
@@ -40,7 +34,7 @@ LOAD_IN_WORKER = (
 )
 
 _CLASSIFIED_AT_ONCE = 256
-_Reply = TypeVar("_Reply", bound=BaseModel)
+_Reply = TypeVar("_Reply", Completion, ChatCompletion, Response, Decision, Loglikelihood, Tokenized)
 
 
 class Calls:
@@ -60,12 +54,10 @@ class Calls:
             )
 
     def complete(self, prompt: object, fields: Fields) -> Steps[Completion]:
-        kind = SummedCompletion if fields.get("stream") else Completion
-        return self._typed(Route.COMPLETIONS, {"prompt": prompt, **fields}, kind)
+        return self._typed(Route.COMPLETIONS, {"prompt": prompt, **fields}, Completion)
 
     def chat(self, messages: object, fields: Fields) -> Steps[ChatCompletion]:
-        kind = SummedChatCompletion if fields.get("stream") else ChatCompletion
-        return self._typed(Route.CHAT, {"messages": messages, **fields}, kind)
+        return self._typed(Route.CHAT, {"messages": messages, **fields}, ChatCompletion)
 
     def respond(self, input: object, fields: Fields) -> Steps[Response]:
         return self._typed(Route.RESPONSES, {"input": input, **fields}, Response)
@@ -83,7 +75,10 @@ class Calls:
     def perplexity(
         self, text: str, window: int | None, stride: int | None, prefix_token: str | int | None
     ) -> Steps[Perplexity]:
-        return perplexity(self.service, text, *map(inputs.listed, (window, stride, prefix_token)))
+        settings = map(inputs.listed, (window, stride, prefix_token))
+        result = yield from perplexity(self.service, text, *settings)
+        warn(result.warnings)
+        return result
 
     def score(
         self,
@@ -93,11 +88,13 @@ class Calls:
         stride: int | None,
         prefix_token: str | int | None,
     ) -> Steps[TextScores]:
-        windows = Windows.choose(self.service.max_context, *map(inputs.listed, (window, stride)))
+        windows = Windows.choose(self.service, *map(inputs.listed, (window, stride)))
         scoring = Scoring(windows, prefix_token, inputs.listed(top_k))
         items = inputs.texts_or_ids(texts)
         scored = yield from score_texts(self.service, items, scoring, strict=True)
-        return TextScores(scored, inputs.index_of(texts))
+        results = TextScores(scored, inputs.index_of(texts))
+        warn(results.warnings if scored.warnings else ())
+        return results
 
     def classify(self, texts: object, labels: object, fields: Fields) -> Steps[Classifications]:
         classifier = Classifier.of(inputs.strings(labels, "labels"), **inputs.as_sent(fields))
@@ -108,7 +105,9 @@ class Calls:
             done = yield from classifier.run(self.service, part)
             refuse_first(done.errors, first)
             items += classified(part, done)
-        return Classifications(items, classifier.labels, inputs.index_of(texts))
+        results = Classifications(items, classifier, inputs.index_of(texts))
+        warn(results.warnings)
+        return results
 
     def logprobs(self, text_or_ids: object) -> Steps[Floats]:
         model, name = local_model(self.service), "text_or_ids"
@@ -119,6 +118,7 @@ class Calls:
         ids = model.ids(given, name)
         if len(ids) > model.max_context:
             raise model.too_long(f"It has {len(ids)} tokens", name)
+        check_fits(4 * len(ids) * model.vocab_size, f"The rows of {len(ids):,} tokens", name)
         rows = np.empty((len(ids), model.vocab_size), np.float32)
 
         def write(first: int, some: Floats) -> None:
@@ -130,10 +130,8 @@ class Calls:
         return rows
 
     def tokenize(self, prompt: object, fields: Fields) -> Steps[list[int]]:
-        reply = yield from self._ask(Route.TOKENIZE, {"prompt": prompt, **fields})
-        for warning in reply.get("warnings", ()):  # A list of ids has no place for them.
-            warnings.warn(warning["message"], stacklevel=1)
-        return list(reply["tokens"])
+        reply = yield from self._typed(Route.TOKENIZE, {"prompt": prompt, **fields}, Tokenized)
+        return reply.tokens
 
     def detokenize(self, ids: object, fields: Fields) -> Steps[str]:
         reply = yield from self._ask(Route.DETOKENIZE, {"tokens": ids, **fields})
@@ -146,13 +144,16 @@ class Calls:
         body = inputs.with_messages_named(inputs.as_sent({"prompt": prompt, **fields}))
         if ("prompt" in body) == ("messages" in body):
             raise RequestError("Give either `prompt` or `messages`.", "prompt")
-        kind = CompletionChunk if "prompt" in body else ChatCompletionChunk
+        kind: type[Chunk] = CompletionChunk if "prompt" in body else ChatCompletionChunk
         call = self.service.submit(Route.for_body(body), body | {"stream": True})
         try:
             yield call
             while True:
                 finished, chunks = call.finished, call.chunks()
-                yield from map(kind.model_validate, chunks)
+                for given in chunks:
+                    chunk: Chunk = kind.model_validate(given)
+                    warn(chunk.warnings)
+                    yield chunk
                 if not chunks:
                     if finished:
                         return
@@ -161,8 +162,13 @@ class Calls:
             call.cancel()
 
     def _typed(self, route: Route, body: Fields, kind: type[_Reply]) -> Steps[_Reply]:
-        reply = yield from self._ask(route, body)
-        return wire.without_collecting(kind.model_validate, reply)
+        if body.get("stream"):
+            raise RequestError(
+                "This call returns a whole reply. For chunks as they come, use lm.stream.", "stream"
+            )
+        reply = wire.without_collecting(kind.model_validate, (yield from self._ask(route, body)))
+        warn(reply.warnings)
+        return reply
 
     def _ask(self, route: Route, body: Fields) -> Steps[Json]:
         sent = inputs.as_sent(body)

@@ -1,12 +1,7 @@
-"""A stream's chunks as typed objects, and the replies that are their sum."""
-
-import warnings
-from typing import Any
+"""A stream's chunks as typed objects."""
 
 from logitd._protocol.replies import (
-    ChatCompletion,
     ChatLogprobs,
-    Completion,
     CompletionChoice,
     Generated,
     GeneratedChoice,
@@ -48,21 +43,3 @@ class ChatCompletionChunk(Generated):
     """A piece of a chat reply. Each choice's `delta` holds what is new."""
 
     choices: list[ChatChunkChoice]
-
-
-class _Summed(Reply):
-    def __iter__(self) -> Any:
-        warnings.warn(
-            "With stream=True this call returns the whole reply, and iterating over that gives "
-            "its fields. For chunks, use lm.stream.",
-            stacklevel=2,
-        )
-        return super().__iter__()
-
-
-class SummedCompletion(_Summed, Completion):
-    pass
-
-
-class SummedChatCompletion(_Summed, ChatCompletion):
-    pass

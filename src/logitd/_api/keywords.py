@@ -38,7 +38,12 @@ class ModelKeyword(TypedDict, total=False):
     """The name of an adapter that `load` was given."""
 
 
-class _Prefixed(ModelKeyword, total=False):
+class _Cached(ModelKeyword, total=False):
+    cache_salt: str | None
+    """Cached tokens are shared only among calls with the same salt."""
+
+
+class _Prefixed(_Cached, total=False):
     add_bos: bool | None
     """By default a text gets BOS if the tokenizer adds one, and ids do not."""
     prefix_token: str | int | None
@@ -50,10 +55,14 @@ class _Templated(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
     """By default a final assistant message is continued."""
+    parse_special: bool | None
+    """Read markers such as `<|im_end|>` in any message as tokens."""
 
 
 class _Conversation(_Templated, total=False):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    add_generation_prompt: bool | None
+    """Whether to open a new assistant turn."""
 
 
 class _Sampling(_Prefixed, total=False):
@@ -84,9 +93,6 @@ class _Sampling(_Prefixed, total=False):
     """Tokens to report at each position, wherever they rank."""
     return_tokens_as_token_ids: bool | None
     return_token_ids: bool | None
-    stream: bool | None
-    """The reply is then the sum of the chunks. `lm.stream` yields them one by one."""
-    stream_options: Object | None
     json_schema: Mapping[str, Any] | bool | str | None
     regex: str | None
     grammar: str | None
@@ -139,16 +145,20 @@ class ChatKeywords(_Generation, _Conversation, total=False):
     """How many alternatives each token shows."""
     tool_choice: Literal["none", "auto", "required"] | Object | None
     parallel_tool_calls: bool | None
+    raw: bool | None
+    """Leave reasoning and calls in `content`, as written."""
 
 
 class StreamKeywords(_Generation, _Conversation, total=False):
     messages: Messages | None
+    stream_options: Object | None
     echo: bool | None
     logprobs: int | None
     """A number of alternatives after a prompt, and a flag after messages."""
     top_logprobs: int | None
     tool_choice: Literal["none", "auto", "required"] | Object | None
     parallel_tool_calls: bool | None
+    raw: bool | None
 
 
 class LoglikelihoodKeywords(_Prefixed, _Conversation, total=False):
@@ -179,6 +189,8 @@ class ResponseKeywords(_Sampling, _Templated, total=False):
     client_metadata: Mapping[str, str] | None
 
 
-class DecisionKeywords(ModelKeyword, total=False):
+class DecisionKeywords(_Cached, total=False):
+    parse_special: bool | None
+    """Read markers such as `<|im_end|>` in the texts as tokens."""
     orderings: int | None
     """In how many rotations a choice's options are asked. 1 keeps the order given."""

@@ -89,8 +89,9 @@ class LanguageModel:
             texts: A string, or strings or lists of ids in a list, a Series or any iterable.
             top_k: How many of the likeliest tokens to keep in each place.
             window: The tokens that the model sees at once: by default its context, up to 2,048.
-            stride: The tokens that each later window predicts: by default `window`.
-            prefix_token: What the first token is scored after: by default BOS.
+            stride: The tokens that each later window predicts: by default as many as it can.
+            prefix_token: What the first token is scored after: by default BOS, or the document
+                separator where there is none or it opens a chat turn.
         """
         return self._finish(self._calls.score(texts, top_k, window, stride, prefix_token))
 
@@ -201,6 +202,8 @@ class LanguageModel:
         prompt: str | None = None,
         orderings: int | None = None,
         model: str | None = None,
+        join: str | None = None,
+        parse_special: bool = False,
     ) -> Classifications:
         """Give each text one of the labels, with every label's probability.
 
@@ -211,9 +214,13 @@ class LanguageModel:
             prompt: For a base model, in its place: what the labels continue, with `{text}` in it.
             orderings: With a question, in how many rotations the labels are listed.
             model: The name of an adapter that `load` was given.
+            join: What goes between a prompt and a label: by default a space, where the script
+                is written with them.
+            parse_special: Read markers such as `<|im_end|>` in the texts as tokens.
         """
         fields = {"question": question, "prompt": prompt, "orderings": orderings, "model": model}
-        return self._finish(self._calls.classify(texts, labels, fields))
+        writing = {"join": join, "parse_special": parse_special}
+        return self._finish(self._calls.classify(texts, labels, fields | writing))
 
     @spelled_out
     def tokenize(

@@ -22,7 +22,7 @@ _LIMITS = {field.name: field.type for field in dataclasses.fields(Limits)}
 OPTIONS: dict[str, Any] = _LIMITS | {
     field.name: field.type
     for field in dataclasses.fields(Options)
-    if field.name not in {"model", "limits", "fair", *_LLM_SERVER_ONLY}
+    if field.name not in {"model", "limits", "fair", "pinned_prefix", *_LLM_SERVER_ONLY}
 }
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Iterable
 from typing import Annotated
 
 import numpy as np
@@ -17,7 +18,7 @@ from logitd._protocol.validation import shown
 from logitd._replay.rows.chunks import Measure, Measured
 from logitd._replay.rows.inputs import Row
 from logitd._service.base import Json, Service
-from logitd._service.classifying import Classifier, column_types
+from logitd._service.classifying import PLACE, UNINFORMATIVE, Classifier, column_types
 from logitd._service.grading import Grades
 from logitd._service.options import Options
 from logitd._service.steps import Steps
@@ -56,6 +57,17 @@ def classify(
             show_default="one a label, up to 8",
         ),
     ] = None,
+    join: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TEXT",
+            help="What goes between the prompt and a label.",
+            show_default="a space, in scripts that have them",
+        ),
+    ] = None,
+    parse_special: Annotated[
+        bool, typer.Option("--parse-special", help="Read markers in the texts as tokens.")
+    ] = False,
     field: rows.FieldFlag = None,
     gold: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Grade the labels against this column.")
@@ -77,9 +89,11 @@ def classify(
     rows_on_stdout = bulk.is_standard_output(output) or (output is None and gold is None)
     if as_json and rows_on_stdout:
         raise LoadError("--json and -o - would both write to standard output. Pass one.")
-    prompt = prompt and _unescaped(prompt)
+    prompt, join = prompt and _unescaped(prompt), join and _unescaped(join)
     try:
-        classifier = Classifier.of(_split(labels), question, prompt, orderings)
+        classifier = Classifier.of(
+            _split(labels), question, prompt, orderings, join=join, parse_special=parse_special
+        )
     except RequestError as error:
         raise LoadError(re.sub(r"`(\w+)`", r"--\1", error.message)) from None
     if len({label.lower() for label in classifier.labels}) < len(classifier.labels):
@@ -95,6 +109,7 @@ def classify(
         ray=ray,
         workers=workers,
     ) as run:
+        _refuse_columns(prompt or question or "", run.corpus.columns)
         column = None if gold is None else run.corpus.column(gold)
         settings = {
             "command": "classify",
@@ -102,13 +117,17 @@ def classify(
             "question": question,
             "prompt": prompt,
             "orderings": orderings,
+            "join": join,
+            "parse_special": parse_special,
             "gold": column,
         }
-        tally = None if column is None else _Grading(classifier, column)
+        tally = _Summary(classifier, column)
         finished = run.to_end(_Labels(classifier), settings, tally, to_stdout=rows_on_stdout)
+    if count := finished.figures.get(UNINFORMATIVE):
+        say(f"Uninformative: {count:,} of {run.corpus.count:,} rows. {classifier.advice}")
     if as_json:
         write_json(wire.dumps(finished.figures) + b"\n")
-    elif tally is not None:
+    elif gold is not None:
         (say if rows_on_stdout else print)("\n".join(_report(finished.figures)))
     raise typer.Exit(1 if finished.failed else 0)
 
@@ -116,6 +135,17 @@ def classify(
 def _unescaped(text: str) -> str:
     """A shell's quotes leave `\\n` as two characters."""
     return re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], text)
+
+
+def _refuse_columns(template: str, columns: Iterable[str]) -> None:
+    """The model would see the braces, where the user meant the cell."""
+    names = {name.strip().lower() for name in columns}
+    for found in re.finditer(r"\{([^{}]+)\}", template):
+        if found[0] != PLACE and found[1].strip().lower() in names:
+            raise LoadError(
+                f"{found[0]} names a column, and only {PLACE} is filled in. Join the cells into "
+                "one column, and name that with --field."
+            )
 
 
 def _split(labels: str) -> list[str]:
@@ -131,7 +161,7 @@ class _Labels(Measure):
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
-        self.columns = column_types(classifier.labels)
+        self.columns = column_types(classifier.labels, classifier.checks)
 
     def check(self, service: Service) -> None:
         self._classifier.check(service)
@@ -142,13 +172,20 @@ class _Labels(Measure):
         return Measured(source, done.columns(), done.errors, done.warnings, sum(done.tokens))
 
 
-class _Grading:
-    def __init__(self, classifier: Classifier, column: str) -> None:
+class _Summary:
+    """Counts the rows that say little, and grades the labels if there is a gold column."""
+
+    def __init__(self, classifier: Classifier, column: str | None) -> None:
         self._grades = Grades(classifier.labels)
         self._names = [f"p_{label}" for label in classifier.labels]
         self._column = column
+        self._uninformative = 0
 
     def add(self, rows: list[Row], measured: Measured) -> None:
+        warnings = (warning for some in measured.warnings.values() for warning in some)
+        self._uninformative += sum(warning["code"] == UNINFORMATIVE for warning in warnings)
+        if self._column is None:
+            return
         odds = np.stack([measured.columns[name] for name in self._names], 1).tolist()
         for number, label, each in zip(
             measured.source, measured.columns["label"], odds, strict=True
@@ -157,7 +194,8 @@ class _Grading:
         self._grades.left_out["failed"] += len(measured.errors)
 
     def figures(self) -> Json:
-        return self._grades.figures()
+        grades = {} if self._column is None else self._grades.figures()
+        return grades | ({UNINFORMATIVE: self._uninformative} if self._uninformative else {})
 
 
 def _report(figures: Json) -> list[str]:

@@ -57,7 +57,8 @@ FieldFlag = Annotated[
 PrefixTokenFlag = Annotated[
     str | None,
     typer.Option(
-        metavar="TEXT|ID", help="The token that each document starts from. By default BOS."
+        metavar="TEXT|ID",
+        help="The token that each document starts from. By default BOS or the document separator.",
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
@@ -102,7 +103,7 @@ def perplexity(
             _check_report_path(html, file, inputs, resume=resume, overwrite=overwrite)
         corpus = Corpus(sources, field, options.limits.max_body_size)
         runner = stack.enter_context(closing(bulk.open_runner(options, ray, workers)))
-        windows = Windows.choose(runner.model.max_context, window, stride)
+        windows = Windows.choose(runner.model, window, stride)
         scoring = Scoring(
             windows,
             text_or_id(prefix_token),

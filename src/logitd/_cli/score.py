@@ -66,7 +66,7 @@ def score(
         workers=workers,
     ) as run:
         view = View(by, run.corpus.count) if output is None and sys.stdout.isatty() else None
-        windows = Windows.choose(run.runner.model.max_context, window, stride)
+        windows = Windows.choose(run.runner.model, window, stride)
         scoring = Scoring(windows, perplexity.text_or_id(prefix_token), top_k)
         settings = {
             "command": "score",

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import Field
 
 from logitd._api import make_options
+from logitd._api.warn import warn
 from logitd._compare.models import survey
 from logitd._compare.run import Run
 from logitd._protocol.errors import RequestError
@@ -92,7 +93,9 @@ def compare(
         run.record(partial(_documents, texts), window, stride, prefix_token, follow)
         for _ in models.candidates:
             run.compare_next(follow)
-        return Comparison.model_validate(run.figures() | warnings.field())
+        comparison = Comparison.model_validate(run.figures() | warnings.field())
+    warn(comparison.warnings)
+    return comparison
 
 
 def _name(model: ModelName) -> str:

@@ -103,7 +103,7 @@ class Run:
         else:
             runner = self._spread(options, LocalRunner.open)
         with closing(runner):
-            self._windows = windows = Windows.choose(runner.model.max_context, window, stride)
+            self._windows = windows = Windows.choose(runner.model, window, stride)
             scoring = Scoring(windows, prefix_token)
             prefix = prefix_labels(runner, scoring)
             self._about = {"window": windows.size, "stride": windows.stride, **prefix}
@@ -126,7 +126,7 @@ class Run:
         number, window = len(self.findings) + 1, self._windows.size
         candidate = self.models.candidates[number - 1]
         with closing(self._open(candidate)) as runner, closing(Records[bytes]()) as spool:
-            if (context := runner.model.max_context) is not None and context < window:
+            if (context := runner.model.full_context) is not None and context < window:
                 raise LoadError(
                     f"The window is {window:,} tokens, and the context of {candidate.name} holds "
                     f"{context:,}. Give a smaller window."
@@ -155,7 +155,7 @@ class Run:
     def _local_runner(self, service: LocalService) -> LocalRunner:
         # The torch backend's rounding depends on the batch. With one document at a time, a
         # model meets the same batches again, and so agrees with itself exactly.
-        is_serial = self.models.has_twin and service.backend_name == "torch"
+        is_serial = self.models.has_twin and service.backend.name == "torch"
         return LocalRunner(service, 1 if is_serial else IN_FLIGHT)
 
     def _open(self, candidate: Entrant) -> Runner:

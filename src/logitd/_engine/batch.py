@@ -41,7 +41,7 @@ def head_positions(cache: Cache, query: Query, cached: int) -> int:
     first = query.start - 1 + query.progress.scored
     if first >= cached or query.k > cache.k or query.readout or query.measures:
         return max(0, cached - first)
-    slots, _ = cache.tree.extend(query.path, 0, query.adapter)
+    slots, _ = cache.tree.extend(query.path, 0, query.namespace)
     return cached - first - int(np.count_nonzero(cache.summarised[slots[first:]]))
 
 
@@ -95,15 +95,15 @@ class Batch:
         """The query's slots as far as it will be cached, and what has to run for that."""
         tree, states, path = self._cache.tree, self._cache.states, query.path
         if states is None:
-            slots, cached = tree.extend(path, quota, query.adapter)
+            slots, cached = tree.extend(path, quota, query.namespace)
             if len(slots) == cached:
                 return slots, None
             return slots, Segment(path[: len(slots)], slots, cached, adapter=query.adapter)
-        slots, cached = tree.extend(path, 0, query.adapter)
+        slots, cached = tree.extend(path, 0, query.namespace)
         if cached == len(path):
             return slots, None
         start = states.resume_point(slots)
-        slots, _ = tree.extend(path, max(0, start + quota - cached), query.adapter)
+        slots, _ = tree.extend(path, max(0, start + quota - cached), query.namespace)
         return slots, states.segment(query, slots[: start + quota], start, cached)
 
     def _summarise(self, slots: Ids, k: int, limit: int) -> tuple[Ids, int]:

@@ -1,6 +1,8 @@
 """The token tree, with a summary of the distribution that follows each node."""
 
+import hmac
 import logging
+import secrets
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +16,29 @@ from logitd._protocol.errors import LoadError
 SUMMARY_TOKENS = 20
 """Alternatives kept at each node. A larger k runs the head again, never the layers."""
 
-_NODE_BYTES = 8 * SUMMARY_TOKENS + 48
+_NODE_BYTES = 8 * SUMMARY_TOKENS + 56
 _SHARE_OF_FREE_MEMORY = 0.25
 # A small model would otherwise go on filling memory with tokens that are never seen again.
 _DEFAULT_MOST_TOKENS = 1 << 17
 _MOST_TOKENS = 1 << 24
 _SMALLEST_CONTEXT = 2
 _MOST_STATES = 384
+# With a secret key, no client can search for a salt that collides with another's.
+_SALT_KEY = secrets.token_bytes(16)
 
 _log = logging.getLogger("logitd")
 
 
 def token_bytes(backend: Backend) -> int:
     return backend.slot_bytes + _NODE_BYTES
+
+
+def namespace_of(adapter: int, salt: str | None) -> int:
+    """The part of the tree for requests with this adapter and `cache_salt`."""
+    if salt is None:
+        return adapter
+    digest = hmac.digest(_SALT_KEY, f"{adapter} {salt}".encode(errors="surrogatepass"), "sha256")
+    return int.from_bytes(digest[:8]) >> 2
 
 
 class CachePlan(NamedTuple):

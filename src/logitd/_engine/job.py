@@ -128,6 +128,8 @@ class _Query:
     """Leading tokens that are no saving if cached: all of them, once a job is past its prompt."""
     adapter: int = 0
     """As in `Segment`. A job leaves this to its group."""
+    namespace: int = 0
+    """Paths share nodes only within one. The group sets this too."""
     progress: Progress = field(default_factory=Progress, init=False)
 
 

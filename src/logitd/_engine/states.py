@@ -74,7 +74,7 @@ class States:
 
     def foresee(self, query: Query) -> None:
         """Whatever runs in this batch keeps a state where this query's path forks from it."""
-        self._foreseen[query.adapter].append(query.path)
+        self._foreseen[query.namespace].append(query.path)
 
     def admit(self, query: Query, cached: Ids) -> int:
         """Seats a query that has tokens to run. Returns how many cached ones it must repeat."""
@@ -127,7 +127,7 @@ class States:
         elif is_prefill:
             depths += [query.given - _MARGIN, query.given]
         if len(query.path) - start > 1:
-            others = self._foreseen[query.adapter]
+            others = self._foreseen[query.namespace]
             shared = [(_shared_length(query.path, other), other) for other in others]
             depths += [length for length, other in shared if length < len(other)]
         depths = sorted(depth for depth in depths if depth > max(start, 1))

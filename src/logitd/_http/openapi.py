@@ -87,6 +87,9 @@ _OPERATIONS = {
         [replies.Loglikelihood],
         (requests.LoglikelihoodRequest,),
     ),
+    "/v1/words": _Operation(
+        "words", "Score each word of a text", [replies.Words], (requests.WordsRequest,)
+    ),
     "/v1/decisions": _Operation(
         "decide", "Answer typed questions", [decisions.Decision], (decisions.DecisionRequest,)
     ),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from logitd._arrays import Ids
+from logitd._engine.cache import namespace_of
 from logitd._engine.job import Job, Query
 
 # A job that waits for a program may hold a thread and a sandbox.
@@ -27,11 +28,17 @@ def prefix_order(paths: Sequence[Ids]) -> list[int]:
 class Group(Job):
     """Starts each job only when the engine has room for more queries, and the gate agrees.
 
-    All of them run with the one adapter.
+    All of them run with the one adapter, and share cached tokens only under the same salt.
     """
 
-    def __init__(self, jobs: Iterable[Job], gate: Gate = _always_open, adapter: int = 0) -> None:
-        self._adapter = adapter
+    def __init__(
+        self,
+        jobs: Iterable[Job],
+        gate: Gate = _always_open,
+        adapter: int = 0,
+        salt: str | None = None,
+    ) -> None:
+        self._adapter, self._namespace = adapter, namespace_of(adapter, salt)
         self._gate = gate
         self._size = 0
         self._unstarted: Iterator[Job] | None = iter(jobs)
@@ -67,7 +74,7 @@ class Group(Job):
             for query in job.queries(spare_tokens):
                 ready = True
                 self._waiting.discard(job)
-                query.adapter = self._adapter
+                query.adapter, query.namespace = self._adapter, self._namespace
                 yield query
             if not ready:
                 self._waiting.add(job)

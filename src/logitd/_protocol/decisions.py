@@ -149,6 +149,9 @@ class QuestionsRequest(Request):
         description=f"Rotations of a choice's options: by default, up to {DEFAULT_ORDERINGS}. "
         "With 1 it is asked once, in the order given.",
     )
+    parse_special: bool = Field(
+        False, description="Read markers such as `<|im_end|>` in the texts as tokens."
+    )
     seed: Any = Field(None, description="Nothing is drawn, so it has no effect.")
 
 
@@ -256,6 +259,9 @@ class _Answer(Reply):
     )
     score: float | None = Field(None, description="The mean level, counted from 0.")
     confidence: float | None = Field(None, description="0 for even odds, and 1 for certainty.")
+    uninformative: bool | None = Field(
+        None, description="True if it follows the order of the options, or has next to no coverage."
+    )
 
 
 class OptionProbability(Reply):

@@ -51,9 +51,12 @@ class SamplerRaised(RequestError):
         return SamplerRaised(self.raised)
 
 
-def too_long(detail: str, param: str | None) -> RequestError:
+def past_context(what: str, param: str, context: int, full_context: int | None) -> RequestError:
     """LiteLLM and LangChain raise their own overflow errors on the message's first words."""
-    return RequestError(f"The prompt is too long. {detail}", param, "context_length_exceeded")
+    message = f"The prompt is too long. {what}, and the context holds {context}."
+    if full_context and full_context > context:
+        message += f" A larger --cache-memory would raise that to {full_context}."
+    return RequestError(message, param, "context_length_exceeded")
 
 
 def cancelled() -> RequestError:

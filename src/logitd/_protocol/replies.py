@@ -45,7 +45,7 @@ class Envelope(Reply):
     model: str
     system_fingerprint: str | None = None
     usage: Usage | None = None
-    prefix_token: str | None = Field(None, description="If it was chosen, or a prompt is empty.")
+    prefix_token: str | None = Field(None, description="If it was asked for, or a prompt is empty.")
     prefix_token_id: int | None = None
     warnings: list[ReplyWarning] | None = Field(
         None, description="Where the work went on with less than was asked."
@@ -172,7 +172,9 @@ class LoglikelihoodChoice(Reply):
     tokens: list[str]
     token_logprobs: list[float]
     is_greedy: bool
-    probability: float = Field(description="Normalised over the request's choices.")
+    probability: float | None = Field(
+        description="Normalised over the `continuations`. Null for the turns of a chat."
+    )
 
 
 class Loglikelihood(Envelope):
@@ -182,6 +184,26 @@ class Loglikelihood(Envelope):
     coverage: float | None = Field(
         None, description="The summed probability of the `continuations`, before normalising."
     )
+
+
+class Word(Reply):
+    """A row of `logitd score --by word`. Its values are null if no token starts in it."""
+
+    position: int
+    word: str
+    start: int
+    end: int
+    tokens: int
+    logprob: float | None
+    corrected_logprob: float | None
+    surprisal: float | None = Field(description="In bits. The other values are in nats.")
+    entropy: float | None
+
+
+class Words(Envelope):
+    """The reply of `/v1/words`."""
+
+    words: list[Word]
 
 
 class Tokenized(Reply):

@@ -21,6 +21,7 @@ __all__ = [
     "LoglikelihoodRequest",
     "Prefixed",
     "TokenizeRequest",
+    "WordsRequest",
     "parse",
 ]
 
@@ -48,9 +49,14 @@ class Language(NamedTuple):
 
 
 class Request(Body):
-    """Fields that cannot affect any result."""
+    """Fields that every route takes."""
 
-    model: str | None = Field(None, description="Any name. The reply names the real model.")
+    model: str | None = Field(
+        None, description="Any name, unless adapters are served. The reply names the real model."
+    )
+    cache_salt: str | None = Field(
+        None, min_length=1, description="Cached tokens are shared only under the same salt."
+    )
     user: Any = None
     metadata: Any = None
     store: Any = None
@@ -332,6 +338,19 @@ class Conversation(Request):
     continue_final_message: bool | None = Field(
         None, description="By default a final assistant message is continued."
     )
+    add_generation_prompt: bool | None = Field(
+        None, description="Whether to open a new assistant turn. Either value ends the last one."
+    )
+    parse_special: bool = Field(
+        False, description="Read markers such as `<|im_end|>` in any message as tokens."
+    )
+
+    @property
+    def continues(self) -> bool | None:
+        """Whether the final message is left open. None if it is so for an assistant's alone."""
+        if self.continue_final_message is None and self.add_generation_prompt is not None:
+            return False
+        return self.continue_final_message
 
     @model_validator(mode="after")
     def _check_conversation(self) -> Self:
@@ -342,6 +361,12 @@ class Conversation(Request):
         names = [tool.function.name for tool in self.tools or ()]
         if len(set(names)) < len(names):
             raise RequestError("Two of the `tools` have the same name.", "tools")
+        if self.add_generation_prompt and self.continue_final_message:
+            raise RequestError(
+                "`add_generation_prompt` opens a new turn, and `continue_final_message` goes on "
+                "with the last. Set one.",
+                "add_generation_prompt",
+            )
         return self
 
     def _check_one_input(self, prompt: object) -> None:
@@ -370,6 +395,7 @@ class ChatRequest(GenerationRequest, Conversation):
     top_logprobs: Count | None = Field(None, description="Implies `logprobs: true`.")
     tool_choice: fields.ToolChoiceField | None = None
     parallel_tool_calls: bool = True
+    raw: bool = Field(False, description="Leave reasoning and calls in `content`, as written.")
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
     verbosity: Literal["low", "medium", "high"] | None = Field(
         None, description="No model here is trained on it, so any but `medium` draws a warning."
@@ -428,6 +454,12 @@ class LoglikelihoodRequest(Prefixed, Conversation):
                 )
         elif not all(self.continuations):
             raise RequestError("`continuations` holds an empty one.", "continuations")
+        elif self.add_generation_prompt is False and not self.continue_final_message:
+            raise RequestError(
+                "With `add_generation_prompt: false` there is no turn for `continuations` to be "
+                "in. Leave it out, or set `continue_final_message`.",
+                "add_generation_prompt",
+            )
         return self
 
 
@@ -439,6 +471,13 @@ class TokenizeRequest(Conversation):
     def _check_tokenize(self) -> Self:
         self._check_one_input(self.prompt)
         return self
+
+
+class WordsRequest(Request):
+    text: str
+    prefix_token: fields.Token | None = Field(
+        None, description="As text or id: the token that the text starts from."
+    )
 
 
 class DetokenizeRequest(Request):

@@ -41,6 +41,8 @@ class Served(NamedTuple):
     fingerprint: str
     identity: str
     max_context: int | None
+    full_context: int | None
+    window_start: tuple[int, ...]
 
 
 class Runner(Protocol):
@@ -72,7 +74,12 @@ class LocalRunner:
         self._service = service
         self._in_flight = in_flight
         self.model = Served(
-            service.model_name, service.fingerprint, service.identity, service.max_context
+            service.model_name,
+            service.fingerprint,
+            service.identity,
+            service.max_context,
+            service.full_context,
+            service.window_start,
         )
 
     @classmethod

@@ -35,6 +35,7 @@ class Route(Enum):
     CHAT = "/v1/chat/completions"
     RESPONSES = "/v1/responses"
     LOGLIKELIHOOD = "/v1/loglikelihood"
+    WORDS = "/v1/words"
     DECISIONS = "/v1/decisions"
     SYSTEMONE = "/v1/systemone"
     TOKENIZE = "/tokenize"
@@ -151,6 +152,10 @@ class Service(ABC):
     """Those that a request may name as its `model`."""
     max_context: int | None
     """None if a remote engine does not say."""
+    full_context: int | None = None
+    """What `max_context` would be with a large enough cache. None on a remote engine."""
+    window_start: tuple[int, ...] = ()
+    """What each later window of a long text starts with: BOS, if the model needs it."""
 
     @abstractmethod
     def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
@@ -175,7 +180,11 @@ class Service(ABC):
 
     @abstractmethod
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
-        """The prefix token is by default BOS, or end-of-sequence where there is none."""
+        """The text's ids after the prefix token, which by default is the model's own."""
+
+    def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
+        """`value.join(pieces)` as a prompt for this service, in which the value stays text."""
+        return value.join(pieces)
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes: ...

@@ -43,7 +43,12 @@ class EngineCall(Call[Result]):
     """It runs only while its account covers its jobs and whatever has not been read."""
 
     def __init__(
-        self, task: Task[Result], engine: Engine, timing: Timing, account: Account
+        self,
+        task: Task[Result],
+        engine: Engine,
+        timing: Timing,
+        account: Account,
+        salt: str | None = None,
     ) -> None:
         self.timing = timing
         self.streamed = task.streamed
@@ -62,7 +67,8 @@ class EngineCall(Call[Result]):
         self._has_reader = False
         self._reply: Result | None = None
         self._reused = 0
-        self._group: Group | None = Group(task.jobs(self._emit), self._may_run, task.model.adapter)
+        jobs = task.jobs(self._emit)
+        self._group: Group | None = Group(jobs, self._may_run, task.model.adapter, salt)
         self._group.brief = task.brief
         future = engine.submit(self._group)
         self._future: Future[None] | None = future

@@ -1,7 +1,7 @@
 """Turns a loglikelihood request into tokens, one candidate at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from logitd._arrays import Ids
@@ -29,7 +29,15 @@ class Candidate(NamedTuple):
 
 
 class Candidates:
-    def __init__(self, model: Model, request: LoglikelihoodRequest, warnings: Warnings) -> None:
+    def __init__(
+        self,
+        model: Model,
+        request: LoglikelihoodRequest,
+        warnings: Warnings,
+        pace: Callable[[], None],
+    ) -> None:
+        model.refuse_huge_chat(request.messages or ())
+        self._render = partial(model.render, request, pace=pace)
         self._model = model
         self._request = request
         self._warnings = warnings
@@ -79,11 +87,11 @@ class Candidates:
     def _after_messages(self) -> tuple[Ids, _Split]:
         request, begun = self._request, BLANK_TURN
         history = list(request.messages or ())
-        prompt = self._model.render(request).text
+        prompt = self._render().text
         self._model.refuse_huge([prompt], "messages")
         last = history[-1]
         goes_on = last.role == "assistant" and not last.tool_calls
-        if goes_on and request.continue_final_message is not False:
+        if goes_on and request.continues is not False:
             begun = history.pop()
         opening, write = self._turn(history).continuing(begun)
         context_of = lru_cache(4)(lambda text: self._context(text, "messages"))
@@ -98,10 +106,10 @@ class Candidates:
         return context_of(opening).split("A")[0], split
 
     def _turn(self, history: Sequence[Message]) -> Turn:
-        model, request = self._model, self._request
+        model = self._model
 
         def render(messages: Sequence[Message], prompt: bool) -> str:
-            text, form = model.render(request, messages, add_generation_prompt=prompt)
+            text, form = self._render(messages, add_generation_prompt=prompt)
             note_fallback(form, self._warnings)
             return text
 

@@ -17,6 +17,7 @@ from logitd._service.model import Model
 from logitd._service.plan import Plan
 from logitd._service.task import finite
 from logitd._service.tools import ReplyRules
+from logitd._text.forms import ReplyForm, Thinking
 
 
 class ChatStyle(Style):
@@ -26,11 +27,12 @@ class ChatStyle(Style):
     entry_bytes = 500
 
     def __init__(self, model: Model, request: ChatRequest, account: Account) -> None:
+        model.refuse_huge_chat(request.messages)
         with account.borrowing(account.held):  # The template copies the messages' text.
-            text, form = model.render(request)
+            text, form = model.render(request, pace=account.pace)
         rules = ReplyRules(model, request, form)
         super().__init__(Plan(model, request, [text], rules.grammar, account))
-        self.form = rules.form
+        self.form = ReplyForm(Thinking.OVER) if request.raw else rules.form
         if request.verbosity not in (None, "medium"):
             self.plan.warnings.add(
                 "ignored_field", "`verbosity` has no effect here. Ask for that length in a message."

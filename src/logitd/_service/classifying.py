@@ -1,12 +1,11 @@
 """Labels many texts: with a question through decisions, or a prompt through loglikelihood."""
 
-import math
 import re
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +15,14 @@ from logitd._protocol.decisions import MAX_OPTIONS
 from logitd._protocol.errors import RequestError
 from logitd._protocol.validation import shown
 from logitd._service.base import Call, Json, Route, Service
+from logitd._service.coverage import LEAST_COVERAGE, exclusive_shares
 from logitd._service.outage import OutageError
-from logitd._service.shares import shares
 from logitd._service.steps import Steps, finish, result_of
+from logitd._text.scripts import is_unspaced
 
-_PLACE = "{text}"
+PLACE = "{text}"
+UNINFORMATIVE = "uninformative"
+
 _IN_FLIGHT = 32
 # No space belongs between a label and whitespace, or a bracket or quotation mark that opens.
 _OPEN_END = re.compile(r"""(\s|[(\[{<“]|[\s:=(\[{]["'`])\Z""")
@@ -39,7 +41,8 @@ class Labelled(NamedTuple):
 
     labels: Sequence[str]
     probabilities: Doubles
-    coverage: Doubles
+    checks: dict[str, Doubles]
+    """The columns that say how far to trust the probabilities."""
     errors: dict[int, RequestError]
     warnings: dict[int, list[Json]]
     tokens: list[int]
@@ -49,19 +52,30 @@ class Labelled(NamedTuple):
         order = sorted(range(len(self.labels)), key=self.labels.__getitem__)
         best = np.array(self.labels, object)[order][self.probabilities[:, order].argmax(1)]
         best[list(self.errors)] = None
-        values = best, *self.probabilities.T, self.coverage
-        return dict(zip(column_types(self.labels), values, strict=True))
+        values = best, *self.probabilities.T, *self.checks.values()
+        return dict(zip(column_types(self.labels, self.checks), values, strict=True))
 
 
-def column_types(labels: Sequence[str]) -> dict[str, np.dtype[Any]]:
-    numbers = [*(f"p_{label}" for label in labels), "coverage"]
+def column_types(labels: Sequence[str], checks: Iterable[str]) -> dict[str, np.dtype[Any]]:
+    numbers = [*(f"p_{label}" for label in labels), *checks]
     return {"label": np.dtype(object), **dict.fromkeys(numbers, np.dtype(np.float64))}
+
+
+class _Reading(NamedTuple):
+    probabilities: list[float]
+    checks: tuple[float, ...]
+    is_uninformative: bool
 
 
 @dataclass(frozen=True)
 class Classifier(ABC):
+    checks: ClassVar[tuple[str, ...]]
+    advice: ClassVar[str]
+    """Why a label may say little, and what to try."""
+
     labels: tuple[str, ...]
     model: str | None
+    parse_special: bool
 
     @staticmethod
     def of(
@@ -70,6 +84,8 @@ class Classifier(ABC):
         prompt: str | None = None,
         orderings: int | None = None,
         model: str | None = None,
+        join: str | None = None,
+        parse_special: bool = False,
     ) -> "Classifier":
         labels = _checked(labels)
         if (question is None) == (prompt is None):
@@ -80,21 +96,30 @@ class Classifier(ABC):
         if prompt is None:
             if not isinstance(question, str) or not question.strip():
                 raise RequestError(f"`question` should be text, not {shown(question)}.", "question")
-            return _ByQuestion(labels, model, question, orderings)
-        if not isinstance(prompt, str) or _PLACE not in prompt:
-            raise RequestError(f"`prompt` needs {_PLACE} where each text goes.", "prompt")
+            if PLACE in question:
+                raise RequestError(
+                    f"`question` is asked after each text, and cannot hold {PLACE}. Leave it out, "
+                    "or use `prompt`.",
+                    "question",
+                )
+            if join is not None:
+                raise RequestError("`join` goes between `prompt` and a label.", "join")
+            return _ByQuestion(labels, model, parse_special, question, orderings)
+        if not isinstance(prompt, str) or PLACE not in prompt:
+            raise RequestError(f"`prompt` needs {PLACE} where each text goes.", "prompt")
+        if not isinstance(join, str | None):
+            raise RequestError(f"`join` should be text, not {shown(join)}.", "join")
         if orderings is not None:
             raise RequestError(
                 "`orderings` needs `question`: a prompt lists no labels.", "orderings"
             )
-        return _ByPrompt(labels, model, prompt)
+        return ByPrompt(labels, model, parse_special, prompt, join)
 
     @abstractmethod
     def _submit(self, service: Service, text: str) -> Call[Json]: ...
 
     @abstractmethod
-    def _read(self, reply: Json) -> tuple[list[float], float]:
-        """The labels' probabilities, and their coverage."""
+    def _read(self, reply: Json) -> _Reading: ...
 
     def check(self, service: Service) -> None:
         """Refuses what would fail for every text."""
@@ -104,8 +129,9 @@ class Classifier(ABC):
     def run(self, service: Service, texts: Sequence[str | RequestError]) -> Steps[Labelled]:
         """An error stands for a text that its caller could not read, and keeps its place."""
         size = len(texts)
-        blank = np.full((size, len(self.labels)), np.nan), np.full(size, np.nan)
-        done = Labelled(self.labels, *blank, {}, {}, [0] * size)
+        blank = np.full((size, len(self.labels)), np.nan)
+        checks = {name: np.full(size, np.nan) for name in self.checks}
+        done = Labelled(self.labels, blank, checks, {}, {}, [0] * size)
         running: _Running = deque()
         try:
             for number, text in enumerate(texts):
@@ -147,9 +173,16 @@ class Classifier(ABC):
         except RequestError as error:
             _note(error, number, done)
             return
-        done.probabilities[number], done.coverage[number] = self._read(reply)
+        done.probabilities[number], checks, is_uninformative = self._read(reply)
+        for column, value in zip(done.checks.values(), checks, strict=True):
+            column[number] = value
         done.tokens[number] = (reply.get("usage") or {}).get("total_tokens", 0)
-        if warnings := reply.get("warnings"):
+        # A decision's own warning names fields that the caller never wrote.
+        warnings = [each for each in reply.get("warnings") or () if each["code"] != UNINFORMATIVE]
+        if is_uninformative:
+            message = f"Some labels say little. {self.advice}"
+            warnings.append({"code": UNINFORMATIVE, "message": message})
+        if warnings:
             done.warnings[number] = [*done.warnings.get(number, ()), *warnings]
 
 
@@ -179,6 +212,12 @@ def _checked(given: Sequence[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class _ByQuestion(Classifier):
+    checks = ("coverage", "spread")
+    advice = (
+        "The model follows the order of the labels, or answers with none of them. Try a larger "
+        "model, or a prompt that shows a few labelled examples in place of the question."
+    )
+
     question: str
     orderings: int | None
 
@@ -186,31 +225,42 @@ class _ByQuestion(Classifier):
         choices = [{"value": label} for label in self.labels]
         question = {"type": "choice", "instructions": self.question, "choices": choices}
         body = {"input": text, "questions": [question], "orderings": self.orderings}
-        return service.submit(Route.DECISIONS, body | {"model": self.model})
+        special = {"parse_special": True} if self.parse_special else {}
+        return service.submit(Route.DECISIONS, body | special | {"model": self.model})
 
-    def _read(self, reply: Json) -> tuple[list[float], float]:
+    def _read(self, reply: Json) -> _Reading:
         (answer,) = reply["answers"]
-        return [option["probability"] for option in answer["probabilities"]], answer["coverage"]
+        probabilities = [option["probability"] for option in answer["probabilities"]]
+        checks = answer["coverage"], answer["spread"]
+        return _Reading(probabilities, checks, UNINFORMATIVE in answer)
 
 
 @dataclass(frozen=True)
-class _ByPrompt(Classifier):
+class ByPrompt(Classifier):
+    checks = ("coverage",)
+    advice = (
+        "The model expects none of the labels after this prompt. Try a prompt that shows a few "
+        "labelled examples, with the labels spelled as there."
+    )
+
     prompt: str
+    join: str | None
 
     def _submit(self, service: Service, text: str) -> Call[Json]:
-        prompt = self.prompt.replace(_PLACE, text)
-        space = "" if _OPEN_END.search(self.prompt) or prompt[-1:].isspace() else " "
-        body = {"prompt": prompt, "continuations": [space + label for label in self.labels]}
-        return service.submit(Route.LOGLIKELIHOOD, body | {"model": self.model})
+        prompt = filled = self.prompt.replace(PLACE, text)
+        if not self.parse_special:
+            prompt = service.fill(self.prompt.split(PLACE), text, self.model)
+        labels = [self._join(filled[-1:], label) + label for label in self.labels]
+        body = {"prompt": prompt, "continuations": labels, "model": self.model}
+        return service.submit(Route.LOGLIKELIHOOD, body)
 
-    def _read(self, reply: Json) -> tuple[list[float], float]:
-        """The mass of "good" holds that of "good enough", so it gives that up."""
-        whole, total = shares([choice["logprob"] for choice in reply["choices"]])
-        paths = [tuple(choice["tokens"]) for choice in reply["choices"]]
-        numbers, own = {path: number for number, path in enumerate(paths)}, whole.copy()
-        for path, number in sorted(numbers.items()):
-            starts = (path[:length] for length in reversed(range(len(path))))
-            if (longest := next((s for s in starts if s in numbers), None)) is not None:
-                own[numbers[longest]] = max(0.0, own[numbers[longest]] - whole[number])
-        kept = math.fsum(own)
-        return [share / kept for share in own], min(1.0, total * kept)
+    def _join(self, last: str, label: str) -> str:
+        """What goes between a label and a prompt with this last character."""
+        if self.join is not None:
+            return self.join
+        is_open = _OPEN_END.search(self.prompt) or last.isspace()
+        return "" if is_open or is_unspaced(last) or is_unspaced(label[0]) else " "
+
+    def _read(self, reply: Json) -> _Reading:
+        probabilities, coverage = exclusive_shares(reply["choices"])
+        return _Reading(probabilities, (coverage,), coverage < LEAST_COVERAGE)

@@ -4,6 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from functools import cached_property
 
 from logitd._backends.base import Head, Measures
 from logitd._backends.locate import Located, load_text, locate
@@ -34,15 +35,26 @@ from logitd._service.decisions import DecisionTask, SystemOneTask
 from logitd._service.generating import GeneratingTask
 from logitd._service.llm_server import ScoredStyle, as_scoring, with_spaced_parts
 from logitd._service.options import Options
+from logitd._service.perplexity import Windows
 from logitd._service.repeats import RepeatWarning
 from logitd._service.responses import ResponseCall
 from logitd._service.scoring import LoglikelihoodTask, PassageTask
 from logitd._service.served import Sources
 from logitd._service.task import Task
+from logitd._service.words import WordsTask
+from logitd._text.prefix import window_start
 from logitd._text.tokenizer import Tokenizer
 
 # For each id: the tokenizer's strings, the text and its JSON.
 _DECODING_BYTES = 100
+_REQUESTS: dict[Route, type[requests.Request]] = {
+    Route.COMPLETIONS: requests.CompletionRequest,
+    Route.CHAT: requests.ChatRequest,
+    Route.LOGLIKELIHOOD: requests.LoglikelihoodRequest,
+    Route.WORDS: requests.WordsRequest,
+    Route.DECISIONS: DecisionRequest,
+    Route.SYSTEMONE: SystemOneRequest,
+}
 
 
 def find_model(options: Options) -> tuple[Located, Tokenizer]:
@@ -54,7 +66,7 @@ def find_model(options: Options) -> tuple[Located, Tokenizer]:
 class LocalService(Service):
     def __init__(self, options: Options) -> None:
         self.options = options
-        sources = Sources(options)
+        self.sources = sources = Sources(options)
         backend = open_backend(
             sources.base,
             adapters=sources.adapters,
@@ -77,8 +89,7 @@ class LocalService(Service):
             backend.close()
             raise
         self.max_context = self._engine.max_context
-        self.backend_name = backend.name
-        self._backend = backend
+        self.backend = backend
         try:
             self._served = served = sources.serve(backend, self._engine.max_context)
         except BaseException:
@@ -87,6 +98,7 @@ class LocalService(Service):
         self.model = served.main
         self.model_name, self.fingerprint = served.main.name, served.main.fingerprint
         self.identity = served.identity
+        self.full_context = self.model.full_context
         self.adapters = [
             ServedAdapter(model.name, model.fingerprint, model.identity)
             for model in served.adapters.values()
@@ -95,6 +107,11 @@ class LocalService(Service):
         self._repeats = RepeatWarning()
         self._admitting = threading.Lock()
         self._closed = False
+
+    @cached_property
+    def window_start(self) -> tuple[int, ...]:  # type: ignore[override]
+        """Late, since it may compile the chat template."""
+        return tuple(window_start(self.model.tokenizer, self.model.template))
 
     def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
         if route is Route.RESPONSES:
@@ -111,7 +128,10 @@ class LocalService(Service):
             depth = self.options.limits.max_queue_depth
             if self._engine.queued >= max(1, depth):
                 raise queue_full(depth)
-            return self._enqueue(self._task(route, body, account), timing, account)
+            body = self._as_llm_server_reads(route, body)
+            request = self._parse(_REQUESTS[route], body)
+            task = self._task(request, body, account)
+            return self._enqueue(task, timing, account, request.cache_salt)
         except Exception as error:
             raise request_error(error) from None
 
@@ -130,13 +150,16 @@ class LocalService(Service):
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
         return self.model.document(text, prefix_token)
 
+    def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
+        return self._served.named(model).template.markers.fill(pieces, value)
+
     def token_bytes(self, token: int) -> bytes:
         tokenizer = self.model.tokenizer
         return tokenizer.token_bytes[token] if token < tokenizer.size else b""
 
     def close_but_for_head(self) -> Head:
         """Free all of the model but its head. No request may be in progress."""
-        head = self._backend.detach_head()
+        head = self.backend.detach_head()
         self.close()
         return head
 
@@ -157,13 +180,15 @@ class LocalService(Service):
         if (failure := self.failure) is not None:
             raise RequestError(failure, code="unavailable", status=503)
 
-    def _enqueue(self, task: Task[Json], timing: Timing, account: Account) -> Call[Json]:
+    def _enqueue(
+        self, task: Task[Json], timing: Timing, account: Account, salt: str | None
+    ) -> Call[Json]:
         """Looks at the queue again, since it may have filled while the request was checked."""
         if task.streamed:
             account.take(task.rendering_size(()))
         depth = self.options.limits.max_queue_depth
         with self._admitting:
-            call = EngineCall(task, self._engine, timing, account)
+            call = EngineCall(task, self._engine, timing, account, salt)
             if self._engine.queued <= depth:
                 return call
         call.cancel()
@@ -172,28 +197,32 @@ class LocalService(Service):
     def _parse(self, kind: type[validation.Model], body: object) -> validation.Model:
         return requests.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
 
-    def _task(self, route: Route, body: object, account: Account) -> Task[Json]:
-        named, options = self._served.named, self.options
-        if route is Route.LOGLIKELIHOOD:
-            scoring = self._parse(requests.LoglikelihoodRequest, body)
-            return LoglikelihoodTask(named(scoring.model), scoring, account)
-        if route is Route.DECISIONS:
-            decision = self._parse(DecisionRequest, body)
-            return DecisionTask(named(decision.model), decision, account)
-        if route is Route.SYSTEMONE:
-            system_one = self._parse(SystemOneRequest, body)
-            return SystemOneTask(named(system_one.model), system_one, account)
+    def _as_llm_server_reads(self, route: Route, body: object) -> object:
+        if self.options.score_completions and route is Route.CHAT:
+            return with_spaced_parts(body)
+        if self.options.score_completions and route is Route.COMPLETIONS:
+            return as_scoring(body)
+        return body
+
+    def _task(self, request: requests.Request, body: object, account: Account) -> Task[Json]:
+        model, options = self._served.named(request.model), self.options
         style: Style
-        if route is Route.CHAT:
-            body = with_spaced_parts(body) if options.score_completions else body
-            chat = self._parse(requests.ChatRequest, body)
-            chat.fall_back_on(options.chat_defaults)
-            style = ChatStyle(named(chat.model), chat, account)
-        else:
-            body = as_scoring(body) if options.score_completions else body
-            completion = self._parse(requests.CompletionRequest, body)
-            kind = ScoredStyle if options.score_completions else CompletionStyle
-            style = kind(named(completion.model), completion, account)
+        match request:
+            case requests.LoglikelihoodRequest():
+                return LoglikelihoodTask(model, request, account)
+            case requests.WordsRequest():
+                return WordsTask(model, request, account, Windows.choose(self, None, None))
+            case DecisionRequest():
+                return DecisionTask(model, request, account)
+            case SystemOneRequest():
+                return SystemOneTask(model, request, account)
+            case requests.ChatRequest():
+                request.fall_back_on(options.chat_defaults)
+                style = ChatStyle(model, request, account)
+            case _:
+                assert isinstance(request, requests.CompletionRequest)
+                kind = ScoredStyle if options.score_completions else CompletionStyle
+                style = kind(model, request, account)
         plan = style.plan
         if plan.request.seed is not None and plan.draws and isinstance(body, dict):
             self._repeats.note(body, plan.prompts)
@@ -202,7 +231,8 @@ class LocalService(Service):
     def _tokenize(self, body: object, account: Account) -> Json:
         request = self._parse(requests.TokenizeRequest, body)
         model = self._served.named(request.model)
-        text = model.render(request).text if request.prompt is None else request.prompt
+        if (text := request.prompt) is None:
+            text = model.render(request, pace=account.pace).text
         limit = self.options.limits.max_entries
         if len(text) > limit:
             raise RequestError(

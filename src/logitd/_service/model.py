@@ -1,20 +1,21 @@
 """What requests need to know about the loaded model, and the checks of their input against it."""
 
 import random
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
 from logitd._arrays import Ids
 from logitd._backends.base import Measures
+from logitd._backends.machine import free_memory
 from logitd._budget.account import Account
-from logitd._protocol.errors import RequestError, too_long
+from logitd._protocol.errors import RequestError, past_context
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import Limits
 from logitd._protocol.parts import Message
-from logitd._protocol.requests import Conversation, Prefixed, Request
+from logitd._protocol.requests import Conversation, Prefixed
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Document, Json, Service
@@ -22,18 +23,21 @@ from logitd._service.long_text import TOKENISING_BYTES, encode_long
 from logitd._service.steering import Steering
 from logitd._text.chat import ChatPrompt, ChatTemplate
 from logitd._text.display import joined_bytes, token_names
+from logitd._text.prefix import default_prefix
 from logitd._text.stops import ContentFilter
 from logitd._text.tokenizer import Tokenizer
 from logitd._text.vocabulary import describe_dropped
-from logitd._text.words import WordEdges, word_edges
+from logitd._text.words import Spelling, WordEdges, spellings_of, word_edges
 
 # Ordinary text has three to five. A text this much longer than the context is tried by its start.
 _MANY_CHARACTERS_A_TOKEN = 16
 _SHORT_TEXT = 65_536
 _TEXTS_AT_ONCE = 256
 _MOST_NAMED = 8
+_LONG_CHAT = 256
 # As a Python number, and as JSON.
 _LISTED_ID_BYTES = 64
+_SURELY_FREE = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +47,12 @@ class Model:
     identity: str
     adapter: int
     """Its number in the backend, or 0 for none."""
-    adapter_names: Sequence[str]
-    """All those that are served beside the base."""
+    pinned_prefix: int | None
+    """The prefix token with which a resumed run began, in place of the default."""
     vocab_size: int
     max_context: int
+    full_context: int
+    """What `max_context` would be with a large enough cache."""
     limits: Limits
     tokenizer: Tokenizer
     template: ChatTemplate
@@ -77,6 +83,11 @@ class Model:
         return self.twin.word_edges if self.twin else word_edges(self.tokenizer, self.vocab_size)
 
     @cached_property
+    def spellings_of(self) -> Callable[[str], list[Spelling]]:
+        """The ways to write a whitespace character in several tokens."""
+        return cache(partial(spellings_of, vocabulary=self.spellings[: self.vocab_size]))
+
+    @cached_property
     def word_measures(self) -> Measures:
         """With the mass of the tokens that end a word."""
         return Measures(sets=[np.flatnonzero(self.word_edges.ends_word).astype(np.int32)])
@@ -86,16 +97,16 @@ class Model:
         """With the mass of the tokens that start a text with no space."""
         return Measures(sets=[np.flatnonzero(self.word_edges.starts_text).astype(np.int32)])
 
-    def warnings_for(self, request: Request) -> Warnings:
-        """A reply's first warnings. Among adapters, a name that none has may be a slip."""
-        warnings = Warnings()
-        if self.adapter_names and request.model and request.model != self.name:
-            warnings.add(
-                "unknown_model",
-                f"No adapter is named {shown(request.model)}, so the base, {self.name}, answered. "
-                f"The adapters are: {', '.join(self.adapter_names)}.",
-            )
-        return warnings
+    @cached_property
+    def prefix_ids(self) -> list[int]:
+        """What a text starts from when no `prefix_token` is given."""
+        if self.pinned_prefix is not None:
+            return [self.pinned_prefix]
+        if prefix := default_prefix(self.tokenizer, self.template):
+            return prefix
+        raise RequestError(
+            "This model has no token that starts or ends a text. Name one in `prefix_token`."
+        )
 
     def prompt_ids(
         self, prompt: TextOrIds, request: Prefixed, param: str, warnings: Warnings
@@ -107,9 +118,9 @@ class Model:
         else:
             ids = self.ids(prompt, param)
         if request.prefix_token is not None or request.add_bos:
-            ids = self._prefixed(ids, request.prefix_token, warnings)
+            ids = self._prefixed(ids, request.prefix_token)
         elif request.add_bos is None and not len(ids):
-            ids = self._prefixed(ids, None, warnings)
+            ids = self._prefixed(ids, None)
         elif request.add_bos is None and isinstance(prompt, str) and self.tokenizer.adds_bos:
             ids = self.tokenizer.with_bos(ids)
         if not len(ids):
@@ -126,7 +137,7 @@ class Model:
     def document_of(self, own: Ids, text: str | None, prefix_token: str | int | None) -> Document:
         """Given a text's own ids, and the text unless they came without one."""
         warnings = Warnings()
-        ids = self._prefixed(own, prefix_token, warnings)
+        ids = self._prefixed(own, prefix_token)
         if text is None:
             size = len(joined_bytes(self.tokenizer, own))
         else:
@@ -155,30 +166,22 @@ class Model:
         return dropped.size
 
     def prefix_field(self, prompts: Sequence[Sized], request: Prefixed) -> Json:
-        """Names the prefix token for a reply, if it was chosen or is all of a prompt."""
+        """Names the prefix token for a reply, if it was asked for or is all of a prompt."""
         if request.prefix_token is not None:
             token = self.prefix_id(request.prefix_token)
-        elif not all(prompts):
-            token = self.tokenizer.start_ids[0]
+        elif request.add_bos or not all(prompts):
+            token = self.prefix_ids[0]
         else:
             return {}
         return {"prefix_token": self.names[token], "prefix_token_id": token}
 
-    def _prefixed(self, ids: Ids, prefix_token: str | int | None, warnings: Warnings) -> Ids:
-        if prefix_token is not None:
-            token = self.prefix_id(prefix_token)
-            if token in self.tokenizer.special_ids and ids[:1].tolist() == [token]:
-                return ids
-            return np.concatenate([np.array([token], np.int32), ids])
-        prefixed = self.tokenizer.with_bos(ids)
-        if len(prefixed) > len(ids) and self.template.opens_turn_with_bos:
-            warnings.add(
-                "bos_opens_turn",
-                f"The text starts from this model's BOS, {self.names[prefixed[0]]}, which opens a "
-                "chat turn, so plain text scores badly after it. Choose the token that separates "
-                "documents, often <|endoftext|>, with `prefix_token` (--prefix-token).",
-            )
-        return prefixed
+    def _prefixed(self, ids: Ids, prefix_token: str | int | None) -> Ids:
+        """A text that brings its own prefix gets no second one, unless that is ordinary text."""
+        prefix = self.prefix_ids if prefix_token is None else [self.prefix_id(prefix_token)]
+        is_marker = prefix_token is None or prefix[0] in self.tokenizer.special_ids
+        if is_marker and ids[: len(prefix)].tolist() == prefix:
+            return ids
+        return np.concatenate([np.array(prefix, np.int32), ids])
 
     def prefix_id(self, given: object) -> int:
         if isinstance(given, int | np.integer) and not isinstance(given, bool):
@@ -250,7 +253,7 @@ class Model:
         return fewest
 
     def too_long(self, what: str, param: str) -> RequestError:
-        return too_long(f"{what}, and the context holds {self.max_context}.", param)
+        return past_context(what, param, self.max_context, self.full_context)
 
     def check_prompt_count(self, count: int, param: str) -> None:
         if count > self.limits.max_prompts:
@@ -267,16 +270,34 @@ class Model:
         messages: Sequence[Message] | None = None,
         *,
         add_generation_prompt: bool = True,
+        pace: Callable[[], None] | None = None,
     ) -> ChatPrompt:
         """The prompt of a conversation. Given some of its messages, none of them is continued."""
+        if not messages:
+            add_generation_prompt = request.add_generation_prompt is not False
         return self.template.render(
             [_for_template(message) for message in messages or request.messages or ()],
             tools=tool_definitions(request),
             kwargs=request.chat_template_kwargs,
             reasoning_effort=request.reasoning_effort,
-            continue_final_message=False if messages else request.continue_final_message,
+            continue_final_message=False if messages else request.continues,
             add_generation_prompt=add_generation_prompt,
+            parse_special=request.parse_special,
+            pace=pace,
         )
+
+    def refuse_huge_chat(self, messages: Sequence[Message]) -> None:
+        """Refuses a chat with plainly too many messages, which could take minutes to render."""
+        calls = sum(len(message.tool_calls or ()) for message in messages)
+        if len(messages) + calls < _LONG_CHAT:
+            return
+        answered = min(calls, sum(message.role == "tool" for message in messages))
+        texts = [m.content.strip() for m in messages if m.content and m.role != "assistant"]
+        fewest = calls - answered + answered * self.template.fewest_tokens_of_a_call
+        said = sum(bool(m.content and m.content.strip() and not m.tool_calls) for m in messages)
+        fewest += max(said, self.fewest_tokens(texts, self.max_context - fewest))
+        if fewest > self.max_context + 1:
+            raise self.too_long(f"`messages` has at least {fewest} tokens", "messages")
 
 
 def local_model(service: Service) -> Model:
@@ -290,6 +311,17 @@ def local_model(service: Service) -> Model:
             status=501,
         )
     return model
+
+
+def check_fits(size: int, what: str, param: str) -> None:
+    """Refuses a result of so many bytes before it is computed, if memory could not hold it."""
+    if size > _SURELY_FREE and size > (free := free_memory()):
+        raise RequestError(
+            f"{what} would take {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
+            "Ask for less at a time.",
+            param,
+            "too_many_entries",
+        )
 
 
 def tool_definitions(request: Conversation) -> list[Json]:

@@ -39,6 +39,9 @@ class Options:
     fair: bool = True
     """Requests take turns in a full cache. A batch runner turns it off, as that recomputes."""
 
+    pinned_prefix: int | None = None
+    """The prefix token with which a resumed run began, in place of the default."""
+
     # Only `llm-server` sets these.
     served_name: str | None = None
     max_active: int | None = None

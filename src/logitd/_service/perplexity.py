@@ -5,14 +5,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
+import numpy as np
 from pydantic import Field
 
 from logitd._arrays import Floats, Ids
 from logitd._backends.base import Measures
 from logitd._engine.job import Readout, Scores
-from logitd._protocol.errors import RequestError, too_long
+from logitd._protocol.errors import RequestError, past_context
 from logitd._protocol.replies import Reply, ReplyWarning
 from logitd._service.base import Json, Passage, Service
 from logitd._service.steps import Steps, result_of
@@ -40,40 +41,66 @@ class Perplexity(Reply):
     warnings: list[ReplyWarning] | None = None
 
 
+class Windowed(Protocol):
+    """What windows need to know of a model. The fields are those of `Service`."""
+
+    @property
+    def max_context(self) -> int | None: ...
+    @property
+    def full_context(self) -> int | None: ...
+    @property
+    def window_start(self) -> tuple[int, ...]: ...
+
+
 class Windows(NamedTuple):
     """Each window holds `size` input tokens, and each after the first predicts `stride`."""
 
     size: int
     stride: int
+    start: tuple[int, ...] = ()
+    """The ids that open each window after the first, inside its size."""
 
     @classmethod
-    def choose(cls, max_context: int | None, window: int | None, stride: int | None) -> Self:
+    def choose(cls, model: Windowed, window: int | None, stride: int | None) -> Self:
+        """The default ignores the cache's size, which must not change a score."""
+        held, start = model.max_context, model.window_start
+        context, is_given = model.full_context or held, window is not None
         if window is None:
-            window = min(max_context or DEFAULT_WINDOW, DEFAULT_WINDOW)
+            window = min(context or DEFAULT_WINDOW, DEFAULT_WINDOW)
         if stride is None:
             stride = window
         for name, value in ("window", window), ("stride", stride):
             if not isinstance(value, int) or value < 1:
                 raise RequestError(f"The {name} must be a whole number, at least 1.", name)
-        if max_context is not None and window > max_context:
-            raise too_long(
-                f"The window is {window:,} tokens, and the context holds {max_context:,}.", "window"
+        if is_given and held is not None and window > held:
+            raise past_context(f"The window is {window:,} tokens", "window", held, context)
+        if window <= len(start):
+            raise RequestError(
+                f"Each window of this model starts with BOS, so it needs at least {len(start) + 1} "
+                "tokens.",
+                "window",
             )
         if stride > window:
             raise RequestError(
                 f"A stride of {stride:,} would skip tokens: it is at most the window, {window:,}.",
                 "stride",
             )
-        return cls(window, stride)
+        return cls(window, min(stride, window - len(start)), start)
 
     def over(self, ids: Ids) -> Iterator[Passage]:
         """Passages that between them predict each of `ids[1:]` once, in order."""
         scored, last = 0, len(ids) - 1
         while scored < last:
             end = min(scored + self.stride if scored else self.size, last)
-            begin = max(end - self.size, 0)
-            yield Passage(ids[begin : end + 1], scored + 1 - begin)
+            tokens = np.concatenate([self.last(ids[:end], self.size), ids[end : end + 1]])
+            yield Passage(tokens, len(tokens) - (end - scored))
             scored = end
+
+    def last(self, ids: Ids, size: int) -> Ids:
+        """The input of a window of at most `size` tokens that ends where `ids` do."""
+        if len(ids) <= size:
+            return ids
+        return np.concatenate([np.array(self.start, np.int32), ids[len(self.start) - size :]])
 
     def score(
         self,
@@ -152,7 +179,7 @@ def perplexity(
 ) -> Steps[Perplexity]:
     if not isinstance(text, str):
         raise RequestError(f"The text must be a string, not {type(text).__name__}.", "text")
-    windows = Windows.choose(service.max_context, window, stride)
+    windows = Windows.choose(service, window, stride)
     identity = service.identity
     document = service.encode_document(text, prefix_token)
     scores = yield from windows.score(service, document.ids)

@@ -52,7 +52,7 @@ class Plan:
     ) -> None:
         self.model = model
         self.request = request
-        self.warnings = model.warnings_for(request)
+        self.warnings = Warnings()
         self.reporting = Reporting(model, request)
         model.check_ids(request.stop_token_ids, "stop_token_ids")
         is_chat = isinstance(request, ChatRequest)

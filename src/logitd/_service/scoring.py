@@ -17,6 +17,7 @@ from logitd._protocol.errors import RequestError
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.requests import LoglikelihoodRequest
 from logitd._protocol.validation import shown
+from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json, Passage
 from logitd._service.candidates import Candidate, Candidates
 from logitd._service.coverage import add_probabilities, warn_of_duplicates
@@ -73,7 +74,7 @@ class LoglikelihoodTask(Task[Json]):
     def __init__(self, model: Model, request: LoglikelihoodRequest, account: Account) -> None:
         self.model = model
         self._request = request
-        self._warnings = model.warnings_for(request)
+        self._warnings = Warnings()
         self._ending = self._end_of_turn() if request.add_eos else None
         texts = [request.prompt or "", *(request.continuations or ())]
         texts.append("".join(message.content or "" for message in request.messages or ()))
@@ -84,7 +85,7 @@ class LoglikelihoodTask(Task[Json]):
 
     def _gathered(self, account: Account) -> list[Candidate]:
         request = self._request
-        source = Candidates(self.model, request, self._warnings)
+        source = Candidates(self.model, request, self._warnings, account.pace)
         if request.continuations is None:
             candidates = source.assistant_turns(request.messages or [])
         else:
@@ -170,11 +171,12 @@ class LoglikelihoodTask(Task[Json]):
                     "is_greedy": scores[number].top_ids[:, 0].tolist() == tokens,
                 }
             )
-        coverage = add_probabilities(choices)
         length = sum(len(each.context) + len(each.tokens) for each in self._candidates)
         reply = envelope(self.model, "ll", "loglikelihood")
-        if self._request.continuations is not None:  # Turns have contexts of their own.
-            reply["coverage"] = coverage
+        if self._request.continuations is None:  # Turns are no alternatives to one another.
+            choices = [choice | {"probability": None} for choice in choices]
+        else:
+            reply["coverage"] = add_probabilities(choices)
             warn_of_duplicates(choices, self._warnings)
         reply |= self._warnings.field()
         reply |= self.model.prefix_field([self._context_given()], self._request)

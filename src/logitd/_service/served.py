@@ -9,7 +9,8 @@ import xxhash
 from logitd._backends.adapter import Adapter
 from logitd._backends.base import Backend
 from logitd._backends.locate import AdaptedCheckpoint, Located, adapt, load_text, locate
-from logitd._protocol.errors import LoadError
+from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.validation import shown
 from logitd._service.model import Model
 from logitd._service.options import Options
 from logitd._service.steering import Steering
@@ -62,30 +63,38 @@ class Sources:
                 return earlier.tokenizer, ChatTemplate(template.sources, earlier.tokenizer)
         return tokenizer, template
 
+    def identities(self, arithmetic: str | None) -> dict[str, str]:
+        """Each model's by its name, the main one first."""
+        options, content_filter = self._options, self._content_filter
+        settings = (
+            arithmetic,
+            content_filter and content_filter.digest,
+            dict(options.chat_defaults),
+            options.score_completions,
+        )
+        return {
+            name: digest(checkpoint.digest, tokenizer.digest, template.digest, *settings)
+            for name, checkpoint, _, tokenizer, template in self._found
+        }
+
     def serve(self, backend: Backend, max_context: int) -> "Served":
         options, content_filter = self._options, self._content_filter
         versions = (__version__, version("llguidance"), backend.name, backend.numerics)
+        identities = self.identities(_arithmetic(backend))
         models: list[Model] = []
-        for name, checkpoint, adapter, tokenizer, template in self._found:
-            identity = _digest(
-                checkpoint.digest,
-                tokenizer.digest,
-                template.digest,
-                options.dtype,
-                content_filter and content_filter.digest,
-                dict(options.chat_defaults),
-                options.score_completions,
-            )
+        for name, _, adapter, tokenizer, template in self._found:
+            identity = identities[name]
             twin = next((model for model in models if model.tokenizer is tokenizer), None)
             size, limits = backend.vocab_size, options.limits
             model = Model(
                 name=name,
-                fingerprint="fp_" + _digest(identity, *versions),
+                fingerprint="fp_" + digest(identity, *versions),
                 identity=identity,
                 adapter=adapter,
-                adapter_names=tuple(options.named_adapters),
+                pinned_prefix=options.pinned_prefix,
                 vocab_size=size,
                 max_context=max_context,
+                full_context=options.max_context or backend.max_context,
                 limits=limits,
                 tokenizer=tokenizer,
                 template=template,
@@ -94,21 +103,30 @@ class Sources:
                 twin=twin,
             )
             models.append(model)
-        return Served(models[0], {model.name: model for model in models[1:]})
+        adapters = {model.name: model for model in models[1:]}
+        return Served(models[0], adapters, joint_identity(identities))
 
 
 class Served(NamedTuple):
     main: Model
     adapters: dict[str, Model]
 
-    def named(self, name: str | None) -> Model:
-        return self.adapters.get(name or "", self.main)
+    identity: str
+    """Of all that a request may get."""
 
-    @property
-    def identity(self) -> str:
-        """Of all that a request may get."""
-        adapters = {name: model.identity for name, model in self.adapters.items()}
-        return _digest(self.main.identity, adapters) if adapters else self.main.identity
+    def named(self, name: str | None) -> Model:
+        """Any name will do for a lone model. Among adapters, an unknown one may be a slip."""
+        if not self.adapters or not name or name == self.main.name:
+            return self.main
+        if name not in self.adapters:
+            raise RequestError(
+                f"No model is named {shown(name)}. The base is {self.main.name}, and the adapters "
+                f"are: {', '.join(self.adapters)}.",
+                "model",
+                "model_not_found",
+                404,
+            )
+        return self.adapters[name]
 
     def close(self) -> None:
         for model in (self.main, *self.adapters.values()):
@@ -116,5 +134,17 @@ class Served(NamedTuple):
                 model.steering.close()
 
 
-def _digest(*facts: object) -> str:
+def _arithmetic(backend: Backend) -> str | None:
+    """An identity is the same in every release, so the default arithmetic stays unnamed."""
+    if backend.name != "cpu":
+        return f"{backend.name} {backend.dtype}"
+    return None if backend.dtype == "float32" else backend.dtype
+
+
+def joint_identity(identities: dict[str, str]) -> str:
+    (_, main), *adapters = identities.items()
+    return digest(main, dict(adapters)) if adapters else main
+
+
+def digest(*facts: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())

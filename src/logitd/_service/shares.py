@@ -12,3 +12,10 @@ def shares(logprobs: Sequence[float]) -> tuple[list[float], float]:
     weights = [float(exp(decimal.Decimal(logprob - best))) for logprob in logprobs]
     total = math.fsum(weights)
     return [weight / total for weight in weights], total * float(exp(decimal.Decimal(best)))
+
+
+def log_of_sum(logprobs: Sequence[float], signs: Sequence[int]) -> float:
+    """The log of the probabilities' signed sum."""
+    with decimal.localcontext(decimal.Context(prec=20)):
+        terms = (sign * decimal.Decimal(x).exp() for x, sign in zip(logprobs, signs, strict=True))
+        return float(max(sum(terms, decimal.Decimal()), decimal.Decimal()).ln())

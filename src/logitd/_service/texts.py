@@ -5,16 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitd._arrays import Floats, Ids, Places
+from logitd._arrays import Places
 from logitd._backends.base import Measures
 from logitd._engine.job import Scores
 from logitd._protocol.errors import RequestError
 from logitd._service.base import Document, Passage, Service
 from logitd._service.long_text import encode_all
-from logitd._service.model import Model, local_model
+from logitd._service.model import Model, check_fits, local_model
 from logitd._service.perplexity import Windows
 from logitd._service.scored import ScoredTexts, Unit, bounds_of
 from logitd._service.steps import Steps, result_of
+from logitd._service.word_ends import Pass, Tokenised, WordEnds
 from logitd._text.display import joined_text, text_offsets
 from logitd._text.tokenizer import lone_surrogate
 
@@ -24,7 +25,8 @@ Text = str | list[int] | RequestError
 # Passages go to the engine a part at a time, since a text may have a window for every token.
 _PART_TOKENS = 1 << 19
 _PASSAGE_OVERHEAD = 512
-_ENDING_CONTEXT = 128
+# An id and a logprob, in the parts, in their sum, and in the copy without the texts' ends.
+_ALTERNATIVE_BYTES = 3 * 8
 _NO_SETS = Measures()
 _NO_OFFSETS = np.empty(0, np.int64)
 
@@ -60,43 +62,62 @@ def score_texts(
 ) -> Steps[ScoredTexts]:
     """A bad text is listed among the errors, or if `strict`, refused before any is scored."""
     check_scoring(service, scoring)
-    model, errors = local_model(service), dict[int, RequestError]()
-    prepared = list(_prepare(model, texts, scoring, errors))
+    scorer = TextScorer(local_model(service), texts, scoring)
     if strict:
-        refuse_first(errors)
+        refuse_first(scorer.errors)
+    what = f"`top_k` of {scoring.top_k:,} for {scorer.tokens:,} tokens"
+    check_fits(_ALTERNATIVE_BYTES * scoring.top_k * scorer.tokens, what, "top_k")
+    scores = []
+    for each in scorer.passes():
+        scores.append((yield from _score(service, each)))
+    return scorer.combined(scores)
 
-    documents = [each.document for each in prepared]
-    paths = [document.ids for document in documents if len(document.ids) > 1]
-    counts = np.array([len(document.ids) - 1 for document in documents], np.int64)
-    ids = np.concatenate([np.empty(0, np.int32), *(path[1:] for path in paths)])
-    edges = None
-    if scoring.by in ("word", None):
-        passages = (p for path in paths for p in _with_ending(scoring.windows, path))
-        scores = yield from _score(service, passages, scoring.top_k, model.word_measures)
-        starts = yield from _start_masses(service, [path[0] for path in paths])
-        scores, edges = _without_endings(model, scores, starts, ids, counts[counts > 0])
-    else:
-        passages = (p for path in paths for p in scoring.windows.over(path))
-        scores = yield from _score(service, passages, scoring.top_k, _NO_SETS)
-    offsets = np.concatenate([_NO_OFFSETS, *(each.offsets for each in prepared)])
-    return ScoredTexts(
-        texts=[each.text for each in prepared],
-        bounds=bounds_of(counts),
-        prefix_ids=np.array([document.ids[0] for document in documents], np.int32),
-        scored_bytes=np.array([document.scored_bytes for document in documents], np.int64),
-        errors=errors,
-        warnings={i: each.warnings for i, each in enumerate(documents) if each.warnings},
-        names=model.names,
-        ids=ids,
-        logprobs=scores.logprobs,
-        rank=scores.rank,
-        entropy=scores.entropy,
-        variance=scores.variance,
-        top_ids=scores.top_ids,
-        top_logprobs=scores.top_logprobs,
-        offsets=None if scoring.by == "document" else offsets,
-        edges=edges,
-    )
+
+class TextScorer:
+    """Tokenises texts, says which passages to score, and puts their scores together."""
+
+    def __init__(self, model: Model, texts: Sequence[Text], scoring: Scoring) -> None:
+        self._model, self._scoring = model, scoring
+        self.errors: dict[int, RequestError] = {}
+        self._prepared = list(_prepare(model, texts, scoring, self.errors))
+        self.texts = [
+            Tokenised(text, document.ids, offsets)
+            for text, document, offsets in self._prepared
+            if len(document.ids) > 1
+        ]
+        """Those that have tokens."""
+        self.tokens = sum(len(text.ids) - 1 for text in self.texts)
+        has_words = scoring.by in ("word", None)
+        self._words = WordEnds(model, scoring.windows, self.texts) if has_words else None
+
+    def passes(self) -> list[Pass]:
+        windows, k = self._scoring.windows, self._scoring.top_k
+        if self._words is not None:
+            return self._words.passes(k)
+        return [Pass((p for text in self.texts for p in windows.over(text.ids)), k, _NO_SETS)]
+
+    def combined(self, passes: Sequence[Scores]) -> ScoredTexts:
+        scores, edges = (passes[0], None) if self._words is None else self._words.combined(*passes)
+        documents = [each.document for each in self._prepared]
+        offsets = np.concatenate([_NO_OFFSETS, *(each.offsets for each in self._prepared)])
+        return ScoredTexts(
+            texts=[each.text for each in self._prepared],
+            bounds=bounds_of([len(document.ids) - 1 for document in documents]),
+            prefix_ids=np.array([document.ids[0] for document in documents], np.int32),
+            scored_bytes=np.array([document.scored_bytes for document in documents], np.int64),
+            errors=self.errors,
+            warnings={i: each.warnings for i, each in enumerate(documents) if each.warnings},
+            names=self._model.names,
+            ids=np.concatenate([np.empty(0, np.int32), *(text.ids[1:] for text in self.texts)]),
+            logprobs=scores.logprobs,
+            rank=scores.rank,
+            entropy=scores.entropy,
+            variance=scores.variance,
+            top_ids=scores.top_ids,
+            top_logprobs=scores.top_logprobs,
+            offsets=None if self._scoring.by == "document" else offsets,
+            edges=edges,
+        )
 
 
 def refuse_first(errors: Mapping[int, RequestError], first: int = 0) -> None:
@@ -153,20 +174,8 @@ def _of_last(offsets: Places | None, count: int) -> Places:
     return offsets[len(offsets) - count :]
 
 
-def _with_ending(windows: Windows, ids: Ids) -> Iterator[Passage]:
-    """The text's windows, and the place after its last token, where any id can stand."""
-    if len(ids) <= windows.size:
-        yield Passage(np.concatenate([ids, ids[:1]]), 1)
-        return
-    # A whole window for this one place would cost as much as the text before it.
-    context = min(max(windows.size - windows.stride + 1, _ENDING_CONTEXT), windows.size)
-    yield from windows.over(ids)
-    yield Passage(np.concatenate([ids[-context:], ids[:1]]), context)
-
-
-def _score(
-    service: Service, passages: Iterable[Passage], k: int, measures: Measures
-) -> Steps[Scores]:
+def _score(service: Service, scored: Pass) -> Steps[Scores]:
+    passages, k, measures = scored
     scores = [Scores.of_nothing(k, measures)]
     for part in _parts(passages):
         scores.append(Scores.joined((yield from result_of(service.score(part, k, None, measures)))))
@@ -183,32 +192,3 @@ def _parts(passages: Iterable[Passage]) -> Iterator[list[Passage]]:
             part, size = [], 0
     if part:
         yield part
-
-
-def _start_masses(service: Service, prefixes: list[int]) -> Steps[Floats]:
-    """The log mass of a first word with no space, after each. Texts nearly always share one."""
-    distinct, places = np.unique(np.array(prefixes, np.int32), return_inverse=True)
-    passages = (Passage(prefix.repeat(2), 1) for prefix in distinct)
-    scores = yield from _score(service, passages, 0, local_model(service).start_measures)
-    masses: Floats = scores.log_masses[places, 0]
-    return masses
-
-
-def _without_endings(
-    model: Model, scores: Scores, starts: Floats, ids: Ids, counts: Places
-) -> tuple[Scores, Floats]:
-    """The rows of the tokens alone, and their `edges`, from rows with one more for each text."""
-    rows = np.arange(len(ids)) + np.arange(len(counts)).repeat(counts)
-    first = np.cumsum(counts) - counts
-    opens, closes = model.word_edges.opens_with_space[ids], model.word_edges.closes_with_space[ids]
-    ends_word = scores.log_masses[:, 0]
-    # The model chooses to end a word only where the whitespace opens the next token.
-    chosen = np.ones(len(ends_word), np.bool_)
-    chosen[rows] = opens
-    chosen[rows + 1] &= ~closes
-    masses = np.where(chosen, ends_word, 0)
-    bare = ~opens[first]
-    masses[rows[first[bare]]] = starts[bare]
-    return Scores(*(column[rows] for column in scores)), np.stack(
-        [masses[rows], masses[rows + 1]], 1
-    )

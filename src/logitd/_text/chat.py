@@ -1,21 +1,22 @@
 """Turns messages into a prompt with the model's chat template."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
 
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._text import history
+from logitd._text import history, roles
 from logitd._text.files import read_settings, read_text
 from logitd._text.forms import CallForm, ReplyForm, Thinking
 from logitd._text.habits import QUESTION, REASONING_KEYS, Habits, Message, Tool
 from logitd._text.known_forms import FALLBACK_FORM
+from logitd._text.markers import Markers
 from logitd._text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ _END_MARK = "LOGITD_END_OF_PREFILL "
 
 class ChatPrompt(NamedTuple):
     text: str
+    """For the tokenizer alone, as markers in it may be escaped."""
     form: ReplyForm
 
 
@@ -138,7 +140,10 @@ class _Template:
         tools: list[Tool] | None,
         prompt: bool,
         variables: Mapping[str, Any],
+        pace: Callable[[], None] | None = None,
     ) -> str:
+        from logitd._text.jinja import PACE
+
         def strftime_now(layout: str) -> str:
             return datetime.fromisoformat(variables.get("date", FIXED_DATE)).strftime(layout)
 
@@ -146,18 +151,36 @@ class _Template:
             {"documents": None, "strftime_now": strftime_now}
             | self._tokenizer.named_tokens
             | dict(variables)
-            | {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+            | {"messages": messages, "tools": tools, "add_generation_prompt": prompt, PACE: pace}
+        )
+
+    @cached_property
+    def turn_markers(self) -> Markers:
+        """Those that open or close a turn."""
+        tokenizer, habits = self._tokenizer, self.habits
+        bounds = {tokenizer.bos_id, *tokenizer.eos_ids}
+        return Markers(
+            text
+            for text, token in tokenizer.added_ids.items()
+            if token in bounds
+            or (text.strip() and text in habits.between_turns)
+            or (token in tokenizer.special_ids and text in habits.around_results)
         )
 
     def conversation(
-        self, turns: list[Message], tools: list[Tool], prompt: bool, variables: Mapping[str, Any]
+        self,
+        turns: list[Message],
+        tools: list[Tool],
+        prompt: bool,
+        variables: Mapping[str, Any],
+        pace: Callable[[], None] | None = None,
     ) -> tuple[str, CallForm | None]:
         """Its text, and the form in which any tools and calls are written."""
         habits = self.habits
 
         def text(turns: list[Message], tools: list[Tool] | None = None) -> str:
             placed = history.with_thoughts_placed(turns, habits)
-            return self.render(placed, tools, prompt, variables)
+            return self.render(placed, tools, prompt, variables, pace)
 
         if not (tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)):
             return text(turns), None
@@ -165,6 +188,8 @@ class _Template:
             shown = history.as_template_takes(tools, habits) if tools else None
             try:
                 return text(history.in_own_form(turns, calls, habits), shown), calls
+            except RequestError:
+                raise
             except Exception:
                 # Templates that rewrite a schema fail on some valid ones, which ours can show.
                 if habits.probe([QUESTION], shown, prompt=True):
@@ -197,7 +222,7 @@ def _inside_content(form: ReplyForm) -> ReplyForm:
 
 
 class ChatTemplate:
-    """A model's templates. Their text is the same as transformers renders.
+    """A model's templates. Their text is as transformers renders, but for markers and lost roles.
 
     A model without one loads too, and refuses only when asked to render.
     """
@@ -229,6 +254,41 @@ class ChatTemplate:
         header = text.partition(QUESTION["content"])[2]
         return bos in self._tokenizer.encode_fragment(header).tolist()
 
+    @cached_property
+    def markers(self) -> Markers:
+        """The special tokens, and the other added tokens but whitespace that a template writes."""
+        tokenizer = self._tokenizer
+        always = {tokenizer.bos_id, *tokenizer.eos_ids, *tokenizer.special_ids}
+        written = cache(lambda: "\n".join(each.habits.written for each in self._templates.values()))
+        return Markers(
+            text
+            for text, token in tokenizer.added_ids.items()
+            if token in always or (text.strip() and text in written())
+        )
+
+    @cached_property
+    def fewest_tokens_of_a_call(self) -> int:
+        """A lower bound on what one more call with its result adds to a prompt."""
+        lengths = []
+        for count in 1, 2:
+            function = {"name": "f", "arguments": {}}
+            calls = [{"id": str(number), "function": function} for number in range(count)]
+            results = [{"role": "tool", "tool_call_id": call["id"]} for call in calls]
+            try:
+                text = self.render([QUESTION, {"role": "assistant", "tool_calls": calls}, *results])
+            except RequestError:
+                return 0
+            lengths.append(len(self._tokenizer.encode_fragment(text.text)))
+        # Less a margin, since other names and ids may join their neighbours in a token.
+        return (lengths[1] - lengths[0]) * 3 // 4
+
+    @cached_property
+    def starts_with_bos(self) -> bool:
+        if "default" not in self._templates:
+            return False
+        text = self._templates["default"].habits.probe([QUESTION], prompt=True)
+        return self._tokenizer.bos_id in self._tokenizer.encode_fragment(text)[:1].tolist()
+
     def render(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -238,13 +298,25 @@ class ChatTemplate:
         reasoning_effort: str | None = None,
         continue_final_message: bool | None = None,
         add_generation_prompt: bool = True,
+        parse_special: bool = False,
+        merge_roles: bool = True,
+        pace: Callable[[], None] | None = None,
     ) -> ChatPrompt:
-        """Takes messages and tools in OpenAI's shape. A final assistant message is continued."""
+        """Takes messages and tools in OpenAI's shape. A final assistant message is continued.
+
+        `pace` is called often, and can stop the work by raising `RequestError`.
+        """
         template = self._choose(bool(tools))
         if not messages:
             raise RequestError("A conversation needs at least one message.", "messages")
         variables = _variables(kwargs or {}, reasoning_effort)
         turns = [_as_templates_expect(m, "developer" in template.source) for m in messages]
+        tools = list(tools or ())
+        if not parse_special:
+            turns = [self._escaped(turn, template) for turn in turns]
+            tools = self.markers.escape(tools)
+            if "documents" in variables:
+                variables["documents"] = self.markers.escape(variables["documents"])
         continues = _continues(turns[-1], continue_final_message)
         prefill = turns[-1]["content"] if continues else None
         if continues:
@@ -252,8 +324,16 @@ class ChatTemplate:
 
         habits = template.habits
         prompt = add_generation_prompt and not continues
+
+        def written(turns: list[Message]) -> tuple[str, CallForm | None]:
+            return template.conversation(turns, tools, prompt, variables, pace)
+
         try:
-            text, calls = template.conversation(turns, list(tools or ()), prompt, variables)
+            if merge_roles:
+                turns = roles.arranged(turns, lambda marked: written(marked)[0])
+            text, calls = written(turns)
+        except RequestError:
+            raise
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RequestError(f"The model's chat template failed: {error}", "messages") from None
         if continues:
@@ -265,6 +345,13 @@ class ChatTemplate:
             replaces_own=calls is FALLBACK_FORM and habits.knows_tools,
         )
         return ChatPrompt(text, _inside_content(form) if continues else form)
+
+    def _escaped(self, message: Message, template: _Template) -> Message:
+        """An assistant keeps its markers, and an instruction those that make no turn."""
+        if message["role"] == "assistant":
+            return message
+        markers = template.turn_markers if message["role"] in roles.INSTRUCTIONS else self.markers
+        return {k: v if k == "role" else markers.escape(v) for k, v in message.items()}
 
     def _choose(self, has_tools: bool) -> _Template:
         name = "tool_use" if has_tools and "tool_use" in self._templates else "default"

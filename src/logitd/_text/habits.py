@@ -26,6 +26,7 @@ _ARGUMENTS = {"probe_key": "probe_value"}
 _OF_EVERY_TYPE = _ARGUMENTS | {"a": [1.5, {"b": "c d", "e": None}], "f": {"g": []}, "h": True}
 _THOUGHT = dict.fromkeys(REASONING_KEYS, "probe_thought")
 _ANSWER = {"role": "assistant", "content": "probe_answer"}
+_SYSTEM = {"role": "system", "content": "probe_system"}
 _THINKING = {"enable_thinking": True}
 _PARAMETERS = {
     "type": "object",
@@ -111,8 +112,29 @@ class Habits:
 
     @cached_property
     def has_system_role(self) -> bool:
-        system = {"role": "system", "content": "probe_system"}
-        return "probe_system" in self.probe([system, QUESTION], prompt=True)
+        return "probe_system" in self.probe([_SYSTEM, QUESTION], prompt=True)
+
+    @cached_property
+    def written(self) -> str:
+        """Its source, and what it writes for each kind of message, as it may build a marker."""
+        exchange = [QUESTION, _calling(1, _OF_EVERY_TYPE), *_exchange(_IDS[0])[2:], _ANSWER]
+        samples = self._dialogue, self._thoughtful, self._answered, self.probe(exchange, _TOOLS)
+        return "\n".join([self._source, self._prompt, *samples])
+
+    @cached_property
+    def between_turns(self) -> str:
+        """What it writes to open and close the turns of a plain dialogue."""
+        text = self._dialogue
+        # A block that holds no reasoning is often written all the same.
+        for marker in () if self._markers.headers else self._markers[:2]:
+            text = text.replace(marker, "")
+        return text
+
+    @cached_property
+    def around_results(self) -> str:
+        """What it writes from the end of a call to the end of the prompt, around the result."""
+        closing = self._turn(_calling(1)).rpartition("probe_value")[2]
+        return self._answered.rpartition("probe_value")[2].removeprefix(closing)
 
     @cached_property
     def knows_tools(self) -> bool:
@@ -238,6 +260,11 @@ class Habits:
             if (form.opening if form.headers else form.closing) in seen:
                 return form
         return THINK
+
+    @cached_property
+    def _dialogue(self) -> str:
+        turns, variables = [QUESTION, _ANSWER, QUESTION], {"enable_thinking": False}
+        return self.probe([_SYSTEM, *turns], None, True, variables) or self.probe(turns, None, True)
 
     @cached_property
     def _thoughtful(self) -> str:

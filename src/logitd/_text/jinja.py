@@ -4,10 +4,15 @@ import json
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
+
+PACE = "logitd pace"
+"""The variable with a function to call in every turn of a loop. No template can spell it."""
 
 
 class _GenerationTag(Extension):
@@ -15,10 +20,10 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares it
 
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body, lineno=line)
+        return nodes.Scope(body, lineno=line)
 
 
 class _PublicNamespace(Namespace):
@@ -61,12 +66,23 @@ def _to_json(
     )
 
 
+@jinja2.pass_context
+def _pace(context: Context, _: None) -> None:
+    if pace := context.parent.get(PACE):
+        pace()
+
+
 def compile_template(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters |= {"tojson": _to_json, PACE: _pace}
     environment.globals.update(
         raise_exception=_raise_exception, namespace=_PublicNamespace, dict=_DictMaker()
     )
-    return environment.from_string(source)
+    tree = environment.parse(source)
+    # Some templates take time in the square of the messages, and must be able to stop.
+    for loop in list(tree.find_all(nodes.For)):
+        call = nodes.ExprStmt(nodes.Filter(nodes.Const(None), PACE, [], [], None, None))
+        loop.body.insert(0, call.set_lineno(loop.lineno).set_environment(environment))
+    return environment.from_string(tree)

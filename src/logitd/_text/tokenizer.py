@@ -4,7 +4,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -18,6 +18,7 @@ from logitd._text import loading, vocabulary
 from logitd._text.files import read_settings
 from logitd._text.length import LengthBound
 from logitd._text.loading import listed_ids
+from logitd._text.markers import ESCAPE
 from logitd._text.vocabulary import Dropped
 
 # Below this many characters, giving up the GIL and waiting to get it back costs more than the work.
@@ -30,24 +31,56 @@ class Encoded(NamedTuple):
     """The character in which each token starts. None if they were not asked for."""
 
 
+def _variant(
+    pipeline: tokenizers.Tokenizer,
+    normalizer: list[loading.Settings],
+    splitter: list[loading.Settings],
+    added: list[tokenizers.AddedToken],
+) -> tokenizers.Tokenizer:
+    """A pipeline with other steps, which shares this one's vocabulary."""
+    skeleton = {
+        "normalizer": {"type": "Sequence", "normalizers": normalizer},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitter},
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
+    }
+    variant = tokenizers.Tokenizer.from_str(json.dumps(skeleton))
+    variant.model = pipeline.model
+    variant.add_tokens(added)
+    variant.encode_special_tokens = pipeline.encode_special_tokens
+    return variant
+
+
+def _added_tokens(pipeline: tokenizers.Tokenizer) -> list[tokenizers.AddedToken]:
+    return [token for _, token in sorted(pipeline.get_added_tokens_decoder().items())]
+
+
 def _without_dummy_prefix(pipeline: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A pipeline that shares this one's vocabulary, and puts no space before a text."""
+    """A pipeline that puts no space before a text."""
     normalizer, splitter, _ = loading.steps(pipeline)
     off = {"add_prefix_space": False, "prepend_scheme": "never"}
     plain_normalizer = [step for step in normalizer if step["type"] != "Prepend"]
     plain_splitter = [{key: off.get(key, value) for key, value in s.items()} for s in splitter]
     if (plain_normalizer, plain_splitter) == (normalizer, splitter):
         return pipeline
-    skeleton = {
-        "normalizer": {"type": "Sequence", "normalizers": plain_normalizer},
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": plain_splitter},
-        "model": {"type": "BPE", "vocab": {}, "merges": []},
-    }
-    plain = tokenizers.Tokenizer.from_str(json.dumps(skeleton))
-    plain.model = pipeline.model
-    plain.add_tokens([token for _, token in sorted(pipeline.get_added_tokens_decoder().items())])
-    plain.encode_special_tokens = pipeline.encode_special_tokens
-    return plain
+    return _variant(pipeline, plain_normalizer, plain_splitter, _added_tokens(pipeline))
+
+
+def _unescaping(pipeline: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A pipeline that finds added tokens in the text as it is given, and then removes `ESCAPE`."""
+    normalizer, splitter, _ = loading.steps(pipeline)
+    removal = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+    added = [
+        tokenizers.AddedToken(
+            token.content,
+            single_word=token.single_word,
+            lstrip=token.lstrip,
+            rstrip=token.rstrip,
+            special=token.special,
+            normalized=token.normalized and token.content.isspace(),
+        )
+        for token in _added_tokens(pipeline)
+    ]
+    return _variant(pipeline, [removal, *normalizer], splitter, added)
 
 
 def _encoding(pipeline: tokenizers.Tokenizer, text: str, spans: bool) -> tokenizers.Encoding:
@@ -99,6 +132,8 @@ class Tokenizer:
         """The tokenizer's own first, then those of the config and the generation config."""
         added = self._pipeline.get_added_tokens_decoder()
         self.special_ids = frozenset[int](t for t, entry in added.items() if entry.special)
+        self.added_ids: dict[str, int] = {entry.content: t for t, entry in added.items()}
+        """The tokens that are found by their spelling, before any text is split."""
 
         # What the post-processor appends, such as end-of-sequence, would end the prompt.
         probe = self._pipeline.encode("a")
@@ -107,6 +142,7 @@ class Tokenizer:
         self.bos_id = self._opening[0] if self._opening else named.get("bos_token")
         # Its other job is to trim offsets, which would skip a token's leading space.
         self._pipeline.post_processor = None
+        self._unescaping = cache(_unescaping)
 
     @classmethod
     def load(
@@ -142,7 +178,7 @@ class Tokenizer:
 
         A text that starts with BOS never gets another.
         """
-        ids = np.array(_encode(self._pipeline, text), np.int32)
+        ids = self._ids(self._pipeline, text)
         wanted = self.adds_bos or not len(ids) if add_bos is None else add_bos
         return self.with_bos(ids) if wanted else ids
 
@@ -159,15 +195,41 @@ class Tokenizer:
 
     def encode_fragment(self, text: str) -> Ids:
         """The ids of a text that continues another: no BOS, and no space put before it."""
-        return np.array(_encode(self._fragment_pipeline, text), np.int32)
+        return self._ids(self._fragment_pipeline, text)
 
     def encode_with_spans(self, text: str) -> tuple[Ids, list[tuple[int, int]]]:
         """`encode(text, add_bos=False)`, and the characters where each token starts and ends."""
+        if ESCAPE in text:
+            return self._unescaped(self._pipeline, text)
         encoding = _encoding(self._pipeline, text, spans=True)
         return np.array(encoding.ids, np.int32), encoding.offsets
 
+    def _ids(self, pipeline: tokenizers.Tokenizer, text: str) -> Ids:
+        if ESCAPE in text:
+            return self._unescaped(pipeline, text)[0]
+        return np.array(_encode(pipeline, text), np.int32)
+
+    def _unescaped(
+        self, pipeline: tokenizers.Tokenizer, text: str
+    ) -> tuple[Ids, list[tuple[int, int]]]:
+        encoding = _encoding(self._unescaping(pipeline), text, spans=True)
+        added, ids, spans = set(self.added_ids.values()), [], []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            pieces = [token]
+            # Some vocabularies can merge a marker's characters into the marker itself.
+            if token in added and ESCAPE in text[start:end]:
+                characters = text[start:end].replace(ESCAPE, "")
+                pieces = [t for each in characters for t in _encode(self._fragment_pipeline, each)]
+            ids += pieces
+            spans += [(start, end)] * len(pieces)
+        return np.array(ids, np.int32), spans
+
     def encode_many(self, texts: Sequence[str], offsets: bool) -> list[Encoded]:
-        """Each as `encode(text, add_bos=False)`."""
+        """Each as `encode(text, add_bos=False)`. Only a lone text may have escaped markers."""
+        if len(texts) == 1 and ESCAPE in texts[0]:
+            ids, spans = self.encode_with_spans(texts[0])
+            starts = np.array([start for start, _ in spans], np.int64)
+            return [Encoded(ids, starts if offsets else None)]
         if len(texts) == 1:
             encodings = [_encoding(self._pipeline, texts[0], offsets)]
         else:
@@ -191,7 +253,7 @@ class Tokenizer:
 
     def fewest_tokens(self, texts: Sequence[str]) -> int:
         """A lower bound on the texts' tokens in all, which costs far less than encoding."""
-        return self._length_bound(texts)
+        return self._length_bound([text.replace(ESCAPE, "") for text in texts])
 
     def dropped(self, text: str) -> Dropped:
         """What the vocabulary cannot spell. Ordinary text costs one pass over its bytes."""

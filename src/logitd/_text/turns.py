@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 from logitd._protocol.errors import RequestError
@@ -98,24 +97,4 @@ class Turn:
         return Written(whole[:start], text)
 
     def _ending_with(self, message: Message) -> str:
-        if self._without_system is None:
-            return self._render([*self._history, message], False)
-        history, prompt = self._without_system
-        return self._prompt + self._render([*history, message], False).removeprefix(prompt)
-
-    @cached_property
-    def _without_system(self) -> tuple[list[Message], str] | None:
-        """The other messages and their prompt, if a reply would push the system message out.
-
-        Some templates write it into the last message, and only if that is the user's.
-        """
-        if len(self._history) < 2 or self._history[0].role not in ("system", "developer"):
-            return None
-        first, *rest = self._history
-        marked = [first.model_copy(update={"content": _MARK}), *rest]
-        answer = BLANK_TURN.model_copy(update={"content": "Yes"})
-        if _MARK in self._render([*marked, answer], False):
-            return None
-        prompt = self._render(rest, True)
-        follows = self._render([*rest, answer], False).startswith(prompt)
-        return (rest, prompt) if follows else None
+        return self._render([*self._history, message], False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd._arrays import Places
+from logitd._arrays import Ids, Places
 from logitd._text.tokenizer import Tokenizer
 
 Flags = NDArray[np.bool_]
@@ -30,6 +30,31 @@ def word_edges(tokenizer: Tokenizer, vocab_size: int) -> WordEdges:
     closes = np.array([text[-1:].isspace() for text in texts])
     is_end = np.isin(np.arange(vocab_size), tokenizer.eos_ids)
     return WordEdges(opens, closes, opens | is_end, ~opens | is_end)
+
+
+class Spelling(NamedTuple):
+    """One way to write a character in several tokens."""
+
+    firsts: tuple[int, ...]
+    """The tokens that spell a part of it."""
+    rest: bytes
+    lasts: Ids
+    """All the tokens that start with the rest."""
+
+
+def spellings_of(character: str, vocabulary: Sequence[bytes]) -> list[Spelling]:
+    found, unfinished = [], [(tuple[int, ...](), character.encode())]
+    while unfinished:
+        firsts, rest = unfinished.pop()
+        near = [(token, data) for token, data in enumerate(vocabulary) if data[:1] == rest[:1]]
+        if firsts and (lasts := [token for token, data in near if data.startswith(rest)]):
+            found.append(Spelling(firsts, rest, np.array(lasts, np.int32)))
+        unfinished += (
+            ((*firsts, token), rest[len(data) :])
+            for token, data in near
+            if len(data) < len(rest) and rest.startswith(data)
+        )
+    return found
 
 
 class Words(NamedTuple):

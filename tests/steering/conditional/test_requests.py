@@ -86,7 +86,8 @@ def test_the_operators_limits_hold(tiny_model):
     ids=lambda field: next(iter(field)),
 )
 def test_what_would_change_the_target_is_refused_by_name(wide, method, field):
-    error = refusal(wide.complete, prompt="a", **METHODS[method], **field)
+    call = wide.stream if "stream" in field else wide.complete
+    error = refusal(call, prompt="a", **METHODS[method], **field)
     assert (error.status, error.param) == (400, *field)
     assert f"`{method}`" in error.message
 

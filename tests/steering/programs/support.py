@@ -6,6 +6,7 @@ import pytest
 import logitd
 from logitd._api import make_options
 from logitd._service.opening import open_service
+from tests.service.helpers import folded
 from tests.support.samplers import sampler
 
 PROMPT = "The lighthouse keeper"
@@ -24,7 +25,10 @@ def service(model, **options):
 
 def complete(lm, **body):
     defaults = {"prompt": PROMPT, "seed": 5, "max_tokens": 8, "return_token_ids": True}
-    return lm.complete(**defaults | body)
+    body = defaults | body
+    if body.pop("stream", False):
+        return folded(lm, body.pop("prompt"), **body)
+    return lm.complete(**body)
 
 
 def ids(reply):

@@ -1,6 +1,6 @@
 """The tokens of many questions about one text, which is rendered and tokenised once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from logitd._arrays import Ids
@@ -16,7 +16,10 @@ from logitd._text.turns import BLANK_TURN, Turn
 _MARK = "LOGITD_QUESTION"
 # It keeps a model from opening with reasoning or a sentence, whatever its template says.
 _PREFILL = "Answer:"
-_NO_THINKING = Conversation.model_construct(chat_template_kwargs={"enable_thinking": False})
+# `Prompts` escapes markers itself, since a question does not pass through the template.
+_NO_THINKING = Conversation.model_construct(
+    chat_template_kwargs={"enable_thinking": False}, parse_special=True
+)
 
 
 class Prompt(NamedTuple):
@@ -27,11 +30,16 @@ class Prompt(NamedTuple):
 
 
 class Prompts:
-    def __init__(self, model: Model, text: str, param: str, warnings: Warnings) -> None:
+    def __init__(
+        self, model: Model, text: str, param: str, warnings: Warnings, parse_special: bool
+    ) -> None:
         self._model = model
         self._warnings = warnings
         model.refuse_huge([text], param)
-        before, after = _frame(model, f"{text}\n\n" if text else "")
+        self._as_text: Callable[[str], str] = (
+            str if parse_special else model.template.markers.escape
+        )
+        before, after = _frame(model, f"{self._as_text(text)}\n\n" if text else "")
         ids = model.prompt_ids(before, Prefixed.model_construct(), param, warnings)
         self._start = Context(model.tokenizer, before, ids)
         self._ending = after + _PREFILL
@@ -42,7 +50,7 @@ class Prompts:
         model = self._model
         model.refuse_huge([question], param)
         model.note_dropped(question, self._warnings)
-        shared, own = self._start.split(question + self._ending)
+        shared, own = self._start.split(self._as_text(question) + self._ending)
         prompt = Prompt(shared, model.embeddable(own, param), list(map(self._label, labels)))
         # A label's last token never runs.
         length = len(shared) + len(own) + max(map(len, prompt.labels)) - 1
@@ -71,10 +79,11 @@ def _frame(model: Model, start: str) -> tuple[str, str]:
         return model.render(_NO_THINKING, messages, add_generation_prompt=prompt).text
 
     asked = [Message.model_construct(role="user", content=start + _MARK)]
-    whole, form = model.render(_NO_THINKING, asked)
-    before, mark, prompt = whole.rpartition(_MARK)
-    if not mark:
-        raise RequestError("This model's chat template leaves out the user's message.", "model")
+    try:
+        whole, form = model.render(_NO_THINKING, asked)
+    except RequestError as error:
+        raise RequestError(error.message, "model") from None
+    before, _, prompt = whole.rpartition(_MARK)
     answered = Turn(render, asked, ()).continuing(BLANK_TURN)[0].rpartition(_MARK)[2]
     # A finished turn shows what a prompt may stop short of, such as the header of a channel.
     after = answered if answered.startswith(prompt) else prompt

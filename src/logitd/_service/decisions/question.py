@@ -39,9 +39,12 @@ class Question:
         return sorted(numbers, key=keys.__getitem__)
 
     def orderings(self, asked: int | None) -> list[Ordering]:
+        """A choice's rotations. A scale is also asked backwards, only to check its answer."""
         size = len(self.options)
-        if self.kind != "choice" or asked == 1:
+        if self.kind == "predicate" or 1 in (asked, size):
             return [range(size)]
+        if self.kind == "score":
+            return [range(size), range(size)[::-1]]
         count, order = min(asked or DEFAULT_ORDERINGS, size), self.sorted_order
         steps = (turn * size // count for turn in range(count))
         return [order[step:] + order[:step] for step in steps]

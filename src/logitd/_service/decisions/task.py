@@ -13,6 +13,7 @@ from logitd._engine.job import Job, Scores
 from logitd._jobs.score import ScoreJob
 from logitd._protocol.decisions import QuestionsRequest
 from logitd._protocol.errors import RequestError
+from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json
 from logitd._service.decisions.prompts import Prompt, Prompts
 from logitd._service.decisions.question import Ordering, Question
@@ -37,13 +38,13 @@ class QuestionsTask(Task[Json]):
         account: Account,
     ) -> None:
         self.model = model
-        self._warnings = model.warnings_for(request)
+        self._warnings = Warnings()
         self._asked = [(each, each.orderings(request.orderings)) for each in questions]
         self._warn_of_fewer_orderings(request.orderings or 0)
         answers = sum(len(each.options) * len(orderings) for each, orderings in self._asked)
         self._check(answers, "options", "max_prompts", "too_many_prompts")
         with account.borrowing(model.tokenising_size([text])):
-            prompts = Prompts(model, text, param, self._warnings)
+            prompts = Prompts(model, text, param, self._warnings, request.parse_special)
         self._prompts = list(self._tokenised(prompts, account))
         places = [(len(shared), own.tobytes()) for shared, own, _ in self._prompts]
         self._order = sorted(range(len(places)), key=places.__getitem__)
@@ -121,6 +122,13 @@ class QuestionsTask(Task[Json]):
             Verdict.of(question, [(each, list(islice(logprobs, len(each)))) for each in orderings])
             for question, orderings in self._asked
         ]
+        for verdict in verdicts:
+            if flaw := verdict.flaw:
+                self._warnings.add(
+                    "uninformative",
+                    f"The answer to `{verdict.question.param}` says little: {flaw}. Try a larger "
+                    "model, or score the options after a few examples with /v1/loglikelihood.",
+                )
         cached = max(0, self._distinct - (self._total - reused))
         reply = {"model": self.model.name, "system_fingerprint": self.model.fingerprint}
         return reply | self._shaped(verdicts, self._distinct, cached) | self._warnings.field()

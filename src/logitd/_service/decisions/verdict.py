@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import NamedTuple, Self
 
 from logitd._service.base import Json
+from logitd._service.coverage import LEAST_COVERAGE
 from logitd._service.decisions.question import Ordering, Question
 from logitd._service.shares import shares
 
@@ -18,6 +19,8 @@ class Verdict(NamedTuple):
     """Of the options, in the order given."""
     coverage: float
     spread: float
+    follows_order: bool
+    """Whether the orderings disagree more than the options differ."""
 
     @classmethod
     def of(cls, question: Question, readings: Sequence[tuple[Ordering, list[float]]]) -> Self:
@@ -32,7 +35,17 @@ class Verdict(NamedTuple):
             math.fsum(abs(own - other) for own, other in zip(row, mean, strict=True))
             for row in rows
         )
-        return cls(question, mean, min(1.0, fmean(masses)), distance / 2)
+        lead = max(mean) - min(mean)
+        if question.kind == "score":  # Its two readings are `distance` apart.
+            return cls(question, rows[0], min(1.0, masses[0]), 0.0, distance > lead)
+        return cls(question, mean, min(1.0, fmean(masses)), distance / 2, distance / 2 > lead)
+
+    @property
+    def flaw(self) -> str | None:
+        """Why it is no answer, if it is none."""
+        if self.coverage < LEAST_COVERAGE:
+            return "the model puts next to no mass on any of its options"
+        return "the model follows the order of its options" if self.follows_order else None
 
     def fields(self) -> Json:
         """What both shapes say of it, besides its probabilities."""
@@ -47,7 +60,7 @@ class Verdict(NamedTuple):
             }
         elif question.kind == "score":
             fields = {"score": self._distance_from(0), "confidence": self._closeness(best)}
-        return fields | {"coverage": self.coverage}
+        return fields | {"coverage": self.coverage} | ({"uninformative": True} if self.flaw else {})
 
     def _lead(self, best: int) -> float:
         """How far the best option has come from an even share towards certainty."""
