@@ -23,7 +23,7 @@ _HITS = {"stop": Ending.STOP_STRING, "content_filter": Ending.CONTENT_FILTER}
 class History:
     """A generated token and all before it. It never changes, so forks share their past."""
 
-    __slots__ = ("ending", "entry", "length", "parent", "stops", "token")
+    __slots__ = ("ending", "entry", "length", "overrun", "parent", "stops", "token")
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class History:
         entry: Entry | None,
         stops: StopState | None,
         ending: Ending | None,
+        overrun: int = 0,
     ) -> None:
         self.parent = parent
         self.length: int = parent.length + 1 if parent else 0
@@ -39,6 +40,7 @@ class History:
         self.entry = entry
         self.stops = stops
         self.ending = ending
+        self.overrun = overrun
 
     def tokens(self) -> list[int]:
         tokens, node = [], self
@@ -56,7 +58,9 @@ class History:
             if node.entry:
                 entries.append(node.entry)
             node = node.parent
-        return Output(choices, tuple(tokens[::-1]), tuple(entries[::-1]), self.ending)
+        return Output(
+            choices, tuple(tokens[::-1]), tuple(entries[::-1]), self.ending, None, self.overrun
+        )
 
 
 class Report(NamedTuple):
@@ -173,6 +177,14 @@ class Rules:
         elif history.length + 1 >= self._generation.max_tokens:
             ending = Ending.LENGTH
         return History(history, token, entry, stops, ending)
+
+    def end_within(self, history: History, token: int, kept: int) -> History:
+        """Appends a token whose first `kept` bytes bring the grammar to its end."""
+        stops, data = history.stops, self._token_bytes[token]
+        if stops:
+            stops = stops.feed(data[:kept], history.length >= self._generation.min_tokens)
+        ending = _HITS[stops.hit] if stops and stops.hit else Ending.COMPLETE
+        return History(history, token, None, stops, ending, len(data) - kept)
 
     def charge(self, tokens: int) -> None:
         """Counts tokens of the reply against the limit on its entries."""

@@ -77,11 +77,13 @@ class Output(NamedTuple):
     """One for each token, or none if no logprobs were requested."""
     ending: Ending | None
     score: float | None = None
+    overrun: int = 0
+    """How many bytes of the last token lie past the end of the grammar, and are not text."""
 
     @property
     def size(self) -> int:
         """About how many bytes of memory, if it shared none."""
-        choices, tokens, entries, _, _ = self
+        choices, tokens, entries, *_ = self
         size = 320 if type(choices) is range else 400 + 4 * len(choices)
         if not entries:
             return size + len(tokens) * 16
@@ -98,6 +100,7 @@ class Outputs(NamedTuple):
     entries: Sequence[tuple[Entry, ...]] = ()
     endings: Sequence[Ending | None] = ()
     scores: Sequence[float | None] = ()
+    overruns: Sequence[int] = ()
 
     @staticmethod
     def of(rows: Iterable[Output]) -> "Outputs":

@@ -260,6 +260,7 @@ class SampleJob(Job):
                 [(*entries, entry) if entry else () for entry in draws.entries[first:end]],
                 list(map(ending, last, repeat(Ending.LENGTH))),
                 [None] * len(last),
+                [0] * len(last),
             )
             for value in [leaves] if generation.aggregate else leaves.rows():
                 generation.emit(value)

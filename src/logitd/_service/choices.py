@@ -96,10 +96,12 @@ class Style(ABC):
         if plan.reporting.alternatives is not None or plan.stops is not None or self._stop_tokens:
             return None
         spell, join = plan.model.spellings.__getitem__, b"".join
+        if any(outputs.overruns):
+            return [self.released(each)[2].decode("utf-8", "replace") for each in outputs.rows()]
         return [join(map(spell, tokens)).decode("utf-8", "replace") for tokens in outputs.tokens]
 
     def released(self, output: Output) -> Released:
         if self.plan.stops is None:
-            spell = self.plan.spellings.__getitem__
-            return output.tokens, output.entries, b"".join(map(spell, output.tokens))
+            data = b"".join(map(self.plan.spellings.__getitem__, output.tokens))
+            return output.tokens, output.entries, data[: len(data) - output.overrun]
         return self.cutter().release(output)

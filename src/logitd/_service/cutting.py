@@ -27,13 +27,14 @@ class Cutter:
 
     def release(self, output: Output) -> Released:
         spell = self._spellings.__getitem__
-        data = b"".join(map(spell, output.tokens))
+        whole = b"".join(map(spell, output.tokens))
+        data, overrun = whole[: len(whole) - output.overrun], whole[len(whole) - output.overrun :]
         if self._state is None:
             return output.tokens, output.entries, data
 
         if early := output.tokens[: self._early]:
             self._early -= len(early)
-            passed = b"".join(map(spell, early))
+            passed = data[: sum(len(spell(token)) for token in early)]
             self._state, data = self._state.feed(passed, may_stop=False), data[len(passed) :]
         state = self._state = self._state.feed(data)
         tokens, entries = self._tokens + output.tokens, self._entries + output.entries
@@ -47,7 +48,7 @@ class Cutter:
         if output.ending and length < room:
             # The cut lies inside a token. Its entry would show the start of a filtered phrase.
             data = b"".join(map(spell, tokens[: count + 1]))[:room]
-            count += state.hit == "stop"
+            count += state.feed(overrun).hit != "content_filter"
         else:
             data = b"".join(map(spell, tokens[:count]))
         self._released += length

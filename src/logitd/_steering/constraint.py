@@ -1,5 +1,6 @@
 """The interface of a rule that belongs to one branch."""
 
+from collections.abc import Sequence
 from typing import Protocol, Self
 
 from logitd._arrays import Floats
@@ -13,12 +14,19 @@ class Constraint(Protocol):
         """About how many bytes one copy takes."""
 
     @property
+    def named_ids(self) -> Sequence[range]:
+        """The tokens that a user's grammar names by their ids, in any of its states."""
+
+    @property
     def complete(self) -> bool:
         """The text so far is acceptable as it stands."""
 
     @property
     def exhausted(self) -> bool:
         """It is complete and nothing but end-of-sequence may follow, so the choice ends here."""
+
+    def exhausted_by(self, tokens: Sequence[int]) -> bool:
+        """Whether it allows these ordinary tokens, and would then be `exhausted`."""
 
     def apply(self, logprobs: Floats) -> None:
         """Edit one row in place: add weights, and set what is forbidden to -inf."""
@@ -39,3 +47,12 @@ class Constraint(Protocol):
 
     def in_any_spelling(self) -> "Constraint":
         """A starting state like this one, whose masks allow every tokenisation of forced text."""
+
+
+def follows(constraint: Constraint, tokens: Sequence[int]) -> bool:
+    """Advances it, unless it comes to a token that it does not allow."""
+    for token in tokens:
+        if not constraint.allows(token):
+            return False
+        constraint.advance(token)
+    return True

@@ -83,6 +83,7 @@ class Transitions:
     """A `Constraint` that adds the weight from the last token's state to each candidate's."""
 
     size = 0
+    named_ids = ()
     complete = True
     exhausted = False
 
@@ -96,6 +97,9 @@ class Transitions:
         self._path = [self._table.start]
         self.greatest = self._table.greatest
         """The largest weight in the table."""
+
+    def exhausted_by(self, tokens: Sequence[int]) -> bool:
+        return False
 
     def apply(self, logprobs: Floats) -> None:
         if (row := self._table.row(self._path[-1])) is not None:

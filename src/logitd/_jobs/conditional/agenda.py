@@ -35,6 +35,10 @@ class Lead(NamedTuple):
     """Without a `token`: how many of the likeliest are not part of it."""
     width: int = 1
     """How many tokens are."""
+    kept: int = 0
+    """If it runs past the grammar, `token` stands for all that start with so many of its bytes."""
+    share: float = 0.0
+    """The log of its own share of their weight."""
 
 
 class Text(NamedTuple):
@@ -74,11 +78,12 @@ class Agenda:
     def pop(self) -> Lead:
         return heapq.heappop(self._heap)[2]
 
-    def record(self, text: bytes, history: History, weight: float) -> None:
-        known = self.texts.get(text) or Text(-math.inf, history, weight)
-        if weight > known.likeliest_weight:
-            known = Text(known.weight, history, weight)
-        self.texts[text] = known._replace(weight=log_add(known.weight, weight))
+    def record(self, text: bytes, history: History, lead: Lead) -> None:
+        own = lead.weight + lead.share
+        known = self.texts.get(text) or Text(-math.inf, history, own)
+        if own > known.likeliest_weight:
+            known = Text(known.weight, history, own)
+        self.texts[text] = known._replace(weight=log_add(known.weight, lead.weight))
 
     def listed(self) -> list[bytes]:
         """The n heaviest texts. Ties go by their bytes."""

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd import _native
-from logitd._arrays import Floats
 from logitd._jobs.conditional.agenda import Agenda, Lead
 from logitd._jobs.conditional.tails import Tails
-from logitd._jobs.conditional.target import NODES_AT_ONCE, Node, Target, nothing_satisfies
+from logitd._jobs.conditional.target import NODES_AT_ONCE, Node, Step, Target, nothing_satisfies
 from logitd._jobs.generation import Generation
 from logitd._jobs.threaded import ThreadedJob, Walk
 from logitd._sampling.pipeline import log_total
@@ -129,7 +128,7 @@ class EnumerationJob(ThreadedJob):
         else:
             node = None
             if self._nodes >= self._max_nodes:
-                node = self._target.child(lead.parent, lead.token)
+                node = self._target.child(lead.parent, lead.token, lead.kept)
             affords = node is None or node.history.ending is not None
         if not affords:
             self._agenda.push(lead)
@@ -139,30 +138,31 @@ class EnumerationJob(ThreadedJob):
         """None if it ends an output, and so needs no model."""
         if lead.token is None:
             return _Visit(lead.parent, lead.parent_weight, lead.skipped)
-        node = self._target.child(lead.parent, lead.token)
+        node = self._target.child(lead.parent, lead.token, lead.kept)
         if node is None:
             return None
         if node.history.ending is None:
             self._nodes += 1
             return _Visit(node, lead.weight, diving=diving)
         text = self._target.text(node.history)
-        self._agenda.record(text, node.history, lead.weight)
+        self._agenda.record(text, node.history, lead)
         self._text_bytes += len(text)
         return None
 
     def _visit(self, visits: list[_Visit]) -> Walk:
-        rows = yield from self._target.weights([visit.node for visit in visits])
-        for visit, row in zip(visits, rows, strict=True):
-            leads = self._leads_from(visit, row)
+        steps = yield from self._target.steps([visit.node for visit in visits])
+        for visit, step in zip(visits, steps, strict=True):
+            leads = self._leads_from(visit, step)
             self._leads += len(leads)
             if leads and visit.diving and 2 * self._nodes <= self._max_nodes:
                 self._dives.append(leads.pop(0))
             for lead in leads:
                 self._agenda.push(lead)
 
-    def _leads_from(self, visit: _Visit, row: Floats) -> list[Lead]:
+    def _leads_from(self, visit: _Visit, step: Step) -> list[Lead]:
         """The next slice of a node's tokens, likeliest first, and then the rest as one."""
         node, weight, skipped, _ = visit
+        row, shares = step.row, _pool(step)
         room = max(self._most_leads - self._leads, _FIRST_SLICE)
         end = min(max(_SLICE_GROWTH * skipped, _FIRST_SLICE), skipped + room)
         tokens, gains = _native.top(row, end)
@@ -170,11 +170,13 @@ class EnumerationJob(ThreadedJob):
         steps_left = self._generation.max_tokens - node.history.length - 1
         headroom = steps_left * (self._gain + _ROUNDING) if steps_left else 0.0
         leads = []
-        for token, gain in zip(tokens[skipped:], gains[skipped:], strict=True):
-            spelling = self._target.spelling(token)
+        fresh = tokens[skipped:]
+        for token, gain, kept in zip(fresh, gains[skipped:], step.kept(fresh), strict=True):
+            spelling = self._target.spelling(token)[: kept or None]
             sure = min(stops.feed(spelling).safe, _LONGEST_PREFIX) if stops else _LONGEST_PREFIX
             prefix, own = (text + spelling)[:sure], weight + gain
-            leads.append(Lead(own, own, headroom, prefix, node, weight, token))
+            lead = own, own, headroom, prefix, node, weight, token
+            leads.append(Lead(*lead, kept=kept, share=shares.get(token, 0.0)))
         row[tokens] = -np.inf
         if width := int(np.count_nonzero(row > -np.inf)):
             total = one = log_total(row)
@@ -212,3 +214,22 @@ class EnumerationJob(ThreadedJob):
         # However small, it must not read as "nothing is left".
         bound = max(_native.exp(bound), math.ulp(0.0))
         return bound if math.isfinite(bound) else None
+
+
+def _pool(step: Step) -> dict[int, float]:
+    """Gives each cut's weight to its likeliest token. Returns the `share` of each such token.
+
+    The tokens of a cut give one text, so no bound has to cover them, and they take one lead.
+    """
+    shares = {}
+    for cut in step.cuts:
+        if len(cut.tokens) == 1:
+            continue
+        weights = step.row[cut.tokens]
+        best = weights.argmax()
+        if weights[best] > -np.inf:
+            token, total = int(cut.tokens[best]), log_total(weights)
+            step.row[cut.tokens] = -np.inf
+            step.row[token] = total
+            shares[token] = float(weights[best]) - total
+    return shares

@@ -92,15 +92,16 @@ class ParticleJob(ThreadedJob):
         ended = len(grown)
         for first in range(0, len(live), NODES_AT_ONCE):
             some = live[first : first + NODES_AT_ONCE]
-            rows = yield from target.weights([branch.node for branch in some])
-            for stream, (branch, row) in enumerate(zip(some, rows, strict=True), first):
-                proposal = shape(row, Shaping())
+            steps = yield from target.steps([branch.node for branch in some])
+            for stream, (branch, ways) in enumerate(zip(some, steps, strict=True), first):
+                proposal = shape(ways.row, Shaping())
                 if proposal.empty:
                     continue
                 weight = branch.weight + proposal.log_total
                 offset = _native.uniform(self._key, stream, step)
-                for token, count in zip(*proposal.apportion(branch.particles, offset), strict=True):
-                    if node := target.child(branch.node, token):
+                tokens, counts = proposal.apportion(branch.particles, offset)
+                for token, count, kept in zip(tokens, counts, ways.kept(tokens), strict=True):
+                    if node := target.child(branch.node, token, kept):
                         grown.append(_Branch(node, count, weight))
                         ended += node.history.ending is not None
                     self._count_token()

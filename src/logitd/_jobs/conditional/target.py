@@ -6,19 +6,20 @@ penalties and transition weights. Nothing is renormalised. Weights are held as n
 
 import math
 from collections.abc import Generator, Iterable, Sequence
-from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
+
+import numpy as np
 
 from logitd._arrays import Floats
 from logitd._engine.job import Distributions
 from logitd._jobs.branch import History, Rules, appended
+from logitd._jobs.conditional.overruns import Cut, Overruns, spelled
 from logitd._jobs.generation import Ending, Generation
 from logitd._jobs.threaded import Question, Walk
 from logitd._protocol.errors import RequestError
-from logitd._steering.constraint import Constraint
+from logitd._steering.constraint import Constraint, follows
 from logitd._steering.transitions import Transitions
-from logitd._text.tokenizer import Tokenizer
 
 NODES_AT_ONCE = 32
 """Nodes that go to the engine together. Results depend on it, so it is the same everywhere."""
@@ -33,6 +34,22 @@ class Node(NamedTuple):
     """None are kept once it has ended."""
 
 
+class Step(NamedTuple):
+    """The ways on from a node."""
+
+    row: Floats
+    """What each token would add to the weight of its path."""
+    cuts: list[Cut]
+
+    def kept(self, tokens: list[int]) -> list[int]:
+        """For each token, how many of its bytes end the grammar, or 0 if it is not cut."""
+        sizes = np.zeros(len(self.row), np.int32)
+        for cut in self.cuts:
+            sizes[cut.tokens] = len(cut.kept)
+        kept: list[int] = sizes[tokens].tolist()
+        return kept
+
+
 def nothing_satisfies(reason: str) -> RequestError:
     return RequestError(reason, code="nothing_to_draw")
 
@@ -44,6 +61,7 @@ class Target:
         self._generation = generation
         self.rules = Rules(generation)
         self._past_prompt = False
+        self._overruns: Overruns | None = None
         tokenizer = generation.tokenizer
         self._token_bytes = tokenizer.token_bytes
         self._ends = frozenset(tokenizer.eos_ids + generation.stop_tokens)
@@ -57,27 +75,44 @@ class Target:
     def root(self) -> Node:
         return Node(self.rules.start(), [rule.copy() for rule in self._generation.constraints])
 
-    def weights(
+    def steps(
         self, nodes: Sequence[Node]
-    ) -> Generator[Sequence[Question], Sequence[Distributions], list[Floats]]:
-        """For each node, what each token would add to the weight of its path."""
+    ) -> Generator[Sequence[Question], Sequence[Distributions], list[Step]]:
         questions = [self._question(node.history) for node in nodes]
-        rows = []
+        steps = []
         for node, question, found in zip(nodes, questions, (yield questions), strict=True):
             assert found.logprobs is not None
-            row = found.logprobs[0]
-            self.rules.steer(row, found.log_sum_exp[0], question.tokens, node.constraints)
-            rows.append(row)
-        return rows
+            row, grammar = found.logprobs[0], _grammar_among(node.constraints)
+            others = [rule for rule in node.constraints if rule is not grammar]
+            self.rules.steer(row, found.log_sum_exp[0], question.tokens, others)
+            steps.append(Step(row, self._mask(row, grammar, node.history) if grammar else []))
+        return steps
 
-    def child(self, parent: Node, token: int) -> Node | None:
+    def _mask(self, row: Floats, grammar: Constraint, history: History) -> list[Cut]:
+        """Applies the grammar, but spares the tokens that run past its end."""
+        if self._overruns is None:
+            tokenizer = self._generation.tokenizer
+            self._overruns = Overruns(tokenizer, len(row), grammar, list(self._ends))
+        mask = np.zeros_like(row)
+        grammar.apply(mask)
+        before = b"".join(map(self.spelling, history.tokens()[-3:]))
+        cuts = self._overruns.spare(grammar, mask, before)
+        row += mask
+        return cuts
+
+    def child(self, parent: Node, token: int, kept: int) -> Node | None:
         """None if the token ends the output outside the grammar, where its weight is zero."""
+        if kept:
+            history = self.rules.end_within(parent.history, token, kept)
+            if history.ending is Ending.COMPLETE:
+                return Node(history, ())
         constraints = [rule.copy() for rule in parent.constraints]
-        history = self.rules.extend(parent.history, token, None, constraints)
+        if not kept:
+            history = self.rules.extend(parent.history, token, None, constraints)
         if history.ending is None:
             return Node(history, constraints)
-        grammars = [rule for rule in constraints if not isinstance(rule, Transitions)]
-        return Node(history, ()) if all(self._accepts(g, history) for g in grammars) else None
+        grammar = _grammar_among(constraints)
+        return Node(history, ()) if grammar is None or self._accepts(grammar, history) else None
 
     def spelling(self, token: int) -> bytes:
         return b"" if token in self._ends else self._token_bytes[token]
@@ -85,7 +120,7 @@ class Target:
     def text(self, history: History) -> bytes:
         """As the reply would show it, if the output ended here."""
         data = b"".join(map(self.spelling, history.tokens()))
-        return data[: history.stops.cut] if history.stops else data
+        return data[: history.stops.cut if history.stops else len(data) - history.overrun]
 
     def greatest_gain(self) -> float:
         """The most that one more token can add to a path's weight."""
@@ -134,23 +169,17 @@ class Target:
         if history.ending not in _CUT:
             grammar.retreat(back)
             return grammar.complete
+        back -= history.overrun > 0  # The grammar never took that token.
         kept, length = self.text(history), sum(map(len, map(self.spelling, history.tokens())))
         while history.parent and length > len(kept):
             length -= len(self.spelling(history.token))
             history, back = history.parent, back + 1
         grammar.retreat(back)
         # The cut may lie inside a token.
-        rest, tokens = kept[length:], _tokens_by_spelling(self._generation.tokenizer)
-        while rest:
-            size = next((size for size in range(len(rest), 0, -1) if rest[:size] in tokens), 0)
-            if not size or not grammar.allows(tokens[rest[:size]]):
-                return False
-            grammar.advance(tokens[rest[:size]])
-            rest = rest[size:]
-        return grammar.complete
+        rest = spelled(self._generation.tokenizer, kept[length:])
+        return rest is not None and follows(grammar, rest) and grammar.complete
 
 
-@lru_cache(maxsize=2)
-def _tokens_by_spelling(tokenizer: Tokenizer) -> dict[bytes, int]:
-    special = tokenizer.special_ids
-    return {data: token for token, data in enumerate(tokenizer.token_bytes) if token not in special}
+def _grammar_among(constraints: Sequence[Constraint]) -> Constraint | None:
+    """A request has one at most."""
+    return next((rule for rule in constraints if not isinstance(rule, Transitions)), None)

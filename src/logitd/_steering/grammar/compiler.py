@@ -175,8 +175,8 @@ class Grammars:
         build = partial(self._builder().build, translation.parts, param, translation.users_lark)
         if not translation.may_be_ambiguous:
             return _Compiled(build(None).copy, translation.notes)
-        names_ids = "<[" in translation.parts["answer"]
-        for_request = partial(MeteredConstraint, cache(build), param, names_ids)
+        named_ids = lark.named_ids(translation.parts["answer"])
+        for_request = partial(MeteredConstraint, cache(build), param, named_ids)
         for_request()  # Compiles it, or fails.
         return _Compiled(for_request, translation.notes)
 

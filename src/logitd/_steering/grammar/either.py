@@ -1,6 +1,7 @@
 """A reply that is either tool calls or content in a format."""
 
 import copy
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from logitd._arrays import Floats
 from logitd._native import log_add
 from logitd._sampling.pipeline import log_total
-from logitd._steering.constraint import Constraint
+from logitd._steering.constraint import Constraint, follows
 from logitd._steering.grammar.vocabulary import Vocabulary
 from logitd._text.forms import ReplyForm
 from logitd._text.reply import ReplySplitter
@@ -36,6 +37,7 @@ class CallsOrContent:
     ) -> None:
         self._prose_is_content = prose_is_content
         self.size = calls.size + content.size
+        self.named_ids = (*calls.named_ids, *content.named_ids)
         self._sides = [calls, content]
         self._form = form
         self._vocabulary = vocabulary
@@ -56,6 +58,11 @@ class CallsOrContent:
     @property
     def exhausted(self) -> bool:
         return all(side.exhausted for side in self._open)
+
+    def exhausted_by(self, tokens: Sequence[int]) -> bool:
+        if not any(side.exhausted_by(tokens) for side in self._open):
+            return False
+        return follows(twin := self.copy(), tokens) and twin.exhausted
 
     def apply(self, logprobs: Floats) -> None:
         if self._chosen is not None:

@@ -24,6 +24,7 @@ _REPEATED = re.compile(
     r"\{(?P<least>[0-9]+)[0-9,]*\}|[()]|\\[xuU]\{\w*\}|\\.|\[(?:\\.|[^]\\])*+\]?|[^][(){\\?*+]+",
     re.DOTALL,
 )
+_IDS = re.compile(r"([0-9]{1,10})(?:-([0-9]{1,10}))?|\*")
 _TERMINAL = re.compile(r"^[ \t]*_?[A-Z].*(?:\n\s*\|.*)*", re.MULTILINE)
 _SYMBOL = re.compile(r"\{[ 0-9,]+\}|\w+|[|?*+]")
 _ITEMS_OF_A_COUNTED_REPETITION = 64
@@ -76,6 +77,16 @@ def pattern(regex: str) -> str:
     check_repetitions(regex)
     # \d and \w are ASCII, as in JSON Schema: nobody who writes \d wants Thai digits.
     return f"/{regex_to_lark(regex, 'dw')}/" if regex else '""'
+
+
+def named_ids(source: str) -> list[range]:
+    """The ids in terms such as `<[5]>` and `<[^7-9]>`. `<[*]>` gives an empty range."""
+    terms = (token[0] for token in TOKEN.finditer(source) if token[0].startswith("<["))
+    return [
+        range(int(first), int(last or first) + 1) if first else range(0)
+        for term in terms
+        for first, last in _IDS.findall(term)
+    ]
 
 
 def too_many_rules() -> GrammarError:

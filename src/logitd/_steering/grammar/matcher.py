@@ -1,7 +1,7 @@
 """The constraint that follows one branch through a grammar."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from logitd._arrays import Floats
 from logitd._native import apply_mask
 from logitd._protocol.errors import RequestError
+from logitd._steering.constraint import follows
 from logitd._steering.grammar.errors import DEAD_END, explain
 from logitd._steering.grammar.vocabulary import Vocabulary
 
@@ -50,6 +51,8 @@ class GrammarConstraint:
     not take back.
     """
 
+    named_ids = ()
+
     def __init__(self, matcher: "LLMatcher", origin: Origin) -> None:
         # A copy shares the rules and the lexer, but has the grammar's text and two masks.
         self.size = origin.length + origin.vocabulary.size // 4
@@ -74,6 +77,16 @@ class GrammarConstraint:
         # Some dead ends show only in the mask.
         allowed = int(np.bitwise_count(self._allowed().view(np.uint32)).sum())
         return allowed <= len(self._vocabulary.ends)
+
+    def exhausted_by(self, tokens: Sequence[int]) -> bool:
+        """A search may ask this of thousands of texts in one state, so it asks llguidance first."""
+        ended = [*tokens, self._vocabulary.eos_token_id]
+        if self._call(self._matcher.validate_tokens, ended) < len(ended):
+            return False
+        matcher = self._matcher.deep_copy()
+        if matcher.consume_tokens(ended[:-1]) and matcher.is_stopped():
+            return True
+        return follows(twin := self.copy(), tokens) and twin.exhausted
 
     def prepare(self) -> None:
         """Does the first step's work now, so that it is not done on the engine's thread."""

@@ -8,7 +8,7 @@ at then depends on its tokens alone.
 
 import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Self, TypeVar
 
@@ -48,15 +48,15 @@ class _Meter:
 class MeteredConstraint:
     """A `Constraint`. `start` gives the grammar's first state under a level's limits.
 
-    llguidance takes back a token that was forced by its id wrongly. So if the grammar `names_ids`,
-    going back is parsing again too.
+    llguidance takes back a token that was forced by its id wrongly. So if the grammar has
+    `named_ids`, going back is parsing again too.
     """
 
     def __init__(
-        self, start: Callable[[Level], GrammarConstraint], param: str, names_ids: bool
+        self, start: Callable[[Level], GrammarConstraint], param: str, named_ids: Sequence[range]
     ) -> None:
         self._start = start
-        self._names_ids = names_ids
+        self.named_ids = named_ids
         self._param = param
         self._meter = _Meter()
         self._past: _Past = None
@@ -74,6 +74,9 @@ class MeteredConstraint:
     @property
     def exhausted(self) -> bool:
         return self._attempt(lambda inner: inner.exhausted)
+
+    def exhausted_by(self, tokens: Sequence[int]) -> bool:
+        return self._attempt(lambda inner: inner.exhausted_by(tokens))
 
     def apply(self, logprobs: Floats) -> None:
         self._attempt(lambda inner: inner.apply(logprobs))
@@ -93,7 +96,7 @@ class MeteredConstraint:
     def retreat(self, count: int) -> None:
         for _ in range(count):
             self._past = self._past and self._past[1]
-        if self._names_ids:
+        if self.named_ids:
             self._inner = self._parsed_again(self._level)
         else:
             self._inner.retreat(count)
@@ -106,7 +109,7 @@ class MeteredConstraint:
     def in_any_spelling(self) -> "MeteredConstraint":
         start = self._start
         return MeteredConstraint(
-            lambda level: start(level).in_any_spelling(), self._param, self._names_ids
+            lambda level: start(level).in_any_spelling(), self._param, self.named_ids
         )
 
     def _attempt(self, step: Callable[[GrammarConstraint], T]) -> T:
