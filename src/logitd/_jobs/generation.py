@@ -132,6 +132,8 @@ class Generation:
     repeat: int = 0
     """How often the request had this prompt before."""
     max_tokens: int
+    enough_tokens: int | None = None
+    """For true odds: from this length on, an output ends as soon as it is in the language."""
     adjustments: Adjustments = Adjustments()  # noqa: RUF009 - frozen
     shaping: Shaping = Shaping()  # noqa: RUF009 - frozen
     constraints: tuple[Constraint, ...] = ()

@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from logitd import _native
 from logitd._engine.job import Job
 from logitd._jobs.conditional.enumeration import EnumerationJob, Verdict
 from logitd._jobs.conditional.particles import Estimate, ParticleJob
+from logitd._jobs.conditional.target import LONGEST_OUTPUT
 from logitd._jobs.generation import Generation
 from logitd._protocol.errors import RequestError
-from logitd._protocol.limits import Limits
 from logitd._protocol.requests import GenerationRequest
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json
+from logitd._service.model import Model
 
 _DEFAULT_NODES = 4096
 
 
 class Conditioning:
-    def __init__(self, request: GenerationRequest, limits: Limits, warnings: Warnings) -> None:
+    def __init__(self, request: GenerationRequest, model: Model, warnings: Warnings) -> None:
+        limits, self._context = model.limits, model.max_context
+        self._runs_on = request.language is not None and request.length_field is None
         self._particles = request.particles
         self._max_nodes = request.max_nodes or min(_DEFAULT_NODES, limits.max_nodes)
         if self._max_nodes > limits.max_nodes:
@@ -32,6 +36,10 @@ class Conditioning:
 
     def job(self, generation: Generation, keep: Callable[[Json], None]) -> Job:
         """When it ends well, `keep` is given the reply's fields for this prompt."""
+        if self._runs_on:
+            # A limit that nobody asked for must not take the longer outputs out of the language.
+            room = min(LONGEST_OUTPUT, self._context + 1 - len(generation.prompt))
+            generation = replace(generation, max_tokens=room, enough_tokens=generation.max_tokens)
 
         def keep_estimate(estimate: Estimate) -> None:
             keep(estimate._asdict())

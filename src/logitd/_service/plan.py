@@ -70,7 +70,7 @@ class Plan:
 
         self._conditioning = None
         if request.conditioning:
-            self._conditioning = Conditioning(request, model.limits, self.warnings)
+            self._conditioning = Conditioning(request, model, self.warnings)
         self._entries = EntryBudget(model.limits.max_entries)
         self._counts_up_front = stated is not None and not request.aggregate
         with account.borrowing(model.tokenising_size(prompts)):

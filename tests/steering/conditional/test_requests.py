@@ -8,6 +8,7 @@ import pytest
 
 from logitd._service.base import Route
 from tests.service.helpers import ask, load, refusal, serve
+from tests.steering.conditional import brute
 
 OPEN = {"prompt": "The sea", "regex": "[a-z ]{3,12}", "max_tokens": 6, "logprobs": 1, "seed": 4}
 METHODS = {"enumerate": {"enumerate": True, "max_nodes": 150}, "particles": {"particles": 150}}
@@ -104,6 +105,27 @@ def test_what_would_change_the_target_is_refused_by_name(wide, method, field):
 )
 def test_fields_that_do_not_fit_are_named(wide, body, param):
     assert refusal(wide.complete, prompt="a", **body).param == param
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_default_length_drops_no_output_and_cuts_an_open_one_at_16(lm, model, method):
+    body = {"prompt": brute.PROMPT, "seed": 1, **METHODS[method]}
+    reply = lm.complete(**body, regex="c{20}")
+    ids = (brute.ID["c"],) * 20
+    expected = sum(brute.row_after(model, ids[:at])[ids[at]] for at in range(20))
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == ("c" * 20, "stop")
+    assert (reply.log_evidence or reply.choices[0].logprob) == pytest.approx(expected, abs=1e-3)
+    for regex, length in ("c{16,}", 16), ("c{18,}", 18):
+        (choice,) = lm.complete(**body, regex=regex).choices
+        assert (choice.text, choice.finish_reason) == ("c" * length, "length")
+    assert refusal(lm.complete, **body, regex="c{20}", max_tokens=16).code == "nothing_to_draw"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_default_length_gives_the_same_bits_in_any_context(wide, tiny_model, method):
+    body = {"prompt": "The sea", "regex": "[a-z ]{3}", "n": 5, "seed": 4, **METHODS[method]}
+    with load(tiny_model, max_context=32) as lm:
+        assert outcome(lm.complete(**body)) == outcome(wide.complete(**body))
 
 
 def test_neutral_sampling_fields_are_accepted(wide):

@@ -167,7 +167,7 @@ class EnumerationJob(ThreadedJob):
         end = min(max(_SLICE_GROWTH * skipped, _FIRST_SLICE), skipped + room)
         tokens, gains = _native.top(row, end)
         text, stops = self._target.text(node.history)[:_LONGEST_PREFIX], node.history.stops
-        steps_left = self._generation.max_tokens - node.history.length - 1
+        steps_left = self._target.horizon - node.history.length - 1
         headroom = steps_left * (self._gain + _ROUNDING) if steps_left else 0.0
         leads = []
         fresh = tokens[skipped:]

@@ -80,7 +80,7 @@ class ParticleJob(ThreadedJob):
             if all(branch.node.history.ending for branch in branches):
                 break
             branches = self._resampled(branches, step)
-        yield from self._hand_in(branches)
+        yield from self._hand_in(branches, step + 1)
 
     def _advance(
         self, branches: list[_Branch], step: int
@@ -125,12 +125,12 @@ class ParticleJob(ThreadedJob):
         kept, counts = _by_mass(masses).apportion(self._particles, offset)
         return [_Branch(branches[i].node, n, each) for i, n in zip(kept, counts, strict=True)]
 
-    def _hand_in(self, branches: list[_Branch]) -> Walk:
+    def _hand_in(self, branches: list[_Branch], steps: int) -> Walk:
         generation, masses = self._generation, _masses(branches)
         numbers = np.arange(generation.n, dtype=np.int32)
-        drawn, ends = _by_mass(masses).split(
-            self._key, numbers.copy(), generation.max_tokens, numbers
-        )
+        # These draws need a step that no branch has drawn on.
+        step = max(steps, generation.enough_tokens or generation.max_tokens)
+        drawn, ends = _by_mass(masses).split(self._key, numbers.copy(), step, numbers)
         histories = [branches[index].node.history for index in drawn]
         groups = np.split(numbers, ends[:-1])
         tokens = listed = sum(history.length for history in histories)

@@ -23,6 +23,8 @@ from logitd._steering.transitions import Transitions
 
 NODES_AT_ONCE = 32
 """Nodes that go to the engine together. Results depend on it, so it is the same everywhere."""
+LONGEST_OUTPUT = 4096
+"""Tokens, where a request gives no length."""
 
 _CUT = (Ending.STOP_STRING, Ending.CONTENT_FILTER)
 _NODE_BYTES = 400
@@ -60,6 +62,8 @@ class Target:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         self.rules = Rules(generation)
+        self.horizon = LONGEST_OUTPUT if generation.enough_tokens else generation.max_tokens
+        """The length that bounds allow for. Unlike `max_tokens`, no small cache lowers it."""
         self._past_prompt = False
         self._overruns: Overruns | None = None
         tokenizer = generation.tokenizer
@@ -110,7 +114,10 @@ class Target:
         if not kept:
             history = self.rules.extend(parent.history, token, None, constraints)
         if history.ending is None:
-            return Node(history, constraints)
+            enough = self._generation.enough_tokens or math.inf
+            if history.length < enough or not all(rule.complete for rule in constraints):
+                return Node(history, constraints)
+            history.ending = Ending.LENGTH
         grammar = _grammar_among(constraints)
         return Node(history, ()) if grammar is None or self._accepts(grammar, history) else None
 
@@ -130,7 +137,7 @@ class Target:
         gains = [
             max(adjustments.logit_bias.values(), default=0.0),
             -adjustments.presence_penalty,
-            -adjustments.frequency_penalty * generation.max_tokens,
+            -adjustments.frequency_penalty * self.horizon,
             *(rule.greatest for rule in generation.constraints if isinstance(rule, Transitions)),
         ]
         return math.fsum(gain for gain in gains if gain > 0)
