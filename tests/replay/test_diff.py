@@ -203,3 +203,11 @@ def test_a_chat_is_compared_up_to_its_first_differing_token(diff):
     assert (found["logprobs"], found["largest_change"]) == (1, 0)
     reason = "choices[0].logprobs.reasoning_content[1] is 'b' in A and 'c' in B"
     assert found["differences"][0]["reason"] == reason
+
+
+def test_the_timings_of_a_remote_llama_cpp_are_passed_over(diff):
+    def line(ms):
+        body = {"choices": [], "timings": {"prompt_ms": ms}}
+        return {"custom_id": "x", "response": {"status_code": 200, "body": body}}
+
+    assert diff([line(1.5)], [line(2.5)])["same"]

@@ -10,7 +10,7 @@ from logitd._service.base import Json
 # Only at the top of a line or of its reply. Further down, such a name may be a token's.
 _IGNORED = {
     *("id", "custom_id", "line"),  # They match the lines. The `id` of a reply is generated.
-    *("created", "created_at", "completed_at", "ttft_ms", "total_ms", "decode_tps"),
+    *("created", "created_at", "completed_at", "ttft_ms", "total_ms", "decode_tps", "timings"),
     *("usage", "prompt_tokens", "completion_tokens", "prefix_reuse_tokens"),
     *("system_fingerprint", "file", "model", "warnings"),
 }
