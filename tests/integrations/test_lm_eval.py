@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -274,6 +275,27 @@ def test_truncation_is_reported(tiny_model, caplog, monkeypatch):
     lm.generate_until(requests((CORPUS, {"max_gen_toks": 4})))
     assert "1 of 2 requests do not fit in 16 tokens" in caplog.text
     assert "1 of 1 requests do not fit in 16 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("method", "short", "long"),
+    [
+        ("loglikelihood", ("Is it", " so"), (CORPUS * 3, " so")),
+        ("loglikelihood_rolling", ("Is it so",), (CORPUS * 3,)),
+        ("generate_until", ("Is it", {"max_gen_toks": 4}), (CORPUS * 3, {"max_gen_toks": 4})),
+    ],
+)
+def test_a_small_cache_stops_the_run_and_never_changes_a_score(tiny_model, method, short, long):
+    def run(arguments, **options):
+        return getattr(ours(tiny_model, **options), method)(requests(arguments))
+
+    small = {"cache_memory": "200KB"}
+    assert run(short, **small) == run(short)
+    with pytest.raises(LoadError, match="--cache-memory") as caught:
+        run(long, **small)
+    held = int(re.search(r"max_length=(\d+)", str(caught.value))[1])
+    expected = run(long, max_length=held)
+    assert run(long, max_length=held, **small) == run(long, max_context=held, **small) == expected
 
 
 def test_a_continuation_that_joins_the_last_token_is_still_scored(tiny_model):

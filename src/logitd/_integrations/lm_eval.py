@@ -78,7 +78,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         self._prefix_token_id: int = next((token for token in choices if token is not None), 0)
         self._prefix_text = self.tokenizer.decode(self._prefix_token_id)
 
-        context = self._service.max_context
+        context = self._service.full_context
         assert context is not None
         if max_length is not None and not (type(max_length) is int and 0 < max_length <= context):
             raise LoadError(f"max_length should be from 1 to {context}, not {max_length!r}.")
@@ -212,6 +212,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         bodies = [self._body(p, each.args[1]) for p, each in zip(prompts, requests, strict=True)]
         cut = sum(len(body["prompt"]) < len(p) for body, p in zip(bodies, prompts, strict=True))
         self._warn_of_truncation(cut, len(requests))
+        self._check_cache(len(body["prompt"]) + body["max_tokens"] for body in bodies)
 
         order = sorted(range(len(bodies)), key=lambda number: bodies[number]["prompt"])
         calls = (self._service.submit(Route.COMPLETIONS, bodies[number]) for number in order)
@@ -238,6 +239,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         self, passages: Sequence[Passage], quiet: bool
     ) -> Iterator[tuple[int, tuple[float, bool]]]:
         """Each passage's number, its logprob and whether it is greedy, in no useful order."""
+        self._check_cache(len(passage.tokens) - 1 for passage in passages)
         order = sorted(range(len(passages)), key=lambda number: passages[number].tokens.tobytes())
         calls = (
             self._service.score([passages[n] for n in order[first : first + _PORTION]], 1)
@@ -277,6 +279,16 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
             return str(conventions.postprocess_generated_text(text.lstrip(), stop, None))
         text = self.tokenizer.decode(tokens, skip_special_tokens=True)
         return str(conventions.postprocess_generated_text(text, stop, marker))
+
+    def _check_cache(self, lengths: Iterable[int]) -> None:
+        """Stops where a small cache would cut a request, so that memory never changes a score."""
+        needed, held = max(lengths, default=0), self._service.max_context
+        if held is not None and needed > held:
+            raise LoadError(
+                f"A request needs {needed:,} tokens, and the cache holds {held:,}. Raise "
+                "--cache-memory, which is cache_memory in --model_args. Or add "
+                f"max_length={held} there, which cuts requests and changes the scores."
+            )
 
     def _warn_of_truncation(self, cut: int, total: int) -> None:
         if cut:
