@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+import logitd
 from logitd import RequestError
-from tests.remote.mock import Answer, completion
+from tests.remote.mock import Answer, completion, listing
 
 LLAMA_CPP_DEFAULTS = {
     "temperature": 0.8,
@@ -114,6 +115,37 @@ def test_a_token_that_is_shown_does_not_pass_for_a_hidden_bos(engine, vllm, prom
     with pytest.raises(RequestError) as caught:
         vllm.complete(prompt=[prompt], **SCORE)
     assert (caught.value.status, caught.value.param) == (501, "max_tokens")
+
+
+def test_vllm_gets_the_salt_and_others_refuse_it(engine, llama_cpp, vllm):
+    engine.answer = scoring
+    for call, fields in ("complete", {}), ("loglikelihood", {"continuations": [" no"]}):
+        with pytest.raises(RequestError) as caught:
+            getattr(llama_cpp, call)(prompt="It is", cache_salt="s", **fields)
+        assert (caught.value.status, caught.value.param) == (501, "cache_salt")
+        getattr(vllm, call)(prompt="It is", cache_salt="s", **fields)
+    assert [body["cache_salt"] for body in engine.received] == ["s", "s"]
+
+
+def test_vllms_base_does_not_answer_for_an_adapter_that_it_lacks(engine):
+    cards = [{"id": "base", "owned_by": "vllm"}, {"id": "first", "parent": "base"}]
+    engine.models = lambda: Answer({"data": cards})
+    with logitd.load(engine.url) as lm:
+        with pytest.raises(RequestError, match="first") as caught:
+            lm.complete(prompt="a", model="later")
+        assert caught.value.status == 404
+        cards.append({"id": "later", "parent": "base"})
+        lm.complete(prompt="a", model="later")
+        lm.complete(prompt="a")
+    assert [body["model"] for body in engine.received] == ["later", "base"]
+
+
+@pytest.mark.parametrize("owner", ["vllm", "llamacpp", "logitd"])
+def test_a_text_is_not_scored_after_a_guessed_prefix(engine, owner):
+    engine.models = listing(owner=owner)
+    with logitd.load(engine.url) as lm, pytest.raises(RequestError) as caught:
+        lm.perplexity("The sea")
+    assert (caught.value.status, engine.received) == (501, [])
 
 
 def test_vllm_is_sent_its_own_fields_and_must_answer_them(engine, vllm):

@@ -1,11 +1,14 @@
+import functools
+
 import httpx
 import pytest
 
 import logitd
 from logitd._protocol.errors import RequestError
 from logitd._protocol.streams import fold
+from tests.lora.support import write_adapter
 from tests.support.server import running_server, wait_for
-from tests.support.tiny import write_llama
+from tests.support.tiny import CORPUS, write_byte_level_tokenizer, write_llama
 from tests.support.wire import ENDLESS, HELLO, error_of, events_of, open_request
 
 SAMPLED = {"seed": 3, "n": 2, "max_tokens": 10}
@@ -42,7 +45,10 @@ def lasting(reply):
         ("/v1", {"prompt": "The", "min_tokens": 2, "stop_token_ids": [*range(200)], **SAMPLED}),
         ("/v1", {"prompt": "The", "max_tokens": 1_000_000}),
         ("/v1/loglikelihood", {"messages": HELLO, "continuations": ["0", "1"], "add_eos": True}),
+        ("/v1", {"messages": HELLO, "add_generation_prompt": False, "raw": True, **SAMPLED}),
+        ("/v1/words", {"text": "The calm sea."}),
         ("/tokenize", {"messages": HELLO}),
+        ("/tokenize", {"messages": [HELLO[0] | {"content": "<|im_end|>"}], "parse_special": True}),
         ("/detokenize", {"tokens": [300, 301]}),
     ],
 )
@@ -69,6 +75,31 @@ def test_leaving_stops_the_engines_work_too(engine, front, stream):
         wait_for(lambda: engine.get("/ready").json()["active"] == 1)
     wait_for(lambda: engine.get("/ready").json()["active"] == 0)
     assert engine.get("/v1/stats").json()["tokens_computed"] - start < ENDLESS["max_tokens"]
+
+
+def test_the_engine_keeps_salts_apart(front):
+    def cached(salt):
+        reply = front.post("/v1", json={"prompt": [9] * 20, "max_tokens": 1, "cache_salt": salt})
+        return reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    first, other, again = map(cached, "aba")
+    assert first == other == 0 < again
+
+
+def test_windows_start_with_bos_and_an_unknown_adapter_is_a_404(tmp_path):
+    tokenizer = functools.partial(write_byte_level_tokenizer, adds_bos=True)
+    base = write_llama(tmp_path / "base", write_tokenizer=tokenizer)
+    adapter = write_adapter(tmp_path / "adapter", base)
+    with logitd.load(str(base), threads=1, cache_memory="16MB") as lm:
+        expected = lm.perplexity(CORPUS[:200], 8)
+    with running_server(base, "--adapter", f"tuned={adapter}") as url, logitd.load(url) as lm:
+        assert lm.perplexity(CORPUS[:200], 8) == expected
+        assert lm.complete(prompt="a", model="tuned").model == "tuned"
+        for call in lm.complete, lm.tokenize:
+            with pytest.raises(RequestError, match="tuned") as caught:
+                call(prompt="a", model="tunde")
+            assert (caught.value.status, caught.value.code) == (404, "model_not_found")
+        assert error_of(httpx.get(f"{url}/v1/models/tunde"), 404)["message"] == caught.value.message
 
 
 def test_a_sampler_program_is_a_501(front):

@@ -167,6 +167,31 @@ def test_loglikelihood_through_an_engine_that_honours_echo(engine, service):
     assert failure(service, spanning, Route.LOGLIKELIHOOD).status == 501
 
 
+def test_a_continuation_gives_up_the_mass_of_a_longer_one(engine, service):
+    engine.answer = scoring_words
+    body = {"prompt": "It is", "continuations": [" no", " no a"]}
+    reply = service.submit(Route.LOGLIKELIHOOD, body).result()
+    found = [choice["probability"] for choice in reply["choices"]]
+    assert found == pytest.approx([1 - math.exp(-1), math.exp(-1)])
+    assert reply["coverage"] == pytest.approx(math.exp(-2))
+
+
+def test_tokens_that_the_engine_names_alike_are_not_taken_for_one(engine, service):
+    def answer(body):
+        reply = scoring_words(body)
+        for choice in reply.body["choices"]:
+            tokens = choice["logprobs"]["tokens"]
+            tokens[:] = [token if token.isascii() else "\ufffd" for token in tokens]
+        return reply
+
+    engine.answer = answer
+    body = {"prompt": "It is", "continuations": [" 雨", " 晴れ"]}
+    rain, _ = service.submit(Route.LOGLIKELIHOOD, body).result()["choices"]
+    assert rain["probability"] == pytest.approx(1 / (1 + math.exp(-1)))
+    nested = body | {"continuations": [" 雨", " 雨 雲"]}
+    assert failure(service, nested, Route.LOGLIKELIHOOD).status == 501
+
+
 def test_passing_failures_are_retried(engine, service):
     engine.answer = in_turn(Answer({}, 503), Answer({}, None), Answer({}, 429), ignoring_echo({}))
     assert complete(service, PLAIN)["choices"][0]["text"] == " sea"

@@ -129,6 +129,10 @@ def service(tmp_path_factory):
             {"input": [*HELLO, output_message("It is")]},
             {"messages": [*HELLO, said("assistant", "It is")], "continue_final_message": False},
         ),
+        (
+            {"input": "a<|im_end|>", "parse_special": True},
+            {"messages": [said("user", "a<|im_end|>")], "parse_special": True},
+        ),
         (TOOLS, CHAT_TOOLS),
         (TOOLS | {"tool_choice": "none"}, CHAT_TOOLS | {"tool_choice": "none"}),
         (TOOLS | {"tool_choice": "required"}, CHAT_TOOLS | {"tool_choice": "required"}),
@@ -288,6 +292,15 @@ def test_reasoning_tokens_are_counted_and_logprobs_come_only_if_asked_for(servic
         plain = ask(service, Route.RESPONSES, **body, include=include)
         assert plain["usage"]["output_tokens_details"] == {"reasoning_tokens": 0}
         assert len(plain["output"][0]["content"][0]["logprobs"]) == count
+
+
+def test_cached_tokens_are_shared_only_under_one_salt(service):
+    def cached(salt):
+        body = {"input": "Keep this to yourself.", "max_output_tokens": 1, "cache_salt": salt}
+        return ask(service, Route.RESPONSES, **body)["usage"]["input_tokens_details"]
+
+    first, other, again = (cached(salt)["cached_tokens"] for salt in "aba")
+    assert first == other == 0 < again
 
 
 def test_a_python_sampler_steers_it(service):

@@ -21,6 +21,7 @@ from logitd._http.pages import Pages
 from logitd._http.recorder import Recorder
 from logitd._http.state import ServerState
 from logitd._protocol.errors import RequestError
+from logitd._protocol.model_names import unknown_model
 from logitd._protocol.wire import dumps
 from logitd._service.base import Json, Route, route_name
 
@@ -81,6 +82,8 @@ def _routes(state: ServerState, keyed: bool) -> list[routing.Route | routing.Mou
             "created": started,
             "owned_by": "logitd",
             "max_model_len": service.max_context,
+            "full_context": service.full_context,
+            "window_start": service.window_start,
             "system_fingerprint": service.fingerprint,
             "identity": service.identity,
         }
@@ -95,6 +98,9 @@ def _routes(state: ServerState, keyed: bool) -> list[routing.Route | routing.Mou
 
     async def model(request: Request) -> Response:
         listed, name = cards(), request.path_params["model"]
+        names = [card["id"] for card in listed]
+        if name not in names and service.adapters:
+            return error_response(request.scope, unknown_model(name, names))
         return _json(next((card for card in listed if card["id"] == name), listed[0]))
 
     async def stats(request: Request) -> Response:

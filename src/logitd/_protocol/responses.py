@@ -23,7 +23,7 @@ from logitd._protocol.validation import Body, Items, invalid, shown
 NOTHING_STORED = "logitd stores nothing, so send the whole conversation as `input`"
 LOGPROBS = "message.output_text.logprobs"
 AS_IN_CHAT = (
-    *("stream", "seed", "add_bos", "prefix_token"),
+    *("stream", "seed", "add_bos", "prefix_token", "cache_salt", "parse_special"),
     *("stop", "stop_token_ids", "min_tokens", "ignore_eos"),
     *("temperature", "top_k", "top_p", "min_p", "temperature_first"),
     *("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty"),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from logitd._protocol.wire import dumps
-from logitd._service.base import Json
+from logitd._service.base import Json, ServedAdapter
 from logitd._service.options import Options
 from logitd._service.remote.upstream import Upstream
 
@@ -30,8 +30,12 @@ class Card(NamedTuple):
     max_context: int | None
     slot_context: int | None
     """llama.cpp's, which it does not call `max_model_len`."""
+    full_context: int | None
+    window_start: tuple[int, ...] | None
+    """None unless it is a logitd that says."""
     fingerprint: str
     identity: str
+    adapters: list[ServedAdapter]
 
     @property
     def is_known(self) -> bool:
@@ -42,20 +46,36 @@ class Card(NamedTuple):
 def _read_card(cards: list[Json], address: str, options: Options, clues: list[str]) -> Card:
     card = cards[0] if cards else {}
     meta = card["meta"] if isinstance(card.get("meta"), dict) else {}
-    weights = [card.get("root"), *map(meta.get, _LLAMA_CPP_WEIGHTS), *clues]
-    defaults = [dict(options.chat_defaults), options.score_completions]
-    theirs = card.get("system_fingerprint")
-    facts = [theirs or address, card.get("id"), defaults, *filter(None, weights)]
-    is_theirs = isinstance(theirs, str) and not any(defaults) and not clues
+    start = card.get("window_start")
     return Card(
         names=[each["id"] for each in cards],
         owner=card.get("owned_by"),
         name=options.served_name or card.get("id") or address,
         max_context=_count(card.get("max_model_len")),
         slot_context=_count(meta.get("n_ctx") or meta.get("n_ctx_train")),
-        fingerprint=str(theirs) if is_theirs else f"fp_{_digest(facts)}",
-        identity=_digest([card["identity"], defaults, clues] if card.get("identity") else facts),
+        full_context=_count(card.get("full_context")),
+        window_start=tuple(start) if isinstance(start, list) else None,
+        **_signature(card, address, options, clues),
+        adapters=[
+            ServedAdapter(each["id"], **_signature(each, address, options, clues))
+            for each in cards[1:]
+            if each.get("parent")
+        ],
     )
+
+
+def _signature(card: Json, address: str, options: Options, clues: list[str]) -> dict[str, str]:
+    """One model's fingerprint and identity."""
+    meta = card["meta"] if isinstance(card.get("meta"), dict) else {}
+    weights = [card.get("root"), *map(meta.get, _LLAMA_CPP_WEIGHTS), *clues]
+    defaults = [dict(options.chat_defaults), options.score_completions]
+    theirs = card.get("system_fingerprint")
+    facts = [theirs or address, card.get("id"), defaults, *filter(None, weights)]
+    is_theirs = isinstance(theirs, str) and not any(defaults) and not clues
+    return {
+        "fingerprint": str(theirs) if is_theirs else f"fp_{_digest(facts)}",
+        "identity": _digest([card["identity"], defaults, clues] if card.get("identity") else facts),
+    }
 
 
 def _count(value: object) -> int | None:

@@ -1,5 +1,7 @@
 """Writes a chat's messages and tools so that another engine reads them as a local model does."""
 
+from itertools import groupby, takewhile
+
 from logitd._protocol.errors import RequestError
 from logitd._protocol.parts import Message
 from logitd._protocol.requests import ChatRequest
@@ -8,6 +10,8 @@ from logitd._protocol.wire import dumps
 from logitd._service.base import Json
 from logitd._service.remote.card import LLAMA_CPP, VLLM, Card
 from logitd._service.remote.upstream import unsupported
+
+_INSTRUCTING = ("system", "developer")
 
 
 def prefill(request: ChatRequest) -> Message | None:
@@ -19,12 +23,15 @@ def prefill(request: ChatRequest) -> Message | None:
             "continue_final_message needs a final assistant message with no tool calls.",
             "continue_final_message",
         )
-    return final if can_continue and request.continue_final_message is not False else None
+    return final if can_continue and request.continues is not False else None
 
 
 def chat_fields(request: ChatRequest, card: Card, warnings: Warnings) -> Json:
     """The fields that replace the body's own."""
     continues = prefill(request) is not None
+    opens_turn = not continues and request.add_generation_prompt is not False
+    if request.raw:
+        raise unsupported("raw", "The remote engine cannot be asked for a `raw` reply.")
     if not card.is_known:
         if continues:
             raise unsupported(
@@ -32,17 +39,43 @@ def chat_fields(request: ChatRequest, card: Card, warnings: Warnings) -> Json:
                 "The remote engine is not known to continue a final assistant message. Set "
                 "`continue_final_message: false` to send it as it is.",
             )
+        if not opens_turn or request.gives("parse_special"):
+            name = "parse_special" if opens_turn else "add_generation_prompt"
+            raise unsupported(name, f"The remote engine is not known to obey `{name}`.")
         return {}
     if card.owner == LLAMA_CPP and request.messages[-1].role == "assistant" and not continues:
+        name = "continue_final_message"
+        if request.gives("add_generation_prompt"):
+            name = "add_generation_prompt"
         raise unsupported(
-            "continue_final_message",
-            "llama.cpp continues a final assistant message, whatever `continue_final_message` "
-            "says. End with another role's message.",
+            name,
+            f"llama.cpp continues a final assistant message, whatever `{name}` says. End with "
+            "another role's message.",
         )
-    fields: Json = {"messages": [_message(message, card) for message in request.messages]}
-    if continues:
-        fields |= {"continue_final_message": True, "add_generation_prompt": False}
+    fields: Json = {
+        "messages": _merged([_message(message, card) for message in request.messages]),
+        "continue_final_message": continues,
+        "add_generation_prompt": opens_turn,
+    }
     return fields | (_tool_fields(request, card, warnings) if request.tools else {})
+
+
+def _merged(messages: list[Json]) -> list[Json]:
+    """Puts them in an order that no template refuses, and from which none drops an instruction.
+
+    The instructions at the start become one system message. A later one joins the user's turn.
+    """
+    opening = len(list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages)))
+    for number, message in enumerate(messages):
+        if message["role"] in _INSTRUCTING:
+            message["role"] = "system" if number < opening else "user"
+    merged: list[Json] = []
+    for (role, _), group in groupby(messages, lambda each: (each["role"], each.get("name"))):
+        run = list(group)
+        if role in ("system", "user"):
+            run = [run[0] | {"content": "\n\n".join(message["content"] for message in run)}]
+        merged += run
+    return merged
 
 
 def _message(message: Message, card: Card) -> Json:

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 
 from logitd._protocol.errors import RequestError
+from logitd._protocol.model_names import unknown_model
 from logitd._protocol.requests import ChatRequest, CompletionRequest
 from logitd._service.base import Json, Route
 from logitd._service.options import Options
-from logitd._service.remote import incoming
+from logitd._service.remote import incoming, markers
 from logitd._service.remote.call import Emit
 from logitd._service.remote.card import LLAMA_CPP, Card, CardKeeper
 from logitd._service.remote.conversation import prefill
@@ -41,7 +42,7 @@ class RemoteEngine:
     ) -> Json:
         route = _route_of(request)
         plain = {name: body[name] for name in body if name not in ("stream", "stream_options")}
-        reply = await self.post(route, self._addressed(plain))
+        reply = await self.post(route, await self._prepared(request, plain))
         reply = self._completed(request, reply, _new_id(), warnings)
         if not self.is_logitd:
             incoming.verify(request, reply)
@@ -66,7 +67,7 @@ class RemoteEngine:
         self, request: CompletionRequest | ChatRequest, body: Json, warnings: list[Json], emit: Emit
     ) -> Json:
         route, reply_id, outline = _route_of(request), _new_id(), incoming.Outline()
-        body = self._addressed(body) | {"stream_options": {"include_usage": True}}
+        body = await self._prepared(request, body) | {"stream_options": {"include_usage": True}}
         epoch = 0
         async with self._watching(), aclosing(self.upstream.events(route.value, body)) as events:
             async for event in events:
@@ -96,10 +97,21 @@ class RemoteEngine:
                     await self.keeper.check({}, {}, self.upstream.epoch)
             raise
 
-    def _addressed(self, body: Json) -> Json:
-        """Any model name is accepted here, but not there."""
-        names = self.keeper.card.names
-        return body | {"model": names[0]} if names and body.get("model") not in names else body
+    async def addressed(self, body: Json) -> Json:
+        """Gives the body a `model` that the engine lists. Among adapters, no other will do."""
+        name, card = body.get("model"), self.keeper.card
+        if name and name not in (card.name, *card.names) and card.adapters:
+            await self.keeper.read()  # vLLM can load one while it runs.
+            card = self.keeper.card
+            if name not in card.names and card.adapters:
+                raise unknown_model(name, [card.name, *(each.name for each in card.adapters)])
+        return body | {"model": card.names[0]} if card.names and name not in card.names else body
+
+    async def _prepared(self, request: CompletionRequest | ChatRequest, body: Json) -> Json:
+        body, card = await self.addressed(body), self.keeper.card
+        if card.is_known and isinstance(request, ChatRequest):
+            await markers.refuse_markers(request, body["model"], card, self.upstream)
+        return body
 
     def _completed(
         self,

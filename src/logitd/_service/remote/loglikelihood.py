@@ -6,7 +6,7 @@ from logitd._protocol.fields import TextOrIds
 from logitd._protocol.requests import LoglikelihoodRequest
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json
-from logitd._service.coverage import add_probabilities, warn_of_duplicates
+from logitd._service.coverage import add_probabilities, overlap, warn_of_duplicates
 from logitd._service.remote.outgoing import needs_logits
 
 
@@ -21,7 +21,8 @@ def as_completion(request: LoglikelihoodRequest) -> Json:
     if not context or not alone:
         raise needs_logits("prompt")
     prompts = [alone, *(_joined(context, ending) for ending in endings)]
-    return {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
+    kept = request.model_dump(include={"model", "cache_salt"}, exclude_none=True)
+    return kept | {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
 
 
 def _joined(context: TextOrIds, ending: TextOrIds) -> TextOrIds:
@@ -58,6 +59,23 @@ def from_completion(request: LoglikelihoodRequest, reply: Json) -> Json:
     warnings = Warnings()
     for warning in reply.get("warnings", ()):
         warnings.add(warning["code"], warning["message"])
-    warn_of_duplicates(choices, warnings)
-    own = {"object": "loglikelihood", "choices": choices, "coverage": add_probabilities(choices)}
+    # Names of parts of characters hide whether one continuation's tokens begin another's.
+    unclear = {each["text"] for each in choices if "\ufffd" in "".join(each["tokens"])}
+    is_text = isinstance(request.prompt, str)
+    if is_text and overlap([{"tokens": text} for text in unclear]):
+        raise needs_logits("continuations")
+    keyed = list(map(_told_apart, choices, request.continuations or []))
+    warn_of_duplicates(keyed, warnings)
+    coverage = add_probabilities(keyed)
+    for choice, each in zip(choices, keyed, strict=True):
+        choice["probability"] = each["probability"]
+    own = {"object": "loglikelihood", "choices": choices, "coverage": coverage}
     return reply | own | warnings.field()
+
+
+def _told_apart(choice: Json, ending: TextOrIds) -> Json:
+    """Renames its tokens, since an engine may give all parts of characters one name, U+FFFD."""
+    if isinstance(ending, list):
+        return choice | {"tokens": list(map(str, ending))}
+    names = [name + ending if "\ufffd" in name else name for name in choice["tokens"]]
+    return choice | {"tokens": names}

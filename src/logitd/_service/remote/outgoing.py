@@ -1,7 +1,7 @@
 """What may be sent on, and in which words. Most servers ignore a field that they do not know."""
 
 from logitd._protocol.errors import RequestError
-from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest, Request
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import Json, Route
 from logitd._service.llm_server import as_scoring, with_spaced_parts
@@ -30,7 +30,7 @@ _NOT_OPENAIS = ("top_k", "min_p", "repetition_penalty", "ignore_eos", "chat_temp
 # These are obeyed by rewriting the request, or are refused before it is sent.
 _TRANSLATED = (
     *("max_new_tokens", "use_beam_search", "num_beams", "length_penalty"),
-    *("continue_final_message",),
+    *("continue_final_message", "add_generation_prompt", "parse_special", "raw"),
 )
 # Engines draw a fresh seed for -1, and llama.cpp for any whose low 32 bits are all set.
 _SEEDS = 2**32 - 1
@@ -58,10 +58,19 @@ def refuse_steering(request: GenerationRequest) -> None:
             raise needs_logits(name)
 
 
+def refuse_salt(request: Request, card: Card) -> None:
+    """Refuses a `cache_salt` that another engine would ignore, and so share the prompt."""
+    if request.cache_salt is not None and card.owner != VLLM:
+        raise unsupported(
+            "cache_salt", "The remote engine is not known to keep its cache apart by `cache_salt`."
+        )
+
+
 def for_other_engine(
     request: CompletionRequest | ChatRequest, body: Json, card: Card, warnings: Warnings
 ) -> Json:
     """The body in OpenAI's terms, with the defaults spelled out, as engines have their own."""
+    refuse_salt(request, card)
     lacking = _OUR_OWN if card.owner == VLLM else _OUR_OWN + _VLLMS
     for name in lacking:
         if _is_set(request, name):

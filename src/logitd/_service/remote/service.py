@@ -49,6 +49,7 @@ _REQUESTS: dict[Route, type[requests.Request]] = {
     Route.COMPLETIONS: CompletionRequest,
     Route.CHAT: ChatRequest,
     Route.LOGLIKELIHOOD: LoglikelihoodRequest,
+    Route.WORDS: requests.WordsRequest,
     Route.DECISIONS: DecisionRequest,
     Route.SYSTEMONE: SystemOneRequest,
     Route.TOKENIZE: requests.TokenizeRequest,
@@ -87,6 +88,8 @@ class RemoteService(Service):
     def _adopt(self, card: Card) -> None:
         self.model_name, self.max_context = card.name, card.max_context
         self.fingerprint, self.identity = card.fingerprint, card.identity
+        self.full_context, self.window_start = card.full_context, card.window_start or ()
+        self.adapters = card.adapters
         self._prefixes = {}
 
     def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
@@ -101,9 +104,10 @@ class RemoteService(Service):
         if isinstance(request, CompletionRequest | ChatRequest):
             return self._generate(request, known)
         if self._engine.is_logitd:
-            return self._start(lambda _: self._engine.post(route, known))
+            return self._start(lambda _: self._forward(route, known))
         if isinstance(request, LoglikelihoodRequest):
-            scoring = loglikelihood.as_completion(request) | {"model": request.model}
+            outgoing.refuse_salt(request, self._engine.keeper.card)
+            scoring = loglikelihood.as_completion(request)
             return self._start(lambda _: self._loglikelihood(request, scoring))
         raise _no_tokenizer()
 
@@ -133,6 +137,13 @@ class RemoteService(Service):
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
         if not self._engine.is_logitd:
             raise _no_tokenizer()
+        if self._engine.keeper.card.window_start is None:
+            raise unsupported(
+                None,
+                "The remote logitd does not say what a text's windows start with. Upgrade it.",
+            )
+        if prefix_token is None:
+            prefix_token = self.options.pinned_prefix
         reply = self._ask(Route.TOKENIZE, {"prompt": text, "add_special_tokens": False})
         tokens, size = reply["tokens"], len(text.encode()) - reply.get("dropped_bytes", 0)
         if (start := self._prefixes.get(prefix_token)) is None:
@@ -230,6 +241,9 @@ class RemoteService(Service):
     def _forget(self, call: RemoteCall[Any]) -> None:
         with self._lock:
             self._calls.discard(call)
+
+    async def _forward(self, route: Route, body: Json) -> Json:
+        return await self._engine.post(route, await self._engine.addressed(body))
 
     async def _loglikelihood(self, request: LoglikelihoodRequest, body: Json) -> Json:
         return loglikelihood.from_completion(request, await self._echo(body))
