@@ -29,7 +29,9 @@ class _Callable(Body):
     name: str = Field(min_length=1, max_length=256)
     description: str | None = None
     defer_loading: bool | None = Field(None, description="Every tool is shown, so true warns.")
-    async_: bool | None = Field(None, alias="async", description="No call is, so true warns.")
+    async_: bool | None = Field(
+        None, alias="async", description="Results are awaited, so true warns."
+    )
     allowed_callers: Items[Literal["direct", "programmatic"]] | None = None
 
     @field_validator("allowed_callers")

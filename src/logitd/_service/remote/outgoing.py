@@ -157,9 +157,9 @@ def with_defaults(route: Route, body: object, options: Options) -> object:
         return body
     if route is Route.COMPLETIONS and options.score_completions:
         return as_scoring(body)
-    given = {name: value for name, value in body.items() if value is not None}
-    lengths = dict.fromkeys(("max_tokens", "max_completion_tokens", "max_new_tokens"))
     if route is not Route.CHAT:
         return body
+    given = {name: value for name, value in body.items() if value is not None}
+    lengths = dict.fromkeys(("max_tokens", "max_completion_tokens", "max_new_tokens"))
     chat = {**options.chat_defaults, **(lengths if given.keys() & lengths else {}), **given}
     return with_spaced_parts(chat) if options.score_completions else chat
