@@ -5,7 +5,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.playground.network import Network
-from tests.playground.support import MARKUP, Panel, assert_no_markup_got_in, assert_shows
+from tests.playground.support import (
+    MARKUP,
+    Panel,
+    assert_no_markup_got_in,
+    assert_reads_left_to_right,
+    assert_shows,
+)
 
 ROUTE = "v1/decisions"
 
@@ -24,6 +30,16 @@ def cards(panel):
     return panel.root.locator(".answer").evaluate_all("""all => all.map(card =>
         ["th", "dt"].map(head => Object.fromEntries([...card.querySelectorAll(head)].map(
             node => [node.textContent, node.nextElementSibling.textContent]))))""")
+
+
+def answer_with(page, answer):
+    Network(page).change(ROUTE, {'"usage"': f'"answers":{json.dumps([answer])},"usage"'})
+
+
+def level_answer(labels, probabilities, **more):
+    levels = [{"label": a, "probability": p} for a, p in zip(labels, probabilities, strict=True)]
+    score = sum(place * probability for place, probability in enumerate(probabilities))
+    return {"type": "score", "score": score, "probabilities": levels, "coverage": 0.9, **more}
 
 
 def titles(panel):
@@ -56,10 +72,9 @@ def test_each_option_has_the_servers_probability(page, deciding, api):
         assert list(rows) == list(probabilities)
         for name, probability in probabilities.items():
             assert_shows(rows[name], math.log(probability))
-        figures.append(dict(map(str.split, notes)))
+        figures.append(dict(note.split(" ") for note in notes))
     for shown, answer in zip(figures, (predicate, score, choice), strict=True):
         assert_shows(shown["Coverage"], math.log(answer["coverage"]))
-    assert figures[1]["Score"] == f"{score['score']:.2f}"
     assert_shows(figures[2]["Spread"], math.log(choice["spread"]))
     expect(titles(deciding)).to_have_text([MARKUP, "How calm?", "What?"])
     assert_no_markup_got_in(page)
@@ -71,9 +86,10 @@ def test_each_option_has_the_servers_probability(page, deciding, api):
 @pytest.mark.parametrize(
     ("first", "coverage", "spread", "orderings", "words"),
     [
-        (0.9, 0.95, 0.01, "", ["positive", "at all", "very little"]),
-        (0.51, 0.1, 0.4, "", ["Too close to call", "mean little", "place in the list"]),
-        (0.1, 0.95, 0, 1, ["negative", "at all", "in one order"]),
+        (0.9, 0.95, 0.01, "", ["positive", "any listed answer", "very little"]),
+        (0.51, 0.1, 0.4, "", ["No verdict", "say something else", "a lot"]),
+        (0.51, 0.95, 0.1, "", ["Too close to call", "any listed answer", "somewhat"]),
+        (0.1, 0.95, 0, 1, ["negative", "any listed answer", "in one order"]),
     ],
 )
 def test_the_figures_are_put_in_words(page, deciding, first, coverage, spread, orderings, words):
@@ -82,9 +98,56 @@ def test_the_figures_are_put_in_words(page, deciding, first, coverage, spread, o
         {"value": "negative", "probability": 1 - first},
     ]
     answer = {"type": "choice", "probabilities": shares, "coverage": coverage, "spread": spread}
-    Network(page).change(ROUTE, {'"usage"': f'"answers":{json.dumps([answer])},"usage"'})
+    answer_with(page, answer)
     deciding.run(orderings=orderings)
-    expect(deciding.root.locator(".asked p, dd")).to_contain_text(words)
+    expect(deciding.root.locator(".asked p, .doubt, dd")).to_contain_text(words)
+
+
+@pytest.mark.parametrize(
+    ("labels", "average", "words"),
+    [
+        ("1|2|3|4|5", "3.50", "from 1 to 5"),
+        ("0|10|20|50|100", "47.50", "from 0 to 100"),
+        ("−2|-1|0|+1|2.4", "0.60", "from −2 to 2.4"),
+        ("1 star|2 stars|3 stars|4 stars|5 stars", "3.50", "from 1 star to 5 stars"),
+        ("5|4|3|2|1", "2.50", "from 5 to 1"),
+        ("awful|bad|okay|good|great", "", "Nearest to good, on the side of okay"),
+        ("0-9|10-19|20-29|30-39|40-49", "", "Nearest to 30-39, on the side of 20-29"),
+    ],
+)
+def test_an_average_is_on_the_users_own_scale(page, deciding, labels, average, words):
+    answer_with(page, level_answer(labels.split("|"), [0.125, 0.125, 0.125, 0.375, 0.25]))
+    deciding.run()
+    [(_, notes)] = cards(deciding)
+    assert words in notes[f"Average {average}"]
+
+
+def test_an_uninformative_answer_has_no_verdict_and_no_average(page, deciding):
+    for uninformative in False, True:
+        answer_with(page, level_answer(["bad", "good"], [0.1, 0.9], uninformative=uninformative))
+        deciding.run()
+        expect(deciding.root.locator(".asked p")).to_have_text(
+            "No verdict" if uninformative else "good"
+        )
+    expect(deciding.root.locator(".verdict, .chosen")).to_have_count(0)
+    expect(deciding.root).not_to_contain_text("Average")
+    expect(deciding.root.locator(".doubt")).to_contain_text("larger chat model")
+
+
+def test_arabic_levels_keep_their_order(page, deciding):
+    answer_with(page, level_answer(["1 سيئ", "2 جيد"], [0.1, 0.9]))
+    deciding.run()
+    assert_reads_left_to_right(deciding.root.locator("dd").first, "from", "سيئ", "to", "جيد", ".")
+
+
+@pytest.mark.parametrize("text", ["", " \n"])
+def test_with_no_text_it_asks_for_one(deciding, requested, text):
+    requested.clear()
+    deciding.run(input=text)
+    expect(deciding.error).to_contain_text("Type a text")
+    expect(deciding.field("input")).to_have_attribute("aria-invalid", "true")
+    expect(titles(deciding)).to_have_count(0)
+    assert requested == []
 
 
 @pytest.mark.usefixtures("own_load")
