@@ -7,6 +7,8 @@ export const COMPLETIONS = "v1/completions";
 export const CHAT = "v1/chat/completions";
 export const LOGLIKELIHOOD = "v1/loglikelihood";
 export const DECISIONS = "v1/decisions";
+export const WORDS = "v1/words";
+export const NO_ANSWER = "No answer";
 
 /** The model behind the latest reply. The window hears `modelchange` when it is another. */
 export const served = { name: null, fingerprint: null };
@@ -50,7 +52,7 @@ async function respond(request, signal) {
   const options = { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal };
   const response = await fetch(route, options).catch(() => {
     signal?.throwIfAborted();
-    throw lost("No answer", "The server cannot be reached. Is it still running?");
+    throw lost(NO_ANSWER, "The server cannot be reached. Is it still running?");
   });
   if (response.status !== 401) acceptKey(key);
   else if (asksForKey && (await replaceKey(key))) return respond(request, signal);

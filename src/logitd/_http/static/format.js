@@ -51,20 +51,20 @@ function kindOf(tokens, text) {
  * starts. A word's leading whitespace stays outside the span, where a line can break without
  * leaving a sliver of shade behind.
  */
-export function shaded({ tokens, text }, byEntropy = false) {
+export function shaded({ tokens, text, logprob }, byEntropy = false) {
   const [space] = text.match(/^\s+(?=\S)/) ?? [""];
   const rest = text.slice(space.length);
   const span = element("span", { class: kindOf(tokens, rest) }, rest);
-  const scored = tokens.reduce((sum, token) => sum + token.logprob, 0);
-  span.style.setProperty("--bits", bits(byEntropy ? -tokens[0].entropy : scored).toFixed(2));
+  span.style.setProperty("--bits", bits(byEntropy ? -(tokens[0].entropy ?? 0) : logprob).toFixed(2));
   return [space, span];
 }
 
 /** A percentage and its bar. */
-export function share(probability) {
+export function share(probability, { isEstimate = false } = {}) {
+  const figure = percent(probability).replace(/^(?=\d)/, isEstimate ? "≈ " : "");
   const bar = element("span", { class: "bar" });
   bar.style.setProperty("--share", probability.toFixed(4));
-  return element("span", { class: "share" }, element("span", {}, percent(probability)), bar);
+  return element("span", { class: "share" }, element("span", {}, figure), bar);
 }
 
 /** Stands in a column of shares where there is no figure. */

@@ -2,7 +2,7 @@
 
 import { describeModel, served } from "./api.js";
 import { panel as deciding } from "./decide.js";
-import "./odds.js";
+import { panel as comparing } from "./odds.js";
 import { panel as ranking } from "./rank.js";
 import { panel as sampling } from "./sample.js";
 import { panel as scoring } from "./score.js";
@@ -11,8 +11,7 @@ import { panel as steering } from "./steer.js";
 const VIEWS = {
   score: [scoring, ranking],
   sample: [sampling],
-  // Comparing the odds takes seconds, so that panel waits to be asked.
-  steer: [steering],
+  steer: [steering, comparing],
   decide: [deciding],
 };
 const opened = new Set();
@@ -31,11 +30,11 @@ function showView() {
 }
 
 // Whatever goes wrong here goes wrong in the view too, which reports it.
-const checkModel = () => describeModel(undefined, { asksForKey: false }).catch(() => {});
+const checkModel = () => describeModel(undefined, { asksForKey: false }).catch(() => null);
 
 addEventListener("hashchange", showView);
 addEventListener("modelchange", () => (document.getElementById("model").textContent = served.name));
 // The user may be back from restarting the server.
-addEventListener("focus", checkModel);
+addEventListener("focus", async () => (await checkModel()) && dispatchEvent(new Event("serverup")));
 showView();
 checkModel();

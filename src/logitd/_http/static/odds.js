@@ -1,10 +1,10 @@
-// The Steer view's second panel: the masked odds of whole texts, beside the model's own.
+// The Steer view's second panel: the odds that a mask gives whole texts, beside the true ones.
 
 import { Failure } from "./api.js";
-import { ComparedOdds, MOST_ROWS, SEARCH } from "./compared.js";
-import { element, headingRow, say } from "./dom.js";
+import { ComparedOdds, SEARCH, sum } from "./compared.js";
+import { element, say } from "./dom.js";
 import { Form, numbers } from "./form.js";
-import { counted, noShare, percent, share, spelled } from "./format.js";
+import { counted, noShare, percent, share, spelled, whole } from "./format.js";
 import { Panel } from "./panel.js";
 import { promptRequest, settingsOf } from "./reply.js";
 import { NOUNS, panel as steering } from "./steer.js";
@@ -14,54 +14,61 @@ const EXAMPLE = {
   prompt: "The theory of relativity was developed by",
   chat: false,
   kind: "regex",
-  regex: " (Albert Camus|Einstein|Isaac Newton)",
+  source: " (Albert Camus|Einstein|Isaac Newton)",
   max_tokens: "64",
+  seed: "1",
 };
 const NO_MASK =
   "A program can do anything at each step, so it has no set of valid texts to weigh. " +
   "Steer with a schema, a pattern or a grammar.";
 const MOST_TOKENS = 128;
-const LEAST_EXCESS = 0.01;
-const HEADINGS = [["Text"], ["Under the mask"], ["Under the model"]];
+const MOST_ROWS = 8;
+const LEAST_GAP = 0.01;
+// Fewer draws than this say too little about a text's odds to make a percentage.
+const LEAST_COUNT = 5;
 
-/** It has no fields of its own, and stands for those of the form above that bear on the odds. */
+/** Stands for the example, or for the fields of the form above that bear on the odds. */
 class BorrowedForm extends Form {
   constructor(id, node) {
     super(id, node);
     steering.form.node.addEventListener("edit", () => this.edited());
+    node.querySelector("[type=submit]").addEventListener("click", () => {
+      this.fill({ isExample: false });
+    });
   }
 
   values() {
+    if (this.fields.isExample.checked) return { ...EXAMPLE, isExample: true };
     const { prompt, chat, kind, [kind]: source, max_tokens, seed } = steering.form.values();
-    return { prompt, chat, kind, source, max_tokens, seed };
+    return { prompt, chat, kind, source, max_tokens, seed, isExample: false };
   }
 
   tidy() {
-    const { kind } = this.values();
-    const scope = `It takes the prompt and ${NOUNS[kind]} from the form above, at temperature 1.`;
+    const { kind } = steering.form.values();
+    const scope = `Compare takes the prompt and ${NOUNS[kind]} above, at temperature 1.`;
     say(this.node.querySelector(".scope"), kind === "sampler_wasm" ? NO_MASK : scope);
-  }
-
-  loadExample() {
-    steering.form.fill(EXAMPLE);
-    steering.submit();
   }
 
   /** The form above may be pointing out an error of its own run, which stays. */
   blame(error) {
-    if (error?.param) steering.form.blame(error);
+    if (error?.param && !this.fields.isExample.checked) steering.form.blame(error);
   }
 }
 
 const finding = element("p", { class: "why", role: "status" });
+const given = element("dl", { class: "notes given" });
+const [maskBasis, trueBasis] = [element("small"), element("small")];
+const heading = (...parts) => element("th", { scope: "col" }, ...parts);
+const head = [heading("Text"), heading("Masked odds", maskBasis), heading("True odds", trueBasis)];
 const body = element("tbody");
-const table = element("table", {}, element("thead", {}, headingRow(HEADINGS)), body);
+const table = element("table", {}, element("thead", {}, element("tr", {}, ...head)), body);
 const notes = element("dl", { class: "notes" });
+
+const note = (name, ...parts) => [element("dt", {}, name), element("dd", {}, ...parts)];
 
 export const panel = new Panel("comparing", {
   Form: BorrowedForm,
-  nodes: [finding, element("div", { class: "odds card" }, table, notes)],
-  idle: "Press Compare for the form above, or Example for a pattern that misleads.",
+  nodes: [finding, element("div", { class: "odds card" }, given, table, notes)],
   request(values) {
     const { prompt, chat, kind, source } = values;
     if (kind === "sampler_wasm") throw new Failure("Not for a program", NO_MASK);
@@ -74,15 +81,23 @@ export const panel = new Panel("comparing", {
     await odds.compare(settingsOf(values).seed, signal, () => panel.draw());
   },
   draw(odds) {
-    const texts = likeliestTexts(odds);
-    say(finding, ...findingOf(odds, texts));
-    body.replaceChildren(...rows(odds, texts));
-    const note = (name, text) => [element("dt", {}, name), element("dd", {}, text)];
-    say(notes, ...note("The mask", maskNote(odds)), ...note("The model", modelNote(odds)));
+    const { draws, search, isWeighed, values } = odds;
+    // Any of a great many texts may be drawn once.
+    const weight = ({ count, share }) => Math.max(count > 1 ? count / draws : 0, share);
+    const rows = odds.rows.sort((a, b) => weight(b) - weight(a));
+    given.hidden = !values.isExample;
+    say(
+      given,
+      ...note("Example prompt", EXAMPLE.prompt),
+      ...note("Pattern", element("code", {}, EXAMPLE.source)),
+    );
+    say(finding, ...findingOf(odds, rows));
+    say(maskBasis, draws > 0 && `estimated from ${counted(draws, "draw")}`);
+    say(trueBasis, isWeighed && (search ? "from a search" : "estimated among these texts"));
+    body.replaceChildren(...tableRows(odds, rows));
+    say(notes, ...note("Masked odds", maskNote(odds)), ...note("True odds", trueNote(odds)));
   },
 });
-
-const shareIn = (shares, text) => shares?.get(text) ?? 0;
 
 /** A single space inside a text is plain to see. Others are not. */
 function textName(text) {
@@ -90,69 +105,101 @@ function textName(text) {
   return element("span", { class: text ? "name" : "faint" }, shown || "(no text)");
 }
 
-function likeliestTexts({ masked, exact }) {
-  const texts = new Set([...masked.keys(), ...(exact?.keys() ?? [])]);
-  const weight = (text) => Math.max(shareIn(masked, text), shareIn(exact, text));
-  return [...texts].sort((a, b) => weight(b) - weight(a));
-}
+/** The least and the most that a share could be, once the search had explored everything. */
+const boundsOf = ({ unexplored }, part) =>
+  [part, part + unexplored].map((bound) => bound / (1 + unexplored));
 
-function rows({ draws, masked, exact, isComparing }, texts) {
-  const [listed, others] = [texts.slice(0, MOST_ROWS), texts.slice(MOST_ROWS)];
-  const cell = (shares, texts, absence) => {
-    const sum = texts.reduce((sum, text) => sum + shareIn(shares, text), 0);
-    return element("td", {}, texts.some((it) => shares?.has(it)) ? share(sum) : noShare(absence));
+const isEstimate = ({ search }, part) =>
+  !search || new Set(boundsOf(search, part).map(percent)).size > 1;
+
+function tableRows(odds, rows) {
+  const { draws, search, isWeighed, isComparing } = odds;
+  const missing = () => noShare(isComparing ? PENDING : "–");
+  const masked = (count) => {
+    if (!draws) return missing();
+    if (count >= LEAST_COUNT) return share(count / draws, { isEstimate: true });
+    return noShare(count ? counted(count, "draw") : "not drawn");
   };
-  const unweighed = isComparing ? PENDING : "–";
-  const row = (texts, ...heading) =>
+  const exact = (shares) => {
+    if (!isWeighed) return missing();
+    const part = sum(shares);
+    if (!isEstimate(odds, part)) return share(part);
+    if (search && part < search.unexplored) {
+      return noShare(`up to ${percent(boundsOf(search, part)[1])}`);
+    }
+    const isKnown = shares.some((share) => share !== null);
+    return isKnown ? share(part, { isEstimate: true }) : noShare("not weighed");
+  };
+  const line = (rows, ...heading) =>
     element(
       "tr",
       {},
       element("th", { scope: "row" }, ...heading),
-      cell(masked, texts, "not drawn"),
-      cell(exact, texts, exact ? "not found" : unweighed),
+      element("td", {}, masked(sum(rows.map(({ count }) => count)))),
+      element("td", {}, exact(rows.map(({ share }) => share))),
     );
-  const cut = (text) => draws.cut.has(text) && element("small", {}, " cut at max_tokens");
+  const cut = ({ isCut }) => isCut && element("small", {}, " cut at max_tokens");
+  const others = rows.slice(MOST_ROWS);
   const rest = element("span", { class: "faint" }, counted(others.length, "other"));
   return [
-    ...listed.map((text) => row([text], textName(text), cut(text))),
-    ...(others.length ? [row(others, rest)] : []),
+    ...rows.slice(0, MOST_ROWS).map((row) => line([row], textName(row.text), cut(row))),
+    ...(others.length ? [line(others, rest)] : []),
   ];
 }
 
-function findingOf({ draws, masked, exact, search, isComparing }, texts) {
-  if (!exact)
-    return [isComparing ? "Weighing the valid texts…" : "These are the mask’s odds alone."];
-  const excess = (text) => shareIn(masked, text) - shareIn(exact, text);
-  const text = texts.reduce((most, text) => (excess(text) > excess(most) ? text : most));
-  // Beside a search, the mask's shares are counts. This is at least four standard errors of any.
-  const noise = search ? 2 / Math.sqrt(draws.count) : 0;
-  const lead = search ? "The mask" : "Among these texts alone, the mask";
-  if (excess(text) < Math.max(noise, LEAST_EXCESS)) return [`${lead} shows no clear bias.`];
-  const [given, due] = [masked, exact].map((shares) => percent(shareIn(shares, text)));
-  return [`${lead} gives `, textName(text), ` ${given}, where the model gives it ${due}.`];
+function findingOf(odds, rows) {
+  const { draws, search, isWeighed, isComparing } = odds;
+  if (!isWeighed || !draws) return [isComparing ? "Comparing…" : "The comparison did not finish."];
+  // Good and Turing's estimate of how often a further draw would give a new text.
+  const unseen = rows.filter(({ count }) => count === 1).length / draws;
+  const unweighed = sum(rows.map(({ count, share }) => (share === null ? count : 0))) / draws;
+  if (!search && unseen + unweighed > 0.25) {
+    const best = rows.reduce((best, row) => (row.share > best.share ? row : best));
+    return [
+      "There are too many valid texts to compare their odds. ",
+      "Of those that turned up, the model likes ",
+      textName(best.text),
+      " best.",
+    ];
+  }
+  const gap = ({ count, share }) => Math.abs(count / draws - share);
+  const row = rows
+    .filter(({ share }) => search || share !== null)
+    .reduce((widest, row) => (gap(row) > gap(widest) ? row : widest));
+  // At least four standard errors of any text's share of the draws.
+  const noise = 2 / Math.sqrt(draws);
+  if (gap(row) < Math.max(noise, LEAST_GAP)) return ["The mask shows no clear bias."];
+  const often =
+    row.count < LEAST_COUNT
+      ? `in ${whole(row.count)} of ${whole(draws)} draws`
+      : `${percent(row.count / draws)} of the time`;
+  const about = isEstimate(odds, row.share ?? 0) ? "an estimated " : "";
+  const truth = `Its true odds are ${about}${percent(row.share ?? 0)}.`;
+  return ["The mask gives ", textName(row.text), ` ${often}. ${truth}`];
 }
 
-function maskNote({ draws, maxTokens, listedMass }) {
-  const drawn = `${counted(draws.count, "draw")} of up to ${counted(maxTokens, "token")}`;
-  const note = `${drawn} gave ${counted(draws.texts, "text")}.`;
-  if (listedMass === null) return note;
-  return `${note} Listed are the likeliest that ended, with ${percent(listedMass)} of its odds in all.`;
+function maskNote({ maxTokens, isJson, values }) {
+  const often = `How often each text comes out when ${NOUNS[values.kind]} steers the model`;
+  const merged = isJson ? " JSON of equal value is one row, however it is laid out." : "";
+  return `${often}, in up to ${counted(maxTokens, "token")}.${merged}`;
 }
 
-function modelNote({ exact, search, isComparing }) {
-  if (!exact) return isComparing ? PENDING : "Not weighed.";
+function trueNote({ search, isWeighed, rows }) {
+  const meaning =
+    "What the model itself believes: how often each would come out if it wrote freely, " +
+    "and only the valid texts were kept.";
+  if (!isWeighed) return meaning;
+  const weighed = counted(rows.filter(({ share }) => share !== null).length, "text");
   if (!search) {
     return (
-      "The valid texts could not all be weighed, so each column shares 100% among these, " +
-      "in the tokens that were drawn. The model may prefer a text that the mask never drew."
+      `${meaning} The search could not cover every way to write a valid text, so these are ` +
+      `estimates, shared among the ${weighed} that turned up. The model may prefer another.`
     );
   }
-  const { total, unexplored, proven } = search;
   return [
-    `A search found ${counted(exact.size, "text")},`,
-    proven ? "and proved the list and its order." : "with no proof that there are no more.",
-    unexplored > 0 && `What it left unexplored could add ${percent(unexplored)} to their total.`,
-    `With no mask, the chance of a valid text is ${percent(total)}.`,
+    `${meaning} A search found ${weighed}.`,
+    search.unexplored > 0 && `What it left unexplored could add ${percent(search.unexplored)}.`,
+    `With no mask, the chance of a valid text is ${percent(Math.exp(search.logprob))}.`,
   ]
     .filter(Boolean)
     .join(" ");

@@ -3,7 +3,7 @@
 // All that a panel shows is drawn from its `result`. Tasks change a result and call `draw`; they
 // never touch the page, so it does not matter in which order they end.
 
-import { Failure, served } from "./api.js";
+import { Failure, NO_ANSWER, served } from "./api.js";
 import { Copier } from "./copier.js";
 import { button, element, say } from "./dom.js";
 import { Form } from "./form.js";
@@ -13,7 +13,7 @@ export class Panel {
   #view;
   #section;
   #copier;
-  /** `{error, retry}` of the latest task. */
+  /** `{error, retry, values}` of the latest task, with what the form held as it began. */
   #failure = null;
   #tasks = 0;
   #latest = new AbortController();
@@ -30,7 +30,7 @@ export class Panel {
   /**
    * A view is `{nodes, request(values), start(values, request, signal), draw(result)}`. `start`
    * calls `show` with its result, which stays hidden until it `isVisible`. It may add its
-   * own kind of `Form`, and what to say while it is `idle`, before any run.
+   * own kind of `Form`.
    */
   constructor(id, view) {
     this.#view = view;
@@ -57,6 +57,9 @@ export class Panel {
     });
     addEventListener("modelchange", () => this.drawSoon());
     addEventListener("keyaccepted", () => this.#needsKey && this.#failure.retry());
+    addEventListener("serverup", () => {
+      if (this.#failure?.error.title === NO_ANSWER) this.#failure.retry?.();
+    });
     this.draw();
   }
 
@@ -79,12 +82,13 @@ export class Panel {
   async run(task) {
     this.#latest.abort();
     const { signal } = (this.#latest = new AbortController());
+    const values = this.form.values();
     await this.wait(async () => {
       this.#fail(null);
       try {
         await task(signal);
       } catch (error) {
-        if (!signal.aborted) this.#fail(error, () => this.run(task));
+        if (!signal.aborted) this.#fail(error, () => this.run(task), values);
       }
     });
   }
@@ -111,7 +115,10 @@ export class Panel {
     const [result, isBusy] = [this.result?.isVisible ? this.result : null, this.#tasks > 0];
     this.#drawBusy(isBusy);
     this.#error.hidden = !this.#failure;
-    const rest = this.#latest.signal.aborted ? "Stopped before any result." : this.#view.idle;
+    const action = this.#section.querySelector("[type=submit]").textContent;
+    const rest = this.#latest.signal.aborted
+      ? "Stopped before any result."
+      : `Press ${action} when the form is ready.`;
     const status = isBusy ? "Waiting for the model…" : !this.#failure && rest;
     say(this.#status, !result && status);
     say(this.#outdated, result && this.#whyOutdated(result));
@@ -135,6 +142,8 @@ export class Panel {
 
   #edited() {
     this.#copier.clear();
+    // An error is about the form as it was.
+    if (this.#failure && !this.form.has(this.#failure.values)) this.#fail(null);
     this.draw();
   }
 
@@ -171,8 +180,8 @@ export class Panel {
   }
 
   /** An `error` of null clears the last one. */
-  #fail(error, retry = null) {
-    this.#failure = error && { error, retry };
+  #fail(error, retry = null, values = this.form.values()) {
+    this.#failure = error && { error, retry, values };
     this.form.blame(error);
     if (error) {
       if (!(error instanceof Failure)) console.error(error);

@@ -1,11 +1,8 @@
 // Going on from a token that the user picks in place of the one that was drawn.
 
-import { COMPLETIONS, Failure, describeModel } from "./api.js";
+import { COMPLETIONS, Failure } from "./api.js";
 import { Reply, generationRequest } from "./reply.js";
 import { rankOf, tokensOf } from "./tokens.js";
-
-/** What the server allows a chat reply that states no length. A completion gets only 16. */
-const CHAT_LENGTH = 4096;
 
 /**
  * A reply that has the token `name` at `index`, and is yet to draw what follows, under the
@@ -21,14 +18,10 @@ export async function branch(panel, earlier, { index, name, knownId, sampling },
 
   const { prompt, chat } = earlier.values;
   const values = { ...panel.form.values(), prompt, chat };
-  const [history, settings] = [[...earlier.idsBefore(index), id], sampling(values)];
-  if (chat && settings.max_tokens === undefined) {
-    const context = (await describeModel(signal)).max_model_len ?? Infinity;
-    settings.max_tokens = Math.max(Math.min(CHAT_LENGTH, context + 1 - history.length), 1);
-  }
+  const history = [...earlier.idsBefore(index), id];
   const reply = isEnd
     ? new Reply(panel, earlier.values, earlier.request)
-    : new Reply(panel, values, generationRequest(history, false, settings));
+    : new Reply(panel, values, await generationRequest(history, false, sampling(values)));
   const top = new Map(old.top).set(name, logprob);
   reply.branchFrom(earlier, index, { ...old, name, logprob, top, ids, isEnd, isPicked: true }, id);
   if (isEnd) reply.ending = "ended by your pick";

@@ -3,12 +3,14 @@
 // A reply has one kind of logprob, so it takes two requests: one for the raw figures, and a twin
 // with the same seed, which draws the same tokens from the cache, for the processed ones.
 
-import { CHAT, COMPLETIONS, send, stream } from "./api.js";
+import { CHAT, COMPLETIONS, describeModel, send, stream, tokenize } from "./api.js";
 import { numbers, randomSeed } from "./form.js";
 import { gap } from "./inspector.js";
 import { Result } from "./result.js";
 import { ALTERNATIVES, tokensOf } from "./tokens.js";
 
+/** What the server allows a chat reply that states no length. A completion would get only 16. */
+const LONGEST_REPLY = 4096;
 const ENDINGS = {
   stop: "finished",
   length: "cut at max_tokens",
@@ -26,9 +28,19 @@ export function promptRequest(prompt, chat, fields) {
   return { route: CHAT, body: { messages: [{ role: "user", content: prompt }], ...fields } };
 }
 
-export function generationRequest(prompt, chat, settings) {
-  const alternatives = { [chat ? "top_logprobs" : "logprobs"]: ALTERNATIVES };
-  return promptRequest(prompt, chat, { ...settings, return_token_ids: true, ...alternatives });
+/** With no `max_tokens`, a completion may run as long as a chat reply. */
+export async function generationRequest(prompt, chat, settings) {
+  const length = !chat && !("max_tokens" in settings) && { max_tokens: await roomAfter(prompt) };
+  const reported = { return_token_ids: true, [chat ? "top_logprobs" : "logprobs"]: ALTERNATIVES };
+  return promptRequest(prompt, chat, { ...settings, ...length, ...reported });
+}
+
+async function roomAfter(prompt) {
+  const ids = Array.isArray(prompt) ? prompt : await tokenize(prompt);
+  // An empty prompt gets a token. Without a tokenizer, assume one for each byte, and BOS.
+  const used = ids ? Math.max(ids.length, 1) : new Blob([prompt]).size + 1;
+  const context = (await describeModel()).max_model_len ?? Infinity;
+  return Math.max(Math.min(LONGEST_REPLY, context + 1 - used), 1);
 }
 
 /** The distribution that a token was drawn from, in the form of a token, if it is known. */
