@@ -1,7 +1,6 @@
 """Score's entropy, words and CSV."""
 
 import csv
-import io
 import json
 import math
 import sys
@@ -21,24 +20,13 @@ PREFIX = "<|endoftext|>"
 # A text area turns a carriage return into a line feed.
 SPACES = [c for c in map(chr, range(sys.maxunicode)) if c.isspace() and c != "\r"]
 TEXT = f' The  keeper, "né" 👩‍👩‍👧 said\n\n{"sea".join(SPACES)}a\ufeffb\u200bc {MARKUP} \n'
+WORD_MEASURES = ["logprob", "corrected_logprob", "surprisal", "entropy"]
 FORMULAS = '=1+1 +a -b @c -1 +1,5 -.5e3% - = a=b -1+1 "q" a,b;=c -٣'
 
 
 @pytest.fixture
 def scoring(page, url):
     return Panel(page, url, "scoring")
-
-
-def rows_in(text):
-    return list(csv.DictReader(io.StringIO(text, newline="")))
-
-
-def downloaded(panel):
-    with panel.page.expect_download() as download:
-        panel.button("Download CSV").click()
-    data = download.value.path().read_bytes()
-    assert data.startswith(b"\xef\xbb\xbf")
-    return rows_in(data.decode("utf-8-sig"))
 
 
 def assert_is_table(rows, frame):
@@ -55,23 +43,22 @@ def assert_is_table(rows, frame):
     "text", [TEXT, "🙂 is calm", PREFIX + "The sea is calm, said the keeper.\n" * 15]
 )
 def test_words_and_tokens_are_those_of_lm_score(page, scoring, lm, text):
-    scores = lm.score(text, prefix_token=PREFIX)
+    scores = lm.score(text)
     words = scores.to_pandas("word")
-    scoring.run(prompt=text, prefix_token=PREFIX, by="word")
-    rows = downloaded(scoring)
-    assert list(rows[0]) == ["position", "word", "start", "end", "tokens", "logprob", "entropy"]
+    scoring.run(prompt=text, by="word")
+    rows = scoring.downloaded()
+    assert list(rows[0]) == ["position", "word", "start", "end", "tokens", *WORD_MEASURES]
     assert_is_table(rows, words)
-    assert scoring.text == PREFIX + text.removeprefix(PREFIX)
-    shown = slice(1, len(words) + 1)
-    assert scoring.bits()[shown] == pytest.approx(list(-words.logprob / math.log(2)), abs=0.006)
-    expect(scoring.root.locator(".remark")).to_contain_text("plain sum")
+    assert scoring.text == text
+    shown = slice(len(words))
+    assert scoring.bits()[shown] == pytest.approx(list(words.surprisal.clip(0)), abs=0.006)
     assert_no_markup_got_in(page)
 
     scoring.fill(shade="entropy")
     assert scoring.bits()[shown] == pytest.approx(list(words.entropy / math.log(2)), abs=0.006)
     scoring.fill(by="token")
     expect(scoring.outdated).to_be_empty()
-    rows = downloaded(scoring)
+    rows = scoring.downloaded()
     assert list(rows[0]) == list(scores.to_pandas("token").columns[-8:])
     assert_is_table(rows, scores.to_pandas("token"))
 
@@ -85,20 +72,27 @@ def test_so_are_those_of_a_tokenizer_that_adds_bos_and_a_space(page, tmp_path):
         for text in TEXT, "🙂 1", "The sea is calm, said the keeper.\n" * 15:
             for by in "word", "token":
                 scoring.run(prompt=text, by=by)
-                assert_is_table(downloaded(scoring), lm.score(text).to_pandas(by))
+                assert_is_table(scoring.downloaded(), lm.score(text).to_pandas(by))
 
 
-def test_a_word_without_a_score_has_empty_cells(page, scoring):
+def test_digits_are_the_id_of_a_prefix_token_and_the_units_are_stated(scoring, lm):
+    text = "The sea is calm"
+    by_id, by_digit = (lm.score(text, prefix_token=token) for token in (0, "0"))
+    assert by_id.to_pandas("token").logprob[0] != by_digit.to_pandas("token").logprob[0]
+    for by, units in ("token", "in nats"), ("word", "surprisal in bits and the rest in nats"):
+        scoring.run(prompt=text, prefix_token="0", by=by)
+        assert_is_table(scoring.downloaded(), by_id.to_pandas(by))
+        expect(scoring.root.locator(".download")).to_contain_text(units)
+
+
+def test_a_word_without_a_token_has_empty_cells(page, scoring, api):
     # As in a vocabulary whose tokens hold several words.
-    Network(page).change('"echo"', {'"text_offset":[0,3,7,10]': '"text_offset":[0,3,4,10]'})
+    words = api("/v1/words", text="The sea is calm")["words"]
+    words[1]["tokens"] += words[2]["tokens"]
+    words[2] |= dict.fromkeys(WORD_MEASURES) | {"tokens": 0}
+    Network(page).change("v1/words", {'"usage"': f'"words":{json.dumps(words)},"usage"'})
     scoring.run(prompt="The sea is calm", by="word")
-    cells = [(row["word"], row["tokens"], bool(row["logprob"])) for row in downloaded(scoring)]
-    assert cells == [
-        ("The", "1", False),
-        ("sea", "2", True),
-        ("is", "0", False),
-        ("calm", "1", True),
-    ]
+    assert [bool(row["surprisal"]) for row in scoring.downloaded()] == [True, True, False, True]
     assert scoring.tokens.all_text_contents() == ["The", "sea is", "calm"]
 
 
@@ -110,32 +104,38 @@ def test_the_formula_guard_is_the_commands(scoring, model, cli):  # noqa: F811
         expected = [row["word"] for row in csv.DictReader(file)]
     assert {"'=1+1", "-1"} < set(expected)
     scoring.run(prompt=FORMULAS, by="word")
-    assert [row["word"] for row in downloaded(scoring)] == expected
+    assert [row["word"] for row in scoring.downloaded()] == expected
 
 
 def test_entropy_shades_the_text_and_is_told_for_a_token(scoring, api):
     text = "The sea 🙂 is"
-    reply = api("/v1/completions", prompt=text, echo=True, max_tokens=0, logprobs=421)
+    reply = api("/v1/completions", prompt=text, add_bos=True, echo=True, max_tokens=0, logprobs=421)
     logprobs = reply["choices"][0]["logprobs"]
     tops = logprobs["top_logprobs"][1:]
-    bits = [0, *(-sum(math.exp(x) * x for x in top.values()) / math.log(2) for top in tops)]
+    bits = [-sum(math.exp(x) * x for x in top.values()) / math.log(2) for top in tops]
     scoring.run(prompt=text, shade="entropy")
-    firsts = [bits[run.start] for run in clusters(logprobs["tokens"])]
+    firsts = [bits[run.start] for run in clusters(logprobs["tokens"][1:])]
     assert scoring.bits() == pytest.approx(firsts, abs=0.006)
     expect(scoring.root.locator(".legend")).to_contain_text("Entropy")
     scoring.select(1)
     expect(scoring.why).to_contain_text(f"The entropy here was {bits[1]:.1f} bits")
 
 
-def test_an_engine_without_measures_still_scores(page, scoring):
-    scoring.run()
-    expected = scoring.bits()
-    Network(page).refuse('"measures"', 501, code="unsupported", param="measures", message="No.")
-    scoring.run(shade="entropy")
-    assert scoring.bits() == expected
-    expect(scoring.root.locator(".remark")).to_contain_text("gives no entropy")
+def test_a_remote_engine_scores_without_measures_a_prefix_token_or_words(page, scoring, api):
+    text = "The sea is calm"
+    reply = api("/v1/completions", prompt=text, echo=True, max_tokens=0, logprobs=0)
+    _, *logprobs = reply["choices"][0]["logprobs"]["token_logprobs"]
+    network = Network(page)
+    for param in "measures", "add_bos":
+        network.refuse(f'"{param}"', 501, code="unsupported", param=param, message="No.")
+    network.refuse("v1/words", 501, code="unsupported", message="No.")
+    scoring.run(prompt=text, shade="entropy", by="word")
+    assert scoring.bits() == pytest.approx([0, *(-x / math.log(2) for x in logprobs)], abs=0.006)
+    for words in "puts no token first", "cannot score words", "gives no entropy":
+        expect(scoring.root.locator(".remark")).to_contain_text(words)
     expect(scoring.why).not_to_contain_text("entropy")
-    assert "measures" not in scoring.sent()
-    assert {(row["entropy"], bool(row["logprob"])) for row in downloaded(scoring)[1:]} == {
-        ("", True)
-    }
+    assert not {"measures", "add_bos"} & set(scoring.sent())
+    cells = {(row["entropy"], bool(row["logprob"])) for row in scoring.downloaded()[1:]}
+    assert cells == {("", True)}
+    scoring.select(0)
+    expect(scoring.why).to_contain_text("has no score")

@@ -51,6 +51,31 @@ def test_the_servers_error_is_shown_until_it_is_mended(page, url):
     expect(panel.error).to_contain_text("cannot be reached")
 
 
+def test_an_unreachable_server_is_asked_again_when_the_tab_is_next_in_focus(page, url):
+    panel = Panel(page, url, "sampling")
+    page.route("**/v1/completions", lambda route: route.abort())
+    panel.run()
+    expect(panel.error).to_contain_text("cannot be reached")
+    page.unroute_all()
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(panel.error).to_be_hidden()
+    expect(panel.root.locator("tr.chosen")).to_be_visible()
+    panel.wait()
+
+
+@pytest.mark.parametrize("name", ["sampling", "steering"])
+def test_with_max_tokens_blank_a_reply_may_fill_the_context(page, url, api, name):
+    prompt = "1" * 460
+    room = api("/tokenize", prompt=prompt)["max_model_len"] + 1 - len(prompt)
+    panel = Panel(page, url, name)
+    steering = {"kind": "regex", "regex": "[5-8]{40}"} if name == "steering" else {}
+    panel.run(prompt=prompt, max_tokens="", **steering)
+    assert panel.sent()["max_tokens"] == room > 40
+    expect(panel.summary).to_contain_text(
+        re.compile("^40 tokens.*finished" if steering else f"^{room}")
+    )
+
+
 def test_copied_requests_run_and_give_what_the_page_shows(page, url, tmp_path):
     lines, replies = [], []
     for name in "scoring", "sampling", "steering":
@@ -59,7 +84,8 @@ def test_copied_requests_run_and_give_what_the_page_shows(page, url, tmp_path):
         by_curl = json.loads(output_of("sh", "-c", panel.copy("curl")))["choices"]
         by_python = json.loads(output_of(sys.executable, "-c", panel.copy("Python")))["choices"]
         assert by_curl == by_python
-        assert shown(by_curl[0]["logprobs"]["tokens"]) == panel.names
+        prefixes = name == "scoring"
+        assert shown(by_curl[0]["logprobs"]["tokens"][prefixes:]) == panel.names
         lines.append(panel.copy("replay line"))
         replies.append(by_curl)
     for name, values in ("ranking", {}), ("sampling", {"chat": True}):

@@ -10,6 +10,7 @@ from tests.playground.support import (
     MARKUP,
     Panel,
     assert_no_markup_got_in,
+    assert_reads_left_to_right,
     assert_shows,
     shown,
     spelled,
@@ -25,9 +26,11 @@ def scoring(page, url):
     return Panel(page, url, "scoring")
 
 
-def scores(api, text):
-    reply = api("/v1/completions", prompt=text, echo=True, max_tokens=0, logprobs=8)
-    return reply["choices"][0]["logprobs"]
+def scores(api, text, logprobs=8):
+    """The lists of a completion, less the prefix token."""
+    body = {"prompt": text, "add_bos": True, "echo": True, "max_tokens": 0, "logprobs": logprobs}
+    lists = api("/v1/completions", **body)["choices"][0]["logprobs"]
+    return {name: values[1:] for name, values in lists.items()}
 
 
 def test_each_token_is_shaded_by_its_surprisal(scoring, api):
@@ -35,7 +38,7 @@ def test_each_token_is_shaded_by_its_surprisal(scoring, api):
     expected = scores(api, TEXT)
     assert scoring.text == TEXT
     assert scoring.names == shown(expected["tokens"])
-    logprobs = expected["token_logprobs"][1:]
+    logprobs = expected["token_logprobs"]
     bits = summed_bits(expected["tokens"], expected["token_logprobs"])
     assert scoring.bits() == pytest.approx(bits, abs=0.006)
     perplexity = math.exp(-sum(logprobs) / len(logprobs))
@@ -55,11 +58,31 @@ def test_a_token_shows_its_alternatives_likeliest_first(scoring, api):
     assert_shows(table["all others"][0], math.log(1 - sum(map(math.exp, top.values()))))
 
 
-def test_a_first_token_has_no_score(scoring):
-    for text in "", "a":
-        scoring.run(prompt=text)
-        expect(scoring.why).to_contain_text("has no score")
-        expect(scoring.summary).to_have_text("No token to score")
+def test_the_first_token_has_a_score_and_an_empty_text_is_asked_for(scoring, api):
+    scoring.run(prompt="a")
+    [logprob] = scores(api, "a")["token_logprobs"]
+    expect(scoring.summary).to_contain_text(f"1 token scored · logprob {logprob:.2f} nats")
+    scoring.run(prompt="<|endoftext|>")
+    expect(scoring.summary).to_have_text("No token to score")
+    scoring.run(prompt="")
+    expect(scoring.error).to_contain_text("Type a text")
+
+
+@pytest.mark.usefixtures("own_load")
+@pytest.mark.parametrize("word", ["مرحبا", "שלום"])
+def test_right_to_left_text_reads_that_way_and_leaves_the_figures_in_order(page, scoring, word):
+    scoring.run(prompt=f"{word} {word}", by="word")
+    first, second = (token.bounding_box()["x"] for token in scoring.tokens.all())
+    assert first > second
+    scoring.select(0)
+    assert_reads_left_to_right(scoring.root.locator(".pieces"), word, " has ", ".", "bits")
+    scoring.root.locator(".passage").press("ArrowLeft")
+    expect(scoring.tokens.last).to_have_attribute("aria-selected", "true")
+
+    # As in a vocabulary that has such a word.
+    Network(page).change("loglikelihood", {'" sea"': f'"{word}"'})
+    scoring.add(" sea")
+    assert_reads_left_to_right(scoring.root.locator(".add small"), "Added", word, ", at", "%")
 
 
 def test_a_characters_tokens_are_one_whole_that_opens_into_its_bytes(scoring, api):
@@ -89,8 +112,7 @@ def test_a_characters_tokens_are_one_whole_that_opens_into_its_bytes(scoring, ap
 def test_an_added_token_is_shown_at_each_place_wherever_it_ranks(scoring, api):
     text = "Answer 0 or 1"
     scoring.run(prompt=text)
-    reply = api("/v1/completions", prompt=text, echo=True, max_tokens=0, logprobs=VOCAB_SIZE)
-    tops = reply["choices"][0]["logprobs"]["top_logprobs"]
+    tops = scores(api, text, VOCAB_SIZE)["top_logprobs"]
     scoring.select(len(tops) - 1)
     assert "0" not in scoring.table()
     scoring.add("0")
@@ -122,14 +144,14 @@ def test_a_long_text_shows_progress_and_can_be_stopped(page, scoring, api):
     assert progress == pytest.approx(done / total)
     scoring.button("Stop").click()
     scoring.wait()
-    logprob = sum(expected["token_logprobs"][1:done])
+    logprob = sum(expected["token_logprobs"][:done])
     expect(scoring.summary).to_contain_text(
         f"after {done} of {total} tokens · logprob {logprob:.2f}"
     )
 
     scoring.run()
     assert scoring.text == text
-    bits = [-(value or 0) / math.log(2) for value in expected["token_logprobs"]]
+    bits = [-value / math.log(2) for value in expected["token_logprobs"]]
     assert scoring.bits() == pytest.approx(bits, abs=0.006)
 
 

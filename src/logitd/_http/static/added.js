@@ -2,8 +2,8 @@
 // selection moves.
 
 import { Failure, LOGLIKELIHOOD, tokenize } from "./api.js";
-import { element } from "./dom.js";
-import { listed, percent, spelled, unspelled } from "./format.js";
+import { element, say } from "./dom.js";
+import { percent, spelled, tokenName, unspelled } from "./format.js";
 import { Lookup } from "./result.js";
 
 const scoring = (prompt, continuations) => ({
@@ -34,7 +34,7 @@ export class AddedTokens {
     this.node.addEventListener("submit", async (event) => {
       event.preventDefault();
       const text = unspelled(this.#field.value);
-      this.#status.textContent = await this.#add(text).catch((error) => error.message);
+      say(this.#status, ...(await this.#add(text).catch((error) => [error.message])));
       onChange();
     });
   }
@@ -65,7 +65,7 @@ export class AddedTokens {
 
   remove(name) {
     this.#ids = new Map([...this.#ids].filter(([other]) => other !== name));
-    this.#status.textContent = `Removed ${spelled(name)}.`;
+    say(this.#status, "Removed ", tokenName(name), ".");
     this.#field.focus();
     this.#onChange();
   }
@@ -88,8 +88,11 @@ export class AddedTokens {
     this.#ids = new Map(this.#ids).set(names[0], id);
     this.#field.value = "";
     const chance = percent(Math.exp(logprob));
-    if (names.length === 1) return `Added ${spelled(names[0])}, at ${chance}.`;
-    const parts = `${names.length} tokens, ${listed(names.map(spelled))}`;
-    return `That is ${parts}, at ${chance} together. The first is in the table.`;
+    if (names.length === 1) return ["Added ", tokenName(names[0]), `, at ${chance}.`];
+    return [
+      `That is ${names.length} tokens,`,
+      ...names.flatMap((name) => [" ", tokenName(name)]),
+      `, at ${chance} together. The first is in the table.`,
+    ];
   }
 }

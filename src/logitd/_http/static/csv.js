@@ -15,10 +15,10 @@ function cell(value) {
   return `"${guard}${value.replaceAll('"', '""')}"`;
 }
 
-/** `columns` maps each heading to a function of a row and its position. */
+/** Each row is an object, and `columns` names the fields to write. */
 export function downloadCsv(name, columns, rows) {
-  const cells = (row, position) => Object.values(columns).map((read) => cell(read(row, position)));
-  const lines = [Object.keys(columns), ...rows.map(cells)].map((line) => `${line.join(",")}\r\n`);
+  const cells = (row) => columns.map((column) => cell(row[column]));
+  const lines = [columns, ...rows.map(cells)].map((line) => `${line.join(",")}\r\n`);
   const href = URL.createObjectURL(new Blob([BYTE_ORDER_MARK, ...lines], { type: "text/csv" }));
   element("a", { href, download: name }).click();
   // Some browsers read it only once the user has agreed to save it.

@@ -2,7 +2,7 @@
 
 import { AddedTokens } from "./added.js";
 import { button, element, say } from "./dom.js";
-import { percent, spelled, surprisal, tokenName } from "./format.js";
+import { counted, percent, spelled, surprisal, tokenName } from "./format.js";
 import { Passage } from "./passage.js";
 import { Alternatives, PENDING, shareColumn } from "./table.js";
 import { ALTERNATIVES, likeliest, rankOf } from "./tokens.js";
@@ -126,10 +126,10 @@ export class Inspector {
     say(this.#gaps, ...given.map(line));
   }
 
-  /** Opens a cluster of several tokens into a button for each. */
+  /** Opens a word, or a cluster of several tokens, into a button for each. */
   #drawPieces(cluster, selected) {
-    const { tokens, text, logprob, start } = cluster;
-    this.#pieces.hidden = tokens.length === 1;
+    const { tokens, text, logprob, start, word } = cluster;
+    this.#pieces.hidden = tokens.length === 1 && !word;
     if (cluster !== this.#cluster) {
       this.#cluster = cluster;
       const piece = ({ name, logprob }, i) =>
@@ -141,9 +141,11 @@ export class Inspector {
           element("span", { class: "faint" }, surprisal(logprob)),
         );
       const total = logprob === null ? "" : `, ${surprisal(logprob)} together`;
-      const lead = ` is ${tokens.length} tokens${total}:`;
+      const lead = word
+        ? ` has ${surprisal(logprob)} of surprisal, in ${counted(tokens.length, "token")}:`
+        : ` is ${tokens.length} tokens${total}:`;
       const heading = element("span", {}, element("bdi", { class: "whole" }, text.trim()), lead);
-      this.#pieces.replaceChildren(...(tokens.length > 1 ? [heading, ...tokens.map(piece)] : []));
+      this.#pieces.replaceChildren(...(this.#pieces.hidden ? [] : [heading, ...tokens.map(piece)]));
     }
     for (const [i, node] of this.#pieces.querySelectorAll("button").entries()) {
       node.ariaPressed = tokens[i] === selected;

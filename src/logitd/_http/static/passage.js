@@ -19,7 +19,8 @@ function legend(byEntropy) {
   return ["Entropy in bits", ...ENTROPY_SCALE.map(sample)];
 }
 
-function spoken({ tokens, text, logprob }) {
+function spoken({ tokens, text, logprob, word }) {
+  if (word) return `${spelled(word)}, ${surprisal(logprob)}`;
   if (tokens.length > 1) return `${spelled(text)}, ${tokens.length} tokens, ${surprisal(logprob)}`;
   const chance = logprob === null ? "not scored" : percent(Math.exp(logprob));
   return `${spelled(tokens[0].name)}, ${tokens[0].isEnd ? "end token, " : ""}${chance}`;
@@ -174,10 +175,11 @@ export class Passage {
   #move(event) {
     const current = this.#clusters.indexOf(this.#selected);
     const [before, after] = [Math.max(current - 1, 0), current + 1];
+    const [left, right] = this.#text.matches(":dir(rtl)") ? [after, before] : [before, after];
     const index = {
-      ArrowLeft: before,
+      ArrowLeft: left,
       ArrowUp: before,
-      ArrowRight: after,
+      ArrowRight: right,
       ArrowDown: after,
       Home: 0,
       End: this.#clusters.length - 1,

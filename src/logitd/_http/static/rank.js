@@ -10,7 +10,7 @@ import { clustersOf, tokensOf } from "./tokens.js";
 const HEADINGS = [
   ["Rank", "number"],
   ["Continuation"],
-  ["logprob", "number"],
+  ["logprob, nats", "number"],
   ["Share among these"],
 ];
 
@@ -40,7 +40,9 @@ export const panel = new Panel("ranking", {
     ranking.warnings = new Set(tidied(values).warnings);
     panel.show(ranking);
     const { choices } = ranking.note(await send(request, signal));
-    ranking.rows = choices.sort((a, b) => b.logprob - a.logprob).map(row);
+    // One that begins another gives up that one's share, so the logprob alone does not rank it.
+    choices.sort((a, b) => b.probability - a.probability || b.logprob - a.logprob);
+    ranking.rows = choices.map(row);
   },
   draw({ rows }) {
     if (body.firstChild !== rows[0]) body.replaceChildren(...rows);
@@ -77,7 +79,7 @@ function row(choice, index) {
     "tr",
     { class: index ? "" : "chosen" },
     element("td", { class: "number faint" }, String(index + 1)),
-    element("th", { scope: "row" }, ...pieces),
+    element("th", { scope: "row", dir: "auto" }, ...pieces),
     element("td", { class: "number" }, choice.logprob.toFixed(3)),
     element("td", {}, share(choice.probability)),
   );

@@ -1,25 +1,32 @@
 // The Score view's first panel: a text's surprisal and entropy, by token or by word.
 
-import { COMPLETIONS } from "./api.js";
+import { COMPLETIONS, Failure } from "./api.js";
 import { downloadCsv } from "./csv.js";
 import { button, element, say } from "./dom.js";
-import { counted, entropy, surprisal, whole } from "./format.js";
+import { counted, entropy, surprisal, tokenName, whole } from "./format.js";
 import { Inspector, favourite, standing } from "./inspector.js";
 import { Panel } from "./panel.js";
 import { ScoredText } from "./scored.js";
 import { ALTERNATIVES, MEASURES, likeliest } from "./tokens.js";
 
+const UNITS = {
+  token: "A row for each token, in nats. Divide by 0.693 for bits.",
+  word: "A row for each word, with surprisal in bits and the rest in nats.",
+};
+
 const inspector = new Inspector("Scored tokens", () => panel.draw());
-const downloader = button({ class: "link beside" }, download, "Download CSV");
+const units = element("span");
+const saver = button({ class: "link" }, download, "Download CSV");
+const downloader = element("span", { class: "download" }, saver, units);
 const remark = element("span", { class: "remark", role: "status" });
-inspector.passage.node.querySelector(".summary").after(downloader);
-inspector.passage.node.querySelector(".caption").append(remark);
+inspector.passage.node.querySelector(".caption").append(remark, downloader);
 
 export const panel = new Panel("scoring", {
   nodes: inspector.nodes,
   request({ prompt, prefix_token }) {
+    if (!prompt) throw new Failure("No text yet", "Type a text to score.", { param: "prompt" });
     const body = { prompt, echo: true, max_tokens: 0, logprobs: ALTERNATIVES, measures: MEASURES };
-    return { route: COMPLETIONS, body: { ...body, ...(prefix_token && { prefix_token }) } };
+    return { route: COMPLETIONS, body: { ...body, ...prefixField(prefix_token) } };
   },
   async start(values, request, signal) {
     const text = new ScoredText(values, request);
@@ -33,16 +40,29 @@ export const panel = new Panel("scoring", {
   draw(text) {
     const { by, shade } = panel.form.values();
     const passage = {
+      opening: text.opening,
       summary: summary(text),
       isGrowing: text.isScoring,
       words: by === "word" ? text.words : null,
       byEntropy: shade === "entropy" && text.hasEntropy,
     };
     downloader.hidden = !text.isComplete;
-    say(remark, by === "word" && wordRemark(text), shade === "entropy" && entropyRemark(text));
+    say(
+      remark,
+      ...prefixRemark(text),
+      by === "word" && wordRemark(text),
+      shade === "entropy" && entropyRemark(text),
+    );
+    say(units, text.isComplete && UNITS[passage.words ? "word" : "token"]);
     inspector.draw(text, passage, describe);
   },
 });
+
+/** As in `logitd score`, digits are an id, and there is always a prefix token. */
+function prefixField(typed) {
+  if (!typed) return { add_bos: true };
+  return { prefix_token: /^\d+$/.test(typed) ? Number(typed) : typed };
+}
 
 function download() {
   const by = panel.result.words ? panel.form.values().by : "token";
@@ -50,10 +70,15 @@ function download() {
   downloadCsv(`${by}s.csv`, columns, rows);
 }
 
+const prefixRemark = ({ prefix }) =>
+  prefix
+    ? ["The model read ", tokenName(prefix.name), " first, so that the first token has a score. "]
+    : ["This engine puts no token first, so the first token has no score. "];
+
 function wordRemark({ words, isComplete }) {
-  if (words) return "A word is the plain sum of its tokens, with no correction for where it ends. ";
+  if (words) return "A word’s surprisal also counts the chance that it ends where it does. ";
   return isComplete
-    ? "This engine does not say where tokens start, so there are no words. "
+    ? "A remote engine cannot score words, so these are tokens. "
     : "Words come once the whole text is scored. ";
 }
 
@@ -62,15 +87,15 @@ const entropyRemark = ({ hasEntropy }) =>
     ? "Entropy is how unsure the model was before it saw what came."
     : "This engine gives no entropy, so the shade is surprisal.";
 
-function summary({ tokens, ids, isScoring, isComplete }) {
-  const part = `${whole(tokens.length)} of ${whole(ids?.length ?? 0)} tokens`;
+function summary({ tokens, length, isScoring, isComplete }) {
+  const part = `${whole(tokens.length)} of ${whole(length ?? tokens.length)} tokens`;
   if (isScoring) return part;
   const scored = tokens.filter((token) => token.logprob !== null);
   if (!scored.length) return "No token to score";
   const total = scored.reduce((sum, token) => sum + token.logprob, 0);
   return [
     isComplete ? `${counted(scored.length, "token")} scored` : `Stopped after ${part}`,
-    `logprob ${total.toFixed(2)}`,
+    `logprob ${total.toFixed(2)} nats`,
     `perplexity ${Math.exp(-total / scored.length).toFixed(2)}`,
   ].join(" · ");
 }
@@ -90,7 +115,7 @@ function describe(token, index, logprobOf) {
     why.push(` The entropy here was ${entropy(token.entropy)}${likeness}.`);
   }
   const logprobs = {
-    heading: "logprob",
+    heading: "logprob, nats",
     kind: "number",
     cell: (name) => logprobOf(name).toFixed?.(3),
     rest: () => "",

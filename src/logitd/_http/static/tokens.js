@@ -78,7 +78,7 @@ function joined(runs, belongsWith) {
 }
 
 /** Their summed logprob, or null if any has no score. */
-export function totalOf(tokens) {
+function totalOf(tokens) {
   const isScored = tokens.every((token) => token.logprob !== null);
   return isScored ? tokens.reduce((sum, token) => sum + token.logprob, 0) : null;
 }
