@@ -73,11 +73,13 @@ def test_a_corrected_line_does_not_stop_version_1_from_resuming(cli):
     assert cli(*RESUME).status == 0
 
 
-def test_the_outages_that_version_1_recorded_are_pointed_out(cli):
+def test_the_outages_that_version_1_recorded_are_run_again(cli):
     as_version_1(cli, [scored("a b")] * 2)
-    first = Path("out").read_text().splitlines()[0]
-    write("out", [first, {"line": 2, "error": "away", "status": 502, "code": "remote_error"}])
-    assert "From line 2, out has failures of the remote engine" in cli(*RESUME).err
+    whole = Path("out").read_text()
+    outage = {"line": 2, "error": "away", "status": 502, "code": "remote_error"}
+    write("out", [whole.splitlines()[0], outage])
+    assert "(1 kept from before), 0 failed" in cli(*RESUME).err
+    assert Path("out").read_text() == whole
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -17,8 +17,10 @@ from logitd._cli.terminal import progress_bar, say, write_json
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._replay.backlog import Backlog
 from logitd._replay.journal import Journal
+from logitd._replay.migrations.files import migrate_lines
 from logitd._replay.output import OutputFile
 from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Numbered, Opener, Runner
+from logitd._replay.resume import with_pinned_prefix
 from logitd._replay.saving import Inputs, refuse_to_overwrite
 from logitd._replay.source import STANDARD_STREAM, Source
 from logitd._replay.work import Outcome, Work, reply_in, status_of
@@ -189,7 +191,7 @@ def journal_for(
 
 def run_to_end(
     runner: Runner,
-    works: Iterator[Work],
+    make_works: Callable[[], Iterator[Work]],
     output: OutputFile | None,
     *,
     settings: Json,
@@ -200,7 +202,8 @@ def run_to_end(
     on_outcome: Callable[[Outcome], None] = lambda outcome: None,
 ) -> Summary:
     """Write each result as soon as it is due. `settings` is what a resumed run must share."""
-    summary = Summary(unit)
+    summary, works = Summary(unit), make_works()
+    settings = with_pinned_prefix(settings, runner.model)
 
     def keep(result: Json) -> None:
         summary.keep(result)
@@ -212,6 +215,7 @@ def run_to_end(
     try:
         with progress_bar(f"{unit}s", wanted=wanted, note=runner.activity) as show:
             if output is not None:
+                migrate_lines(output, settings, runner, make_works())
                 for result in output.begin(settings, runner, works):
                     keep(result)
             has_begun = True
@@ -242,7 +246,7 @@ def run_to_end(
             summary.seconds = time.perf_counter() - started
     except (KeyboardInterrupt, LoadError):
         if has_begun and output is not None and output.resumable:
-            say_kept(output.path)
+            say_kept(output.output)
         raise
     finally:
         if output is not None:

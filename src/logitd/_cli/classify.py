@@ -15,13 +15,13 @@ from logitd._protocol import wire
 from logitd._protocol.decisions import MAX_OPTIONS
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.validation import shown
-from logitd._replay.rows.chunks import Measure, Measured
+from logitd._replay.rows.chunks import Measured
 from logitd._replay.rows.inputs import Row
-from logitd._service.base import Json, Service
-from logitd._service.classifying import PLACE, UNINFORMATIVE, Classifier, column_types
+from logitd._replay.rows.labels import Labels
+from logitd._service.base import Json
+from logitd._service.classifying import PLACE, UNINFORMATIVE, Classifier
 from logitd._service.grading import Grades
 from logitd._service.options import Options
-from logitd._service.steps import Steps
 
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 _LEFT_OUT = {
@@ -122,7 +122,7 @@ def classify(
             "gold": column,
         }
         tally = _Summary(classifier, column)
-        finished = run.to_end(_Labels(classifier), settings, tally, to_stdout=rows_on_stdout)
+        finished = run.to_end(Labels(classifier), settings, tally, to_stdout=rows_on_stdout)
     if count := finished.figures.get(UNINFORMATIVE):
         say(f"Uninformative: {count:,} of {run.corpus.count:,} rows. {classifier.advice}")
     if as_json:
@@ -153,23 +153,6 @@ def _split(labels: str) -> list[str]:
         return next(csv.reader([labels], skipinitialspace=True))
     except csv.Error:
         raise LoadError("--labels should be one line, with commas between the labels.") from None
-
-
-class _Labels(Measure):
-    # All of a chunk's texts start at once, so chunks end in turn, and an interruption loses little.
-    chunk_rows = 16
-
-    def __init__(self, classifier: Classifier) -> None:
-        self._classifier = classifier
-        self.columns = column_types(classifier.labels, classifier.checks)
-
-    def check(self, service: Service) -> None:
-        self._classifier.check(service)
-
-    def run(self, service: Service, texts: list[str]) -> Steps[Measured]:
-        done = yield from self._classifier.run(service, texts)
-        source = np.arange(len(texts))
-        return Measured(source, done.columns(), done.errors, done.warnings, sum(done.tokens))
 
 
 class _Summary:

@@ -16,6 +16,7 @@ from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
 from logitd._replay import report
 from logitd._replay.documents import Scoring, document_name, documents_of, prefix_labels, tally_of
+from logitd._replay.migrations.files import with_earlier_prefix
 from logitd._replay.output import OutputFile
 from logitd._replay.rows.corpus import Corpus
 from logitd._replay.saving import Inputs, check_replaceable, refuse_to_overwrite, save
@@ -48,7 +49,9 @@ WindowFlag = Annotated[
 ]
 StrideFlag = Annotated[
     int | None,
-    typer.Option(min=1, metavar="S", help="Tokens that a later window predicts. By default W."),
+    typer.Option(
+        min=1, metavar="S", help="Tokens that a later window predicts. By default all that it can."
+    ),
 ]
 FieldFlag = Annotated[
     str | None,
@@ -102,6 +105,7 @@ def perplexity(
         if html is not None:
             _check_report_path(html, file, inputs, resume=resume, overwrite=overwrite)
         corpus = Corpus(sources, field, options.limits.max_body_size)
+        options = with_earlier_prefix(options, file)
         runner = stack.enter_context(closing(bulk.open_runner(options, ray, workers)))
         windows = Windows.choose(runner.model, window, stride)
         scoring = Scoring(
@@ -116,7 +120,7 @@ def perplexity(
         results = _Results(stack.enter_context(tempfile.TemporaryFile()) if is_spooled else None)
         summary = bulk.run_to_end(
             runner,
-            documents_of(corpus, scoring),
+            lambda: documents_of(corpus, scoring),
             file,
             settings={
                 "command": "perplexity",
@@ -157,7 +161,7 @@ def _check_report_path(
     refuse_to_overwrite(html, inputs)
     if resume:
         raise LoadError("--html needs every token's score, and --resume does not keep those.")
-    taken = () if output is None else (output.path.resolve(), output.resume_file.path.resolve())
+    taken = () if output is None else (output.output.resolve(), output.resume_file.path.resolve())
     if html.resolve() in taken:
         raise LoadError("--html and -o name the same file.")
     check_replaceable(html, "report", _REPORT_MARK, overwrite=overwrite)

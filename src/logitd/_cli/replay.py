@@ -8,6 +8,7 @@ import typer
 
 from logitd._cli import bulk
 from logitd._cli.options import with_options
+from logitd._replay.migrations.files import with_earlier_prefix
 from logitd._replay.pipeline import IN_FLIGHT
 from logitd._replay.requests import RequestFile
 from logitd._replay.source import Source
@@ -64,10 +65,11 @@ def run_replay(
         inputs = bulk.inputs_of([opened], options)
         file = bulk.plan_output(output, inputs, resume=resume, overwrite=overwrite)
         requests = RequestFile(opened, options, timings=timings)
+        options = with_earlier_prefix(options, file)
         with closing(bulk.open_runner(options, ray, workers, in_flight)) as runner:
             return bulk.run_to_end(
                 runner,
-                iter(requests),
+                requests.__iter__,
                 file,
                 settings={"command": "replay", "input": requests.digest, "timings": timings},
                 unit="line",

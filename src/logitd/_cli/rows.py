@@ -14,7 +14,9 @@ import typer
 from logitd._cli import bulk
 from logitd._cli.terminal import printable, progress_bar, say, write_json
 from logitd._replay.journal import outcomes
+from logitd._replay.migrations.files import migrate_journal, with_earlier_prefix
 from logitd._replay.pipeline import Runner
+from logitd._replay.resume import with_pinned_prefix
 from logitd._replay.rows.chunks import CHUNK_CHARACTERS, Chunk, Measure, Measured, check, chunks
 from logitd._replay.rows.corpus import Corpus
 from logitd._replay.rows.inputs import Row
@@ -73,7 +75,7 @@ class Run:
         ray: str | None = None,
         workers: int | None = None,
     ) -> None:
-        self._opening = options, ray, workers
+        self._options, self._spread = options, (ray, workers)
         self._format = Format(None if bulk.is_standard_output(output) else output, raw_csv=raw_csv)
         with ExitStack() as stack:
             sources = [stack.enter_context(closing(Source(path))) for path in files]
@@ -94,7 +96,8 @@ class Run:
 
     @cached_property
     def runner(self) -> Runner:
-        return self._stack.enter_context(closing(bulk.open_runner(*self._opening)))
+        options = with_earlier_prefix(self._options, self._journal)
+        return self._stack.enter_context(closing(bulk.open_runner(options, *self._spread)))
 
     def to_end(
         self, measure: Measure, settings: Json, tally: Tally | None = None, to_stdout: bool = True
@@ -105,8 +108,14 @@ class Run:
             check(measure, self.runner)
         if journal is not None:
             shape = {"field": self.corpus.field, "chunk": [measure.chunk_rows, CHUNK_CHARACTERS]}
-            earlier = journal.begin(settings | {"input": self.corpus.digest} | shape)
-            journal.use_model(0, self.runner.model)
+            settings = settings | {"input": self.corpus.digest} | shape
+            settings = with_pinned_prefix(settings, self.runner.model)
+            works = (
+                Chunk(rows, measure) for rows in chunks(self.corpus.rows(), measure.chunk_rows)
+            )
+            migrate_journal(journal, settings, self.runner, works)
+            earlier = journal.begin(settings)
+            journal.use_model(0, self.runner)
             if earlier is not None:
                 count = self.corpus.count
                 say(str(bulk.Summary("row", count, earlier["failed"], kept=count)))

@@ -72,7 +72,7 @@ def _everyone(options: Options, candidates: Sequence[str]) -> list[Options]:
 
 
 def _read(options: Options) -> tuple[Located, list[bytes]]:
-    checkpoint, tokenizer = find_model(options)
+    checkpoint, tokenizer, _ = find_model(options)
     config = checkpoint.config.get("text_config") or checkpoint.config
     rows = config.get("vocab_size")
     rows = rows if isinstance(rows, int) else tokenizer.size

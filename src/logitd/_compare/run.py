@@ -30,8 +30,9 @@ from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
 from logitd._replay.documents import Document, Scoring, prefix_labels
 from logitd._replay.journal import Journal, outcomes
+from logitd._replay.migrations.files import migrate_journal, with_earlier_prefix
 from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Opener, Runner, for_batches
-from logitd._replay.resume import cannot_resume
+from logitd._replay.resume import cannot_resume, with_pinned_prefix
 from logitd._replay.work import Outcome, Work
 from logitd._service.base import Json
 from logitd._service.local import LocalService
@@ -96,7 +97,7 @@ class Run:
         follow: Follow,
     ) -> Json | None:
         """Returns the journal's summary instead, if that is of a finished run."""
-        options, service = self.models.reference.options, None
+        options, service = with_earlier_prefix(self.models.reference.options, self._journal), None
         if self._spread is None:
             service = LocalService(for_batches(options))
             runner: Runner = self._local_runner(service)
@@ -162,14 +163,16 @@ class Run:
         if self._spread is None:
             assert self._head is not None
             return self._local_runner(CandidateService(for_batches(candidate.options), self._head))
-        opener = partial(_open_beside, self.models.reference.options.with_absolute_paths())
+        opener = partial(_open_beside, self.models.reference.options)
         return self._spread(candidate.options, opener)
 
     def _begin(self, runner: Runner) -> Json | None:
         path = None
         if self._keeping is not None:
             journal, settings = self._keeping
-            summary = journal.begin(settings | self._about)
+            settings = with_pinned_prefix(settings | self._about, runner.model)
+            migrate_journal(journal, settings, runner, None)
+            summary = journal.begin(settings)
             self._use_model(0, runner)
             if summary is not None:
                 return summary
@@ -182,7 +185,7 @@ class Run:
 
     def _use_model(self, number: int, runner: Runner) -> None:
         if self._journal is not None:
-            self._journal.use_model(number, runner.model)
+            self._journal.use_model(number, runner)
 
     def _recorded(self, runner: Runner, works: Iterator[Work]) -> Generator[Outcome, None, None]:
         with closing(outcomes(runner, works, self._journal)) as ended:

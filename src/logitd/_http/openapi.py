@@ -20,6 +20,8 @@ class ModelCard(replies.Reply):
     created: int
     owned_by: str
     max_model_len: int | None = Field(description="The context, in tokens.")
+    full_context: int | None = Field(description="What it would be with a large enough cache.")
+    window_start: list[int] = Field(description="The ids that open each later window of a text.")
     system_fingerprint: str
     identity: str = Field(description="As the fingerprint, but the same across upgrades.")
     parent: str | None = Field(None, description="The base, if this is an adapter.")
@@ -105,8 +107,8 @@ _OPERATIONS = {
     "/detokenize": _Operation(
         "detokenize", "Ids to text", [replies.Detokenized], (requests.DetokenizeRequest,)
     ),
-    "/v1/models": _Operation("models", "List the one model", [ModelList]),
-    "/v1/models/{model}": _Operation("model", "The model, under any name", [ModelCard]),
+    "/v1/models": _Operation("models", "List the model and its adapters", [ModelList]),
+    "/v1/models/{model}": _Operation("model", "The model that answers to a name", [ModelCard]),
     "/v1/stats": _Operation("stats", "Counters and load", [Stats]),
     "/health": _Operation("health", "Whether the engine is alive", [Health]),
     "/ready": _Operation("ready", "Whether requests are taken, and the load", [Readiness]),

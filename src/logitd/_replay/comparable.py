@@ -53,7 +53,7 @@ def _read_result(line: Json, number: int) -> Result | None:
     # A table's rows come first, as the user's own columns may have any of the names below.
     if line.keys() >= {"label", "coverage"}:
         return Result(label, fields, "has a label", repr(line["label"]), True)
-    if line.keys() & {"logprob", "perplexity"}:
+    if line.keys() & {"logprob", "perplexity"} and "streamed" not in line:
         return Result(label, fields, "has scores", None, bool(line.get("logprob")))
     if "choices" in fields:
         return _read_choices(label, fields)

@@ -74,16 +74,16 @@ class Document(Work):
         self.prompt = b""
         self.refusal: RequestError | None = None
         self.warnings: list[Json] = []
-        self._scoring = scoring
+        self.scoring = scoring
 
     def encode(self, service: Service) -> base.Document:
         if self.refusal is not None:
             raise self.refusal
-        encoded = service.encode_document(self.prompt.decode(), self._scoring.prefix_token)
+        encoded = service.encode_document(self.prompt.decode(), self.scoring.prefix_token)
         return encoded._replace(warnings=self.warnings + encoded.warnings)
 
     def run(self, service: Service) -> Steps[Outcome]:
-        windows, _, alternatives = self._scoring
+        windows, _, alternatives = self.scoring
         encoded = self.encode(service)
         scores = yield from windows.score(service, encoded.ids, alternatives or 0)
         tally = Tally.of(self.prompt.decode(), encoded.scored_bytes, scores.logprobs)

@@ -20,18 +20,23 @@ from logitd._protocol.errors import LoadError
 from logitd._replay import resume as state
 from logitd._replay.backlog import Backlog
 from logitd._replay.output import check_output, lock
-from logitd._replay.pipeline import Numbered, Runner, Served
+from logitd._replay.pipeline import Numbered, Runner
 from logitd._replay.saving import Inputs, check_replaceable, is_stream, save, write_all
 from logitd._replay.work import Outcome, Work
 from logitd._service.base import Json
-
-_VERSION = 3
 
 
 def _digest(path: Path) -> str | None:
     with suppress(FileNotFoundError), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
     return None
+
+
+def whole_records(file: IO[bytes]) -> Iterator[tuple[bytes, Json]]:
+    """Each line with its content, up to one that a kill or a power cut tore."""
+    with suppress(orjson.JSONDecodeError):
+        for line in file:
+            yield line, orjson.loads(line if line.endswith(b"\n") else b"")
 
 
 class Journal:
@@ -56,33 +61,34 @@ class Journal:
         self._size = 0
         self._offsets = array("q")
         self._models: list[Json] = []
-        self._is_resumed = self.resumable and self._is_to_be_resumed(resume, overwrite)
+        self.is_resumed = self.resumable and self._is_to_be_resumed(resume, overwrite)
 
     def begin(self, settings: Json) -> Json | None:
         """`settings` must be the same when resuming. Returns the summary, if the run is over."""
         if not self.resumable:
             return None
-        if self._is_resumed:
-            heading = state.read_state(self.output, settings, [_VERSION])
+        if self.is_resumed:
+            heading = state.check_settings(self.output, state.heading(self.output), settings)
         self._file = self._files.enter_context(self.path.open("a+b"))
         lock(self._file.fileno(), self.output)
-        if self._is_resumed:
+        if self.is_resumed:
             return self._take_up(heading)
         if self.growing and self.output.exists():
             # First, so that a kill never leaves one run's lines beside another's journal.
             os.truncate(self.output, 0)
         self._file.truncate(0)
         replaced = None if self.growing else _digest(self.output)
-        heading = {"format": state.FORMAT, "version": _VERSION, **settings, "replaces": replaced}
+        heading = {"format": state.FORMAT, "version": state.VERSION, **settings}
+        heading["replaces"] = replaced
         self._append(json.dumps(heading).encode() + b"\n")
         return None
 
-    def use_model(self, number: int, model: Served) -> None:
+    def use_model(self, number: int, runner: Runner) -> None:
         """Records the run's nth model, or refuses one that is not as recorded."""
         if number < len(self._models):
-            state.check_model(self.output, self._models[number], model)
+            state.check_model(self.output, self._models[number], runner)
         else:
-            self._models.append(state.model_state(model))
+            self._models.append(state.model_state(runner.model))
             self._append(wire.dumps({"model": self._models[-1]}) + b"\n")
 
     @property
@@ -102,9 +108,7 @@ class Journal:
     def result(self, place: int) -> bytes:
         assert self._file is not None
         self._file.seek(self._offsets[place])
-        record = state.RECORD.fullmatch(self._file.readline())
-        assert record is not None
-        return record[2] + b"\n"
+        return state.parse_record(self._file.readline())[1]
 
     def write(self, lines: bytes) -> None:
         """Adds to a growing output what it does not have from before."""
@@ -170,11 +174,7 @@ class Journal:
         self._file.seek(0)
         self._size = len(self._file.readline())
         finished: Json = {}
-        for line in self._file:
-            try:
-                record = orjson.loads(line if line.endswith(b"\n") else b"")
-            except orjson.JSONDecodeError:
-                break  # A kill or a power cut tore it.
+        for line, record in whole_records(self._file):
             if "place" in record:
                 self._index(record["place"], self._size)
             elif "model" in record:

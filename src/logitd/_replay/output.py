@@ -15,8 +15,9 @@ from logitd._replay.resume import (
     MARK,
     ResumeFile,
     cannot_resume,
-    change,
     check_model,
+    check_settings,
+    heading,
     model_state,
     resume_path,
 )
@@ -28,8 +29,7 @@ from logitd._replay.saving import (
     write_all,
 )
 from logitd._replay.source import Line
-from logitd._replay.witnesses import Witnesses
-from logitd._replay.work import Outcome, Work, status_of
+from logitd._replay.work import Outcome, Work
 from logitd._service.base import Json
 
 logger = logging.getLogger("logitd")
@@ -70,7 +70,7 @@ class OutputFile:
     """Whatever can be refused is refused on creation, and nothing is changed until `begin` ends."""
 
     def __init__(self, path: Path, inputs: Inputs, *, resume: bool, overwrite: bool) -> None:
-        self.path = path
+        self.output = path
         self.resume_file = ResumeFile(path)
         self._resume = resume and path.exists()
         self._descriptor: int | None = None
@@ -81,17 +81,26 @@ class OutputFile:
         if self.resumable and not (self._resume and path.stat().st_size):
             check_replaceable(self.resume_file.path, "resume file", MARK, overwrite=overwrite)
 
+    @property
+    def is_resumed(self) -> bool:
+        return self._resume and bool(self.output.stat().st_size or self.resume_file.has_results)
+
     def begin(self, settings: Json, runner: Runner, works: Iterator[Work]) -> Iterator[Json]:
         """Yield the results that the output has, and take their works out of `works`.
 
         `settings` is what must not change between a run and its resumption, besides the model.
         """
-        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._descriptor = os.open(self.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         if not self.resumable:
             return
-        lock(self._descriptor, self.path)
-        if self._resume and (self.path.stat().st_size or self.resume_file.has_results):
-            yield from self._resumed(settings, runner, works)
+        lock(self._descriptor, self.output)
+        if self.is_resumed:
+            saved = check_settings(self.output, heading(self.output), settings)
+            check_model(self.output, saved, runner)
+            for _, data in kept_lines(self.output, works):
+                self._lines += 1
+                self._size += len(data)
+                yield _parsed(data)
             self.resume_file.read_results(self._lines)
         # In this order, a kill never leaves one run's lines beside another's state.
         os.ftruncate(self._descriptor, self._size)
@@ -114,7 +123,7 @@ class OutputFile:
         except OSError as error:
             with suppress(OSError):
                 os.ftruncate(self._descriptor, self._size)
-            raise LoadError(f"Cannot write to {self.path}: {error.strerror}.") from None
+            raise LoadError(f"Cannot write to {self.output}: {error.strerror}.") from None
         self.resume_file.drop(self._lines)
         self._size += len(line)
         self._lines += 1
@@ -125,52 +134,20 @@ class OutputFile:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _resumed(self, settings: Json, runner: Runner, works: Iterator[Work]) -> Iterator[Json]:
-        saved = self.resume_file.read_state(settings)
-        before, now = saved.get("system_fingerprint"), runner.model.fingerprint
-        if saved["version"] > 1:
-            check_model(self.path, saved, runner.model)
-        is_certain = saved["version"] > 1 or (before == now and saved.keys() >= settings.keys())
-        witnesses = Witnesses()
-        outages = 0
-        for work, result in self._kept(works):
-            if not is_certain:
-                witnesses.consider(work, result)
-            if saved["version"] == 1 and status_of(result) == 502:
-                outages = outages or self._lines
-            yield result
-        if not witnesses.agree(runner):
-            problem = "its lines do not compute to the same values again"
-            raise cannot_resume(self.path, f"{problem}, and {change(saved, runner.model)}")
-        if not is_certain:
-            logger.warning(
-                "%s is from an earlier release, which did not record the model apart from its own "
-                "version. Going on, as the kept results that were checked agree with this model.",
-                self.path,
-            )
-        if outages:
-            logger.warning(
-                "From line %d, %s has failures of the remote engine, which are kept. To run them "
-                "again, delete from that line on, and resume.",
-                outages,
-                self.path,
-            )
 
-    def _kept(self, works: Iterator[Work]) -> Iterator[tuple[Work, Json]]:
-        with self.path.open("rb") as file:
-            for data in file:
-                if not data.endswith(b"\n"):
-                    break
-                work, result = next(works, None), _parsed(data)
-                self._lines += 1
-                if work is None or not work.is_answered_by(result):
-                    raise cannot_resume(
-                        self.path,
-                        f"line {self._lines:,} of {self.path} is not the result that belongs "
-                        "there. Delete from that line on, and resume",
-                    )
-                self._size += len(data)
-                yield work, result
+def kept_lines(output: Path, works: Iterator[Work]) -> Iterator[tuple[Work, bytes]]:
+    """The output's whole lines, each with its work, which it takes out of `works`."""
+    with output.open("rb") as file:
+        for number, data in enumerate(file, 1):
+            if not data.endswith(b"\n"):
+                break
+            if (work := next(works, None)) is None or not work.is_answered_by(_parsed(data)):
+                raise cannot_resume(
+                    output,
+                    f"line {number:,} of {output} is not the result that belongs there. Delete "
+                    "from that line on, and resume",
+                )
+            yield work, data
 
 
 def _parsed(data: bytes) -> Json:

@@ -43,6 +43,7 @@ class Served(NamedTuple):
     max_context: int | None
     full_context: int | None
     window_start: tuple[int, ...]
+    pinned_prefix: int | None
 
 
 class Runner(Protocol):
@@ -80,6 +81,7 @@ class LocalRunner:
             service.max_context,
             service.full_context,
             service.window_start,
+            service.options.pinned_prefix,
         )
 
     @classmethod

@@ -96,7 +96,7 @@ def _sorted_on_disk(lines: Iterable[Line]) -> Iterator[Line]:
 
 def read_request(line: Line, options: Options, *, timings: bool) -> Work:
     """Never raises: a malformed line is a work that fails."""
-    request: _Request = _OwnRequest(line, timings)
+    request: Request = _OwnRequest(line, timings)
     try:
         given = line.parse()
         fields = {name: value for name, value in given.items() if value is not None}
@@ -121,14 +121,14 @@ def _refuse_unknown(fields: Json, known: tuple[str, ...]) -> None:
             )
 
 
-class _Request(Work):
+class Request(Work):
     def __init__(self, line: Line, timings: bool) -> None:
         self.size = self.memory = len(line.data)
         self.prompt = b""
         self.refusal: RequestError | None = None
         self._number = line.number
         self._timings = timings
-        self._route = Route.CHAT
+        self.route = Route.CHAT
         self.body: Json = {}
         self.metadata: bytes | None = None
 
@@ -142,7 +142,7 @@ class _Request(Work):
     def run(self, service: Service) -> Steps[Outcome]:
         if self.refusal is not None:
             raise self.refusal
-        call = service.submit(self._route, self.body)
+        call = service.submit(self.route, self.body)
         reply = yield from result_of(call)
         return self._finish(service, call, reply)
 
@@ -167,7 +167,7 @@ def _outcome(result: Json, reply: Json | None) -> Outcome:
     return Outcome(wire.dumps(result) + b"\n", reply is None, *token_counts(reply or {}), warnings)
 
 
-class _OwnRequest(_Request):
+class _OwnRequest(Request):
     def __init__(self, line: Line, timings: bool) -> None:
         super().__init__(line, timings)
         self._labels: Json = {"line": line.number}
@@ -187,9 +187,9 @@ class _OwnRequest(_Request):
             )
         if json_name(fields.get("t", 0)) != "a number":
             raise RequestError(f"t must be a number, and is {json_name(fields['t'])}.", "t")
-        self._route = _ROUTES[kinds[0]]
+        self.route = _ROUTES[kinds[0]]
         self._take_body(kinds[0], fields[kinds[0]])
-        if self._route is Route.COMPLETIONS:
+        if self.route is Route.COMPLETIONS:
             self._warnings = bodies.score_by_default(self.body)
 
     def _finish(self, service: Service, call: Call[Json], reply: Json) -> Outcome:
@@ -229,7 +229,7 @@ class _OwnRequest(_Request):
         return accounts
 
 
-class _BatchRequest(_Request):
+class _BatchRequest(Request):
     def __init__(self, line: Line, timings: bool) -> None:
         super().__init__(line, timings)
         self._custom_id: Any = None
@@ -245,7 +245,7 @@ class _BatchRequest(_Request):
         if str(fields["method"]).upper() != "POST":
             raise RequestError("method must be POST.", "method")
         self._take_body("body", fields["body"])
-        self._route = self._route_at(str(fields["url"]))
+        self.route = self._route_at(str(fields["url"]))
 
     def _route_at(self, url: str) -> Route:
         route = Route.for_body(self.body) if url.strip("/") == "v1" else Route.at(url)

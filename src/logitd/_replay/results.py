@@ -17,7 +17,9 @@ def _carried_fields() -> list[str]:
     kinds = replies.Completion, replies.ChatCompletion, replies.Loglikelihood, Response, Decision
     names = ["choices", "output", "answers", "seed", "sampler_logs", "sampler_result"]
     names += (name for kind in kinds for name in kind.model_fields if name not in _ENVELOPE)
-    return list(dict.fromkeys([*names, "score", "token_logprobs"]))
+    # A response has no choices, and gives what its one choice has at the top.
+    of_choice = "score", "token_logprobs", "probability", "logprob", "stop_reason"
+    return list(dict.fromkeys([*names, *of_choice]))
 
 
 CARRIED_FIELDS = _carried_fields()

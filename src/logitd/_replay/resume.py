@@ -4,19 +4,20 @@ import json
 import logging
 import os
 import re
-from collections.abc import Container
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
 from logitd._protocol.errors import LoadError
-from logitd._replay.pipeline import Served
+from logitd._replay.pipeline import Runner, Served
 from logitd._replay.saving import save, write_all
 from logitd._service.base import Json
+from logitd._version import __version__
 
 FORMAT = "logitd-resume"
 MARK = f'"{FORMAT}"'.encode()
-_VERSION = 2
+VERSION = 4
 RECORD = re.compile(rb'\{"place":(\d+),"result":(.*)\}\n')
 _MOST_STALE_BYTES = 16 << 20
 
@@ -34,16 +35,22 @@ def resume_path(output: Path) -> Path:
     return Path(f"{output}.resume")
 
 
-def read_state(output: Path, settings: Json, versions: Container[int]) -> Json:
-    """What made the output. Raises `LoadError` if it had other settings."""
-    saved, path = None, resume_path(output)
-    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+def heading(output: Path) -> Json | None:
+    """What made the output. None if that is missing or damaged."""
+    saved = None
+    with suppress(FileNotFoundError, ValueError), resume_path(output).open("rb") as file:
         saved = json.loads(file.readline())
-    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+    return saved if isinstance(saved, dict) and saved.get("format") == FORMAT else None
+
+
+def check_settings(output: Path, saved: Json | None, settings: Json) -> Json:
+    """Returns the heading, or raises `LoadError` if it has other settings."""
+    path = resume_path(output)
+    if saved is None:
         problem = f"{path}, which says what made it, is missing or damaged"
     elif saved.get("command", settings["command"]) != settings["command"]:
         problem = f"it was made by logitd {saved['command']}"
-    elif saved.get("version") not in versions:
+    elif saved.get("version") != VERSION:
         problem = f"{path} is from a newer release of logitd"
     elif saved.get("input") != settings["input"]:
         problem = "the input has changed"
@@ -58,18 +65,34 @@ def read_state(output: Path, settings: Json, versions: Container[int]) -> Json:
 
 
 def model_state(model: Served) -> Json:
-    return {"identity": model.identity, "system_fingerprint": model.fingerprint}
+    state = {"identity": model.identity, "system_fingerprint": model.fingerprint}
+    return state | {"release": __version__}
+
+
+def with_pinned_prefix(settings: Json, model: Served) -> Json:
+    """The settings, and the prefix token that a run keeps from an earlier release, if any."""
+    return settings | (
+        {} if model.pinned_prefix is None else {"pinned_prefix": model.pinned_prefix}
+    )
 
 
 def change(saved: Json, model: Served) -> str:
     return f"the fingerprint was {saved.get('system_fingerprint')} and is now {model.fingerprint}"
 
 
-def check_model(output: Path, saved: Json, model: Served) -> None:
-    """Raises unless it is the one whose `model_state` was saved."""
+def check_model(output: Path, saved: Json, runner: Runner) -> None:
+    """Raises unless its model is the one whose `model_state` was saved."""
+    model = runner.model
     what = change(saved, model)
-    if saved.get("identity") != model.identity:
-        raise cannot_resume(output, f"the model or its options have changed ({what})")
+    if "release" in saved:
+        is_same = saved.get("identity") == model.identity
+    else:
+        from logitd._replay.migrations.identity import is_same_model
+
+        is_same = bool(is_same_model(saved, runner))
+    if not is_same:
+        problem = f"the model or its options have changed, or the arithmetic that runs it ({what})"
+        raise cannot_resume(output, problem)
     if saved.get("system_fingerprint") != model.fingerprint:
         logger.warning("The model is the same, but the software that runs it is not: %s.", what)
 
@@ -78,12 +101,24 @@ def record_of(place: int, data: bytes) -> bytes:
     return b'{"place":%d,"result":%b}\n' % (place, data[:-1])
 
 
+def parse_record(line: bytes) -> tuple[int, bytes]:
+    """The place and the output line in one that `record_of` made."""
+    record = RECORD.fullmatch(line)
+    assert record is not None
+    return int(record[1]), record[2] + b"\n"
+
+
+def records(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Those of a resume file. One that a kill cut short is left out."""
+    with path.open("rb") as file:
+        yield from map(parse_record, filter(RECORD.fullmatch, file))
+
+
 class ResumeFile:
     def __init__(self, output: Path) -> None:
         self.path = resume_path(output)
         self.early: dict[int, bytes] = {}
         """The output lines that wait here, by their place in the output."""
-        self._output = output
         self._heading = b""
         self._descriptor: int | None = None
         self._waiting_bytes = self._stale_bytes = 0
@@ -94,20 +129,13 @@ class ResumeFile:
             return any(map(RECORD.fullmatch, islice(file, 1, 2)))
         return False
 
-    def read_state(self, settings: Json) -> Json:
-        return read_state(self._output, settings, range(1, _VERSION + 1))
-
     def read_results(self, first: int) -> None:
-        """Fill `early`, from that place on. A record that a kill cut short is left out."""
-        with self.path.open("rb") as file:
-            for record in filter(None, map(RECORD.fullmatch, file)):
-                if int(record[1]) >= first:
-                    self.early[int(record[1])] = record[2] + b"\n"
+        """Fill `early`, from that place on."""
+        self.early = {place: data for place, data in records(self.path) if place >= first}
         self._waiting_bytes = sum(map(len, self.early.values()))
 
     def begin(self, state: Json) -> None:
-        heading = {"format": FORMAT, "version": _VERSION} | state
-        self._heading = json.dumps(heading).encode() + b"\n"
+        self._heading = json.dumps({"format": FORMAT, "version": VERSION} | state).encode() + b"\n"
         self._rewrite()
 
     def add(self, place: int, data: bytes) -> None:

@@ -153,7 +153,7 @@ class Service(ABC):
     max_context: int | None
     """None if a remote engine does not say."""
     full_context: int | None = None
-    """What `max_context` would be with a large enough cache. None on a remote engine."""
+    """What `max_context` would be with a large enough cache, if the engine says."""
     window_start: tuple[int, ...] = ()
     """What each later window of a long text starts with: BOS, if the model needs it."""
 
@@ -182,9 +182,9 @@ class Service(ABC):
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
         """The text's ids after the prefix token, which by default is the model's own."""
 
+    @abstractmethod
     def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
-        """`value.join(pieces)` as a prompt for this service, in which the value stays text."""
-        return value.join(pieces)
+        """`value.join(pieces)` as a prompt in which the value stays text, or a refusal."""
 
     @abstractmethod
     def token_bytes(self, token: int) -> bytes: ...

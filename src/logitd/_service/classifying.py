@@ -246,11 +246,13 @@ class ByPrompt(Classifier):
     prompt: str
     join: str | None
 
+    def filled(self, service: Service, text: str) -> str:
+        pieces = self.prompt.split(PLACE)
+        return text.join(pieces) if self.parse_special else service.fill(pieces, text, self.model)
+
     def _submit(self, service: Service, text: str) -> Call[Json]:
-        prompt = filled = self.prompt.replace(PLACE, text)
-        if not self.parse_special:
-            prompt = service.fill(self.prompt.split(PLACE), text, self.model)
-        labels = [self._join(filled[-1:], label) + label for label in self.labels]
+        prompt = self.filled(service, text)
+        labels = [self._join(prompt[-1:], label) + label for label in self.labels]
         body = {"prompt": prompt, "continuations": labels, "model": self.model}
         return service.submit(Route.LOGLIKELIHOOD, body)
 

@@ -42,6 +42,7 @@ from logitd._service.scoring import LoglikelihoodTask, PassageTask
 from logitd._service.served import Sources
 from logitd._service.task import Task
 from logitd._service.words import WordsTask
+from logitd._text.chat import ChatTemplate
 from logitd._text.prefix import window_start
 from logitd._text.tokenizer import Tokenizer
 
@@ -57,10 +58,10 @@ _REQUESTS: dict[Route, type[requests.Request]] = {
 }
 
 
-def find_model(options: Options) -> tuple[Located, Tokenizer]:
+def find_model(options: Options) -> tuple[Located, Tokenizer, ChatTemplate]:
     """It reads no weights."""
     checkpoint = locate(options.model, options.revision, options.applied_adapter)
-    return checkpoint, load_text(checkpoint, options.tokenizer, options.trust_remote_code)[0]
+    return checkpoint, *load_text(checkpoint, options.tokenizer, options.trust_remote_code)
 
 
 class LocalService(Service):
@@ -95,7 +96,7 @@ class LocalService(Service):
         except BaseException:
             self._engine.close()
             raise
-        self.model = served.main
+        self.model, self.named = served.main, served.named
         self.model_name, self.fingerprint = served.main.name, served.main.fingerprint
         self.identity = served.identity
         self.full_context = self.model.full_context
@@ -151,7 +152,7 @@ class LocalService(Service):
         return self.model.document(text, prefix_token)
 
     def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
-        return self._served.named(model).template.markers.fill(pieces, value)
+        return self.named(model).template.markers.fill(pieces, value)
 
     def token_bytes(self, token: int) -> bytes:
         tokenizer = self.model.tokenizer
@@ -205,7 +206,7 @@ class LocalService(Service):
         return body
 
     def _task(self, request: requests.Request, body: object, account: Account) -> Task[Json]:
-        model, options = self._served.named(request.model), self.options
+        model, options = self.named(request.model), self.options
         style: Style
         match request:
             case requests.LoglikelihoodRequest():
@@ -230,7 +231,7 @@ class LocalService(Service):
 
     def _tokenize(self, body: object, account: Account) -> Json:
         request = self._parse(requests.TokenizeRequest, body)
-        model = self._served.named(request.model)
+        model = self.named(request.model)
         if (text := request.prompt) is None:
             text = model.render(request, pace=account.pace).text
         limit = self.options.limits.max_entries
@@ -245,7 +246,7 @@ class LocalService(Service):
 
     def _detokenize(self, body: object, account: Account) -> Json:
         request = self._parse(requests.DetokenizeRequest, body)
-        model, tokens = self._served.named(request.model), request.tokens
+        model, tokens = self.named(request.model), request.tokens
         EntryBudget(self.options.limits.max_entries).spend(len(tokens))
         model.check_ids(tokens, "tokens")
         account.take(_DECODING_BYTES * len(tokens))

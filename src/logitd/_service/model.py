@@ -270,6 +270,7 @@ class Model:
         messages: Sequence[Message] | None = None,
         *,
         add_generation_prompt: bool = True,
+        merge_roles: bool = True,
         pace: Callable[[], None] | None = None,
     ) -> ChatPrompt:
         """The prompt of a conversation. Given some of its messages, none of them is continued."""
@@ -283,6 +284,7 @@ class Model:
             continue_final_message=False if messages else request.continues,
             add_generation_prompt=add_generation_prompt,
             parse_special=request.parse_special,
+            merge_roles=merge_roles,
             pace=pace,
         )
 

@@ -1,6 +1,5 @@
 """How a service is set up. Each field is a flag, a `LOGITD_*` variable and a keyword of `load`."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -71,19 +70,3 @@ class Options:
                 "Run it once for each."
             )
         return replace(self, adapter={UNNAMED: path})
-
-    def with_absolute_paths(self) -> Self:
-        """Return options that name the same files from any working directory."""
-        return replace(
-            self,
-            model=_absolute(self.model),
-            adapter=self.adapter and {name: _absolute(p) for name, p in self.adapter.items()},
-            tokenizer=self.tokenizer and _absolute(self.tokenizer),
-            content_filter=self.content_filter and self.content_filter.absolute(),
-        )
-
-
-def _absolute(name: str | Path) -> str:
-    """A hub id stays as it is."""
-    path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) else os.fspath(name)

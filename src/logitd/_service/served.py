@@ -9,8 +9,8 @@ import xxhash
 from logitd._backends.adapter import Adapter
 from logitd._backends.base import Backend
 from logitd._backends.locate import AdaptedCheckpoint, Located, adapt, load_text, locate
-from logitd._protocol.errors import LoadError, RequestError
-from logitd._protocol.validation import shown
+from logitd._protocol.errors import LoadError
+from logitd._protocol.model_names import unknown_model
 from logitd._service.model import Model
 from logitd._service.options import Options
 from logitd._service.steering import Steering
@@ -119,13 +119,7 @@ class Served(NamedTuple):
         if not self.adapters or not name or name == self.main.name:
             return self.main
         if name not in self.adapters:
-            raise RequestError(
-                f"No model is named {shown(name)}. The base is {self.main.name}, and the adapters "
-                f"are: {', '.join(self.adapters)}.",
-                "model",
-                "model_not_found",
-                404,
-            )
+            raise unknown_model(name, [self.main.name, *self.adapters])
         return self.adapters[name]
 
     def close(self) -> None:

@@ -7,7 +7,6 @@ import sentencepiece
 
 import logitd
 from logitd._backends.gguf.splits import SPLITS
-from logitd._backends.gguf.text import Vocabulary
 from logitd._backends.locate import load_text, locate
 from tests.backends.gguf.tiny import OPTIONS, convert, llama_keys, logprobs, refusal
 from tests.support.tiny import CORPUS, write_byte_level_tokenizer
@@ -113,13 +112,6 @@ def test_an_unknown_tokenizer_is_refused_until_one_is_supplied(keys, named, tiny
     assert named in refusal(path)
     assert "--tokenizer" in refusal(path)
     assert logprobs(path, CORPUS[:99], tokenizer=tiny_model) == logprobs(tiny_model, CORPUS[:99])
-
-
-def test_another_tokenizer_misplaces_a_token(text_of, tiny_gguf, tiny_model):
-    vocabulary = Vocabulary(locate(tiny_gguf, None).file.metadata)
-    assert vocabulary.misplaced_by(text_of(tiny_model)) is None
-    tokens = llama_keys(tiny_model)["tokenizer.ggml.tokens"]
-    assert vocabulary.misplaced_by(text_of(tokens=tokens[::-1])) == tokens[3]
 
 
 def test_a_supplied_tokenizer_brings_its_template_if_it_has_one(tiny_gguf, tiny_model, tmp_path):

@@ -51,13 +51,6 @@ class Vocabulary:
         found: list[int] = np.flatnonzero(np.isin(self._kinds, kinds)).tolist()
         return found
 
-    def misplaced_by(self, tokenizer: Tokenizer) -> str | None:
-        """An ordinary token to which another tokenizer does not give the file's id."""
-        ordinary = self.of_kind(TokenType.NORMAL)
-        sample = ordinary[:: len(ordinary) // 1000 + 1]
-        wrong = (t for t in sample if tokenizer.token_id(self.tokens[t]) != t)
-        return next((self.tokens[token] for token in wrong), None)
-
     @cached_property
     def eos_ids(self) -> list[int]:
         marked = {

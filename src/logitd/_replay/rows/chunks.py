@@ -104,37 +104,37 @@ class Chunk(Work):
     prompt = b""
 
     def __init__(self, rows: Sequence[Row], measure: Measure) -> None:
-        self._measure = measure
-        self._texts = {n: row.text for n, row in enumerate(rows) if isinstance(row.text, str)}
+        self.measure = measure
+        self.texts = {n: row.text for n, row in enumerate(rows) if isinstance(row.text, str)}
         self._errors = {n: row.text for n, row in enumerate(rows) if not isinstance(row.text, str)}
         self._warnings = {n: row.warnings for n, row in enumerate(rows) if row.warnings}
         self.size = sum(row.size + _ROW_OVERHEAD for row in rows)
-        self.memory = _MEMORY_PER_CHARACTER * sum(map(len, self._texts.values()))
+        self.memory = _MEMORY_PER_CHARACTER * sum(map(len, self.texts.values()))
 
     def run(self, service: Service) -> Steps[Outcome]:
-        if not self._texts:
+        if not self.texts:
             return self._nothing({})
-        measured = yield from self._measure.run(service, list(self._texts.values()))
-        numbers = list(self._texts)
+        measured = yield from self.measure.run(service, list(self.texts.values()))
+        numbers = list(self.texts)
         warnings = dict(self._warnings)
         for text, more in measured.warnings.items():
             warnings[numbers[text]] = [*warnings.get(numbers[text], ()), *more]
         kept = ~np.isin(measured.source, list(measured.errors))
         whole = measured._replace(
             source=np.array(numbers)[measured.source[kept]],
-            columns={name: measured.columns[name][kept] for name in self._measure.columns},
+            columns={name: measured.columns[name][kept] for name in self.measure.columns},
             errors=self._errors | {numbers[text]: error for text, error in measured.errors.items()},
             warnings=warnings,
         )
         return Outcome(whole.encoded())
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
-        return self._nothing(dict.fromkeys(self._texts, error))
+        return self._nothing(dict.fromkeys(self.texts, error))
 
     def _nothing(self, errors: dict[int, RequestError]) -> Outcome:
         columns = {
-            name: np.empty((0, 0) if name in self._measure.lists else 0, kind)
-            for name, kind in self._measure.columns.items()
+            name: np.empty((0, 0) if name in self.measure.lists else 0, kind)
+            for name, kind in self.measure.columns.items()
         }
         return Outcome(Measured(np.empty(0, np.int64), columns, self._errors | errors).encoded())
 
@@ -143,10 +143,10 @@ class _Check(Work):
     prompt, size, memory = b"", 0, 0
 
     def __init__(self, measure: Measure) -> None:
-        self._measure = measure
+        self.measure = measure
 
     def run(self, service: Service) -> Steps[Outcome]:
-        self._measure.check(service)
+        self.measure.check(service)
         yield from ()
         return Outcome(b"")
 

@@ -16,14 +16,14 @@ class Scores(Measure):
         self.lists = [name for name in self.columns if name.startswith("top_")]
         self.keeps_text = self.like_perplexity = by == "document"
         # Pieces need the offsets of tokens, which documents do not.
-        self._scoring = scoring._replace(by="token" if shown and by == "document" else by)
+        self.scoring = scoring._replace(by="token" if shown and by == "document" else by)
         self._by, self._min_k, self._shown = by, min_k, shown
 
     def check(self, service: Service) -> None:
-        check_scoring(service, self._scoring)
+        check_scoring(service, self.scoring)
 
     def run(self, service: Service, texts: list[str]) -> Steps[Measured]:
-        scored = yield from score_texts(service, texts, self._scoring)
+        scored = yield from score_texts(service, texts, self.scoring)
         source, columns = table(scored, self._by, self._min_k)
         pieces = [scored.pieces(n, self._shown) for n in range(len(texts))] if self._shown else None
         return Measured(source, columns, scored.errors, scored.warnings, len(scored.ids), pieces)

@@ -110,7 +110,8 @@ class RemoteEngine:
     async def _prepared(self, request: CompletionRequest | ChatRequest, body: Json) -> Json:
         body, card = await self.addressed(body), self.keeper.card
         if card.is_known and isinstance(request, ChatRequest):
-            await markers.refuse_markers(request, body["model"], card, self.upstream)
+            texts = markers.plain_texts(request)
+            await markers.refuse_markers(texts, body["model"], card, self.upstream)
         return body
 
     def _completed(

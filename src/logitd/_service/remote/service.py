@@ -27,7 +27,7 @@ from logitd._service.base import (
     Service,
 )
 from logitd._service.options import Options
-from logitd._service.remote import loglikelihood, outgoing
+from logitd._service.remote import loglikelihood, markers, outgoing
 from logitd._service.remote.call import Emit, RemoteCall
 from logitd._service.remote.card import Card
 from logitd._service.remote.engine import RemoteEngine
@@ -166,6 +166,13 @@ class RemoteService(Service):
 
     def _ask(self, route: Route, body: Json) -> Json:
         return self._start(lambda _: self._engine.post(route, body), bounded=False).result()
+
+    def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
+        if markers.suspects([value]):
+            card = self._engine.keeper.card
+            checking = markers.refuse_markers([value], model or card.name, card, self._upstream)
+            self._wait_for(checking)
+        return value.join(pieces)
 
     def token_bytes(self, token: int) -> bytes:
         raise _no_tokenizer()

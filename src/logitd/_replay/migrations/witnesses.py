@@ -1,16 +1,19 @@
 """Finds out whether kept results came from this model, by computing a few of them again.
 
-A version 1 resume file has only a fingerprint, which also changes with the release.
+That is for a resume file whose fingerprint cannot tell, since it also changes with the release.
 """
 
 import json
+import logging
 from bisect import insort
 from enum import IntEnum
+from pathlib import Path
 from typing import NamedTuple
 
 from logitd._replay.comparable import Result, read_result
 from logitd._replay.diff import Comparison
 from logitd._replay.pipeline import Runner, run_one
+from logitd._replay.resume import cannot_resume, change
 from logitd._replay.work import Work, reply_in
 from logitd._service.base import Json
 
@@ -50,7 +53,18 @@ class Witnesses:
         insort(self._best, witness, key=lambda each: (each.evidence, each.work.size))
         del self._best[_TRIES:]
 
-    def agree(self, runner: Runner) -> bool:
+    def check(self, output: Path, saved: Json, runner: Runner) -> None:
+        """Raises `LoadError` unless they agree with the runner's model."""
+        if not self._agree(runner):
+            problem = "its lines do not compute to the same values again"
+            raise cannot_resume(output, f"{problem}, and {change(saved, runner.model)}")
+        logging.getLogger("logitd").warning(
+            "%s is from an earlier release, which did not record all that ran it. Going on, as "
+            "the kept results that were checked agree with this model.",
+            output,
+        )
+
+    def _agree(self, runner: Runner) -> bool:
         """One line's logprobs are proof, and a release may have corrected those of others.
 
         Two models can write the same text, so without logprobs every line must agree.
