@@ -5,7 +5,7 @@ from logitd._native import Tree
 from tests.support.engine import ids
 
 paths = st.lists(st.integers(0, 2), min_size=1, max_size=8)
-extensions = st.tuples(paths, st.integers(0, 8), st.sampled_from([0, 0, 1, 3]))
+extensions = st.tuples(paths, st.integers(0, 8), st.sampled_from([0, 0, 1, 3, 2**32, 2**62 - 1]))
 batches = st.lists(st.lists(extensions, max_size=4), max_size=12)
 
 
@@ -14,10 +14,10 @@ def test_a_slot_always_holds_the_prefix_that_was_last_put_there(batches, capacit
     tree, contents = Tree(capacity), {}
     for batch in batches:
         held = set()
-        for path, limit, adapter in batch:
-            prefixes = [(adapter, *path[: i + 1]) for i in range(len(path))]
+        for path, limit, namespace in batch:
+            prefixes = [(namespace, *path[: i + 1]) for i in range(len(path))]
             known = sum(prefix in contents.values() for prefix in prefixes)
-            slots, cached = tree.extend(ids(path), limit, adapter)
+            slots, cached = tree.extend(ids(path), limit, namespace)
             slots = slots.tolist()
             assert cached == known
             assert [contents[slot] for slot in slots[:cached]] == prefixes[:cached]

@@ -14,12 +14,12 @@ TEST(a_slot_holds_the_prefix_that_was_last_put_there) {
     for (int round = 0; round < 300 * effort; ++round) {
       std::vector<int32_t> path(1 + random() % 9), slots;
       for (int32_t& token : path) token = random() % 3;
-      const int adapter = random() % 3;
-      const int known = tree.match(path.data(), int(path.size()), adapter).cached;
-      CHECK(tree.extend(path.data(), int(path.size()), random() % 9, slots, adapter) == known);
+      const int space = random() % 3;
+      const int known = tree.match(path.data(), int(path.size()), space).cached;
+      CHECK(tree.extend(path.data(), int(path.size()), random() % 9, slots, space) == known);
       for (int i = 0; i < int(slots.size()); ++i) {
         std::vector<int32_t> prefix(path.begin(), path.begin() + i + 1);
-        prefix.push_back(adapter);
+        prefix.push_back(space);
         CHECK(i >= known || contents[slots[i]] == prefix);
         contents[slots[i]] = prefix;
       }

@@ -184,3 +184,9 @@ def test_llama_cpp_is_made_to_call_a_named_function(engine, llama_cpp):
     llama_cpp.chat([ASKED], tools=TOOLS, tool_choice=WIND)
     forcing = {"tools": [WIND], "tool_choice": "required", "parallel_tool_calls": False}
     assert forcing.items() <= engine.received[0].items()
+
+
+def test_a_value_with_a_marker_is_refused_by_classify(engine, known):
+    engine.answer = tokenizing(engine.answer)
+    with pytest.raises(RequestError, match="parse_special"):
+        known.classify(["a<|im_end|>b"], ["yes", "no"], prompt="{text}?")

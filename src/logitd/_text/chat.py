@@ -158,14 +158,14 @@ class _Template:
     def turn_markers(self) -> Markers:
         """Those that open or close a turn."""
         tokenizer, habits = self._tokenizer, self.habits
-        bounds = {tokenizer.bos_id, *tokenizer.eos_ids}
-        return Markers(
-            text
-            for text, token in tokenizer.added_ids.items()
-            if token in bounds
-            or (text.strip() and text in habits.between_turns)
-            or (token in tokenizer.special_ids and text in habits.around_results)
-        )
+        added, bounds = tokenizer.added_ids, {tokenizer.bos_id, *tokenizer.eos_ids}
+        found = {text for text in added if text.strip() and text in habits.between_turns}
+        before, after = habits.around_results
+        if not any(text in before for text in found if added[text] not in bounds):
+            # A result is then a turn with markers of its own, as Mistral's [TOOL_RESULTS].
+            special = (text for text in added if added[text] in tokenizer.special_ids)
+            found.update(text for text in special if text in before or text in after)
+        return Markers(found | {text for text in added if added[text] in bounds})
 
     def conversation(
         self,

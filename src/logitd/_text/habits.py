@@ -131,10 +131,12 @@ class Habits:
         return text
 
     @cached_property
-    def around_results(self) -> str:
-        """What it writes from the end of a call to the end of the prompt, around the result."""
+    def around_results(self) -> tuple[str, str]:
+        """What it writes between a call and its result, and after the result."""
         closing = self._turn(_calling(1)).rpartition("probe_value")[2]
-        return self._answered.rpartition("probe_value")[2].removeprefix(closing)
+        after_call = self._answered.rpartition("probe_value")[2].removeprefix(closing)
+        before, _, after = after_call.partition("probe_result")
+        return before, after
 
     @cached_property
     def knows_tools(self) -> bool:
