@@ -27,6 +27,7 @@ WORKLOADS = {
     "sample 256 x 64": (256, 32, 64),
 }
 ROUNDS = 3
+DRAWN = 32
 
 Prompts = list[list[int]]
 _random = np.random.default_rng(0)
@@ -58,6 +59,33 @@ def scored_by_peer(peer: Any, prompts: Prompts) -> np.ndarray:
     return logprobs.gather(2, ids[:, 1:, None])[..., 0].cpu().numpy()
 
 
+def drawn_alone(lm: logitd.LanguageModel) -> tuple[Prompts, np.ndarray]:
+    """A few paths, each sampled by itself, and the logprobs that their drawn tokens had."""
+    paths, logprobs = [], []
+    settings = {"max_tokens": DRAWN, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    for prompt in random_prompts(4, 32):
+        [choice] = lm.complete(prompt=prompt, **settings).choices
+        paths.append(prompt + choice.token_ids)
+        logprobs.append(choice.logprobs.token_logprobs)
+    return paths, np.array(logprobs)
+
+
+def generate(peer: Any, prompts: Prompts, drawn: int, **options: bool) -> Any:
+    ids = torch.tensor(prompts, device=peer.device)
+    settings = {"max_new_tokens": drawn, "eos_token_id": None, "do_sample": True, "top_k": 0}
+    return peer.generate(ids, attention_mask=torch.ones_like(ids), **settings, **options)
+
+
+def drawn_alone_by_peer(peer: Any) -> tuple[Prompts, np.ndarray]:
+    paths, logprobs = [], []
+    for prompt in random_prompts(4, 32):
+        output = generate(peer, [prompt], DRAWN, return_dict_in_generate=True, output_logits=True)
+        paths.append(output.sequences[0].tolist())
+        whole = torch.cat(output.logits).float().log_softmax(-1)
+        logprobs.append(whole[range(DRAWN), paths[-1][-DRAWN:]].tolist())
+    return paths, np.array(logprobs)
+
+
 def run_ours(lm: logitd.LanguageModel, prompts: Prompts, drawn: int) -> object:
     if not drawn:
         return scored(lm, prompts)
@@ -65,11 +93,7 @@ def run_ours(lm: logitd.LanguageModel, prompts: Prompts, drawn: int) -> object:
 
 
 def run_peer(peer: Any, prompts: Prompts, drawn: int) -> object:
-    if not drawn:
-        return scored_by_peer(peer, prompts)
-    ids = torch.tensor(prompts, device=peer.device)
-    settings = {"max_new_tokens": drawn, "eos_token_id": None, "do_sample": True, "top_k": 0}
-    return peer.generate(ids, attention_mask=torch.ones_like(ids), **settings).tolist()
+    return generate(peer, prompts, drawn).tolist() if drawn else scored_by_peer(peer, prompts)
 
 
 def speed(run: Callable[[Prompts, int], object], count: int, length: int, drawn: int) -> float:
@@ -89,16 +113,18 @@ def distance(found: np.ndarray, expected: np.ndarray) -> str:
 
 def rows(
     folder: str, device: str, dtype: str, prompts: Prompts, exact: np.ndarray
-) -> Iterator[tuple[str, str, str]]:
+) -> Iterator[tuple[str, ...]]:
     load = partial(logitd.load, folder, backend="torch", device=device, dtype=dtype)
     peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
     with load() as lm:
-        alone = np.concatenate([scored(lm, [prompt]) for prompt in prompts])
-    peer_alone = np.concatenate([scored_by_peer(peer, [prompt]) for prompt in prompts])
-    yield "distance from cpu", distance(alone, exact), distance(peer_alone, exact)
+        found = scored(lm, prompts), scored_by_peer(peer, prompts)
+        yield "distance from cpu", *(distance(each, exact) for each in found)
+        paths, drawn = drawn_alone(lm)
     with load() as lm:
-        ours, theirs = scored(lm, prompts), scored_by_peer(peer, prompts)
-        yield "alone against together", distance(ours, alone), distance(theirs, peer_alone)
+        ours = distance(drawn, scored(lm, paths)[:, -DRAWN:])
+        paths, drawn = drawn_alone_by_peer(peer)
+        theirs = distance(drawn, scored_by_peer(peer, paths)[:, -DRAWN:])
+        yield "drawn alone, against scored together", ours, theirs
         for name, shape in WORKLOADS.items():
             speeds = speed(partial(run_ours, lm), *shape), speed(partial(run_peer, peer), *shape)
             yield name, f"{speeds[0]:,.0f}", f"{speeds[1]:,.0f}"
@@ -121,7 +147,7 @@ def main() -> None:
         print("| dtype | | logitd | transformers |\n| --- | --- | --- | --- |")
         for dtype in arguments.dtype:
             for row in rows(folder, arguments.device, dtype, prompts, exact):
-                print("", dtype, *row, "", sep=" | ", flush=True)
+                print(f"| {' | '.join([dtype, *row])} |", flush=True)
 
 
 if __name__ == "__main__":
