@@ -108,6 +108,10 @@ def test_the_plain_path_decodes_branches_without_starting_again(name, folder_of)
     for end in range(fork + 1, fork + 6):
         backend.forward([Segment(tokens[p, :end], slots[p, :end], end - 1) for p in (0, 1)])
     assert rows == [1] * 10
+    # The same tokens in other slots, as under another `cache_salt`, share nothing.
+    rows.clear()
+    backend.forward([Segment(tokens[0, : end + 1], slots[2, ::-1][: end + 1], end)])
+    assert sum(rows) == end + 1
 
 
 def test_longrope_ends_where_earlier_tokens_would_change(tmp_path):

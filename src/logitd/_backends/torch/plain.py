@@ -36,12 +36,17 @@ class _Trail:
     """The model's own cache after `tokens`."""
 
     tokens: Ids
+    slots: Ids
+    """The same tokens in other slots are under another `cache_salt`, and must not be shared."""
     cache: Any
 
     def reach(self, segment: Segment) -> int:
         """How many of the segment's old tokens this can stand for."""
         length = min(len(self.tokens), segment.start)
-        differing = np.flatnonzero(self.tokens[:length] != segment.tokens[:length])
+        differing = np.flatnonzero(
+            (self.tokens[:length] != segment.tokens[:length])
+            | (self.slots[:length] != segment.slots[:length])
+        )
         shared = int(differing[0]) if len(differing) else length
         return shared if shared == len(self.tokens) or self._can_crop() else 0
 
@@ -94,7 +99,7 @@ class PlainRunner:
         for begin in range(done, len(tokens), stride):
             states, cache = self._extend(cache, tokens, begin, min(begin + stride, len(tokens)))
             pieces.append(states[max(segment.start - begin, 0) :])
-        self._keep(_Trail(tokens.copy(), cache))
+        self._keep(_Trail(tokens.copy(), segment.slots.copy(), cache))
         return torch.cat(pieces)
 
     def _take_cache(self, segment: Segment, later: Sequence[Segment]) -> tuple[Any, int]:
