@@ -137,7 +137,7 @@ def main() -> None:
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=DTYPES)
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    # As logitd does. With it, transformers spends its first pass over each length on planning.
+    # As in logitd: cuDNN's attention builds a plan for each new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     with tempfile.TemporaryDirectory() as folder:
         write_random(arguments.model, folder, arguments.device)

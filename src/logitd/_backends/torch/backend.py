@@ -164,7 +164,7 @@ class TorchBackend:
 
     @_step
     def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
-        # A GPU writes to pinned memory several times as fast, and torch keeps it for the next step.
+        # A GPU writes to pinned memory directly, and torch keeps it for the next step.
         shape, pinned = (len(slots), self.vocab_size), self._device.type == "cuda"
         logprobs = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
         summary = self._empty_summary(len(slots), k)
