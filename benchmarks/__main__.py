@@ -53,6 +53,7 @@ WORKLOADS = {
     "compare": comparing.compare,
     "gguf": quantised.against_safetensors,
     "gguf-llama-cpp": quantised.against_llama_cpp,
+    "gguf-openvino": quantised.against_openvino,
     "experts": families.experts,
     "hybrid": families.hybrid,
     "families-decode": families.decode,
@@ -67,16 +68,14 @@ def main() -> int:
     parser.add_argument("workloads", nargs="*", help=f"default: {', '.join(WORKLOADS)}")
     parser.add_argument("--data", type=Path, required=True, help="see docs/performance.md")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="one of the SmolLM2 family")
-    parser.add_argument(
-        "--gguf", type=Path, help="the model quantised, for the gguf and bfloat16 workloads"
-    )
+    parser.add_argument("--gguf", type=Path, help="the model quantised, for the gguf workloads")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5, help="runs to take a median of")
     parser.add_argument("--scratch", type=Path, help="keeps converted models between runs")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.workloads if name not in WORKLOADS]:
         parser.error(f"no workload {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    if {"gguf", "gguf-llama-cpp"} & {*arguments.workloads} and not arguments.gguf:
+    if any(name.startswith("gguf") for name in arguments.workloads) and not arguments.gguf:
         parser.error("the gguf workloads need --gguf FILE")
     if not (arguments.data / "wikitext2-test.txt").is_file():
         parser.error(f"{arguments.data} lacks wikitext2-test.txt; see docs/performance.md")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import logitd
 from benchmarks import inputs, machine
-from benchmarks.harness import Row, Setup, in_turn, seconds
+from benchmarks.harness import Row, Setup, at_its_best, in_turn, seconds
 
 if TYPE_CHECKING:
     from benchmarks.llama_cpp_peer import Decoder
@@ -64,27 +64,39 @@ def _peer_trial(
     return trial
 
 
+def _peer_trials(
+    setup: Setup,
+    precision: str | Path,
+    prompts: Callable[[int], list[list[int]]],
+    steps: int,
+) -> dict[Any, Callable[[int], float]]:
+    """One for each of llama.cpp's settings."""
+    from benchmarks.llama_cpp_peer import SETTINGS, Decoder
+
+    streams, context = len(prompts(0)), len(prompts(0)[0]) + steps + 1
+    peers = {setting: Decoder(setup, streams, context, precision, setting) for setting in SETTINGS}
+    return {setting: _peer_trial(peer, prompts, steps) for setting, peer in peers.items()}
+
+
 def _decode(setup: Setup, name: str, streams: int, target: float) -> Iterator[Row]:
-    from benchmarks.llama_cpp_peer import Decoder
-
-    def prompts(number: int) -> list[list[int]]:
-        return short_prompts(setup, number, streams)
-
-    kinds = [("F16", True), ("F16", False), ("Q8_0", True)]
+    prompts, precisions = partial(short_prompts, setup, streams=streams), ("F16", "Q8_0")
     with setup.load(draft=False) as lm:
-        trials = {"ours": lambda number: decode_speed(lm, prompts(number), STEPS, **GREEDY)}
+        trials: dict[Any, Callable[[int], float]] = {
+            (precision, setting): trial
+            for precision in precisions
+            for setting, trial in _peer_trials(setup, precision, prompts, STEPS).items()
+        }
+        trials["ours"] = lambda number: decode_speed(lm, prompts(number), STEPS, **GREEDY)
         if streams == 1:
             size = machine.cost(setup.model).weight_bytes
             trials["limit"] = lambda _: machine.memory_bandwidth(setup.threads) / size
-        for precision, flash in kinds:
-            peer = Decoder(setup, streams, PROMPT + STEPS + 1, precision, flash)
-            trials[f"{precision} {flash}"] = _peer_trial(peer, prompts, STEPS)
         speeds = in_turn(setup.rounds, trials)
-    ours, best = speeds["ours"], max(speeds["F16 True"], speeds["F16 False"])
-    yield Row(name, ours, SPEED, "llama.cpp F16", best, target)
-    yield Row(name, ours, SPEED, "llama.cpp Q8_0 (changes the model)", speeds["Q8_0 True"])
-    if streams == 1:
-        yield Row(name, ours, SPEED, "the memory limit", speeds["limit"], 0.9)
+    ours, limit = speeds.pop("ours"), speeds.pop("limit", None)
+    for precision, least in zip(precisions, (target, None), strict=True):
+        own = {setting: speed for (kind, setting), speed in speeds.items() if kind == precision}
+        yield Row(name, ours, SPEED, *at_its_best(f"llama.cpp {precision}", own), least)
+    if limit is not None:
+        yield Row(name, ours, SPEED, "the memory limit", limit, 0.9)
 
 
 def decode(setup: Setup) -> Iterator[Row]:
@@ -97,33 +109,28 @@ def decode_16(setup: Setup) -> Iterator[Row]:
 
 def against_file(setup: Setup, file: Path, name: str, against: str) -> Row:
     """One stream, against llama.cpp on a file of the same weights."""
-    from benchmarks.llama_cpp_peer import Decoder
-
     prompts, steps = partial(short_prompts, setup), 32
     with setup.load(draft=False) as lm:
-        trials = {"ours": lambda number: decode_speed(lm, prompts(number), steps, **GREEDY)}
-        for flash in (True, False):
-            peer = Decoder(setup, 1, 256, file, flash)
-            trials[f"flash {flash}"] = _peer_trial(peer, prompts, steps)
+        trials = _peer_trials(setup, file, prompts, steps)
+        trials["ours"] = lambda number: decode_speed(lm, prompts(number), steps, **GREEDY)
         speeds = in_turn(setup.rounds, trials)
-    return Row(name, speeds.pop("ours"), SPEED, against, max(speeds.values()), 1.0)
+    return Row(name, speeds.pop("ours"), SPEED, *at_its_best(against, speeds), 1.0)
 
 
 def long_decode(setup: Setup) -> Iterator[Row]:
-    from benchmarks.llama_cpp_peer import Decoder
+    from benchmarks.llama_cpp_peer import Decoder, Setting
 
     prompt, steps = inputs.passage(setup, 0, 8000), 32
-    peer = Decoder(setup, 1, 8192)
-    peer.prefill([prompt])
+    trials: dict[Any, Callable[[int], float]] = {}
+    for setting in Setting(flash=True), Setting(flash=False):
+        peer = Decoder(setup, 1, 8192, "F16", setting)
+        peer.prefill([prompt])
+        trials[setting] = lambda _, peer=peer: peer.tokens_per_second(steps)
     with setup.load(draft=False) as lm:
-
-        def ours(number: int) -> float:
-            return decode_speed(lm, [*prompt, 100 + number], steps, **GREEDY)
-
-        speeds = in_turn(
-            setup.rounds, {"ours": ours, "peer": lambda _: peer.tokens_per_second(steps)}
-        )
-    yield Row("decode after 8,000 tokens", speeds["ours"], SPEED, "llama.cpp F16", speeds["peer"])
+        trials["ours"] = lambda number: decode_speed(lm, [*prompt, 100 + number], steps, **GREEDY)
+        speeds = in_turn(setup.rounds, trials)
+    name, ours = "decode after 8,000 tokens", speeds.pop("ours")
+    yield Row(name, ours, SPEED, *at_its_best("llama.cpp F16", speeds))
 
 
 def rollouts(setup: Setup) -> Iterator[Row]:
@@ -140,8 +147,6 @@ def rollouts(setup: Setup) -> Iterator[Row]:
 
 
 def drafting(setup: Setup) -> Iterator[Row]:
-    from benchmarks.llama_cpp_peer import Decoder
-
     encode, steps = inputs.tokenizer(setup.model).encode, 110
     edit = encode(EDIT).tolist()
 
@@ -149,9 +154,10 @@ def drafting(setup: Setup) -> Iterator[Row]:
         with setup.load() as lm:
             return decode_speed(lm, edit, steps, **GREEDY)
 
-    peer = _peer_trial(Decoder(setup, 1, 512), lambda _: [edit], steps)
-    speeds = in_turn(setup.rounds, {"ours": edits, "peer": peer})
-    yield Row("editing code, drafting", speeds["ours"], SPEED, "llama.cpp F16", speeds["peer"], 1.5)
+    trials = _peer_trials(setup, "F16", lambda _: [edit], steps) | {"ours": edits}
+    speeds = in_turn(setup.rounds, trials)
+    name, ours = "editing code, drafting", speeds.pop("ours")
+    yield Row(name, ours, SPEED, *at_its_best("llama.cpp F16, with no drafts", speeds), 1.5)
 
     def writes(lm: logitd.LanguageModel) -> Callable[[int], float]:
         def trial(number: int) -> float:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import logitd
 
+Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 
@@ -76,13 +78,20 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turn(rounds: int, trials: Mapping[str, Callable[[int], float]]) -> dict[str, float]:
+def in_turn(rounds: int, trials: Mapping[Key, Callable[[int], float]]) -> dict[Key, float]:
     """The median of each trial. Alternating them spreads the machine's drift over all alike."""
-    figures: dict[str, list[float]] = {name: [] for name in trials}
+    figures: dict[Key, list[float]] = {name: [] for name in trials}
     for number in range(rounds):
         for name, trial in trials.items():
             figures[name].append(trial(number))
     return {name: statistics.median(values) for name, values in figures.items()}
+
+
+def at_its_best(peer: str, speeds: Mapping[Any, float]) -> tuple[str, float]:
+    """A row's `against` and `theirs`, from a peer's median speed at each of its settings."""
+    setting = max(speeds, key=speeds.__getitem__)
+    print(f"{peer}:", "; ".join(f"{k}: {_figure(v)}" for k, v in speeds.items()), file=sys.stderr)
+    return f"{peer} ({setting})", speeds[setting]
 
 
 def other_process() -> ProcessPoolExecutor:

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import gguf
 import llama_cpp
@@ -72,10 +74,30 @@ def convert_any(setup: Setup, *flags: str) -> Path:
     return path
 
 
-def _open(setup: Setup, precision: str | Path, **options: object) -> llama_cpp.Llama:
+class Setting(NamedTuple):
+    """What its speed depends on. No one setting is best for every file, processor and work."""
+
+    flash: bool = True
+    repack: bool = True
+
+    def __str__(self) -> str:
+        flash, repack = ("on" if each else "off" for each in self)
+        return f"flash attention {flash}, `use_extra_bufts` {repack}"
+
+
+SETTINGS = [Setting(flash, repack) for repack in (True, False) for flash in (True, False)]
+
+
+def _open(
+    setup: Setup, precision: str | Path, setting: Setting = SETTINGS[0], **options: object
+) -> llama_cpp.Llama:
     file = precision if isinstance(precision, Path) else convert(setup, precision)
-    threads = {"n_threads": setup.threads, "n_threads_batch": setup.threads}
-    return llama_cpp.Llama(str(file), verbose=False, **threads, **options)
+    options |= {"n_threads": setup.threads, "n_threads_batch": setup.threads}
+    parameters = llama_cpp.llama_model_default_params()
+    parameters.use_extra_bufts = setting.repack
+    # The Python class has no argument for it.
+    with mock.patch("llama_cpp.llama_cpp.llama_model_default_params", return_value=parameters):
+        return llama_cpp.Llama(str(file), verbose=False, flash_attn=setting.flash, **options)
 
 
 class Decoder:
@@ -89,9 +111,9 @@ class Decoder:
         streams: int,
         context: int,
         precision: str | Path = "F16",
-        flash: bool = True,
+        setting: Setting = SETTINGS[0],
     ) -> None:
-        self._llama = _open(setup, precision, flash_attn=flash)
+        self._llama = _open(setup, precision, setting)
         parameters = self._llama.context_params
         parameters.n_ctx, parameters.n_seq_max = streams * -(-context // 256) * 256, streams
         self._context = llama_cpp.llama_init_from_model(self._llama.model, parameters)
@@ -138,8 +160,10 @@ def echo_call_seconds(setup: Setup, prompt: str) -> float:
     return seconds(lambda: llama(prompt, max_tokens=1, echo=True, logprobs=1, temperature=0))
 
 
-def score_window(setup: Setup, file: Path, window: list[int]) -> tuple[float, list[float]]:
-    llama = _open(setup, file, n_ctx=len(window), logits_all=True, flash_attn=True)
+def score_window(
+    setup: Setup, file: Path, setting: Setting, window: list[int]
+) -> tuple[float, list[float]]:
+    llama = _open(setup, file, setting, n_ctx=len(window), logits_all=True)
     llama.eval(window[:64])
     llama.reset()
     logprobs: list[float] = []
@@ -156,7 +180,7 @@ def score_window(setup: Setup, file: Path, window: list[int]) -> tuple[float, li
 
 def score_with_reuse(setup: Setup, prompts: list[list[int]]) -> tuple[float, list[float]]:
     """The model's share of that echo: prefix reuse and all logits, with none of the sorting."""
-    llama = _open(setup, "F16", n_ctx=1024, logits_all=True, flash_attn=True)
+    llama = _open(setup, "F16", n_ctx=1024, logits_all=True)
     totals: list[float] = []
 
     def score() -> None:

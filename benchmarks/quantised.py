@@ -1,14 +1,15 @@
-"""A quantised GGUF file against the same model's safetensors, and against llama.cpp."""
+"""A quantised GGUF file against the same model's safetensors, llama.cpp and OpenVINO."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import logitd
-from benchmarks import inputs
+from benchmarks import inputs, openvino_peer
 from benchmarks.decoding import GREEDY, SPEED, against_file, decode_speed, short_prompts
 from benchmarks.files import MB, replay
-from benchmarks.harness import Row, Setup, in_turn, seconds
+from benchmarks.harness import Row, Setup, at_its_best, in_turn, other_process, seconds
+from benchmarks.rounding import against_file_in_llama_cpp
 
 CACHE_MB, WINDOW, STEPS = 256, 288, 32
 CACHE = f"{CACHE_MB}MB"
@@ -53,13 +54,39 @@ def against_safetensors(setup: Setup) -> Iterator[Row]:
 def against_llama_cpp(setup: Setup) -> Iterator[Row]:
     if (file := setup.gguf) is None:
         return
-    from benchmarks.llama_cpp_peer import score_window
-
-    def peer_scoring(number: int) -> float:
-        return WINDOW / score_window(setup, file, inputs.passage(setup, number, WINDOW + 1))[0]
-
     quantised, against = replace(setup, model=str(file)), "llama.cpp on that file"
-    with quantised.load(cache_memory=CACHE, draft=False) as lm:
-        speeds = in_turn(setup.rounds, {"ours": partial(scoring, setup, lm), "peer": peer_scoring})
-        yield Row(f"scoring, {file.name}", speeds["ours"], SPEED, against, speeds["peer"], 0.9)
+    targets = {"float32": 0.9, "bfloat16": 1.3}
+    yield from against_file_in_llama_cpp(quantised, file, f"scoring, {file.name}", against, targets)
     yield against_file(quantised, file, f"decode, {file.name}", against)
+
+
+def against_openvino(setup: Setup) -> Iterator[Row]:
+    if (file := setup.gguf) is None:
+        return
+    quantised, against = replace(setup, model=str(file)), "OpenVINO on that file"
+    options = {"cache_memory": CACHE, "draft": False}
+    with (
+        quantised.load(**options) as exact,
+        quantised.load(**options, dtype="bfloat16") as rounded,
+        other_process() as process,
+    ):
+
+        def peer_scoring(precision: str, number: int) -> float:
+            given = setup, file, precision, inputs.passage(setup, number, WINDOW)
+            return process.submit(openvino_peer.prefill_speed, *given).result()
+
+        def peer_decoding(precision: str, number: int) -> float:
+            given = setup, file, precision, short_prompts(setup, number)[0], STEPS
+            return process.submit(openvino_peer.decode_speed, *given).result()
+
+        for label, speed, peer, models in (
+            ("scoring", scoring, peer_scoring, {"float32": exact, "bfloat16": rounded}),
+            ("decode", decoding, peer_decoding, {"float32": exact}),
+        ):
+            trials = {dtype: partial(speed, setup, lm) for dtype, lm in models.items()}
+            trials |= {each: partial(peer, each) for each in openvino_peer.PRECISIONS}
+            speeds = in_turn(setup.rounds, trials)
+            ours = {dtype: speeds.pop(dtype) for dtype in models}
+            best = at_its_best(against, speeds)
+            for dtype, own in ours.items():
+                yield Row(f"{label}, {file.name}, {dtype}", own, SPEED, *best)
