@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.harness import Setup, seconds
 
-# Which is quicker depends on the processor: f32 rounds activations to 8 bits for integer products.
+# Its precision hints. Which is quicker depends on the processor.
 PRECISIONS = ("f32", "bf16")
 
 

@@ -53,7 +53,7 @@ def steering(setup: Setup) -> Iterator[Row]:
 @contextmanager
 def _client(setup: Setup) -> Iterator[httpx.Client]:
     with (
-        running_server(setup.model, *setup.flags(), "--no-draft") as url,
+        running_server(setup.model, "--threads", setup.threads, "--no-draft") as url,
         httpx.Client(base_url=url, timeout=600) as client,
     ):
         yield client

@@ -175,7 +175,7 @@ def test_a_torch_head_keeps_no_other_weights(tmp_path, tied):
     backend.close()
     assert sum(weight.numel() for weight in network.model.parameters()) == VOCAB_SIZE * 48
     states = np.eye(48, dtype=np.float32)
-    assert (head.logits(states) == network.model.lm_head.weight.detach().numpy().T).all()
+    assert (head.logits(states) == network.model.lm_head.weight.detach().cpu().numpy().T).all()
 
 
 def test_one_model_is_loaded_at_a_time(tiny_model, near, far, monkeypatch):

@@ -7,7 +7,7 @@ from logitd._api import make_options
 from logitd._protocol.streams import fold
 from logitd._service.opening import open_service
 
-SMALL = {"threads": 1, "cache_memory": "16MB"}
+SMALL = {"backend": "cpu", "threads": 1, "cache_memory": "16MB"}
 SCORE = {"echo": True, "logprobs": 1, "max_tokens": 0}
 HELLO = [{"role": "user", "content": "Is the sea calm?"}]
 

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from functools import cached_property
-from typing import NoReturn, Self, Unpack, overload
+from typing import NoReturn, Self, Unpack, cast, overload
 
 from logitd._api.aio import AsyncLanguageModel
 from logitd._api.calls import LOAD_IN_WORKER, Calls, Chunk
@@ -167,7 +167,9 @@ class LanguageModel:
         call, news = next(items), threading.Event()
         assert isinstance(call, Call)
         call.watch(news.set)
-        return _chunks(items, news)
+        chunks = _chunks(items, news)
+        next(chunks)
+        return cast(Generator[Chunk, None, None], chunks)
 
     @spelled_out
     def respond(
@@ -257,8 +259,9 @@ class LanguageModel:
 
 def _chunks(
     items: Generator[Call[Json] | Chunk, None, None], news: threading.Event
-) -> Generator[Chunk, None, None]:
+) -> Generator[Chunk | None, None, None]:
     with closing(items):
+        yield None  # Closing a generator that has not started runs none of its clean-up.
         for item in items:
             if isinstance(item, Call):
                 news.wait()

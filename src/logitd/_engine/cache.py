@@ -20,6 +20,8 @@ _NODE_BYTES = 8 * SUMMARY_TOKENS + 56
 _SHARE_OF_FREE_MEMORY = 0.25
 # A small model would otherwise go on filling memory with tokens that are never seen again.
 _DEFAULT_MOST_TOKENS = 1 << 17
+# Twice the default window, as a hybrid's states may take half.
+_DEFAULT_LEAST_TOKENS = 4096
 _MOST_TOKENS = 1 << 24
 _SMALLEST_CONTEXT = 2
 _MOST_STATES = 384
@@ -72,7 +74,9 @@ def plan_cache(backend: Backend, memory: int | None, context: int | None) -> Cac
     size = token_bytes(backend)
     most = _MOST_TOKENS
     if memory is None:
-        memory = int(backend.free_memory() * _SHARE_OF_FREE_MEMORY)
+        free = backend.free_memory()
+        least = min(min(context, _DEFAULT_LEAST_TOKENS) * size, free // 2)
+        memory = max(int(free * _SHARE_OF_FREE_MEMORY), least)
         most = max(_DEFAULT_MOST_TOKENS, 2 * context)
     states, for_tokens = _plan_states(backend.state_bytes, memory)
     capacity = min(for_tokens // size, most)

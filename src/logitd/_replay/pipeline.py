@@ -231,6 +231,8 @@ class _Flight:
         if self._service.failure is not None:
             # Every later line would fail too, and a resumed run would keep those failures.
             raise LoadError(f"The engine stopped: {self._service.failure}")
+        if error.code == "out_of_memory":
+            raise LoadError(error.message)  # It says nothing of this line.
         if isinstance(error, OutageError):
             self._again[place] = work
         elif error.status == 429:

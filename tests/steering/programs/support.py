@@ -11,7 +11,7 @@ from tests.support.samplers import sampler
 
 PROMPT = "The lighthouse keeper"
 SAMPLE, TOKENS, TEXT, EMIT = range(4)
-SMALL = {"threads": 1, "cache_memory": "4MB", "max_sampler_fuel": 20_000_000}
+SMALL = {"backend": "cpu", "threads": 1, "cache_memory": "4MB", "max_sampler_fuel": 20_000_000}
 
 
 def load(model, **options):
