@@ -287,7 +287,7 @@ def test_every_template_gets_its_own_form_or_a_warning(sources, llama_cpp, vocab
     for name, source in [*sources.items(), *more.items()]:
         speaker = Speaker(source, *vocabularies["special"])
         habits = speaker.template._templates["default"].habits
-        if not habits.probe([QUESTION], prompt=True) and not habits.calls:
+        if QUESTION["content"] not in habits.probe([QUESTION], prompt=True) and not habits.calls:
             outcomes["refuses a question"].append(name)
             continue
         asked = speaker.ask(tools, thinks=False, tool_choice="required")

@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import random
+import signal
 import subprocess
 import sys
 import time
@@ -87,6 +88,8 @@ def results_in(output):
 def started(*arguments, **settings):
     """A `logitd` process, which is gone afterwards."""
     command = [*LOGITD, *map(str, arguments)]
+    # A suite in the background ignores SIGINT, and so would its children.
+    settings.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **settings) as process:
         try:
             yield process

@@ -5,10 +5,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import logitd._service.served
+from logitd import RequestError
 from logitd._replay import resume
 from logitd._replay.pipeline import IN_FLIGHT
 from logitd._service.local import LocalService
@@ -115,6 +117,19 @@ def test_only_the_lines_in_flight_are_run_again_however_often_it_stops(cli, subm
             assert cli(*REPLAY, "out", "--resume", "--max-queue-depth", 4).status == 130
     assert cli(*REPLAY, "out", "--resume").status == 0
     assert len(submitted) <= 280 + 4 * 4
+    assert Path("out").read_bytes() == Path("whole").read_bytes()
+
+
+def test_a_full_gpu_stops_the_run_and_fails_no_line(cli, monkeypatch):
+    write("in", cycling_lines(70))
+    cli(*REPLAY, "whole")
+    with monkeypatch.context() as patch:
+        full = RequestError("The GPU is out of memory.", code="out_of_memory", status=503)
+        patch.setattr(LocalService, "submit", mock.Mock(side_effect=full))
+        stopped = cli(*REPLAY, "out")
+    assert stopped.status == 2
+    assert "GPU is out of memory" in stopped.err
+    assert cli(*REPLAY, "out", "--resume").status == 0
     assert Path("out").read_bytes() == Path("whole").read_bytes()
 
 

@@ -119,11 +119,12 @@ def test_a_supplied_tokenizer_brings_its_template_if_it_has_one(tiny_gguf, tiny_
         with logitd.load(model, **OPTIONS | options) as lm:
             return lm.chat(**QUESTION).usage.prompt_tokens
 
-    write_byte_level_tokenizer(tmp_path / "with", chat_template="a")
+    write_byte_level_tokenizer(tmp_path / "with", chat_template="{{ messages[0].content }}")
     write_byte_level_tokenizer(tmp_path / "without", chat_template=None)
     for model in tiny_gguf, tiny_model:
-        assert prompt_tokens(model, tokenizer=tmp_path / "with") == 1
-        assert prompt_tokens(model, tokenizer=tmp_path / "without") == prompt_tokens(model) > 1
+        bare = prompt_tokens(model, tokenizer=tmp_path / "with")
+        assert 0 < bare <= len("Calm?")
+        assert prompt_tokens(model, tokenizer=tmp_path / "without") == prompt_tokens(model) > bare
 
 
 def test_the_template_runs_in_the_sandbox(tiny_model, tmp_path):
