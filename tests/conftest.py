@@ -29,6 +29,17 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs all that a test can lack, so only a `skipif` on the machine may skip there."""
+    report = yield
+    by_marker = report.when == "setup" and item.get_closest_marker("skipif")
+    if report.skipped and os.environ.get("CI") and not by_marker:
+        report.outcome = "failed"
+        report.longrepr = report.longrepr[2]
+    return report
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a random Llama with a byte-level tokenizer and a chat template."""

@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,15 +27,12 @@ FOR_EMULATED_AVX512 = [
     "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
 ]
 THOROUGH = "2"
-
-
-def lacks(what):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+MACH_O_ARM64 = bytes.fromhex("cffaedfe 0c000001")
 
 
 def require(*tools):
     if missing := [tool for tool in tools if not shutil.which(tool)]:
-        lacks(" and ".join(missing))
+        pytest.skip(f"needs {' and '.join(missing)}")
 
 
 def build(folder, *flags):
@@ -64,12 +62,10 @@ def test_the_governor(tmp_path):
     assert subprocess.check_output(tmp_path / "a.out") == b"6 passed\n"
 
 
-@pytest.mark.slow
 def test_this_machines_best_build_agrees_with_the_portable_one(native_tests):
     assert network_hash("", native_tests, THOROUGH) == network_hash("portable", native_tests)
 
 
-@pytest.mark.slow
 def test_neon_agrees(native_tests, tmp_path):
     if platform.machine() in ("aarch64", "arm64"):
         command = [native_tests]
@@ -79,11 +75,21 @@ def test_neon_agrees(native_tests, tmp_path):
     assert network_hash("neon", *command) == network_hash("portable", native_tests)
 
 
-@pytest.mark.slow
+def test_it_compiles_for_macos_on_arm64(tmp_path):
+    zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos", "-std=c++17"]
+    builds = ["-DLOGITD_HAS_PORTABLE", "-DLOGITD_HAS_NEON", "-DLOGITD_BUILD_NEON"]
+    for source in *ROOT.glob("csrc/*.cpp"), ROOT / "csrc/kernels/kernels.cpp":
+        made = tmp_path / f"{source.stem}.o"
+        subprocess.run(
+            [*zig, *builds, "-O0", f"-I{ROOT}/csrc", "-c", source, "-o", made], check=True
+        )
+        assert made.read_bytes().startswith(MACH_O_ARM64)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulation runs on AVX2")
 def test_emulated_avx512_agrees(native_tests, tmp_path):
     probe = ["g++", "-E", "-xc++", "-include", "simde/simde-arch.h", os.devnull]
     if subprocess.run(probe, capture_output=True, check=False).returncode:
-        lacks("SIMDe's headers")
+        pytest.skip("needs SIMDe's headers")
     emulated = build(tmp_path, *FOR_EMULATED_AVX512)
     assert network_hash("avx512", emulated, THOROUGH) == network_hash("portable", native_tests)

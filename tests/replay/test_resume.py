@@ -35,7 +35,6 @@ def unbroken(cli):
     return Path("whole").read_bytes()
 
 
-@pytest.mark.slow
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(cli, unbroken):
     interrupted = 0
     for size in random.Random(0).sample(range(len(unbroken) * 3 // 5), 10):

@@ -121,7 +121,6 @@ def test_a_finished_output_that_was_cut_or_deleted_is_made_again(score):
     assert Path("out.jsonl").read_bytes() == whole
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suffix", "flags"), [("jsonl", []), ("csv", []), ("parquet", ["--ray", "local"])]
 )

@@ -22,8 +22,6 @@ from tests.backends.gguf.tiny import logprobs, write_gguf
 from tests.support.families import edit_config
 from tests.support.reference import SMOLLM2
 
-pytestmark = pytest.mark.slow
-
 SEPARATOR = "\n__ggml_vocab_test__\n"
 NO_WINDOW = {"sliding_window": None, "use_sliding_window": False}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | TRAINED
@@ -161,6 +159,7 @@ def widened_logprobs(path, ids):
     return rows[range(len(ids) - 1), ids[1:]].numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_K_M", "Q3_K_M", "IQ4_XS"])
 def test_smollm2_agrees_with_transformers_on_the_widened_weights(kind, smollm2):
     path = smollm2.with_stem(kind)
