@@ -1,7 +1,6 @@
 """The `tools` and `tool_choice` of `/v1/responses`."""
 
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
@@ -14,7 +13,7 @@ from pydantic import (
 )
 
 from logitd._protocol import parts
-from logitd._protocol.validation import Body, Items, invalid, shown
+from logitd._protocol.validation import Body, Items, by_type, invalid, shown
 
 # OpenAI runs these, or has trained its models on a form of call for each.
 _HOSTED = frozenset(
@@ -74,22 +73,12 @@ def _is_hosted(kind: object) -> bool:
     return isinstance(kind, str) and _DATE.sub("", kind) in _HOSTED
 
 
-def _typed(tool: object, kinds: Mapping[str, type[Body]], info: ValidationInfo) -> Body:
-    """Parses it by its type. A tagged union would put its tag into the path of an error."""
-    if not isinstance(tool, dict):
-        raise invalid(f"should be an object, not {shown(tool)}")
-    kind = tool.get("type") or "function"
-    if not isinstance(kind, str) or kind not in kinds:
-        raise invalid(f"has the type {shown(kind)}. Only these are supported: {', '.join(kinds)}")
-    return kinds[kind].model_validate(tool, context=info.context)
-
-
 CallableTool = FunctionTool | CustomTool
 _CALLABLE: dict[str, type[Body]] = {"function": FunctionTool, "custom": CustomTool}
 
 
 def _member(tool: object, info: ValidationInfo) -> Body:
-    return _typed(tool, _CALLABLE, info)
+    return by_type(tool, _CALLABLE, "function", info)
 
 
 class NamespaceTool(Body):
@@ -107,7 +96,7 @@ Tool = CallableTool | NamespaceTool | HostedTool
 def _tool(tool: object, info: ValidationInfo) -> Body:
     if isinstance(tool, dict) and _is_hosted(tool.get("type")):
         return HostedTool(type=tool["type"])
-    return _typed(tool, _CALLABLE | {"namespace": NamespaceTool}, info)
+    return by_type(tool, _CALLABLE | {"namespace": NamespaceTool}, "function", info)
 
 
 def _with_few_members(tools: object) -> object:

@@ -18,7 +18,7 @@ from logitd._protocol.errors import RequestError
 from logitd._protocol.fields import Content, Schema
 from logitd._protocol.requests import ChatRequest, Positive, Request
 from logitd._protocol.response_tools import ToolChoiceField, Tools
-from logitd._protocol.validation import Body, Items, invalid, shown
+from logitd._protocol.validation import Body, Items, by_type, invalid, shown
 
 NOTHING_STORED = "logitd stores nothing, so send the whole conversation as `input`"
 LOGPROBS = "message.output_text.logprobs"
@@ -126,20 +126,15 @@ _ITEMS: dict[str, type[_Item]] = {
 }
 
 
-def _item(item: object, info: ValidationInfo) -> _Item:
-    """A tagged union would put its tag into the path of an error."""
-    if not isinstance(item, dict):
-        raise invalid(f"should be an object, not {shown(item)}")
-    kind = item.get("type") or "message"
-    if kind == "item_reference" or item.keys() - {"type"} == {"id"}:
+def _item(item: object, info: ValidationInfo) -> Body:
+    fields = item if isinstance(item, dict) else {}
+    if fields.get("type") == "item_reference" or fields.keys() - {"type"} == {"id"}:
         raise invalid(
             "is an `item_reference`, and logitd stores nothing for it to refer to. Set "
             "`store: false`, so that the client sends each item whole. In Vercel's AI SDK, that is "
             "`providerOptions: {openai: {store: false}}`"
         )
-    if not isinstance(kind, str) or kind not in _ITEMS:
-        raise invalid(f"has the type {shown(kind)}. Only these are supported: {', '.join(_ITEMS)}")
-    return _ITEMS[kind].model_validate(item, context=info.context)
+    return by_type(item, _ITEMS, "message", info)
 
 
 _Items = Annotated[

@@ -154,3 +154,15 @@ def _request_error(details: ErrorDetails) -> RequestError:
         return RequestError(f"`{param}` should not be empty.", param)
     reason = _PLAIN_WORDS.get(kind) or "should" + details["msg"].partition(" should")[2]
     return RequestError(f"`{param}` {reason}, not {shown(details['input'])}.", param)
+
+
+def by_type(
+    value: object, kinds: Mapping[str, type[Body]], default: str, info: ValidationInfo
+) -> Body:
+    """Parses an object by its `type`. A tagged union would put its tag into an error's path."""
+    if not isinstance(value, dict):
+        raise invalid(f"should be an object, not {shown(value)}")
+    kind = value.get("type") or default
+    if not isinstance(kind, str) or kind not in kinds:
+        raise invalid(f"has the type {shown(kind)}. Only these are supported: {', '.join(kinds)}")
+    return kinds[kind].model_validate(value, context=info.context)
