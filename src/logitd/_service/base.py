@@ -11,6 +11,7 @@ from logitd._arrays import Ids
 from logitd._backends.base import Measures
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
+from logitd._protocol import decisions, requests
 from logitd._protocol.wire import in_pieces
 from logitd._service.options import Options
 
@@ -52,6 +53,19 @@ class Route(Enum):
         """What `/v1` stands for."""
         has_prompt = isinstance(body, dict) and body.get("prompt") is not None
         return Route.COMPLETIONS if has_prompt else Route.CHAT
+
+
+BODIES: dict[Route, type[requests.Request]] = {
+    Route.COMPLETIONS: requests.CompletionRequest,
+    Route.CHAT: requests.ChatRequest,
+    Route.LOGLIKELIHOOD: requests.LoglikelihoodRequest,
+    Route.WORDS: requests.WordsRequest,
+    Route.DECISIONS: decisions.DecisionRequest,
+    Route.SYSTEMONE: decisions.SystemOneRequest,
+    Route.TOKENIZE: requests.TokenizeRequest,
+    Route.DETOKENIZE: requests.DetokenizeRequest,
+}
+"""What each route parses its body as. `/v1/responses` is translated to chat first."""
 
 
 @dataclass

@@ -18,6 +18,7 @@ from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
 from logitd._protocol.errors import RequestError, queue_full
 from logitd._protocol.limits import EntryBudget
 from logitd._service.base import (
+    BODIES,
     Call,
     Document,
     Json,
@@ -48,14 +49,6 @@ from logitd._text.tokenizer import Tokenizer
 
 # For each id: the tokenizer's strings, the text and its JSON.
 _DECODING_BYTES = 100
-_REQUESTS: dict[Route, type[requests.Request]] = {
-    Route.COMPLETIONS: requests.CompletionRequest,
-    Route.CHAT: requests.ChatRequest,
-    Route.LOGLIKELIHOOD: requests.LoglikelihoodRequest,
-    Route.WORDS: requests.WordsRequest,
-    Route.DECISIONS: DecisionRequest,
-    Route.SYSTEMONE: SystemOneRequest,
-}
 
 
 def find_model(options: Options) -> tuple[Located, Tokenizer, ChatTemplate]:
@@ -130,7 +123,7 @@ class LocalService(Service):
             if self._engine.queued >= max(1, depth):
                 raise queue_full(depth)
             body = self._as_llm_server_reads(route, body)
-            request = self._parse(_REQUESTS[route], body)
+            request = self._parse(BODIES[route], body)
             task = self._task(request, body, account)
             return self._enqueue(task, timing, account, request.cache_salt)
         except Exception as error:

@@ -13,11 +13,11 @@ from logitd._backends.machine import usable_cores
 from logitd._budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
 from logitd._protocol import requests
-from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
 from logitd._protocol.errors import LoadError, RequestError, queue_full
 from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
 from logitd._protocol.warnings import Warnings
 from logitd._service.base import (
+    BODIES,
     Call,
     Document,
     Json,
@@ -45,16 +45,6 @@ _LOCAL_ONLY = (
     "max_context",
     "content_filter",
 )
-_REQUESTS: dict[Route, type[requests.Request]] = {
-    Route.COMPLETIONS: CompletionRequest,
-    Route.CHAT: ChatRequest,
-    Route.LOGLIKELIHOOD: LoglikelihoodRequest,
-    Route.WORDS: requests.WordsRequest,
-    Route.DECISIONS: DecisionRequest,
-    Route.SYSTEMONE: SystemOneRequest,
-    Route.TOKENIZE: requests.TokenizeRequest,
-    Route.DETOKENIZE: requests.DetokenizeRequest,
-}
 
 
 class RemoteService(Service):
@@ -97,7 +87,7 @@ class RemoteService(Service):
             return ResponseCall(self, body, account, counts_reasoning=self._engine.is_logitd)
         body = outgoing.with_defaults(route, body, self.options)
         ignore_unknown = self.options.ignore_unknown_fields
-        request = requests.parse(_REQUESTS[route], body, ignore_unknown=ignore_unknown)
+        request = requests.parse(BODIES[route], body, ignore_unknown=ignore_unknown)
         assert isinstance(body, dict)
         known = {name: body[name] for name in body if name in request.model_fields_set}
         self._check_limits(request)
