@@ -97,8 +97,9 @@ def _variables(kwargs: Mapping[str, Any], reasoning_effort: str | None) -> dict[
     return variables | dict(kwargs)
 
 
-def _continues(final: Message, requested: bool | None) -> bool:
-    possible = final["role"] == "assistant" and "tool_calls" not in final
+def is_continued(role: str, has_calls: bool, requested: bool | None) -> bool:
+    """Whether the reply goes on with such a final message."""
+    possible = role == "assistant" and not has_calls
     if requested and not possible:
         raise RequestError(
             "continue_final_message needs a final assistant message with no tool calls.",
@@ -317,7 +318,8 @@ class ChatTemplate:
             tools = self.markers.escape(tools)
             if "documents" in variables:
                 variables["documents"] = self.markers.escape(variables["documents"])
-        continues = _continues(turns[-1], continue_final_message)
+        final = turns[-1]
+        continues = is_continued(final["role"], "tool_calls" in final, continue_final_message)
         prefill = turns[-1]["content"] if continues else None
         if continues:
             turns[-1]["content"] += _END_MARK

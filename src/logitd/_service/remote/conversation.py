@@ -2,7 +2,6 @@
 
 from itertools import groupby, takewhile
 
-from logitd._protocol.errors import RequestError
 from logitd._protocol.parts import Message
 from logitd._protocol.requests import ChatRequest
 from logitd._protocol.warnings import Warnings
@@ -10,20 +9,14 @@ from logitd._protocol.wire import dumps
 from logitd._service.base import Json
 from logitd._service.remote.card import LLAMA_CPP, VLLM, Card
 from logitd._service.remote.upstream import unsupported
-
-_INSTRUCTING = ("system", "developer")
+from logitd._text.chat import is_continued
+from logitd._text.roles import INSTRUCTIONS
 
 
 def prefill(request: ChatRequest) -> Message | None:
     """The final message, if the reply continues it."""
     final = request.messages[-1]
-    can_continue = final.role == "assistant" and not final.tool_calls
-    if request.continue_final_message and not can_continue:
-        raise RequestError(
-            "continue_final_message needs a final assistant message with no tool calls.",
-            "continue_final_message",
-        )
-    return final if can_continue and request.continues is not False else None
+    return final if is_continued(final.role, bool(final.tool_calls), request.continues) else None
 
 
 def chat_fields(request: ChatRequest, card: Card, warnings: Warnings) -> Json:
@@ -65,9 +58,9 @@ def _merged(messages: list[Json]) -> list[Json]:
 
     The instructions at the start become one system message. A later one joins the user's turn.
     """
-    opening = len(list(takewhile(lambda message: message["role"] in _INSTRUCTING, messages)))
+    opening = len(list(takewhile(lambda message: message["role"] in INSTRUCTIONS, messages)))
     for number, message in enumerate(messages):
-        if message["role"] in _INSTRUCTING:
+        if message["role"] in INSTRUCTIONS:
             message["role"] = "system" if number < opening else "user"
     merged: list[Json] = []
     for (role, _), group in groupby(messages, lambda each: (each["role"], each.get("name"))):
