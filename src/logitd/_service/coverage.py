@@ -50,6 +50,7 @@ def _nested(paths: Iterable[_Path]) -> Iterator[tuple[_Path, _Path]]:
 
 def add_probabilities(choices: list[Json]) -> float:
     """Gives each choice its share of their summed probability, and returns that sum."""
+    # Dividing by a sum that is only nearly 1 would move the bits that earlier releases gave.
     if overlap(choices):
         probabilities, coverage = exclusive_shares(choices)
     else:
