@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import logitd
+from logitd._service import model as models
 from tests.service.helpers import HELLO, load, refusal
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import VOCAB_SIZE, write_llama
@@ -160,3 +161,20 @@ def test_a_padded_head_and_dropped_characters_are_accounted_for(tmp_path):
     assert [warning.code for warning in scores.warnings] == ["dropped_characters"]
     assert [len(item.warnings) for item in scores] == [0, 1, 1]
     assert "U+0004" in repr(scores)
+
+
+def test_a_result_that_memory_cannot_hold_is_refused_before_any_token_runs(
+    lm, service, monkeypatch
+):
+    monkeypatch.setattr(models, "free_memory", lambda: 100 << 20)
+    before = service.stats()["tokens_computed"]
+    error = refusal(lm.score, "the sea " * 10_000, top_k=420)
+    assert (error.param, "GB" in error.message) == ("top_k", True)
+    assert service.stats()["tokens_computed"] == before
+
+
+def test_rows_that_memory_cannot_hold_are_refused(lm, monkeypatch):
+    monkeypatch.setattr(models, "_SURELY_FREE", 0)
+    monkeypatch.setattr(models, "free_memory", lambda: 4 * 10 * VOCAB_SIZE)
+    assert lm.logprobs([5] * 10).shape == (10, VOCAB_SIZE)
+    assert "GB is free" in refusal(lm.logprobs, [5] * 11).message

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-from logitd._service import model as models
 from logitd._service.base import Route
 from tests.service.helpers import ask, load, refusal
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
@@ -79,13 +78,3 @@ def test_the_route_gives_the_rows_of_score(lm, service, text, prefix):
 
 def test_the_route_refuses_a_text_past_the_context(service):
     assert refusal(ask, service, Route.WORDS, text="the sea " * 600).param == "text"
-
-
-def test_a_result_that_memory_cannot_hold_is_refused_before_any_token_runs(
-    lm, service, monkeypatch
-):
-    monkeypatch.setattr(models, "free_memory", lambda: 100 << 20)
-    before = service.stats()["tokens_computed"]
-    error = refusal(lm.score, "the sea " * 10_000, top_k=420)
-    assert (error.param, "GB" in error.message) == ("top_k", True)
-    assert service.stats()["tokens_computed"] == before
