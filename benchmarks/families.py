@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import decoding, files, scoring
 from benchmarks.harness import Row, Setup, apart
-from logitd._backends.checkpoint import Checkpoint
+from logitd._models.loading.checkpoint import Checkpoint
 from tests.support.reference import GRANITE
 
 EXPERTS, HYBRID = "Granite 3.1 1B-A400M", "random Qwen3.5-0.8B"

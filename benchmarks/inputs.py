@@ -4,8 +4,8 @@ import json
 from functools import cache
 
 from benchmarks.harness import Setup
-from logitd._backends.locate import load_text, locate
-from logitd._text.tokenizer import Tokenizer
+from logitd._models.loading.locate import load_text, locate
+from logitd._text.tokenizer.tokenizer import Tokenizer
 
 SHOTS, QUESTIONS = 5, 16
 

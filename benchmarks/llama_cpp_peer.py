@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks.harness import Setup, seconds
 from benchmarks.inputs import tokenizer
-from logitd._backends.checkpoint import Checkpoint
-from logitd._backends.cpu.tensors import read_safetensors
+from logitd._models.loading.checkpoint import Checkpoint
+from logitd._models.tensors import read_safetensors
 from tests.support.llama_cpp_source import fetch_source
 
 

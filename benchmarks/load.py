@@ -21,7 +21,7 @@ import psutil
 from benchmarks import pressure
 from benchmarks.hard_inputs import words
 from logitd._protocol.streams import fold
-from logitd._service.options import DEFAULT_MODEL
+from logitd._serving.options import DEFAULT_MODEL
 from tests.support.samplers import sampler
 from tests.support.server import server_process
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks.harness import seconds
 from logitd import _native
-from logitd._backends.checkpoint import Checkpoint
-from logitd._backends.cpu.tensors import read_safetensors
+from logitd._models.loading.checkpoint import Checkpoint
+from logitd._models.tensors import read_safetensors
 
 
 def processor() -> str:

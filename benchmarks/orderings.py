@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.harness import Setup
-from logitd._api import make_options
-from logitd._service.base import Json, Route, Service
-from logitd._service.opening import open_service
-from logitd._service.options import DEFAULT_MODEL
+from logitd._entrypoints.python import make_options
+from logitd._serving.base import Json, Route, Service
+from logitd._serving.opening import open_service
+from logitd._serving.options import DEFAULT_MODEL
 
 INSTRUCTIONS = "Which is the better way to do this?"
 HEADER = (

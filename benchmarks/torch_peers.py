@@ -30,7 +30,7 @@ def harness_loglikelihoods(
         torch.set_num_threads(setup.threads)
         options = {"dtype": "float32", "batch_size": 8, "device": "cpu"}
     else:
-        import logitd._integrations.lm_eval  # noqa: F401 - registers the model
+        import logitd._entrypoints.lm_eval.model  # noqa: F401 - registers the model
 
         options = {"backend": "cpu", "threads": setup.threads}
     model = get_model(backend)(pretrained=setup.model, **options)

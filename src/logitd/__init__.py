@@ -7,16 +7,16 @@ from logitd._protocol.errors import LoadError, LogitdError, RequestError
 from logitd._version import __version__
 
 if TYPE_CHECKING:
-    from logitd._api import LanguageModel, load
-    from logitd._api.chunks import ChatCompletionChunk, CompletionChunk
-    from logitd._api.classifications import Classification, Classifications
-    from logitd._api.scores import ScoredText, TextScores
-    from logitd._compare.api import Comparison, compare
+    from logitd._entrypoints.python import LanguageModel, load
+    from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChunk
+    from logitd._entrypoints.python.classifications import Classification, Classifications
+    from logitd._entrypoints.python.compare import Comparison, compare
+    from logitd._entrypoints.python.scores import ScoredText, TextScores
     from logitd._protocol.decisions import Decision
     from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
-    from logitd._protocol.response_replies import Response
-    from logitd._service.perplexity import Perplexity
-    from logitd._steering.python import Program
+    from logitd._protocol.responses.reply import Response
+    from logitd._samplers.python import Program
+    from logitd._serving.perplexity import Perplexity
 
 __all__ = [
     "ChatCompletion",
@@ -43,16 +43,16 @@ __all__ = [
 ]
 
 _MODULES = {
-    "_api": ("LanguageModel", "load"),
-    "_api.chunks": ("ChatCompletionChunk", "CompletionChunk"),
-    "_api.classifications": ("Classification", "Classifications"),
-    "_api.scores": ("ScoredText", "TextScores"),
-    "_compare.api": ("Comparison", "compare"),
+    "_entrypoints.python": ("LanguageModel", "load"),
+    "_entrypoints.python.chunks": ("ChatCompletionChunk", "CompletionChunk"),
+    "_entrypoints.python.classifications": ("Classification", "Classifications"),
+    "_entrypoints.python.scores": ("ScoredText", "TextScores"),
+    "_entrypoints.python.compare": ("Comparison", "compare"),
     "_protocol.decisions": ("Decision",),
     "_protocol.replies": ("ChatCompletion", "Completion", "Loglikelihood"),
-    "_protocol.response_replies": ("Response",),
-    "_service.perplexity": ("Perplexity",),
-    "_steering.python": ("Program",),
+    "_protocol.responses.reply": ("Response",),
+    "_serving.perplexity": ("Perplexity",),
+    "_samplers.python": ("Program",),
 }
 
 

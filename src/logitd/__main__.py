@@ -1,4 +1,4 @@
-from logitd._cli.main import main
+from logitd._entrypoints.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -10,14 +10,14 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from logitd import LoadError
-from logitd._backends.cpu.tensors import read_safetensors
-from logitd._backends.damage import check_file
-from tests.backends.gguf.conftest import tiny_gguf  # noqa: F401
-from tests.backends.gguf.tiny import convert, logprobs, refusal
+from logitd._models.loading.damage import check_file
+from logitd._models.tensors import read_safetensors
 from tests.backends.test_loading import edit_weights
+from tests.batch.conftest import cli  # noqa: F401
+from tests.batch.support import write
+from tests.gguf.conftest import tiny_gguf  # noqa: F401
+from tests.gguf.tiny import convert, logprobs, refusal
 from tests.lora.support import write_adapter
-from tests.replay.conftest import cli  # noqa: F401
-from tests.replay.support import write
 from tests.support.tiny import write_llama
 
 

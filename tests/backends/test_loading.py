@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import logitd
 from logitd._backends import select
-from logitd._backends.checkpoint import Checkpoint
+from logitd._models.loading.checkpoint import Checkpoint
 from tests.support.tiny import write_llama
 
 

@@ -12,14 +12,14 @@ from logitd import _native
 from logitd._backends.base import Measures
 from logitd._backends.torch.summary import measure, summarise
 from logitd._engine.job import Scores, WholeRows
-from logitd._jobs.group import Group
-from logitd._jobs.score import ScoreJob
-from logitd._service.base import Passage
-from logitd._service.perplexity import Windows
-from logitd._service.steps import finish
+from logitd._engine.jobs.group import Group
+from logitd._engine.jobs.score import ScoreJob
+from logitd._serving.base import Passage
+from logitd._serving.perplexity import Windows
+from logitd._serving.steps import finish
 from tests.backends.family_cases import CASES
 from tests.lora.support import write_adapter
-from tests.service.helpers import load, refusal, serve
+from tests.serving.helpers import load, refusal, serve
 from tests.support.engine import bits, ids, random_ids, running_engine, score
 from tests.support.reference import GPT2
 from tests.support.tiny import VOCAB_SIZE, write_llama

@@ -16,8 +16,8 @@ from safetensors.numpy import load_file, save_file
 import logitd
 from logitd import _native
 from logitd._backends.base import Segment
-from logitd._backends.cpu.tensors import Tensor, block_size
-from logitd._backends.cpu.weights import Linear, fuse, is_kept, pack
+from logitd._models.tensors import Tensor, block_size
+from logitd._models.weights import Linear, fuse, is_kept, pack
 from logitd._native import View
 from tests.backends.family_cases import CASES
 from tests.lora.support import ECHO, OPTIONS, logprobs_in

@@ -5,10 +5,10 @@ import logging
 import pytest
 
 from logitd._backends import select
-from logitd._backends.adapter import Adapter
-from logitd._backends.locate import locate
+from logitd._models.loading.adapter import Adapter
+from logitd._models.loading.locate import locate
 from logitd._protocol.errors import LoadError
-from tests.backends.gguf.conftest import tiny_gguf  # noqa: F401
+from tests.gguf.conftest import tiny_gguf  # noqa: F401
 from tests.lora.support import write_adapter
 from tests.support.families import edit_config, write_family
 from tests.support.tiny import write_llama

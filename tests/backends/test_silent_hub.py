@@ -9,13 +9,13 @@ import subprocess
 import pytest
 from huggingface_hub import constants
 
-from logitd._backends import hub
-from logitd._backends.locate import locate
-from tests.backends.gguf.conftest import tiny_gguf  # noqa: F401
-from tests.backends.gguf.test_hub import files  # noqa: F401
-from tests.backends.gguf.tiny import logprobs, refusal
+from logitd._models.loading import hub
+from logitd._models.loading.locate import locate
+from tests.batch.support import LOGITD, SMALL
+from tests.gguf.conftest import tiny_gguf  # noqa: F401
+from tests.gguf.test_hub import files  # noqa: F401
+from tests.gguf.tiny import logprobs, refusal
 from tests.lora.support import write_adapter
-from tests.replay.support import LOGITD, SMALL
 
 
 class Silent:

@@ -7,9 +7,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from logitd import LoadError
-from logitd._backends.locate import load_text, locate
-from tests.backends.gguf.conftest import tiny_gguf  # noqa: F401
-from tests.backends.gguf.tiny import convert, llama_keys, logprobs, refusal
+from logitd._models.loading.locate import load_text, locate
+from tests.gguf.conftest import tiny_gguf  # noqa: F401
+from tests.gguf.tiny import convert, llama_keys, logprobs, refusal
 from tests.lora.support import write_adapter
 from tests.support.reference import GPT2, SMOLLM2
 from tests.support.tiny import write_byte_level_tokenizer, write_llama

@@ -1,7 +1,7 @@
 import pytest
 
+from tests.batch.conftest import cli  # noqa: F401
 from tests.compare.support import with_noise
-from tests.replay.conftest import cli  # noqa: F401
 
 
 @pytest.fixture(scope="package")

@@ -11,8 +11,8 @@ import pytest
 
 import logitd
 from logitd._compare.report import short_names
+from tests.batch.support import interrupted_after, on_a_terminal, started, write
 from tests.compare.support import SMALL
-from tests.replay.support import interrupted_after, on_a_terminal, started, write
 from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama
 from tests.tables.support import write_csv
 

@@ -17,10 +17,10 @@ from logitd._compare.spool import Records
 from logitd._compare.statistics import Mean, Quantiles
 from logitd._compare.works import Compared, Recorded
 from logitd._engine.job import Scores
-from logitd._service import perplexity
+from logitd._serving import perplexity
 from tests.backends.family_cases import CASES
-from tests.backends.gguf.tiny import convert
 from tests.compare.support import SMALL, divergence, edited, with_noise
+from tests.gguf.tiny import convert
 from tests.support.engine import cpu_backend, random_ids
 from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama
 
@@ -163,8 +163,8 @@ def test_each_row_is_right_on_both_backends(tiny_model, noise, offset):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_torch_head_keeps_no_other_weights(tmp_path, tied):
-    from logitd._backends.checkpoint import Checkpoint
     from logitd._backends.select import open_backend
+    from logitd._models.loading.checkpoint import Checkpoint
 
     model = write_llama(tmp_path, tie_word_embeddings=tied)
     backend = open_backend(Checkpoint.resolve(model), backend="torch")
@@ -179,7 +179,7 @@ def test_a_torch_head_keeps_no_other_weights(tmp_path, tied):
 
 
 def test_one_model_is_loaded_at_a_time(tiny_model, near, far, monkeypatch):
-    from logitd._service import local
+    from logitd._serving import local
 
     opened, open_backend = [], local.open_backend
 

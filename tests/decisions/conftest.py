@@ -1,7 +1,7 @@
 import pytest
 
-from tests.replay.conftest import cli  # noqa: F401
-from tests.service.helpers import serve
+from tests.batch.conftest import cli  # noqa: F401
+from tests.serving.helpers import serve
 from tests.support.tiny import write_llama
 
 

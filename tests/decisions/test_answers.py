@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
-from logitd._service.base import Route
-from logitd._service.decisions.question import Option, Question
-from logitd._service.decisions.verdict import Verdict
+from logitd._serving.base import Route
+from logitd._serving.decisions.question import Option, Question
+from logitd._serving.decisions.verdict import Verdict
 from tests.decisions.helpers import CALM, CHATML, TEXT, answer, choice, decide, masses, odds, score
 from tests.lora.support import write_adapter
-from tests.service.helpers import ask, refusal, serve
+from tests.serving.helpers import ask, refusal, serve
 from tests.support import sentencepiece
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import write_byte_level_tokenizer, write_llama

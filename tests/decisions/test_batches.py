@@ -1,13 +1,13 @@
 import json
 from pathlib import Path
 
-from logitd._service.base import Route
-from logitd._service.opening import open_service
-from logitd._service.options import Options
+from logitd._serving.base import Route
+from logitd._serving.opening import open_service
+from logitd._serving.options import Options
+from tests.batch.support import batch, write
 from tests.decisions.helpers import CALM, TEXT, choice, decide
 from tests.remote.conftest import engine  # noqa: F401
-from tests.replay.support import batch, write
-from tests.service.helpers import refusal
+from tests.serving.helpers import refusal
 
 BODY = {"input": TEXT, "questions": [CALM, choice("sea", "fox")]}
 SYSTEM_ONE = {"state": TEXT, "questions": {"q": {"type": "noul", "instructions": "Calm?"}}}

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from logitd._cli import classify
+from logitd._entrypoints.cli import classify
 from logitd._protocol.errors import LoadError
-from logitd._service.classifying import Classifier
-from logitd._service.steps import finish
+from logitd._serving.classifying import Classifier
+from logitd._serving.steps import finish
 
 LABELS = ["sea", "fox, red"]
 GOLD = ["sea", "Fox, red ", "sea", "", "gull\x1b", "fox, red"] * 7

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from logitd._protocol.errors import RequestError
-from logitd._service.base import Route
-from logitd._service.classifying import Classifier
-from logitd._service.grading import Grades
-from logitd._service.steps import finish
+from logitd._serving.base import Route
+from logitd._serving.classifying import Classifier
+from logitd._serving.grading import Grades
+from logitd._serving.steps import finish
 from tests.decisions.helpers import answer, choice, odds
-from tests.service.helpers import ask, refusal, serve
+from tests.serving.helpers import ask, refusal, serve
 
 TEXTS = [f"The keeper counted {number} ships." for number in range(40)]
 

@@ -1,10 +1,10 @@
 import pytest
 
 from logitd._protocol.errors import RequestError
-from logitd._service.base import Route
+from logitd._serving.base import Route
 from tests.backends.family_cases import CASES
 from tests.decisions.helpers import CALM, choice, decide, score
-from tests.service.helpers import ask, serve
+from tests.serving.helpers import ask, serve
 from tests.support.tiny import CORPUS
 
 QUESTIONS = [

@@ -2,9 +2,9 @@ from functools import partial
 
 import pytest
 
-from logitd._service.base import Route
+from logitd._serving.base import Route
 from tests.decisions.helpers import CALM, choice, decide, score
-from tests.service.helpers import ask, refusal, serve
+from tests.serving.helpers import ask, refusal, serve
 from tests.support.tiny import write_byte_level_tokenizer, write_llama
 
 IMAGE = [{"type": "input_image", "image_url": "data:image/png;base64,"}]

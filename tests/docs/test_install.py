@@ -36,7 +36,7 @@ def test_the_first_command_installs_without_torch_and_scores(tmp_path, monkeypat
         )
     (packages,) = tmp_path.glob(".venv/lib/*/site-packages")
     assert not (packages / "torch").exists()
-    for shipped in "include/logitd_sampler.h", "_http/static/index.html", "py.typed":
+    for shipped in "include/logitd_sampler.h", "_entrypoints/http/static/index.html", "py.typed":
         assert (packages / "logitd" / shipped).is_file()
 
 

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from logitd._engine.job import Job
-from logitd._jobs.group import Group, prefix_order
-from logitd._jobs.score import ScoreJob
+from logitd._engine.jobs.group import Group, prefix_order
+from logitd._engine.jobs.score import ScoreJob
 from logitd._protocol.errors import RequestError
 from tests.support.engine import (
     bits,

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from logitd._backends.base import Measures
 from logitd._backends.cpu.backend import NUMERICS
 from logitd._engine import batch
-from logitd._jobs.score import ScoreJob
-from logitd._sampling.pipeline import shape_all
-from logitd._sampling.settings import Adjustments, Shaping
+from logitd._engine.jobs.score import ScoreJob
+from logitd._engine.sampling.pipeline import shape_all
+from logitd._engine.sampling.settings import Adjustments, Shaping
 from tests.support.engine import bits, ids, random_ids, running_engine, sample, score
 from tests.support.tiny import write_llama
 

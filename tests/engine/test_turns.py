@@ -6,10 +6,10 @@ import pytest
 
 from logitd._engine import answers, loop, scheduler
 from logitd._engine.job import Job, NextQuery
-from logitd._jobs.branch import Rules
-from logitd._jobs.generation import Generation
-from logitd._jobs.sample import SampleJob
-from logitd._jobs.score import ScoreJob
+from logitd._engine.jobs.branch import Rules
+from logitd._engine.jobs.generation import Generation
+from logitd._engine.jobs.sample import SampleJob
+from logitd._engine.jobs.score import ScoreJob
 from tests.engine.test_loop import hold, record
 from tests.support.engine import (
     bits,

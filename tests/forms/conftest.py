@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.gguf.conftest import llama_cpp  # noqa: F401 - a fixture
 from tests.forms.models import Speaker, vocabulary
+from tests.gguf.conftest import llama_cpp  # noqa: F401 - a fixture
 from tests.text.templates import LIST_WITH_IDS, LISTS_TOOLS_ONLY
 
 WHEEL = "trl==1.20.0"

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 from logitd._protocol.limits import Limits
 from logitd._protocol.requests import ChatRequest, parse
 from logitd._protocol.warnings import Warnings
-from logitd._service.steering import Steering
-from logitd._service.tools import ReplyRules
-from logitd._text import jinja
-from logitd._text.chat import FIXED_DATE, ChatTemplate
-from logitd._text.reply import ReplySplitter
-from logitd._text.tokenizer import Tokenizer
+from logitd._serving.steering import Steering
+from logitd._serving.tools import ReplyRules
+from logitd._text.chat import jinja
+from logitd._text.chat.reply import ReplySplitter
+from logitd._text.chat.template import FIXED_DATE, ChatTemplate
+from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.support.tiny import VOCAB_SIZE, write_byte_level_tokenizer
 from tests.text.templates import QUESTION
 

@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 
 from logitd._protocol.errors import RequestError
-from logitd._text.forms import Thinking
+from logitd._text.chat.forms import Thinking
 from tests.forms.models import FAMILIES, MARKERS, assistant, parsed, read, tool
-from tests.steering.grammar.walks import accepted, allowed, can_produce, check_retreats
+from tests.grammar.walks import accepted, allowed, can_produce, check_retreats
 
 TEXT = {"type": "string", "maxLength": 6}
 TREE = {

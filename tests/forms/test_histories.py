@@ -7,7 +7,7 @@ import pytest
 
 from logitd._protocol.errors import RequestError
 from tests.forms.models import FAMILIES, Speaker, assistant, parsed, tool
-from tests.steering.grammar.walks import accepts
+from tests.grammar.walks import accepts
 from tests.text.templates import QUESTION
 
 TOOLS = [tool("f", {"a": {"type": "string"}}), tool("g", {})]

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._protocol.errors import RequestError
-from logitd._text.chat import ChatTemplate
-from logitd._text.tokenizer import Tokenizer
+from logitd._text.chat.template import ChatTemplate
+from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.forms.models import assistant, compiled, tool
 from tests.support.tiny import write_byte_level_tokenizer
 

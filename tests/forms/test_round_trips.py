@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from logitd._text.forms import Thinking
-from logitd._text.known_forms import FALLBACK_FORM, NOTATIONS
+from logitd._text.chat.forms import Thinking
+from logitd._text.chat.known_forms import FALLBACK_FORM, NOTATIONS
 from tests.forms.models import FAMILIES, Speaker, assistant, parsed, read, tool
-from tests.steering.grammar.walks import accepted, accepts
+from tests.grammar.walks import accepted, accepts
 from tests.text.templates import QUESTION
 
 PLACE = {

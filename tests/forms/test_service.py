@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 
 import logitd
-from logitd._text.tokenizer import Tokenizer
-from tests.backends.gguf.tiny import convert
+from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.forms.models import SIZE, tool, write_tokenizer
-from tests.service.helpers import HELLO, folded, load
+from tests.gguf.tiny import convert
+from tests.serving.helpers import HELLO, folded, load
 from tests.support.reference import GRANITE
 from tests.support.tiny import write_llama
 

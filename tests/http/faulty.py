@@ -6,7 +6,7 @@ PRIVATE = "words from a prompt"
 
 
 def plant_faults():
-    from logitd._jobs.group import Group
+    from logitd._engine.jobs.group import Group
 
     healthy = Group.queries
 
@@ -22,7 +22,7 @@ def plant_faults():
 
 
 if __name__ == "__main__":
-    from logitd._cli.main import main
+    from logitd._entrypoints.cli.main import main
 
     plant_faults()
     main()

@@ -3,9 +3,9 @@
 import openai
 import pytest
 
-from logitd._service.base import Route
-from logitd._service.opening import open_service
-from logitd._service.options import Options
+from logitd._serving.base import Route
+from logitd._serving.opening import open_service
+from logitd._serving.options import Options
 from tests.decisions.helpers import CALM, TEXT, choice, score
 
 QUESTIONS = [CALM | {"name": "calm"}, choice("true", True, "sea"), score("low", "high")]

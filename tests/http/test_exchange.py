@@ -3,12 +3,12 @@
 import asyncio
 from types import SimpleNamespace
 
-from logitd._budget.account import Budget
-from logitd._http.exchange import Exchange
-from logitd._http.settings import ServerSettings
-from logitd._http.state import ServerState
-from logitd._service.base import Route, Timing
-from logitd._service.options import Options
+from logitd._engine.budget.account import Budget
+from logitd._entrypoints.http.exchange import Exchange
+from logitd._entrypoints.http.settings import ServerSettings
+from logitd._entrypoints.http.state import ServerState
+from logitd._serving.base import Route, Timing
+from logitd._serving.options import Options
 
 
 class StallingCall:

@@ -5,9 +5,9 @@ import httpx
 import pytest
 from starlette.responses import Response
 
-from logitd._http import server as process
-from logitd._http.guard import OriginGuard
-from logitd._http.settings import ServerSettings
+from logitd._entrypoints.http import server as process
+from logitd._entrypoints.http.guard import OriginGuard
+from logitd._entrypoints.http.settings import ServerSettings
 from tests.support.server import SERVE, server_process
 from tests.support.wire import error_of
 

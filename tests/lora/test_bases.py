@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 import logitd
-from logitd._backends.checkpoint import Checkpoint
-from logitd._backends.locate import locate
-from tests.backends.gguf.conftest import tiny_gguf  # noqa: F401
-from tests.backends.gguf.test_hub import files  # noqa: F401
-from tests.backends.gguf.tiny import logprobs, refusal
+from logitd._models.loading.checkpoint import Checkpoint
+from logitd._models.loading.locate import locate
+from tests.batch.conftest import cli  # noqa: F401
+from tests.batch.support import write
+from tests.gguf.conftest import tiny_gguf  # noqa: F401
+from tests.gguf.test_hub import files  # noqa: F401
+from tests.gguf.tiny import logprobs, refusal
 from tests.lora.support import (
     ECHO,
     OPTIONS,
@@ -22,8 +24,6 @@ from tests.lora.support import (
     torch_logprobs,
     write_adapter,
 )
-from tests.replay.conftest import cli  # noqa: F401
-from tests.replay.support import write
 from tests.support.families import edit_config
 from tests.support.reference import reference_model
 from tests.support.tiny import write_llama

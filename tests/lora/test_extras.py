@@ -9,9 +9,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.backends.family_cases import CASES
-from tests.backends.gguf.conftest import tiny_gguf  # noqa: F401
-from tests.backends.gguf.tiny import logprobs, refusal
 from tests.backends.test_family_options import MULTIMODAL
+from tests.gguf.conftest import tiny_gguf  # noqa: F401
+from tests.gguf.tiny import logprobs, refusal
 from tests.lora.support import peft_logprobs, save_with_peft, write_adapter
 from tests.support.families import SIZES, fix_weights, write_family
 from tests.support.reference import reference_model

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import logitd
-from tests.backends.gguf.tiny import refusal
+from tests.gguf.tiny import refusal
 from tests.lora.support import OPTIONS, QUERIES, write_adapter
 
 MODEL = "base_model.model.model"

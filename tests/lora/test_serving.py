@@ -8,13 +8,13 @@ import httpx
 import pytest
 
 import logitd
-from logitd._service.local import LocalService
-from logitd._service.options import Options
-from tests.backends.gguf.test_hub import files  # noqa: F401
-from tests.backends.gguf.tiny import logprobs
+from logitd._serving.local import LocalService
+from logitd._serving.options import Options
+from tests.batch.conftest import cli  # noqa: F401
+from tests.batch.support import write
+from tests.gguf.test_hub import files  # noqa: F401
+from tests.gguf.tiny import logprobs
 from tests.lora.support import ECHO, OPTIONS, logprobs_in, write_adapter
-from tests.replay.conftest import cli  # noqa: F401
-from tests.replay.support import write
 from tests.support.server import running_server
 from tests.support.tiny import write_byte_level_tokenizer
 from tests.support.wire import HELLO

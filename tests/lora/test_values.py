@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 
 import logitd
-from logitd._backends.adapter import Adapter
-from logitd._backends.locate import locate
 from logitd._backends.select import open_backend
-from logitd._jobs.generation import Generation
-from logitd._jobs.group import Group
-from logitd._jobs.sample import SampleJob
-from logitd._jobs.score import ScoreJob
+from logitd._engine.jobs.generation import Generation
+from logitd._engine.jobs.group import Group
+from logitd._engine.jobs.sample import SampleJob
+from logitd._engine.jobs.score import ScoreJob
+from logitd._models.loading.adapter import Adapter
+from logitd._models.loading.locate import locate
 from tests.backends.family_cases import CASES
-from tests.backends.gguf import converter
-from tests.backends.gguf.conftest import llama_cpp  # noqa: F401
-from tests.backends.gguf.tiny import convert, logprobs, refusal
 from tests.backends.test_family_options import MULTIMODAL
+from tests.gguf import converter
+from tests.gguf.conftest import llama_cpp  # noqa: F401
+from tests.gguf.tiny import convert, logprobs, refusal
 from tests.lora.support import ECHO, OPTIONS, logprobs_in, save_with_peft, write_adapter
 from tests.support.engine import bits, by_choice, ids, random_ids, running_engine, tokenizer_of
 from tests.support.families import SIZES, edit_config, fix_weights, write_family

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.batch.conftest import cli  # noqa: F401
+from tests.batch.support import write
 from tests.compare.support import with_noise
 from tests.playground.support import MARKUP, assert_no_markup_got_in, assert_reads_left_to_right
-from tests.replay.conftest import cli  # noqa: F401
-from tests.replay.support import write
 
 TEXT = f"The  né 🙂\r\n</div>{MARKUP} &amp;"
 NAME = "<img src=x onerror=alert(4)>"

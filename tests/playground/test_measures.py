@@ -9,9 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 import logitd
+from tests.batch.conftest import cli  # noqa: F401
 from tests.playground.network import Network
 from tests.playground.support import MARKUP, Panel, assert_no_markup_got_in, clusters
-from tests.replay.conftest import cli  # noqa: F401
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
 from tests.support.server import running_server
 from tests.support.tiny import write_llama

@@ -1,10 +1,10 @@
 import pytest
 
 import logitd
-from logitd._replay import retries
-from logitd._service.remote import upstream
+from logitd._batch import retries
+from logitd._remote import upstream
+from tests.batch.conftest import cli  # noqa: F401
 from tests.remote.mock import KEY, listing, mock_engine
-from tests.replay.conftest import cli  # noqa: F401
 
 
 @pytest.fixture

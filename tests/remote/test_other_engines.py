@@ -11,12 +11,12 @@ import pytest
 
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.limits import Limits
-from logitd._service.base import Route
-from logitd._service.opening import open_service
-from logitd._service.options import Options
-from logitd._service.remote import upstream
+from logitd._remote import upstream
+from logitd._serving.base import Route
+from logitd._serving.opening import open_service
+from logitd._serving.options import Options
+from tests.batch.support import write
 from tests.remote.mock import KEY, Answer, completion, ignoring_echo
-from tests.replay.support import write
 from tests.support.server import running_server, wait_for
 from tests.support.wire import error_of
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import logitd
-from logitd._replay import retries
+from logitd._batch import retries
+from tests.batch.support import write
 from tests.remote.mock import Answer, completion, listing
-from tests.replay.support import write
 
 LINES = 20
 LLAMA_CPP = {"owner": "llamacpp", "meta": {"size": 1}}

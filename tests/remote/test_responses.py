@@ -7,11 +7,11 @@ import pytest
 from openai.types.responses import Response
 
 from logitd._protocol.errors import RequestError
-from logitd._service.base import Route
-from logitd._service.opening import open_service
-from logitd._service.options import Options
+from logitd._serving.base import Route
+from logitd._serving.opening import open_service
+from logitd._serving.options import Options
 from tests.remote.mock import Answer
-from tests.service.helpers import ask, read_stream, refusal
+from tests.serving.helpers import ask, read_stream, refusal
 from tests.support.responses import checked_stream
 from tests.support.server import running_server
 

@@ -7,14 +7,14 @@ from unittest import mock
 import numpy as np
 
 from logitd._backends.cpu.backend import CpuBackend
-from logitd._backends.locate import load_text, locate
 from logitd._backends.select import cpu_source
 from logitd._engine.cache import CachePlan
+from logitd._engine.jobs.generation import Generation
+from logitd._engine.jobs.group import Group
+from logitd._engine.jobs.sample import SampleJob
+from logitd._engine.jobs.score import ScoreJob
 from logitd._engine.loop import Engine
-from logitd._jobs.generation import Generation
-from logitd._jobs.group import Group
-from logitd._jobs.sample import SampleJob
-from logitd._jobs.score import ScoreJob
+from logitd._models.loading.locate import load_text, locate
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def sampler(step="", **parts):
 
 def compile_c(source):
     """A value for `sampler_wasm`, built as `logitd sampler build` does it."""
-    from logitd._cli.sampler import build
+    from logitd._entrypoints.cli.sampler import build
 
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "sampler.wasm")

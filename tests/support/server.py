@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 SERVE = [sys.executable, "-m", "logitd", "serve"]
-LLM_SERVER = [sys.executable, "-c", "from logitd._cli.llm_server import main; main()"]
+LLM_SERVER = [sys.executable, "-c", "from logitd._entrypoints.cli.llm_server import main; main()"]
 SMALL = {"LOGITD_BACKEND": "cpu", "LOGITD_THREADS": "1", "LOGITD_CACHE_MEMORY": "256MB"}
 _LISTENING = re.compile(r"Serving .* at (http://\S+)\n")
 

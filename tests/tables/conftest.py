@@ -1,1 +1,1 @@
-from tests.replay.conftest import cli  # noqa: F401
+from tests.batch.conftest import cli  # noqa: F401

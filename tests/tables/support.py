@@ -8,8 +8,8 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from logitd._replay.rows.corpus import Corpus
-from logitd._replay.source import Source
+from logitd._batch.rows.corpus import Corpus
+from logitd._batch.source import Source
 
 FORMATS = ["jsonl", "jsonl.gz", "jsonl.zst", "csv", "tsv", "parquet"]
 

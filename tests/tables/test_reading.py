@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from logitd._batch.rows import records
 from logitd._protocol.errors import LoadError
-from logitd._replay.rows import records
 from tests.tables.support import read_rows
 
 HEADER = ["item", "text", "note"]

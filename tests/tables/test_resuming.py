@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from logitd._replay import journal
-from logitd._replay.rows.scores import Scores
-from tests.replay.support import WORDS, interrupted_after, started, wait_for_size
+from logitd._batch import journal
+from logitd._batch.rows.scores import Scores
+from tests.batch.support import WORDS, interrupted_after, started, wait_for_size
 from tests.support.tiny import write_llama
 from tests.tables.support import FORMATS, read_output, write_csv
 

@@ -14,9 +14,9 @@ import pyarrow.parquet
 import pytest
 
 import logitd
-from logitd._replay.rows import batches
+from logitd._batch.rows import batches
+from tests.batch.support import write
 from tests.compare.support import SMALL
-from tests.replay.support import write
 from tests.support.tiny import CORPUS
 from tests.tables.support import FORMATS, read_output, same, write_csv
 
@@ -238,7 +238,7 @@ def test_a_pipe_may_hold_a_table_and_duckdb_is_imported_only_for_one(cli):
     command = [
         sys.executable,
         "-c",
-        script + "from logitd._cli.main import main; main()",
+        script + "from logitd._entrypoints.cli.main import main; main()",
         "score",
         "-",
     ]

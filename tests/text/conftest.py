@@ -1,6 +1,6 @@
 import pytest
 
-from logitd._text.tokenizer import Tokenizer
+from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
 
 

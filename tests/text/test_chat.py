@@ -3,10 +3,10 @@ import json
 import pytest
 
 from logitd._protocol.errors import RequestError
-from logitd._text.chat import ChatTemplate, read_sources
-from logitd._text.forms import CallForm, Thinking
-from logitd._text.known_forms import FALLBACK_FORM
-from logitd._text.tokenizer import Tokenizer
+from logitd._text.chat.forms import CallForm, Thinking
+from logitd._text.chat.known_forms import FALLBACK_FORM
+from logitd._text.chat.template import ChatTemplate, read_sources
+from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.support.tiny import CHAT_TEMPLATE, write_byte_level_tokenizer
 from tests.text.templates import (
     ALWAYS_THINKS,

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitd._text.continuation import Context
-from logitd._text.tokenizer import Tokenizer
+from logitd._text.tokenizer.continuation import Context
+from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.support.tiny import CORPUS
 
 LONG = {

@@ -1,7 +1,7 @@
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from logitd._text.display import OffsetCounter, joined_text, text_offsets, token_names
+from logitd._text.tokenizer.display import OffsetCounter, joined_text, text_offsets, token_names
 
 FIELD_TEXT = "\n“né” 🙂 東京"
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitd._text import length
-from logitd._text.tokenizer import Tokenizer
+from logitd._text.tokenizer import length
+from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.support.tiny import CORPUS, write_byte_level_tokenizer
 from tests.text.variants import update, write_tokenizer_with_gaps
 

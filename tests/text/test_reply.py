@@ -4,9 +4,9 @@ from itertools import groupby, pairwise
 
 import pytest
 
-from logitd._text.forms import ArgumentTypes, CallForm, ReplyForm, Thinking
-from logitd._text.known_forms import FALLBACK_FORM
-from logitd._text.reply import ReplySplitter
+from logitd._text.chat.forms import ArgumentTypes, CallForm, ReplyForm, Thinking
+from logitd._text.chat.known_forms import FALLBACK_FORM
+from logitd._text.chat.reply import ReplySplitter
 
 BARE = CallForm(('{"name": "',), ('", "parameters": ',), (), ("}",))
 EITHER = ReplyForm(calls=BARE, formatted=True, functions={"f": ArgumentTypes()})

@@ -6,9 +6,9 @@ import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from logitd._backends.checkpoint import Checkpoint
+from logitd._models.loading.checkpoint import Checkpoint
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._text.tokenizer import Tokenizer
+from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.support.reference import GPT2, PYTHIA, SMOLLM2
 from tests.support.tiny import CORPUS, write_byte_level_tokenizer
 from tests.text.variants import update, write_prepending_tokenizer
@@ -131,8 +131,8 @@ def test_loading_any_family_does_not_import_transformers(tmp_path):
     write_byte_level_tokenizer(tmp_path)
     update(tmp_path / "config.json", model_type="granite")
     code = (
-        "import sys; from logitd._text.tokenizer import Tokenizer; Tokenizer.load(sys.argv[1]); "
-        "sys.exit('transformers' in sys.modules)"
+        "import sys; from logitd._text.tokenizer.tokenizer import Tokenizer; "
+        "Tokenizer.load(sys.argv[1]); sys.exit('transformers' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
 

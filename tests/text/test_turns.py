@@ -1,7 +1,7 @@
-"""Turns that are more than plain content. tests/service/test_turn_scoring.py has the rest."""
+"""Turns that are more than plain content. tests/serving/test_turn_scoring.py has the rest."""
 
 from logitd._protocol.parts import Message
-from logitd._text.turns import Turn
+from logitd._text.chat.turns import Turn
 
 QUESTION = Message(role="user", content="Is it raining?")
 CALL = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": "{}"}}

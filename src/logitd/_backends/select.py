@@ -6,16 +6,16 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from logitd._backends.adapter import MERGE_IT, Adapter
 from logitd._backends.base import DTYPES, Backend
-from logitd._backends.checkpoint import UnsupportedModelError
 from logitd._backends.cpu.backend import NUMERICS, CpuBackend
-from logitd._backends.cpu.families import describe
-from logitd._backends.cpu.lora import Lora
-from logitd._backends.cpu.source import ModelSource, SafetensorsSource
 from logitd._backends.footprint import check_cpu_fits
-from logitd._backends.gguf.checkpoint import GgufCheckpoint, GgufSource
-from logitd._backends.locate import AnyCheckpoint
+from logitd._models.families import describe
+from logitd._models.gguf.checkpoint import GgufCheckpoint, GgufSource
+from logitd._models.loading.adapter import MERGE_IT, Adapter
+from logitd._models.loading.checkpoint import UnsupportedModelError
+from logitd._models.loading.locate import AnyCheckpoint
+from logitd._models.lora import Lora
+from logitd._models.source import ModelSource, SafetensorsSource
 from logitd._protocol.errors import LoadError, missing_extra
 
 _BACKENDS = ("auto", "cpu", "torch")

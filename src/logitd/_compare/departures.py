@@ -5,7 +5,7 @@ from typing import NamedTuple
 from logitd._arrays import Floats, Ids
 from logitd._compare.works import Compared
 from logitd._engine.job import Scores
-from logitd._service.base import Json
+from logitd._serving.base import Json
 
 _KEPT = 5
 _BEFORE = 30

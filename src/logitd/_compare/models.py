@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from logitd._backends.locate import Located
+from logitd._models.loading.locate import Located
 from logitd._protocol.errors import LoadError
-from logitd._service.local import find_model
-from logitd._service.opening import is_remote
-from logitd._service.options import UNNAMED, Options
+from logitd._serving.local import find_model
+from logitd._serving.opening import is_remote
+from logitd._serving.options import UNNAMED, Options
 
 
 class Entrant(NamedTuple):

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 from itertools import takewhile
 
+from logitd._batch import markup
+from logitd._batch.documents import document_name
 from logitd._compare import plots, table
 from logitd._compare.departures import Departure
 from logitd._compare.run import Findings, Run
 from logitd._compare.table import kl_text
-from logitd._replay import markup
-from logitd._replay.documents import document_name
-from logitd._service.base import Json
+from logitd._serving.base import Json
 
 _TITLE = "Comparison with "
 MARK = f"<title>{_TITLE}".encode()

@@ -12,6 +12,12 @@ from typing import NamedTuple
 import orjson
 
 from logitd._backends.base import Head
+from logitd._batch.documents import Document, Scoring, prefix_labels
+from logitd._batch.journal import Journal, outcomes
+from logitd._batch.migrations.files import migrate_journal, with_earlier_prefix
+from logitd._batch.pipeline import IN_FLIGHT, LocalRunner, Opener, Runner, for_batches
+from logitd._batch.resume import cannot_resume, with_pinned_prefix
+from logitd._batch.work import Outcome, Work
 from logitd._compare.departures import Departure, Departures
 from logitd._compare.models import Entrant, Models
 from logitd._compare.spool import Records, Rows
@@ -28,16 +34,10 @@ from logitd._compare.works import (
 )
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
-from logitd._replay.documents import Document, Scoring, prefix_labels
-from logitd._replay.journal import Journal, outcomes
-from logitd._replay.migrations.files import migrate_journal, with_earlier_prefix
-from logitd._replay.pipeline import IN_FLIGHT, LocalRunner, Opener, Runner, for_batches
-from logitd._replay.resume import cannot_resume, with_pinned_prefix
-from logitd._replay.work import Outcome, Work
-from logitd._service.base import Json
-from logitd._service.local import LocalService
-from logitd._service.options import Options
-from logitd._service.perplexity import Tally, Windows
+from logitd._serving.base import Json
+from logitd._serving.local import LocalService
+from logitd._serving.options import Options
+from logitd._serving.perplexity import Tally, Windows
 
 SPREAD = (0.01, 0.25, 0.5, 0.75, 0.99, 1.0)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from logitd._arrays import Floats
 from logitd._compare.spool import Records
-from logitd._service.base import Json
+from logitd._serving.base import Json
 
 _HALF = 16
 _BUCKETS = 1 << _HALF

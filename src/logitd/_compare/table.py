@@ -1,6 +1,6 @@
 """A comparison's figures as text, for the terminal and the report alike."""
 
-from logitd._service.base import Json
+from logitd._serving.base import Json
 
 HEADINGS = ("size", "mean KL", "±", "median", "p99", "max", "perplexity", "ratio", "same top")
 

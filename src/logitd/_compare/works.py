@@ -13,19 +13,19 @@ import numpy as np
 
 from logitd._arrays import Floats, Ids
 from logitd._backends.base import Head
+from logitd._batch.documents import Document
+from logitd._batch.packing import packed, unpacked
+from logitd._batch.work import Outcome, Work, failure
 from logitd._compare.spool import Rows
 from logitd._compare.statistics import document_figures
 from logitd._engine.job import Divergences, HiddenStates, Scores
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._replay.documents import Document
-from logitd._replay.packing import packed, unpacked
-from logitd._replay.work import Outcome, Work, failure
-from logitd._service.base import Json, Service
-from logitd._service.local import LocalService
-from logitd._service.options import Options
-from logitd._service.perplexity import Tally, Windows
-from logitd._service.steps import Steps
+from logitd._serving.base import Json, Service
+from logitd._serving.local import LocalService
+from logitd._serving.options import Options
+from logitd._serving.perplexity import Tally, Windows
+from logitd._serving.steps import Steps
 
 # For its ids, and two models' scores.
 _MEMORY_PER_TOKEN = 48

@@ -18,10 +18,10 @@ from logitd._engine.job import (
     ScoreQuery,
     Scores,
 )
+from logitd._engine.sampling.pipeline import shape_all
+from logitd._engine.sampling.settings import Shaping
 from logitd._native import Distribution
 from logitd._protocol.errors import RequestError
-from logitd._sampling.pipeline import shape_all
-from logitd._sampling.settings import Shaping
 
 _LONGEST_CONTINUATION = 16
 _MOST_WHOLE_ROWS = 96

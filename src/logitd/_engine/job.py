@@ -9,8 +9,8 @@ import numpy as np
 
 from logitd._arrays import Doubles, Floats, Ids
 from logitd._backends.base import Head, Measures
+from logitd._engine.sampling.settings import Shaping
 from logitd._native import Distribution
-from logitd._sampling.settings import Shaping
 
 
 class Scores(NamedTuple):

@@ -1,7 +1,7 @@
 """The token that a text is scored after, and the one that each later window starts with."""
 
-from logitd._text.chat import ChatTemplate
-from logitd._text.tokenizer import Tokenizer
+from logitd._text.chat.template import ChatTemplate
+from logitd._text.tokenizer.tokenizer import Tokenizer
 
 # Chat tuning renames end-of-sequence, so often only its spelling marks the document separator.
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "</s>", "<eos>")

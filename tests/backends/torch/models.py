@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from logitd._backends import select
-from logitd._backends.checkpoint import Checkpoint
+from logitd._models.loading.checkpoint import Checkpoint
 from tests.support.families import SIZES
 
 WINDOW = 16

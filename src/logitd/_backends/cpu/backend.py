@@ -11,11 +11,11 @@ from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
 from logitd._backends.base import Head, Measured, Measures, Segment, Summary
-from logitd._backends.cpu.families import describe
-from logitd._backends.cpu.graph import GraphBuilder
-from logitd._backends.cpu.lora import Lora
-from logitd._backends.cpu.source import ModelSource
-from logitd._backends.cpu.weights import Weights
+from logitd._models.families import describe
+from logitd._models.graph import GraphBuilder
+from logitd._models.lora import Lora
+from logitd._models.source import ModelSource
+from logitd._models.weights import Weights
 from logitd._protocol.errors import LoadError
 
 # Weights x tokens that one thread gets through in about a third of a second. Nothing interrupts a

@@ -12,7 +12,6 @@ from torch import Tensor
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
 from logitd._backends.base import Head, Measured, Measures, Segment, Summary
-from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._backends.torch.context import find_context
 from logitd._backends.torch.devices import find_device, free_memory, hardware, release_memory
 from logitd._backends.torch.head import TorchHead
@@ -22,6 +21,7 @@ from logitd._backends.torch.network import Network
 from logitd._backends.torch.runner import indices
 from logitd._backends.torch.self_test import choose_attention, choose_runner
 from logitd._backends.torch.summary import divergence, logprobs_on_device, measure, summarise
+from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._native import Pool
 from logitd._protocol.errors import LoadError, RequestError
 

@@ -15,9 +15,9 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
-from logitd._backends.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._backends.footprint import check_torch_fits
 from logitd._backends.torch.devices import free_memory
+from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._protocol.errors import LoadError
 
 _log = logging.getLogger("logitd")

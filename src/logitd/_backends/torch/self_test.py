@@ -12,12 +12,12 @@ from transformers import PreTrainedModel
 
 from logitd._arrays import Ids
 from logitd._backends.base import Segment
-from logitd._backends.checkpoint import UnsupportedModelError
 from logitd._backends.torch.attention import CannotPackError
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.packed import PackedRunner
 from logitd._backends.torch.plain import PlainRunner, Resume
 from logitd._backends.torch.runner import Runner, indices
+from logitd._models.loading.checkpoint import UnsupportedModelError
 
 _log = logging.getLogger("logitd")
 

@@ -1,0 +1,140 @@
+"""Which results of releases 0.1 and 0.2 would come out otherwise today."""
+
+from collections.abc import Sequence
+
+import orjson
+
+from logitd._batch.documents import Document
+from logitd._batch.requests import Request
+from logitd._batch.rows.chunks import Chunk, Measured
+from logitd._batch.rows.labels import Labels
+from logitd._batch.rows.scores import Scores
+from logitd._batch.work import Outcome, Work, reply_in, status_of
+from logitd._protocol import requests
+from logitd._protocol.errors import RequestError
+from logitd._protocol.responses.request import ResponseRequest
+from logitd._serving.base import Json, Route, Service
+from logitd._serving.classifying import PLACE, ByPrompt, Classifier
+from logitd._serving.coverage import LEAST_COVERAGE, overlap
+from logitd._serving.local import LocalService
+from logitd._serving.model import Model, local_model
+from logitd._serving.perplexity import Windows
+from logitd._serving.responses.request import as_chat
+from logitd._serving.responses.tools import Toolbox
+from logitd._serving.steps import Steps
+from logitd._serving.texts import Scoring, TextScorer
+from logitd._serving.word_ends import split_spaces
+from logitd._text.scripts import is_unspaced
+
+_NEW_FIELDS = ("add_generation_prompt", "cache_salt", "parse_special", "raw")
+
+
+class Check(Work):
+    """Its outcome has failed if the work's kept result is outdated. No model runs for it."""
+
+    prompt = b""
+
+    def __init__(self, work: Work, kept: bytes) -> None:
+        self._work, self._kept = work, kept
+        self.size = self.memory = work.size + len(kept)
+
+    def run(self, service: Service) -> Steps[Outcome]:
+        yield from ()
+        match work := self._work:
+            case Request(refusal=None):
+                outdated = _of_request(service, work.route, work.body, orjson.loads(self._kept))
+            case Document():
+                tokens = orjson.loads(self._kept).get("tokens", 0)
+                outdated = has_later_windows(work.scoring.windows, tokens)
+            case Chunk(measure=Scores(scoring=scoring)):
+                outdated = _of_scores(local_model(service), scoring, list(work.texts.values()))
+            case Chunk(measure=Labels(classifier=classifier)):
+                texts = list(work.texts.values())
+                outdated = _of_labels(service, classifier, texts, Measured.decode(self._kept))
+            case _:
+                outdated = False
+        return Outcome(b"", failed=outdated)
+
+    def fail(self, service: Service, error: RequestError) -> Outcome:
+        return Outcome(b"", failed=True)
+
+
+def has_later_windows(windows: Windows, tokens: int) -> bool:
+    """Whether a text has windows that lacked their BOS."""
+    return bool(windows.start) and tokens > windows.size
+
+
+def _of_scores(model: Model, scoring: Scoring, texts: Sequence[str]) -> bool:
+    by_word = scoring.by == "word"
+    return any(
+        # By word, the place after the last token is scored too.
+        has_later_windows(scoring.windows, len(text.ids) - 1 + by_word)
+        or (by_word and bool(split_spaces(model, text)))
+        for text in TextScorer(model, texts, scoring).texts
+    )
+
+
+def _of_labels(service: Service, classifier: Classifier, texts: list[str], kept: Measured) -> bool:
+    if not isinstance(classifier, ByPrompt):
+        return True  # It has no `spread`.
+    if classifier.join is not None or (kept.columns["coverage"] < LEAST_COVERAGE).any():
+        return True
+    for text in texts:
+        plain = classifier.prompt.replace(PLACE, text)
+        if classifier.filled(service, text) != plain:
+            return True
+        if any(map(is_unspaced, [*plain[-1:], *(label[0] for label in classifier.labels)])):
+            return True
+    return False
+
+
+def _of_request(service: Service, route: Route, body: Json, result: Json) -> bool:
+    has_failed = status_of(result) != 200
+    if any(body.get(name) for name in ("enumerate", "particles", *_NEW_FIELDS)):
+        return True
+    if body.get("add_generation_prompt") is False or (has_failed and route is Route.RESPONSES):
+        return True
+    if not has_failed and _of_reply(route, body, reply_in(result)):
+        return True
+    if not isinstance(service, LocalService):
+        # Other engines used to start a new turn after an assistant's message.
+        messages = [] if has_failed else body.get("messages") or []
+        return any(message["role"] == "assistant" for message in messages[-1:])
+    try:
+        return _has_another_prompt(service.named(body.get("model")), route, body)
+    except RequestError:
+        return not has_failed
+
+
+def _of_reply(route: Route, body: Json, reply: Json) -> bool:
+    if route is Route.LOGLIKELIHOOD:
+        return body.get("continuations") is None or overlap(reply["choices"])
+    answers = reply.get("answers", [])
+    return any(map(_may_say_little, answers if isinstance(answers, list) else answers.values()))
+
+
+def _may_say_little(answer: Json) -> bool:
+    if answer["type"] == "choice":
+        odds = answer["probabilities"]
+        shares = odds.values() if isinstance(odds, dict) else [x["probability"] for x in odds]
+        if answer["spread"] > max(shares) - min(shares):
+            return True
+    return bool(answer["type"] == "score" or answer["coverage"] < LEAST_COVERAGE)
+
+
+def _has_another_prompt(model: Model, route: Route, body: Json) -> bool:
+    """Whether a marker in it is now text, or a message is now merged."""
+    if route in (Route.DECISIONS, Route.SYSTEMONE):
+        return bool(model.template.markers.escape(body) != body)
+    if route is Route.RESPONSES:
+        given = requests.parse(ResponseRequest, body, ignore_unknown=True)
+        body = as_chat(given, body, Toolbox(given.tools))
+    if body.get("messages") is None:
+        return False
+    request = requests.parse(requests.Conversation, body, ignore_unknown=True)
+    text = model.render(request).text
+    try:
+        before = model.render(request.model_copy(update={"parse_special": True}), merge_roles=False)
+    except RequestError:
+        return True
+    return before.text != text

@@ -1,0 +1,1 @@
+"""Runs a batch on Ray actors that each hold the model."""

@@ -1,0 +1,1 @@
+"""Lets a program choose the branches: beam search, or a request's own sampler."""

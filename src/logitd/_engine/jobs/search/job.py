@@ -1,0 +1,93 @@
+"""Lets a program choose the branches: beam search, or a request's own sampler."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+from logitd._engine.jobs.generation import Generation
+from logitd._engine.jobs.search.followers import InOrder, Ranking
+from logitd._engine.jobs.search.frontier import Frontier
+from logitd._engine.jobs.search.program import (
+    MakeProgram,
+    Notes,
+    Program,
+    ProgramError,
+    Setup,
+    sampler_error,
+)
+from logitd._engine.jobs.threaded import ThreadedJob, Walk
+from logitd._protocol.errors import RequestError
+from logitd._protocol.limits import Limits
+
+# Raw, steered and shaped logprobs, and the next step's.
+_ROW_BYTES_PER_ID = 16
+
+
+class SearchJob(ThreadedJob):
+    """When it ends well, `keep` is given the program's notes, if it has any."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        make_program: MakeProgram,
+        limits: Limits,
+        keep: Callable[[Notes], None],
+    ) -> None:
+        super().__init__()
+        self._keep = keep
+        self._generation = generation
+        self._make_program = make_program
+        self._limits = limits
+        self._size = self._size_of(1, 0)
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def _size_of(self, branches: int, tokens: int) -> int:
+        generation = self._generation
+        branch = _ROW_BYTES_PER_ID * generation.tokenizer.size + generation.prompt.nbytes
+        branch += sum(constraint.size for constraint in generation.constraints)
+        return branches * branch + tokens * (160 + generation.token_size)
+
+    def walk(self) -> Walk:
+        generation, rows = self._generation, self._limits.max_sampler_rows
+        frontier = Frontier(generation, rows)
+        seed, eos_ids = frontier.rules.key & 0xFFFFFFFF, generation.tokenizer.eos_ids
+        setup = Setup(generation.prompt, seed, eos_ids, generation.max_tokens, rows)
+        # The prompt comes first, so that a request that waits for it holds no sandbox.
+        yield from frontier.consult_model()
+        program, step = None, 0
+        try:
+            program = self.call_untrusted(self._make_program, setup)
+            plan = program.step
+            if program.field:
+                plan = partial(self.call_untrusted, plan, holds_gil=program.holds_gil)
+            kind = InOrder if program.only_edits else Ranking
+            follower = kind(frontier, self._limits, self.defer)
+            for step in itertools.count():
+                follower.follow(plan([frontier.grower.show(branch) for branch in frontier.live]))
+                if step == 0 and generation.on_first_token:
+                    generation.on_first_token()
+                if not frontier.live:
+                    break
+                # It never falls, or a search would have to queue for its memory again.
+                self._size = max(self._size, self._size_of(frontier.distributions, follower.tokens))
+                yield from frontier.consult_model()
+            if notes := program.notes:
+                self._keep(notes)
+        except ProgramError as error:
+            raise _failure(error, program, step) from None
+        finally:
+            if program:
+                program.close()
+
+
+def _failure(error: ProgramError, program: Program | None, step: int) -> RequestError:
+    parts = [f"The sampler program failed at step {step}: it {error}."]
+    if error.backtrace:
+        parts += ["Backtrace:", error.backtrace]
+    if program and (notes := program.notes) and notes.logs:
+        parts += ["Log:", notes.logs]
+    # Only a module can fail to start.
+    return sampler_error("\n".join(parts), program.field if program else "sampler_wasm")

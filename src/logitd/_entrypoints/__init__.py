@@ -1,0 +1,1 @@
+"""The front ends: the command line, HTTP, Python and lm-evaluation-harness."""

@@ -1,0 +1,94 @@
+"""What the requests of one server share."""
+
+import asyncio
+import ctypes
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from logitd._engine.budget.account import Account
+from logitd._engine.scheduler import MOST_RUNNING
+from logitd._entrypoints.http.follower import Follower
+from logitd._entrypoints.http.metrics import Metrics
+from logitd._entrypoints.http.settings import ServerSettings
+from logitd._protocol.errors import RequestError, queue_full
+from logitd._serving.base import Json, Service
+
+T = TypeVar("T")
+
+# glibc keeps what each thread frees for that thread's later use, which no budget counts.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+_TRIM_BYTES = 64 << 20
+
+
+class ServerState:
+    """Its methods are for the event loop."""
+
+    def __init__(self, service: Service, settings: ServerSettings) -> None:
+        self.service = service
+        self.settings = settings
+        self.metrics = Metrics(service, self.stats)
+        self._followers: set[Follower] = set()
+        self._preparing = 0
+        self._untrimmed = 0
+        # A thread is made only when none is idle. Those at long work mostly wait for their turn,
+        # and a fixed number of them would leave short requests waiting too.
+        self._threads = ThreadPoolExecutor(sys.maxsize, "logitd-http")
+
+    def stats(self) -> Json:
+        stats, memory = self.service.stats(), self.service.budget.memory
+        return stats | {
+            "active": stats["active"] + self._preparing,
+            "preparing": self._preparing,
+            "request_memory": memory.limit,
+            "request_memory_used": memory.used,
+        }
+
+    @contextmanager
+    def following(self) -> Iterator[Follower]:
+        with Follower(self.service.budget.open()) as follower:
+            self._followers.add(follower)
+            try:
+                yield follower
+            finally:
+                self._followers.remove(follower)
+                self._note_freed(follower.account.size)
+
+    def _note_freed(self, size: int) -> None:
+        self._untrimmed += size
+        if _trim and self._untrimmed > _TRIM_BYTES:
+            self._untrimmed = 0
+            # Once the engine has let go of the request too.
+            asyncio.get_running_loop().call_later(0.1, self._threads.submit, _trim, 0)
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        depth = self.service.options.limits.max_queue_depth
+        if self._preparing >= MOST_RUNNING + depth:
+            raise queue_full(depth)
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+    async def in_thread(self, account: Account, work: Callable[..., T], *arguments: Any) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, _working, account, work, arguments)
+
+    def turn_away(self) -> None:
+        """Fail the requests that have not finished."""
+        stopping = RequestError("The server is stopping.", code="shutting_down", status=503)
+        for follower in self._followers:
+            follower.stop(stopping)
+
+
+def _working(account: Account, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    with account.working():
+        try:
+            return work(*arguments)
+        except RequestError as error:
+            refusal = error.bare()
+    raise refusal

@@ -1,0 +1,1 @@
+"""`--model logitd` for lm-evaluation-harness."""

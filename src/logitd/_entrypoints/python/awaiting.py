@@ -1,0 +1,88 @@
+"""Drives steps from an event loop: their work runs on a thread, and their waits hold none."""
+
+import asyncio
+import functools
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, cast
+
+from logitd._entrypoints.python.calls import Calls, Chunk
+from logitd._serving.base import Call, Json, Result
+from logitd._serving.steps import Steps
+
+_LOOPS_AT_ONCE = 16
+
+
+class _Ended(NamedTuple):
+    """A future cannot carry StopIteration."""
+
+    value: Any
+
+
+class Driver:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self._workers = ThreadPoolExecutor(thread_name_prefix="logitd-aio")
+        # Gathering more calls than the queue holds should make them wait, and not fail.
+        depth = max(calls.service.options.limits.max_queue_depth, 1)
+        self._turns = functools.lru_cache(_LOOPS_AT_ONCE)(lambda loop: asyncio.Semaphore(depth))
+
+    async def finish(self, steps: Steps[Result]) -> Result:
+        async with self._turns(asyncio.get_running_loop()):
+            with self._advancing(steps) as advance:
+                while not isinstance(call := await advance(), _Ended):
+                    news = _watch(call)
+                    while not call.finished:
+                        await news.wait()
+                        news.clear()
+                return cast(Result, call.value)
+
+    async def chunks(
+        self, items: Generator[Call[Json] | Chunk, None, None]
+    ) -> AsyncGenerator[Chunk, None]:
+        with self._advancing(items) as advance:
+            news = _watch(await advance())
+            while not isinstance(item := await advance(), _Ended):
+                if isinstance(item, Call):
+                    await news.wait()
+                    news.clear()
+                else:
+                    yield item
+
+    @contextmanager
+    def _advancing(
+        self, steps: Generator[Any, None, Any]
+    ) -> Iterator[Callable[[], asyncio.Future[Any]]]:
+        self._calls.check_process()
+        step: Future[Any] | None = None
+
+        def advance() -> asyncio.Future[Any]:
+            nonlocal step
+            step = self._workers.submit(_next, steps)
+            return asyncio.wrap_future(step)
+
+        try:
+            yield advance
+        finally:
+            # Closing cancels the work, but a generator cannot be closed while a thread runs it.
+            if step is not None:
+                step.add_done_callback(lambda _: steps.close())
+
+
+def _next(steps: Generator[Any, None, Any]) -> Any:
+    try:
+        return next(steps)
+    except StopIteration as end:
+        return _Ended(end.value)
+
+
+def _watch(call: Call[Any]) -> asyncio.Event:
+    loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # The loop has closed, which must not fail the engine.
+            loop.call_soon_threadsafe(news.set)
+
+    call.watch(wake)
+    return news

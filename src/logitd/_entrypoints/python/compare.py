@@ -1,0 +1,120 @@
+"""`logitd.compare`, and its result."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from pydantic import Field
+
+from logitd._batch.documents import Document, Scoring
+from logitd._batch.pipeline import Runner
+from logitd._batch.work import Outcome
+from logitd._compare.models import survey
+from logitd._compare.run import Run
+from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.warn import warn
+from logitd._protocol.errors import RequestError
+from logitd._protocol.replies import Reply, ReplyWarning
+from logitd._protocol.warnings import Warnings
+
+ModelName = str | os.PathLike[str]
+
+
+class Divergence(Reply):
+    """KL(reference || candidate) at a token, in nats. All are None if there are no tokens."""
+
+    mean: float | None
+    stderr: float | None = Field(description="Of the mean. None if the text is one window.")
+    median: float | None
+    p99: float | None
+    max: float | None
+
+
+class Candidate(Reply):
+    model: str
+    bytes: int = Field(description="Of the files that hold its weights.")
+    tokens: int
+    kl: Divergence
+    perplexity: float | None
+    perplexity_ratio: float | None = Field(description="Its perplexity over the reference's.")
+    top_agreement: float | None = Field(description="How often the likeliest tokens are the same.")
+
+
+class Comparison(Reply):
+    """As `logitd compare --json`."""
+
+    reference: str
+    reference_bytes: int
+    reference_perplexity: float | None
+    tokens: int
+    window: int
+    stride: int
+    prefix_token: str
+    prefix_token_id: int
+    candidates: list[Candidate]
+    warnings: list[ReplyWarning] | None = None
+
+
+def compare(
+    reference: ModelName,
+    candidates: ModelName | Iterable[ModelName],
+    texts: str | Iterable[str],
+    *,
+    window: int | None = None,
+    stride: int | None = None,
+    prefix_token: str | int | None = None,
+    **options: Any,
+) -> Comparison:
+    """Measure KL(reference || candidate) over the whole vocabulary, at every token of the texts.
+
+    The models are named as for `load`, whose options this takes, and are loaded one at a time.
+    Tokens are scored as by `perplexity`. A text that fails raises `RequestError`.
+    """
+    if isinstance(candidates, str | os.PathLike) or not isinstance(candidates, Iterable):
+        candidates = [candidates]
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        texts = [texts]
+    models = survey(make_options(_name(reference), **options), list(map(_name, candidates)))
+    warnings = Warnings()
+
+    def follow(runner: Runner, outcomes: Iterator[Outcome]) -> None:
+        for outcome in outcomes:
+            if outcome.failed:
+                line = json.loads(outcome.data)
+                message = f"{runner.model.name}, texts[{line['index']}]: {line['error']}"
+                raise RequestError(message, "texts", line["code"], line["status"])
+            for warning in outcome.warnings:
+                warnings.add(warning["code"], warning["message"])
+
+    with closing(Run(models)) as run:
+        run.record(partial(_documents, texts), window, stride, prefix_token, follow)
+        for _ in models.candidates:
+            run.compare_next(follow)
+        comparison = Comparison.model_validate(run.figures() | warnings.field())
+    warn(comparison.warnings)
+    return comparison
+
+
+def _name(model: ModelName) -> str:
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(
+            f"compare loads each model itself, so give its name or path, not {model!r}."
+        )
+    return os.fspath(model)
+
+
+def _documents(texts: Iterable[str], scoring: Scoring) -> Iterator[Document]:
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            message = f"texts[{index}] must be a string, not {type(text).__name__}."
+            raise RequestError(message, "texts")
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            raise RequestError(f"texts[{index}] holds a lone surrogate.", "texts") from None
+        document = Document({"index": index}, len(data), scoring)
+        document.prompt = data
+        yield document

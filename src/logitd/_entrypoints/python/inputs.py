@@ -1,0 +1,129 @@
+"""Python values, as the service takes them."""
+
+import base64
+import json
+from collections.abc import Iterable, Iterator, Mapping, MappingView, Set
+from numbers import Integral
+from typing import Any, cast
+
+from pydantic import BaseModel
+
+from logitd._protocol import wire
+from logitd._protocol.errors import RequestError
+from logitd._protocol.validation import InProcess, shown
+from logitd._serving.base import Json
+
+
+def as_sent(body: Mapping[str, Any]) -> Json:
+    """The body as it would arrive over HTTP, so that both accept the same things."""
+    sent: Json = {}
+    for name, value in body.items():
+        if value is not None:
+            sent |= {name: InProcess(value)} if name == "sampler" else _through_json(name, value)
+    return sent
+
+
+def _through_json(name: str, value: object) -> Json:
+    if isinstance(value, Mapping):  # Ids from an array are often the keys of `logit_bias`.
+        value = {int(key) if _is_id(key) else key: item for key, item in value.items()}
+    try:
+        text = json.dumps({name: value}, allow_nan=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        advice = " Only `sampler` takes a function." * callable(value)
+        raise RequestError(f"`{name}` cannot be written as JSON: {error}.{advice}", name) from None
+    return cast(Json, wire.loads(text.encode()))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if (plain := listed(value)) is value:
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return plain
+
+
+def listed(value: object) -> Any:
+    """An array, a Series or another ordered collection as a list, and a NumPy scalar as Python's.
+
+    Anything else stays as it is.
+    """
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    # Iterating over these would give characters, keys, the names of columns, or no fixed order.
+    misleading = isinstance(value, str | bytes | bytearray | Mapping | BaseModel)
+    unordered = isinstance(value, Set) and not isinstance(value, MappingView)
+    if misleading or unordered or hasattr(value, "columns") or not isinstance(value, Iterable):
+        return value
+    return list(value)
+
+
+def with_messages_named(body: Json) -> Json:
+    """For a call whose first argument is a prompt or messages."""
+    match body.get("prompt"):
+        case [dict(), *_] if "messages" not in body:
+            body["messages"] = body.pop("prompt")
+    return body
+
+
+def text_or_ids(value: object, name: str) -> str | list[int]:
+    plain = value if isinstance(value, str) else listed(value)
+    if isinstance(plain, str):
+        return str(plain)
+    if not isinstance(plain, list):
+        raise RequestError(
+            f"{name} should be a string or a list of token ids, not {shown(plain)}.",
+            name.partition("[")[0],
+        )
+    return plain if set(map(type, plain)) <= {int} else list(_ids(plain, name))
+
+
+def _ids(items: list[Any], name: str) -> Iterator[int]:
+    for item in items:
+        if not _is_id(item):
+            message = f"{name} should be a string or a list of token ids, and holds {shown(item)}."
+            raise RequestError(message, name.partition("[")[0])
+        yield int(item)
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _several(texts: object, name: str = "texts") -> list[Any]:
+    """One string stands for a list of one."""
+    plain = list(texts) if isinstance(texts, Set) else listed(texts)
+    if isinstance(plain, str):
+        return [plain]
+    if not isinstance(plain, list):
+        advice = " Give one of its columns." if hasattr(texts, "columns") else ""
+        raise RequestError(
+            f"{name} should be a list of strings, not {type(texts).__name__}.{advice}",
+            name,
+        )
+    return plain
+
+
+def strings(texts: object, name: str) -> list[str]:
+    items = _several(texts, name)
+    for number, item in enumerate(items):
+        if not isinstance(item, str):
+            raise RequestError(f"{name}[{number}] should be a string, not {shown(item)}.", name)
+    return list(map(str, items))
+
+
+def texts_or_ids(texts: object) -> list[str | list[int]]:
+    items = _several(texts)
+    # A column of numbers is more likely a mistake than the ids of one text.
+    if items and all(map(_is_id, items)) and index_of(texts) is None:
+        items = [items]
+    return [text_or_ids(item, f"texts[{number}]") for number, item in enumerate(items)]
+
+
+def index_of(texts: object) -> Any:
+    """The index of a pandas Series, or None."""
+    index = getattr(texts, "index", None)
+    return index if hasattr(index, "take") else None

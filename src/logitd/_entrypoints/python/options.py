@@ -1,0 +1,90 @@
+"""The keywords of `load`."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from pydantic import TypeAdapter, ValidationError
+
+from logitd._protocol.errors import LoadError
+from logitd._protocol.limits import Limits
+from logitd._protocol.sizes import parse_size
+from logitd._protocol.validation import near_spelling
+from logitd._serving.options import DEFAULT_MODEL, UNNAMED, Options
+
+Size = int | str | None
+"""Bytes, or a text such as "512MB"."""
+
+_LLM_SERVER_ONLY = {"served_name", "max_active", "chat_defaults", "score_completions"}
+_LIMITS = {field.name: field.type for field in dataclasses.fields(Limits)}
+OPTIONS: dict[str, Any] = _LIMITS | {
+    field.name: field.type
+    for field in dataclasses.fields(Options)
+    if field.name not in {"model", "limits", "fair", "pinned_prefix", *_LLM_SERVER_ONLY}
+}
+
+
+class LoadKeywords(TypedDict, total=False):
+    """For editors. What is checked is `OPTIONS`, and a test keeps the two in step."""
+
+    adapter: str | Path | Mapping[str, str | Path] | None
+    """A LoRA adapter to apply, or adapters by name, of which a call's `model` chooses one."""
+    tokenizer: str | Path | None
+    """A hub id or a folder, in place of the model's own."""
+    revision: str | None
+    """A branch, tag or commit of a hub repository."""
+    backend: Literal["auto", "cpu", "torch"] | None
+    device: str | None
+    """For the torch backend, such as "cuda"."""
+    dtype: str | None
+    threads: int | None
+    cache_memory: Size
+    """For the KV cache: bytes, or a text such as "512MB"."""
+    max_context: int | None
+    draft: bool | None
+    """False turns speculative decoding off, which changes no result."""
+    trust_remote_code: bool | None
+    content_filter: str | Path | None
+    """A file of phrases that end a reply."""
+    ignore_unknown_fields: bool | None
+    max_body_size: Size
+    max_prompts: int | None
+    max_entries: int | None
+    """The most that a reply may hold: tokens x choices x (1 + logprobs)."""
+    max_queue_depth: int | None
+    max_nodes: int | None
+    """The most that a call with `enumerate` may ask for."""
+    max_grammar_size: Size
+    max_sampler_size: Size
+    max_sampler_memory: Size
+    max_sampler_rows: int | None
+    max_sampler_fuel: int | None
+    request_memory: Size
+    """For all the calls in progress together."""
+
+
+def make_options(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Options:
+    given = {name: _option(name, value) for name, value in options.items() if value is not None}
+    limits = Limits(**{name: given.pop(name) for name in _LIMITS if name in given})
+    return Options(model=os.fspath(model), limits=limits, **given)
+
+
+def _option(name: str, value: object) -> Any:
+    if name not in OPTIONS:
+        meant = near_spelling(name, OPTIONS)
+        advice = f"Did you mean {meant}?" if meant else f"It takes {', '.join(OPTIONS)}."
+        raise LoadError(f"load has no option {name}. {advice}")
+    if name.endswith(("_memory", "_size")) and isinstance(value, str):
+        value = parse_size(value)
+    if name == "adapter" and isinstance(value, str | Path):
+        value = {UNNAMED: value}
+    try:
+        value = TypeAdapter(OPTIONS[name]).validate_python(value)
+    except ValidationError as error:
+        raise LoadError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
+    least = 0 if name == "max_queue_depth" else 1
+    if type(value) is int and value < least:
+        raise LoadError(f"{name} should be at least {least}, not {value}.")
+    return value

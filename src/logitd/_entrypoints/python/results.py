@@ -1,0 +1,78 @@
+"""What the results for many texts share."""
+
+import copy
+import operator
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar, overload
+
+from numpy.typing import NDArray
+
+from logitd._arrays import Places
+from logitd._entrypoints.python.notebook import count
+from logitd._protocol.replies import ReplyWarning
+from logitd._protocol.warnings import Warnings
+
+if TYPE_CHECKING:
+    import pandas
+
+_Item = TypeVar("_Item")
+_MOST_LISTED = 10
+
+
+class Results(Sequence[_Item]):
+    """A slice is a view, whose texts keep the numbers that they were given by."""
+
+    def __init__(self, size: int, index: Any) -> None:
+        self._numbers = range(size)
+        self._index = index
+        """That of the Series that held the texts, or None."""
+
+    @abstractmethod
+    def _item(self, number: int) -> _Item: ...
+
+    @abstractmethod
+    def _warnings_of(self, number: int) -> Sequence[Mapping[str, str]]: ...
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> _Item: ...
+    @overload
+    def __getitem__(self, key: slice) -> Self: ...
+    def __getitem__(self, key: SupportsIndex | slice) -> _Item | Self:
+        if isinstance(key, slice):
+            view = copy.copy(self)
+            view._numbers = self._numbers[key]
+            return view
+        if not -len(self) <= operator.index(key) < len(self):
+            raise IndexError(f"There is no text {key} among {len(self):,}.")
+        return self._item(self._numbers[key])
+
+    @property
+    def warnings(self) -> list[ReplyWarning]:
+        """Those of all the texts, each once."""
+        warnings = Warnings()
+        for number in self._numbers:
+            for warning in self._warnings_of(number):
+                warnings.add(warning["code"], warning["message"])
+        return [ReplyWarning(**warning) for warning in warnings.field().get("warnings", ())]
+
+    def __repr__(self) -> str:
+        lines = [f"<{type(self).__name__}: {count(len(self), 'text')}>"]
+        lines += [f"{number}: {item!r}" for number, item in enumerate(self[:_MOST_LISTED])]
+        lines += ["..."] * (len(self) > _MOST_LISTED)
+        return "\n".join(lines + [f"Warning: {warning.message}" for warning in self.warnings])
+
+
+def frame(numbers: Places, columns: Mapping[str, NDArray[Any]], index: Any) -> "pandas.DataFrame":
+    """`numbers` has that of each row's text."""
+    try:
+        import pandas
+    except ImportError as error:
+        raise ImportError("to_pandas needs pandas: pip install pandas") from error
+
+    cells = {name: each if each.ndim == 1 else list(each.copy()) for name, each in columns.items()}
+    labels = None if index is None else index.take(numbers)
+    return pandas.DataFrame({"document": numbers, **cells}, index=labels)

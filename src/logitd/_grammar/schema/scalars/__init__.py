@@ -1,0 +1,1 @@
+"""The texts that a schema allows for a string or a number."""

@@ -1,1 +1,0 @@
-"""Ways in for other programs: lm-evaluation-harness and Ray."""

@@ -1,0 +1,1 @@
+"""What a model is, apart from what runs it: its files, its family and its graph."""

@@ -1,0 +1,125 @@
+"""Reads the parts that most families configure with the same keys as Llama."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+
+from logitd._models.config import Config
+from logitd._models.decoder import Decoder
+from logitd._models.layers.attention import Attention, Heads
+from logitd._models.layers.base import Block, Part, Residual
+from logitd._models.layers.experts import Experts
+from logitd._models.layers.mlp import GatedMlp
+from logitd._models.layers.norms import RmsNorm
+from logitd._models.layers.rope import Rope, rope, rope_settings
+from logitd._protocol.errors import LoadError
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+DEFAULTS = {
+    "max_position_embeddings": 2048,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000,
+}
+
+
+def heads(config: Config) -> Heads:
+    queries = config.count("num_attention_heads")
+    key_values = config.count("num_key_value_heads", queries)
+    if queries % key_values:
+        raise LoadError(
+            f"In the config of {config.model}, num_attention_heads is not a multiple of "
+            "num_key_value_heads."
+        )
+    size = config.count("head_dim", config.count("hidden_size") // queries)
+    return Heads(queries, key_values, size)
+
+
+def whole_rope(settings: Config, head_size: int) -> Rope:
+    """For the families in which transformers turns all of a head, whatever the config says."""
+    if settings.number("partial_rotary_factor", 1) != 1:
+        settings.refuse("partial_rotary_factor")
+    return rope(settings, head_size)
+
+
+def local_and_global_rope(config: Config, local_theta: object) -> tuple[Config, Config]:
+    """The settings of the layers with a window, and of the others, which alone are scaled."""
+    by_kind = config.get("rope_parameters") or {}
+    if not isinstance(by_kind, dict) or not set(by_kind) <= {FULL, SLIDING}:
+        config.refuse("rope_parameters")
+    near = {"rope_theta": local_theta, **(by_kind.get(SLIDING) or {})}
+    far = {"rope_type": None, **(by_kind.get(FULL) or {}), **(config.get("rope_scaling") or {})}
+    return rope_settings(config, near), rope_settings(config, far)
+
+
+def attention(config: Config) -> Attention:
+    shape = heads(config)
+    return Attention(heads=shape, rope=whole_rope(rope_settings(config), shape.size))
+
+
+def layer_kinds(config: Config, known: Collection[str], usual: Callable[[int], str]) -> list[str]:
+    """`usual` gives a layer's kind where the config has no `layer_types`."""
+    kinds = config.per_layer("layer_types") or [usual(i) for i in config.layer_numbers()]
+    if any(str(kind) not in known for kind in kinds):
+        config.refuse("layer_types")
+    return kinds
+
+
+def windows(config: Config, slides: Callable[[int], bool] | None = None) -> list[int]:
+    """For each layer. `slides` says which usually have one, in a family that has windows."""
+    windowed = slides if config.get("sliding_window") is not None else None
+    known = (FULL, SLIDING) if slides else (FULL,)
+    kinds = layer_kinds(config, known, lambda i: SLIDING if windowed and windowed(i) else FULL)
+    return [config.count("sliding_window") if kind == SLIDING else 0 for kind in kinds]
+
+
+def mlp(config: Config, activation: str = "hidden_act") -> GatedMlp:
+    return GatedMlp(config.count("intermediate_size"), config.activation(activation))
+
+
+def experts(config: Config, inner_width: str) -> Experts:
+    return Experts(
+        count=config.count(
+            "num_local_experts" if config.get("num_experts") is None else "num_experts"
+        ),
+        per_token=config.count("num_experts_per_tok"),
+        inner_width=config.count(inner_width),
+        activation=config.activation("hidden_act"),
+    )
+
+
+def norm(config: Config, name: str, size: int | None = None) -> RmsNorm:
+    return RmsNorm(name, config.number("rms_norm_eps"), size)
+
+
+def zero_centred_norm(config: Config, name: str, size: int | None = None) -> RmsNorm:
+    return replace(norm(config, name, size), zero_centred=True)
+
+
+def pre_norm_layer(config: Config, mixer: Part, feed_forward: Part) -> list[Block]:
+    return [
+        Residual(norm(config, "input_layernorm"), mixer),
+        Residual(norm(config, "post_attention_layernorm"), feed_forward),
+    ]
+
+
+def decoder(config: Config, layers: Iterable[Sequence[Block]], far: Rope | None) -> Decoder:
+    """`far` is the RoPE of the layers that see furthest, whose scaling may set the context."""
+    config.refuse_if_set("use_bidirectional_attention")
+    return Decoder(
+        vocab_size=config.count("vocab_size"),
+        max_context=(far and far.context) or config.count("max_position_embeddings"),
+        width=config.count("hidden_size"),
+        layers=list(layers),
+        final=norm(config, "norm"),
+        tied=config.flag("tie_word_embeddings"),
+    )
+
+
+def llama_like(
+    config: Config, mixer: Attention, feed_forward: Part, window_sizes: Sequence[int]
+) -> Decoder:
+    """Pre-norm layers that differ only in their windows."""
+    mixers = [replace(mixer, window=window) for window in window_sizes]
+    return decoder(
+        config, [pre_norm_layer(config, each, feed_forward) for each in mixers], mixer.rope
+    )

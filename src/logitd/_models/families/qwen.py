@@ -1,0 +1,66 @@
+"""Qwen2, Qwen3 and Qwen3-MoE."""
+
+from dataclasses import replace
+
+from logitd._models.config import Config
+from logitd._models.decoder import Decoder
+from logitd._models.families import common
+from logitd._models.layers.attention import Attention
+
+_QWEN2 = common.DEFAULTS | {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_MOE = _QWEN2 | {
+    "num_key_value_heads": 4,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "decoder_sparse_step": 1,
+}
+
+
+def _windows(config: Config) -> list[int]:
+    first = config.number("max_window_layers")
+    return common.windows(config, lambda i: config.flag("use_sliding_window") and i >= first)
+
+
+def _normed_attention(config: Config) -> Attention:
+    attention = common.attention(config)
+    return replace(
+        attention,
+        query_norm=common.norm(config, "q_norm", attention.heads.size),
+        key_norm=common.norm(config, "k_norm", attention.heads.size),
+    )
+
+
+def qwen2(config: Config) -> Decoder:
+    config = config.with_defaults(_QWEN2)
+    return common.llama_like(config, common.attention(config), common.mlp(config), _windows(config))
+
+
+def qwen3(config: Config) -> Decoder:
+    config = config.with_defaults(_QWEN2 | {"head_dim": 128})
+    attention = _normed_attention(config)
+    return common.llama_like(config, attention, common.mlp(config), _windows(config))
+
+
+def qwen3_moe(config: Config) -> Decoder:
+    config = config.with_defaults(_MOE)
+    attention = _normed_attention(config)
+    if config.flag("use_sliding_window") and config.get("sliding_window") is not None:
+        attention = replace(attention, window=config.count("sliding_window"))
+    if 0 in (config.get("num_experts"), config.get("num_local_experts")):
+        config.refuse("num_experts")
+    experts = common.experts(config, "moe_intermediate_size")
+    experts = replace(experts, renormalise=config.flag("norm_topk_prob"))
+    dense, step = config.indices("mlp_only_layers") or [], config.count("decoder_sparse_step")
+    layers = [
+        common.pre_norm_layer(
+            config, attention, common.mlp(config) if i in dense or (i + 1) % step else experts
+        )
+        for i in config.layer_numbers()
+    ]
+    return common.decoder(config, layers, attention.rope)

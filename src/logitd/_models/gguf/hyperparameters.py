@@ -1,0 +1,126 @@
+"""The settings that most architectures state in the same keys."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from logitd._models.families.common import FULL, SLIDING
+from logitd._models.gguf.file import GgufFile
+from logitd._protocol.errors import LoadError
+
+Settings = dict[str, Any]
+
+# A family does work in proportion to these before it meets the tensor that would refute them.
+_MOST_LAYERS = 1024
+_MOST_HEAD_SIZE = 4096
+_SCALINGS = {
+    "factor": "factor",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+}
+
+
+class Hyperparameters:
+    def __init__(self, file: GgufFile, architecture: str) -> None:
+        self.tensors = file.tensors
+        self.keys = keys = file.metadata.below(architecture)
+        blocks = keys.count("block_count", most=_MOST_LAYERS)
+        # The last blocks may be for guessing further tokens, which changes no probability.
+        self.layers = blocks - keys.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
+        self.width = keys.count("embedding_length")
+        self.context = keys.count("context_length")
+        self.heads = keys.count("attention.head_count", most=self.width)
+        self.key_value_heads = keys.per_layer("attention.head_count_kv", self.layers, self.heads)
+        self.head_size = self.size("attention.key_length", self.width // self.heads)
+        self.window = keys.count("attention.sliding_window", 0, least=0) or None
+        if "token_embd.weight" not in self.tensors:
+            raise LoadError(f"{keys.model} lacks the tensor token_embd.weight.")
+        self.vocab_size = self.tensors["token_embd.weight"].shape[0]
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return self.keys.count(key, default, most=_MOST_HEAD_SIZE)
+
+    def kinds(self, period: int) -> list[str]:
+        """The pattern is a flag for each layer, or the period of the layers with no window."""
+        key = "attention.sliding_window_pattern"
+        slides: Iterable[int] = self.keys.per_layer(key, self.layers, period)
+        if not isinstance(self.keys.get(key), np.ndarray):
+            slides = [not each or (i + 1) % each for i, each in enumerate(slides)]
+        return [SLIDING if each and self.window else FULL for each in slides]
+
+    def divisors(self, name: str) -> list[float]:
+        """Of RoPE's frequencies, where the converter worked a scaling out."""
+        tensor = self.tensors[name]
+        if len(tensor.shape) != 1 or tensor.shape[0] > _MOST_HEAD_SIZE:
+            raise LoadError(f"{name} of {self.keys.model} has the shape {tensor.shape}.")
+        values = tensor.floats()
+        if not ((values > 1e-3) & (values < 1e31)).all():
+            raise LoadError(f"{name} of {self.keys.model} holds a number that is out of range.")
+        return [float(str(value)) for value in values]
+
+    def rope(self, theta: float = 10_000) -> Settings:
+        scaling = self.keys.below("rope.scaling")
+        turned = self.size("rope.dimension_count", self.head_size)
+        settings: Settings = {"rope_theta": self.keys.number("rope.freq_base", theta)}
+        if turned != self.head_size:
+            # A little over, as the family rounds down.
+            settings["partial_rotary_factor"] = (turned + 0.5) / self.head_size
+        factor = scaling.number("factor", self.keys.number("rope.scale_linear", 0))
+        kind = scaling.text("type", "linear" if factor else "none")
+        trained = scaling.count("original_context_length", self.context)
+        settings["original_max_position_embeddings"] = trained
+        for name in ("rope_freqs.weight", "rope_factors_short.weight"):
+            if name in self.tensors and kind in ("none", "longrope"):
+                return settings | {
+                    "rope_type": "longrope",
+                    "short_factor": self.divisors(name),
+                    "attention_factor": scaling.number("attn_factor", 1),
+                }
+        if kind not in ("none", "linear", "yarn") or "rope_freqs.weight" in self.tensors:
+            scaling.refuse("type")
+        if scaling.number("attn_factor", 1) != 1:
+            scaling.refuse("attn_factor")
+        if kind == "none":
+            return settings | {"rope_type": "default"}
+        if factor < 1e-3:
+            scaling.reject("factor", "a positive number")
+        stated = {name: scaling.number(key) for key, name in _SCALINGS.items() if key in scaling}
+        if "yarn_log_multiplier" in scaling:
+            stated["mscale"] = scaling.number("mscale", 1)
+            stated["mscale_all_dim"] = scaling.number("yarn_log_multiplier")
+        if "yarn_truncate" in scaling:
+            stated["truncate"] = scaling.flag("yarn_truncate", True)
+        return settings | stated | {"rope_type": kind, "factor": factor}
+
+    def local_and_global_rope(self, local_theta: float, far: Settings) -> Settings:
+        near = {"rope_theta": self.keys.number("rope.freq_base_swa", local_theta)}
+        return {"rope_parameters": {SLIDING: near, FULL: far}}
+
+    def like_llama(self, model_type: str) -> Settings:
+        inner = self.keys.per_layer("feed_forward_length", self.layers, 0)
+        return {
+            "model_type": model_type,
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "intermediate_size": inner[0],
+            "max_position_embeddings": self.context,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": max(self.key_value_heads),
+            "head_dim": self.head_size,
+            "rms_norm_eps": self.keys.number("attention.layer_norm_rms_epsilon"),
+            "rope_parameters": self.rope(),
+            "sliding_window": None,
+        }
+
+    def experts(self) -> Settings:
+        count = self.keys.count("expert_count")
+        return {
+            "num_local_experts": count,
+            "num_experts_per_tok": self.keys.count("expert_used_count", most=count),
+            "moe_intermediate_size": self.keys.count("expert_feed_forward_length", 0, least=0),
+        }
+
+    def windows(self, period: int) -> Settings:
+        return {"sliding_window": self.window, "layer_types": self.kinds(period)}

@@ -1,0 +1,96 @@
+"""Attention over the KV cache."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from logitd import _native
+from logitd._models.graph import GraphBuilder, split
+from logitd._models.layers.base import Part
+from logitd._models.layers.rope import Rope
+from logitd._models.weights import Linear, Weights
+from logitd._native import Activation, View
+
+
+class Heads(NamedTuple):
+    queries: int
+    key_values: int
+    size: int
+
+    @property
+    def query_width(self) -> int:
+        return self.queries * self.size
+
+    @property
+    def key_width(self) -> int:
+        return self.key_values * self.size
+
+
+QkvLayout = Callable[[Weights, Heads, int], list[Linear]]
+"""Finds the layers that give queries, keys and values, in that order, from an input's width."""
+
+
+def separate_qkv(weights: Weights, heads: Heads, width: int) -> list[Linear]:
+    outputs = {"q_proj": heads.query_width, "k_proj": heads.key_width, "v_proj": heads.key_width}
+    return [weights.linear(name, count, width) for name, count in outputs.items()]
+
+
+def fused_qkv(name: str) -> QkvLayout:
+    return lambda weights, heads, width: [
+        weights.linear(name, heads.query_width + 2 * heads.key_width, width)
+    ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    heads: Heads
+    rope: Rope | None
+    window: int = 0
+    """0 for none, as is the next."""
+    soft_cap: float = 0
+    scale: float | None = None
+    """Of the scores, where it is not one over the root of the head's size."""
+    query_norm: Part | None = None
+    key_norm: Part | None = None
+    value_norm: Part | None = None
+    growth: tuple[float, int] | None = None
+    """The strength and the period with which queries grow by position."""
+    sinks: bool = False
+    gated: bool = False
+    """The layout ends with a gate for the result."""
+    reuses_kv: bool = False
+    """The layout has only queries, for the keys of the latest layer with the same window."""
+    name: str = "self_attn"
+    layout: QkvLayout = separate_qkv
+    output: str = "o_proj"
+
+    def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
+        heads, weights = self.heads, graph.weights
+        with graph.scope(self.name):
+            projected = graph.linear(self.layout(weights, heads, x.width), x)
+            widths = heads.query_width, heads.key_width, heads.key_width, heads.query_width
+            queries, keys, values, gate = split(projected, *widths)
+            norms = (self.query_norm, queries), (self.key_norm, keys), (self.value_norm, values)
+            for norm, view in norms[:1] if self.reuses_kv else norms:
+                if norm:
+                    norm.build(graph, view, view, False)
+            if self.growth:
+                graph.add(_native.ScaleByPosition(*self.growth, queries))
+            attended = graph.buffer(heads.query_width)
+            operation = _native.Attention(
+                kv_layer=graph.kv_layer(_native.Heads(*heads), self.window, self.reuses_kv),
+                queries=queries,
+                keys=None if self.reuses_kv else keys,
+                values=None if self.reuses_kv else values,
+                rope=graph.rope_table(self.rope) if self.rope else None,
+                scale=1 / math.sqrt(heads.size) if self.scale is None else self.scale,
+                window=self.window,
+                soft_cap=self.soft_cap,
+                sinks=weights.floats("sinks", heads.queries).tolist() if self.sinks else [],
+                out=attended,
+            )
+            graph.add(operation)
+            if self.gated:
+                graph.add(_native.Activate(Activation.SIGMOID, gate, attended, attended))
+            graph.project(self.output, attended, out, accumulate)

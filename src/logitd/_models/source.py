@@ -1,0 +1,57 @@
+"""Where a model comes from. A family sees transformers' config keys and tensor names alone."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+from logitd._models.config import Config
+from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
+from logitd._models.mxfp4 import join_mxfp4
+from logitd._models.tensors import Tensor, read_safetensors
+
+# Wrappers that a checkpoint may or may not have been saved inside.
+WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
+# Buffers that old checkpoints stored, and the parts of a model that text never reaches.
+UNUSED = re.compile(
+    r"\.(attn|attention)\.(masked_)?bias$|inv_freq$"
+    r"|^(vision_tower|vision_embedder|visual|embed_vision|multi_modal_projector)\."
+    r"|^(audio_tower|embed_audio|mtp)\."
+)
+
+
+class ModelSource(Protocol):
+    config: Config
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Those of the language model. Called only once the config is accepted."""
+
+
+class SafetensorsSource:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.config
+        quantisation = config.get("quantization_config")
+        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+        self._mxfp4 = method == "mxfp4" and config.get("model_type") == "gpt_oss"
+        if quantisation and not self._mxfp4:
+            raise UnsupportedModelError(
+                f"{checkpoint.name} is quantised (quantization_config), which the cpu backend "
+                "does not run. Give the model that it was made from."
+            )
+        self.config = Config(checkpoint.name, config)
+        self._checkpoint = checkpoint
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        files = self._checkpoint.weight_files
+        if files[0].suffix != ".safetensors":
+            raise UnsupportedModelError(
+                f"The cpu backend reads safetensors, and {self.config.model} has only pickled "
+                "weights."
+            )
+        tensors = language_tensors(files)
+        return join_mxfp4(tensors) if self._mxfp4 else tensors
+
+
+def language_tensors(files: list[Path]) -> dict[str, Tensor]:
+    named = ((WRAPPERS.sub("", t.name), t) for path in files for t in read_safetensors(path))
+    return {name: tensor for name, tensor in named if not UNUSED.search(name)}

@@ -1,0 +1,1 @@
+"""The request and the reply of `/v1/responses`."""

@@ -1,0 +1,1 @@
+"""Programs that see all of a request's branches: beam search, WebAssembly and Python."""

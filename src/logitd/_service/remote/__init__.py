@@ -1,5 +1,0 @@
-"""`--model URL`: another OpenAI-compatible server as the engine."""
-
-from logitd._service.remote.service import RemoteService
-
-__all__ = ["RemoteService"]

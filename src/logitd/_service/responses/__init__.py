@@ -1,5 +1,0 @@
-"""`/v1/responses`, as a translation to and from chat."""
-
-from logitd._service.responses.call import ResponseCall
-
-__all__ = ["ResponseCall"]

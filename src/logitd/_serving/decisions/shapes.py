@@ -1,0 +1,101 @@
+"""The two wire shapes of the same questions."""
+
+from logitd._engine.budget.account import Account
+from logitd._protocol.decisions import (
+    DecisionQuestion,
+    DecisionRequest,
+    SystemOneQuestion,
+    SystemOneRequest,
+    as_text,
+)
+from logitd._serving.base import Json
+from logitd._serving.decisions.question import Option, Question
+from logitd._serving.decisions.task import QuestionsTask
+from logitd._serving.decisions.verdict import Verdict
+from logitd._serving.model import Model
+
+
+class DecisionTask(QuestionsTask):
+    def __init__(self, model: Model, request: DecisionRequest, account: Account) -> None:
+        self._names = [question.name for question in request.questions]
+        questions = [
+            self._question(given, f"questions[{number}]")
+            for number, given in enumerate(request.questions)
+        ]
+        super().__init__(model, request, request.input, "input", questions, account)
+
+    @staticmethod
+    def _question(given: DecisionQuestion, param: str) -> Question:
+        options = [Option(True), Option(False)]
+        if given.choices:
+            options = [Option(choice.value, choice.description) for choice in given.choices]
+        elif given.levels:
+            options = [Option(level.label, level.description) for level in given.levels]
+        return Question(given.type, given.instructions, options, param)
+
+    def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:
+        usage = {
+            "input_tokens": tokens,
+            "input_tokens_details": {
+                "cached_tokens": cached,
+                "cache_write_tokens": tokens - cached,
+            },
+            "output_tokens": 0,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": tokens,
+        }
+        return {"answers": list(map(self._answer, self._names, verdicts)), "usage": usage}
+
+    @staticmethod
+    def _answer(name: str | None, verdict: Verdict) -> Json:
+        kind, options = verdict.question.kind, verdict.question.options
+        answer: Json = {"type": kind, "name": name}
+        if kind == "predicate":
+            return answer | {"probability": verdict.probabilities[0]} | verdict.fields()
+        probabilities = [
+            ({"value": value} if kind == "choice" else {"value": number, "label": value})
+            | {"probability": verdict.probabilities[number]}
+            for number, (value, _) in enumerate(options)
+        ]
+        return answer | verdict.fields() | {"probabilities": probabilities}
+
+
+class SystemOneTask(QuestionsTask):
+    def __init__(self, model: Model, request: SystemOneRequest, account: Account) -> None:
+        self._given = request.questions
+        questions = [
+            self._question(given, f"questions.{name}") for name, given in self._given.items()
+        ]
+        super().__init__(model, request, as_text(request.state), "state", questions, account)
+
+    @staticmethod
+    def _question(given: SystemOneQuestion, param: str) -> Question:
+        instructions, criteria = as_text(given.instructions), given.criteria
+        if given.type == "noul":
+            yes, no = (as_text(criteria.get(key)) for key in ("true", "false"))
+            return Question(
+                "predicate", instructions, [Option(True, yes), Option(False, no)], param
+            )
+        if given.type == "choice":
+            options = [Option(value, as_text(meaning)) for value, meaning in criteria.items()]
+        else:
+            options = [Option(as_text(level)) for level in criteria]
+        return Question(given.type, instructions, options, param)
+
+    def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:
+        answers = map(self._answer, self._given.values(), verdicts)
+        return {
+            "answers": dict(zip(self._given, answers, strict=True)),
+            "usage": {"input_tokens": tokens, "output_tokens": 0},
+        }
+
+    @staticmethod
+    def _answer(given: SystemOneQuestion, verdict: Verdict) -> Json:
+        answer: Json = {"type": given.type}
+        if given.type == "noul":
+            return answer | {"noul": verdict.probabilities[0]} | verdict.fields()
+        options = given.criteria
+        if given.type == "score":
+            options = answer["legend"] = {str(n): level for n, level in enumerate(given.criteria)}
+        probabilities = dict(zip(options, verdict.probabilities, strict=True))
+        return answer | verdict.fields() | {"probabilities": probabilities}

@@ -1,0 +1,134 @@
+"""Scores each label after each ordering of each question. The tree shares what they share."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, islice
+
+import numpy as np
+
+from logitd._engine.budget.account import Account
+from logitd._engine.job import Job, Scores
+from logitd._engine.jobs.score import ScoreJob
+from logitd._protocol.decisions import QuestionsRequest
+from logitd._protocol.errors import RequestError
+from logitd._protocol.warnings import Warnings
+from logitd._serving.base import Json
+from logitd._serving.decisions.prompts import Prompt, Prompts
+from logitd._serving.decisions.question import Ordering, Question
+from logitd._serving.decisions.verdict import Verdict
+from logitd._serving.model import Model
+from logitd._serving.task import Emit, Event, Task, finite, is_brief
+
+_PROMPT_BYTES = 512
+_LABEL_BYTES = 16
+
+
+class QuestionsTask(Task[Json]):
+    """All but the shape of the request and of the reply."""
+
+    def __init__(
+        self,
+        model: Model,
+        request: QuestionsRequest,
+        text: str,
+        param: str,
+        questions: Sequence[Question],
+        account: Account,
+    ) -> None:
+        self.model = model
+        self._warnings = Warnings()
+        self._asked = [(each, each.orderings(request.orderings)) for each in questions]
+        self._warn_of_fewer_orderings(request.orderings or 0)
+        answers = sum(len(each.options) * len(orderings) for each, orderings in self._asked)
+        self._check(answers, "options", "max_prompts", "too_many_prompts")
+        with account.borrowing(model.tokenising_size([text])):
+            prompts = Prompts(model, text, param, self._warnings, request.parse_special)
+        self._prompts = list(self._tokenised(prompts, account))
+        places = [(len(shared), own.tobytes()) for shared, own, _ in self._prompts]
+        self._order = sorted(range(len(places)), key=places.__getitem__)
+        self._distinct, self._total = self._count_tokens(account)
+        self.brief = is_brief(self._distinct, answers)
+
+    @abstractmethod
+    def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:
+        """The reply's `answers` and `usage`."""
+
+    def _warn_of_fewer_orderings(self, asked: int) -> None:
+        for question, orderings in self._asked:
+            if question.kind == "choice" and len(orderings) < asked:
+                self._warnings.add(
+                    "fewer_orderings",
+                    f"A choice of {len(orderings)} options has only {len(orderings)} rotations, "
+                    f"so it was asked in those, and not in {asked}.",
+                )
+
+    def _check(self, size: int, what: str, limit: str, code: str) -> None:
+        if size > (most := getattr(self.model.limits, limit)):
+            raise RequestError(
+                f"`questions` have at least {size:,} {what} in all their orderings, and the limit "
+                f"is {most:,} (--{limit.replace('_', '-')}). Lower `orderings`, or send them in "
+                "several requests.",
+                "questions",
+                code,
+            )
+
+    def _tokenised(self, prompts: Prompts, account: Account) -> Iterator[Prompt]:
+        def tokenise(question: Question, ordering: Ordering) -> Prompt:
+            text = question.text(ordering)
+            with account.borrowing(self.model.tokenising_size([text])):
+                prompt = prompts.asking(text, question.labels, question.param)
+            account.take(_PROMPT_BYTES + 2 * prompt.own.nbytes + _LABEL_BYTES * len(ordering))
+            return prompt
+
+        # Orderings are about as long as each other, so the first of each shows what is too much.
+        firsts, tokens = [], 0
+        for question, orderings in self._asked:
+            firsts.append(tokenise(question, orderings[0]))
+            tokens += len(firsts[-1].own) * len(orderings)
+            self._check(tokens, "tokens", "max_entries", "too_many_entries")
+        for first, (question, orderings) in zip(firsts, self._asked, strict=True):
+            yield first
+            yield from (tokenise(question, ordering) for ordering in orderings[1:])
+
+    def _count_tokens(self, account: Account) -> tuple[int, int]:
+        """The tokens that an empty cache would compute, and those of all the paths one by one."""
+        distinct, total, last = 0, 0, np.zeros(0, np.int32)
+        for number in self._order:
+            shared, own, labels = self._prompts[number]
+            path = np.concatenate([shared, own])
+            total += sum(len(path) + len(label) - 1 for label in labels)
+            (differing,) = np.nonzero(path[: len(last)] != last[: len(path)])
+            if new := len(path) - differing.min(initial=min(len(path), len(last))).item():
+                stems = {label[:end].tobytes() for label in labels for end in range(1, len(label))}
+                distinct += new + len(stems)
+            last = path
+            account.pace()
+        return distinct, total
+
+    def jobs(self, emit: Emit) -> Iterator[Job]:
+        starts = [0, *accumulate(len(prompt.labels) for prompt in self._prompts)]
+        for number in self._order:
+            shared, own, labels = self._prompts[number]
+            for answer, label in enumerate(labels, starts[number]):
+                path = np.concatenate([shared, own, label])
+                yield ScoreJob(path, len(path) - len(label), 0, partial(emit, answer))
+
+    def reply(self, events: Sequence[Event], reused: int) -> Json:
+        scores = {number: value for number, value in events if isinstance(value, Scores)}
+        logprobs = (math.fsum(finite(scores[number].logprobs)) for number in range(len(scores)))
+        verdicts = [
+            Verdict.of(question, [(each, list(islice(logprobs, len(each)))) for each in orderings])
+            for question, orderings in self._asked
+        ]
+        for verdict in verdicts:
+            if flaw := verdict.flaw:
+                self._warnings.add(
+                    "uninformative",
+                    f"The answer to `{verdict.question.param}` says little: {flaw}. Try a larger "
+                    "model, or score the options after a few examples with /v1/loglikelihood.",
+                )
+        cached = max(0, self._distinct - (self._total - reused))
+        reply = {"model": self.model.name, "system_fingerprint": self.model.fingerprint}
+        return reply | self._shaped(verdicts, self._distinct, cached) | self._warnings.field()

@@ -1,0 +1,246 @@
+"""The service that runs a model in this process."""
+
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from functools import cached_property
+
+from logitd._backends.base import Head, Measures
+from logitd._backends.machine import usable_cores
+from logitd._backends.select import open_backend
+from logitd._engine.budget.account import Account, Budget
+from logitd._engine.job import Readout, Scores
+from logitd._engine.loop import Engine
+from logitd._models.loading.locate import Located, load_text, locate
+from logitd._protocol import requests, validation
+from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
+from logitd._protocol.errors import RequestError, queue_full
+from logitd._protocol.limits import EntryBudget
+from logitd._serving.base import (
+    BODIES,
+    Call,
+    Document,
+    Json,
+    Passage,
+    Route,
+    ServedAdapter,
+    Service,
+    Timing,
+)
+from logitd._serving.call import EngineCall, ReadyCall, request_error
+from logitd._serving.chat import ChatStyle
+from logitd._serving.choices import Style
+from logitd._serving.completions import CompletionStyle
+from logitd._serving.decisions import DecisionTask, SystemOneTask
+from logitd._serving.generating import GeneratingTask
+from logitd._serving.llm_server import ScoredStyle, as_scoring, with_spaced_parts
+from logitd._serving.options import Options
+from logitd._serving.perplexity import Windows
+from logitd._serving.repeats import RepeatWarning
+from logitd._serving.responses import ResponseCall
+from logitd._serving.scoring import LoglikelihoodTask, PassageTask
+from logitd._serving.served import Sources
+from logitd._serving.task import Task
+from logitd._serving.words import WordsTask
+from logitd._text.chat.template import ChatTemplate
+from logitd._text.prefix import window_start
+from logitd._text.tokenizer.tokenizer import Tokenizer
+
+# For each id: the tokenizer's strings, the text and its JSON.
+_DECODING_BYTES = 100
+
+
+def find_model(options: Options) -> tuple[Located, Tokenizer, ChatTemplate]:
+    """It reads no weights."""
+    checkpoint = locate(options.model, options.revision, options.applied_adapter)
+    return checkpoint, *load_text(checkpoint, options.tokenizer, options.trust_remote_code)
+
+
+class LocalService(Service):
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.sources = sources = Sources(options)
+        backend = open_backend(
+            sources.base,
+            adapters=sources.adapters,
+            backend=options.backend,
+            device=options.device,
+            dtype=options.dtype,
+            threads=options.threads,
+            trust_remote_code=options.trust_remote_code,
+        )
+        try:
+            self._engine = Engine(
+                backend,
+                cache_memory=options.cache_memory,
+                max_context=options.max_context,
+                draft=options.draft,
+                max_active=options.max_active,
+                fair=options.fair,
+            )
+        except BaseException:
+            backend.close()
+            raise
+        self.max_context = self._engine.max_context
+        self.backend = backend
+        try:
+            self._served = served = sources.serve(backend, self._engine.max_context)
+        except BaseException:
+            self._engine.close()
+            raise
+        self.model, self.named = served.main, served.named
+        self.model_name, self.fingerprint = served.main.name, served.main.fingerprint
+        self.identity = served.identity
+        self.full_context = self.model.full_context
+        self.adapters = [
+            ServedAdapter(model.name, model.fingerprint, model.identity)
+            for model in served.adapters.values()
+        ]
+        self.budget = Budget.of(options.limits.memory_budget, options.threads or usable_cores())
+        self._repeats = RepeatWarning()
+        self._admitting = threading.Lock()
+        self._closed = False
+
+    @cached_property
+    def window_start(self) -> tuple[int, ...]:  # type: ignore[override]
+        """Late, since it may compile the chat template."""
+        return tuple(window_start(self.model.tokenizer, self.model.template))
+
+    def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
+        if route is Route.RESPONSES:
+            return ResponseCall(self, body, account, counts_reasoning=True)
+        timing = Timing(time.perf_counter())
+        # Until its job starts, this one has drawn nothing from the budget, and needs no closing.
+        account = account or self.budget.open(waits=False)
+        try:
+            if route is Route.TOKENIZE:
+                return ReadyCall(self._tokenize(body, account), timing)
+            if route is Route.DETOKENIZE:
+                return ReadyCall(self._detokenize(body, account), timing)
+            self._check_running()
+            depth = self.options.limits.max_queue_depth
+            if self._engine.queued >= max(1, depth):
+                raise queue_full(depth)
+            body = self._as_llm_server_reads(route, body)
+            request = self._parse(BODIES[route], body)
+            task = self._task(request, body, account)
+            return self._enqueue(task, timing, account, request.cache_salt)
+        except Exception as error:
+            raise request_error(error) from None
+
+    def score(
+        self,
+        passages: Sequence[Passage],
+        k: int,
+        readout: Readout | None = None,
+        measures: Measures | None = None,
+    ) -> Call[list[Scores]]:
+        self._check_running()
+        timing, unlimited = Timing(time.perf_counter()), Budget(sys.maxsize).open(waits=False)
+        task = PassageTask(self.model, passages, k, readout, measures)
+        return EngineCall(task, self._engine, timing, unlimited)
+
+    def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
+        return self.model.document(text, prefix_token)
+
+    def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
+        return self.named(model).template.markers.fill(pieces, value)
+
+    def token_bytes(self, token: int) -> bytes:
+        tokenizer = self.model.tokenizer
+        return tokenizer.token_bytes[token] if token < tokenizer.size else b""
+
+    def close_but_for_head(self) -> Head:
+        """Free all of the model but its head. No request may be in progress."""
+        head = self.backend.detach_head()
+        self.close()
+        return head
+
+    def stats(self) -> Json:
+        return {"model": self.model_name, "max_context": self.max_context, **self._engine.stats()}
+
+    @property
+    def failure(self) -> str | None:
+        return "The model has been closed." if self._closed else self._engine.failure
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._engine.close()
+            self._served.close()
+
+    def _check_running(self) -> None:
+        if (failure := self.failure) is not None:
+            raise RequestError(failure, code="unavailable", status=503)
+
+    def _enqueue(
+        self, task: Task[Json], timing: Timing, account: Account, salt: str | None
+    ) -> Call[Json]:
+        """Looks at the queue again, since it may have filled while the request was checked."""
+        if task.streamed:
+            account.take(task.rendering_size(()))
+        depth = self.options.limits.max_queue_depth
+        with self._admitting:
+            call = EngineCall(task, self._engine, timing, account, salt)
+            if self._engine.queued <= depth:
+                return call
+        call.cancel()
+        raise queue_full(depth)
+
+    def _parse(self, kind: type[validation.Model], body: object) -> validation.Model:
+        return requests.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
+
+    def _as_llm_server_reads(self, route: Route, body: object) -> object:
+        if self.options.score_completions and route is Route.CHAT:
+            return with_spaced_parts(body)
+        if self.options.score_completions and route is Route.COMPLETIONS:
+            return as_scoring(body)
+        return body
+
+    def _task(self, request: requests.Request, body: object, account: Account) -> Task[Json]:
+        model, options = self.named(request.model), self.options
+        style: Style
+        match request:
+            case requests.LoglikelihoodRequest():
+                return LoglikelihoodTask(model, request, account)
+            case requests.WordsRequest():
+                return WordsTask(model, request, account, Windows.choose(self, None, None))
+            case DecisionRequest():
+                return DecisionTask(model, request, account)
+            case SystemOneRequest():
+                return SystemOneTask(model, request, account)
+            case requests.ChatRequest():
+                request.fall_back_on(options.chat_defaults)
+                style = ChatStyle(model, request, account)
+            case _:
+                assert isinstance(request, requests.CompletionRequest)
+                kind = ScoredStyle if options.score_completions else CompletionStyle
+                style = kind(model, request, account)
+        plan = style.plan
+        if plan.request.seed is not None and plan.draws and isinstance(body, dict):
+            self._repeats.note(body, plan.prompts)
+        return GeneratingTask(style)
+
+    def _tokenize(self, body: object, account: Account) -> Json:
+        request = self._parse(requests.TokenizeRequest, body)
+        model = self.named(request.model)
+        if (text := request.prompt) is None:
+            text = model.render(request, pace=account.pace).text
+        limit = self.options.limits.max_entries
+        if len(text) > limit:
+            raise RequestError(
+                f"The text has {len(text):,} characters, and the limit is {limit:,} "
+                "(--max-entries).",
+                "prompt",
+                "too_many_entries",
+            )
+        return model.tokenized(text, request.add_special_tokens, account)
+
+    def _detokenize(self, body: object, account: Account) -> Json:
+        request = self._parse(requests.DetokenizeRequest, body)
+        model, tokens = self.named(request.model), request.tokens
+        EntryBudget(self.options.limits.max_entries).spend(len(tokens))
+        model.check_ids(tokens, "tokens")
+        account.take(_DECODING_BYTES * len(tokens))
+        return {"prompt": model.tokenizer.decode(tokens)}

@@ -1,0 +1,341 @@
+"""What requests need to know about the loaded model, and the checks of their input against it."""
+
+import random
+from collections.abc import Callable, Sequence, Sized
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+
+import numpy as np
+
+from logitd._arrays import Ids
+from logitd._backends.base import Measures
+from logitd._backends.machine import free_memory
+from logitd._engine.budget.account import Account
+from logitd._protocol.errors import RequestError, past_context
+from logitd._protocol.fields import TextOrIds
+from logitd._protocol.limits import Limits
+from logitd._protocol.parts import Message
+from logitd._protocol.requests import Conversation, Prefixed
+from logitd._protocol.validation import shown
+from logitd._protocol.warnings import Warnings
+from logitd._serving.base import Document, Json, Service
+from logitd._serving.long_text import TOKENISING_BYTES, encode_long
+from logitd._serving.steering import Steering
+from logitd._text.chat.template import ChatPrompt, ChatTemplate
+from logitd._text.prefix import default_prefix
+from logitd._text.stops import ContentFilter
+from logitd._text.tokenizer.display import joined_bytes, token_names
+from logitd._text.tokenizer.tokenizer import Tokenizer
+from logitd._text.tokenizer.vocabulary import describe_dropped
+from logitd._text.tokenizer.words import Spelling, WordEdges, spellings_of, word_edges
+
+# Ordinary text has three to five. A text this much longer than the context is tried by its start.
+_MANY_CHARACTERS_A_TOKEN = 16
+_SHORT_TEXT = 65_536
+_TEXTS_AT_ONCE = 256
+_MOST_NAMED = 8
+_LONG_CHAT = 256
+# As a Python number, and as JSON.
+_LISTED_ID_BYTES = 64
+_SURELY_FREE = 64 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    name: str
+    fingerprint: str
+    identity: str
+    adapter: int
+    """Its number in the backend, or 0 for none."""
+    pinned_prefix: int | None
+    """The prefix token with which a resumed run began, in place of the default."""
+    vocab_size: int
+    max_context: int
+    full_context: int
+    """What `max_context` would be with a large enough cache."""
+    limits: Limits
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    content_filter: ContentFilter | None
+    steering: Steering
+    twin: "Model | None"
+    """An earlier model with the same tokenizer, whose tables this one shares."""
+    chance: random.Random = field(default_factory=random.Random)
+    """For ids and fresh seeds. Asking the system each time would give up the GIL."""
+
+    @cached_property
+    def names(self) -> list[str]:
+        """How each id is shown in logprobs."""
+        return self.twin.names if self.twin else token_names(self.tokenizer, self.vocab_size)
+
+    @cached_property
+    def spellings(self) -> list[bytes]:
+        """What each id adds to generated text."""
+        if self.twin:
+            return self.twin.spellings
+        spellings = self.tokenizer.token_bytes + [b""] * (self.vocab_size - self.tokenizer.size)
+        for token in self.tokenizer.eos_ids:
+            spellings[token] = b""
+        return spellings
+
+    @cached_property
+    def word_edges(self) -> WordEdges:
+        return self.twin.word_edges if self.twin else word_edges(self.tokenizer, self.vocab_size)
+
+    @cached_property
+    def spellings_of(self) -> Callable[[str], list[Spelling]]:
+        """The ways to write a whitespace character in several tokens."""
+        return cache(partial(spellings_of, vocabulary=self.spellings[: self.vocab_size]))
+
+    @cached_property
+    def word_measures(self) -> Measures:
+        """With the mass of the tokens that end a word."""
+        return Measures(sets=[np.flatnonzero(self.word_edges.ends_word).astype(np.int32)])
+
+    @cached_property
+    def start_measures(self) -> Measures:
+        """With the mass of the tokens that start a text with no space."""
+        return Measures(sets=[np.flatnonzero(self.word_edges.starts_text).astype(np.int32)])
+
+    @cached_property
+    def prefix_ids(self) -> list[int]:
+        """What a text starts from when no `prefix_token` is given."""
+        if self.pinned_prefix is not None:
+            return [self.pinned_prefix]
+        if prefix := default_prefix(self.tokenizer, self.template):
+            return prefix
+        raise RequestError(
+            "This model has no token that starts or ends a text. Name one in `prefix_token`."
+        )
+
+    def prompt_ids(
+        self, prompt: TextOrIds, request: Prefixed, param: str, warnings: Warnings
+    ) -> Ids:
+        """Never empty, and never longer than the context."""
+        if isinstance(prompt, str):
+            ids = self.embeddable(self.tokenizer.encode(prompt, add_bos=False), param)
+            self.note_dropped(prompt, warnings)
+        else:
+            ids = self.ids(prompt, param)
+        if request.prefix_token is not None or request.add_bos:
+            ids = self._prefixed(ids, request.prefix_token)
+        elif request.add_bos is None and not len(ids):
+            ids = self._prefixed(ids, None)
+        elif request.add_bos is None and isinstance(prompt, str) and self.tokenizer.adds_bos:
+            ids = self.tokenizer.with_bos(ids)
+        if not len(ids):
+            raise RequestError(
+                f"`{param}` is empty and gets no BOS, so there is no token to start from.", param
+            )
+        if len(ids) > self.max_context:
+            raise self.too_long(f"`{param}` has {len(ids)} tokens", param)
+        return ids
+
+    def document(self, text: str, prefix_token: str | int | None) -> Document:
+        return self.document_of(encode_long(self.tokenizer, text).ids, text, prefix_token)
+
+    def document_of(self, own: Ids, text: str | None, prefix_token: str | int | None) -> Document:
+        """Given a text's own ids, and the text unless they came without one."""
+        warnings = Warnings()
+        ids = self._prefixed(own, prefix_token)
+        if text is None:
+            size = len(joined_bytes(self.tokenizer, own))
+        else:
+            size = len(text.encode()) - self.note_dropped(text, warnings)
+        if len(ids) == len(own):  # The text brought its own BOS, which is not scored.
+            size -= len(self.tokenizer.token_bytes[ids[0]])
+        return Document(ids, self.names[ids[0]], size, warnings.field().get("warnings", []))
+
+    def tokenized(self, text: str, add_special_tokens: bool, account: Account) -> Json:
+        """The reply of `/tokenize`."""
+        ids = encode_long(self.tokenizer, text, account).ids
+        account.take(_LISTED_ID_BYTES * len(ids))
+        if add_special_tokens and self.tokenizer.adds_bos:
+            ids = self.tokenizer.with_bos(ids)
+        reply = {"tokens": ids.tolist(), "count": len(ids), "max_model_len": self.max_context}
+        warnings = Warnings()
+        if dropped := self.note_dropped(text, warnings):
+            reply["dropped_bytes"] = dropped
+        return reply | warnings.field()
+
+    def note_dropped(self, text: str, warnings: Warnings) -> int:
+        """Warns of the characters that the vocabulary cannot spell, and counts the bytes lost."""
+        dropped = self.tokenizer.dropped(text)
+        for character in dropped.characters[:_MOST_NAMED]:
+            warnings.add("dropped_characters", describe_dropped(character))
+        return dropped.size
+
+    def prefix_field(self, prompts: Sequence[Sized], request: Prefixed) -> Json:
+        """Names the prefix token for a reply, if it was asked for or is all of a prompt."""
+        if request.prefix_token is not None:
+            token = self.prefix_id(request.prefix_token)
+        elif request.add_bos or not all(prompts):
+            token = self.prefix_ids[0]
+        else:
+            return {}
+        return {"prefix_token": self.names[token], "prefix_token_id": token}
+
+    def _prefixed(self, ids: Ids, prefix_token: str | int | None) -> Ids:
+        """A text that brings its own prefix gets no second one, unless that is ordinary text."""
+        prefix = self.prefix_ids if prefix_token is None else [self.prefix_id(prefix_token)]
+        is_marker = prefix_token is None or prefix[0] in self.tokenizer.special_ids
+        if is_marker and ids[: len(prefix)].tolist() == prefix:
+            return ids
+        return np.concatenate([np.array(prefix, np.int32), ids])
+
+    def prefix_id(self, given: object) -> int:
+        if isinstance(given, int | np.integer) and not isinstance(given, bool):
+            token = int(given)
+        elif not isinstance(given, str) or (found := self.tokenizer.single_token(given)) is None:
+            raise RequestError(
+                "`prefix_token` should be an id or the text of exactly one token, not "
+                f"{shown(given)}.",
+                "prefix_token",
+            )
+        else:
+            token = found
+        self.check_ids([token], "prefix_token")
+        return token
+
+    def ids(self, tokens: list[int], param: str) -> Ids:
+        self.check_ids(tokens, param)
+        return np.array(tokens, np.int32)
+
+    def check_ids(self, tokens: Sequence[int], param: str) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"`{param}` holds the token id {token}, and this model's ids run from 0 to "
+                    f"{self.vocab_size - 1}.",
+                    param,
+                )
+
+    def embeddable(self, ids: Ids, param: str) -> Ids:
+        """A tokenizer can have added tokens for which the model has no embedding."""
+        if self.tokenizer.size > self.vocab_size:
+            self.check_ids(ids.tolist(), param)
+        return ids
+
+    def refuse_huge(self, inputs: Sequence[TextOrIds], param: str) -> None:
+        """Refuses input that is plainly too long, without spending seconds to tokenise it."""
+        room = self.max_context + 1
+        for given in inputs:
+            if len(given) <= room:
+                continue
+            if not isinstance(given, str):
+                raise self.too_long(f"`{param}` has {len(given)} tokens", param)
+            if len(given) > _SHORT_TEXT and (fewest := self._least_length(given)) > room:
+                raise self.too_long(f"`{param}` has at least {fewest} tokens", param)
+
+    def tokenising_size(self, inputs: Sequence[TextOrIds]) -> int:
+        """The memory that tokenising the longest takes. A huge text is refused by its start."""
+        longest = max([len(given) for given in inputs if isinstance(given, str)], default=0)
+        return TOKENISING_BYTES * min(longest, 2 * _MANY_CHARACTERS_A_TOKEN * self.max_context)
+
+    def fewest_tokens(self, inputs: Sequence[TextOrIds], limit: int) -> int:
+        """A lower bound on the inputs' tokens in all. It tries no harder than to pass `limit`."""
+        texts = [given for given in inputs if isinstance(given, str)]
+        fewest = sum(len(given) for given in inputs if not isinstance(given, str))
+        # A character has at most four bytes, and the bound is at most a token for every three.
+        if fewest + 2 * sum(map(len, texts)) > limit:
+            for first in range(0, len(texts), _TEXTS_AT_ONCE):
+                fewest += self.tokenizer.fewest_tokens(texts[first : first + _TEXTS_AT_ONCE])
+                if fewest > limit:
+                    break
+        return fewest
+
+    def _least_length(self, text: str) -> int:
+        fewest = self.tokenizer.fewest_tokens([text])
+        sample = _MANY_CHARACTERS_A_TOKEN * self.max_context
+        if fewest <= self.max_context + 1 and len(text) > 2 * sample:
+            # Halved, because the rest of the text can change how the start is split.
+            return len(self.tokenizer.encode(text[:sample])) // 2
+        return fewest
+
+    def too_long(self, what: str, param: str) -> RequestError:
+        return past_context(what, param, self.max_context, self.full_context)
+
+    def check_prompt_count(self, count: int, param: str) -> None:
+        if count > self.limits.max_prompts:
+            raise RequestError(
+                f"`{param}` has {count:,} items, and the limit is {self.limits.max_prompts:,} "
+                "(--max-prompts).",
+                param,
+                "too_many_prompts",
+            )
+
+    def render(
+        self,
+        request: Conversation,
+        messages: Sequence[Message] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        merge_roles: bool = True,
+        pace: Callable[[], None] | None = None,
+    ) -> ChatPrompt:
+        """The prompt of a conversation. Given some of its messages, none of them is continued."""
+        if not messages:
+            add_generation_prompt = request.add_generation_prompt is not False
+        return self.template.render(
+            [_for_template(message) for message in messages or request.messages or ()],
+            tools=tool_definitions(request),
+            kwargs=request.chat_template_kwargs,
+            reasoning_effort=request.reasoning_effort,
+            continue_final_message=False if messages else request.continues,
+            add_generation_prompt=add_generation_prompt,
+            parse_special=request.parse_special,
+            merge_roles=merge_roles,
+            pace=pace,
+        )
+
+    def refuse_huge_chat(self, messages: Sequence[Message]) -> None:
+        """Refuses a chat with plainly too many messages, which could take minutes to render."""
+        calls = sum(len(message.tool_calls or ()) for message in messages)
+        if len(messages) + calls < _LONG_CHAT:
+            return
+        answered = min(calls, sum(message.role == "tool" for message in messages))
+        texts = [m.content.strip() for m in messages if m.content and m.role != "assistant"]
+        fewest = calls - answered + answered * self.template.fewest_tokens_of_a_call
+        said = sum(bool(m.content and m.content.strip() and not m.tool_calls) for m in messages)
+        fewest += max(said, self.fewest_tokens(texts, self.max_context - fewest))
+        if fewest > self.max_context + 1:
+            raise self.too_long(f"`messages` has at least {fewest} tokens", "messages")
+
+
+def local_model(service: Service) -> Model:
+    """The main model of a service that runs it in this process."""
+    model = getattr(service, "model", None)
+    if not isinstance(model, Model):
+        raise RequestError(
+            "This needs the model's vocabulary and whole distributions, which a remote engine "
+            "does not share. Load the model itself.",
+            code="unsupported",
+            status=501,
+        )
+    return model
+
+
+def check_fits(size: int, what: str, param: str) -> None:
+    """Refuses a result of so many bytes before it is computed, if memory could not hold it."""
+    if size > _SURELY_FREE and size > (free := free_memory()):
+        raise RequestError(
+            f"{what} would take {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
+            "Ask for less at a time.",
+            param,
+            "too_many_entries",
+        )
+
+
+def tool_definitions(request: Conversation) -> list[Json]:
+    return [tool.model_dump(exclude_none=True) for tool in request.tools or ()]
+
+
+def _for_template(message: Message) -> Json:
+    return {
+        "role": message.role,
+        "content": message.content or message.refusal or "",
+        "name": message.name,
+        "reasoning_content": message.reasoning_content,
+        "tool_calls": [call.model_dump() for call in message.tool_calls or ()],
+        "tool_call_id": message.tool_call_id,
+    }

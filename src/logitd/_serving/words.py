@@ -1,0 +1,81 @@
+"""`/v1/words`: the rows of `logitd score --by word`, for one text that fits the context."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from operator import itemgetter
+from typing import Any
+
+from numpy.typing import NDArray
+
+from logitd._engine.budget.account import Account
+from logitd._engine.job import Job, Scores
+from logitd._engine.jobs.score import ScoreJob
+from logitd._protocol.requests import WordsRequest
+from logitd._serving.base import Json
+from logitd._serving.columns import table
+from logitd._serving.model import Model
+from logitd._serving.perplexity import Windows
+from logitd._serving.task import Emit, Event, Task, envelope, finite, is_brief, usage
+from logitd._serving.texts import Scoring, TextScorer
+
+# As arrays, as a row of the reply, and as JSON.
+_TOKEN_BYTES = 2000
+
+
+class WordsTask(Task[Json]):
+    def __init__(
+        self, model: Model, request: WordsRequest, account: Account, windows: Windows
+    ) -> None:
+        self.model = model
+        model.refuse_huge([request.text], "text")
+        with account.borrowing(model.tokenising_size([request.text])):
+            scoring = Scoring(windows, request.prefix_token, by="word")
+            self._scorer = TextScorer(model, [request.text], scoring)
+        for error in self._scorer.errors.values():
+            raise error
+        if (tokens := self._scorer.tokens) > model.max_context:
+            raise model.too_long(f"`text` has {tokens} tokens", "text")
+        account.take(_TOKEN_BYTES * tokens)
+        self.brief = is_brief(tokens, 1) and request.text.isascii()
+        self._passes = self._scorer.passes()
+        self._counts = [0] * len(self._passes)
+
+    def jobs(self, emit: Emit) -> Iterator[Job]:
+        for number, (passages, k, measures) in enumerate(self._passes):
+            for tokens, start in passages:
+                place = sum(self._counts)
+                self._counts[number] += 1
+                yield ScoreJob(tokens, start, k, partial(emit, place), measures=measures)
+
+    def reply(self, events: Sequence[Event], reused: int) -> Json:
+        ordered = [value for _, value in sorted(events, key=itemgetter(0))]
+        scores = [each for each in ordered if isinstance(each, Scores)]
+        spans = pairwise([0, *accumulate(self._counts)])
+        scored = self._scorer.combined(
+            [
+                Scores.joined([Scores.of_nothing(k, measures), *scores[first:end]])
+                for (_, k, measures), (first, end) in zip(self._passes, spans, strict=True)
+            ]
+        )
+        columns = {name: _listed(values) for name, values in table(scored, "word").columns.items()}
+        words = [
+            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+        ]
+        prefix, tokens = int(scored.prefix_ids[0]), self._scorer.tokens + 1
+        return {
+            **envelope(self.model, "words", "words"),
+            "prefix_token": self.model.names[prefix],
+            "prefix_token_id": prefix,
+            **({"warnings": scored.warnings[0]} if scored.warnings else {}),
+            "words": words,
+            "usage": usage(tokens, 0, min(reused, tokens)),
+        }
+
+
+def _listed(values: NDArray[Any]) -> list[Any]:
+    """JSON has no NaN, which stands for a missing value."""
+    if values.dtype.kind != "f":
+        return list(values.tolist())
+    return [None if math.isnan(value) else value for value in finite(values)]

@@ -1,1 +1,0 @@
-"""Constraints on a branch, and programs that see all branches."""

@@ -1,6 +1,0 @@
-"""Sampler programs in WebAssembly. Importing this package loads wasmtime."""
-
-from logitd._steering.wasm.host import Step
-from logitd._steering.wasm.sandbox import Sandbox, watch_steps
-
-__all__ = ["Sandbox", "Step", "watch_steps"]

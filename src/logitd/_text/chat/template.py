@@ -1,0 +1,367 @@
+"""Turns messages into a prompt with the model's chat template."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import xxhash
+
+from logitd._protocol.errors import LoadError, RequestError
+from logitd._text.chat import history, roles
+from logitd._text.chat.forms import CallForm, ReplyForm, Thinking
+from logitd._text.chat.known_forms import FALLBACK_FORM
+from logitd._text.chat.probing import QUESTION, REASONING_KEYS, Habits, Message, Tool
+from logitd._text.files import read_settings, read_text
+from logitd._text.tokenizer.markers import Markers
+from logitd._text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import jinja2
+
+FIXED_DATE = "2025-01-01"
+"""What `strftime_now` reports, so that replies repeat. The kwarg `date` overrides it."""
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_END_MARK = "LOGITD_END_OF_PREFILL "
+
+
+class ChatPrompt(NamedTuple):
+    text: str
+    """For the tokenizer alone, as markers in it may be escaped."""
+    form: ReplyForm
+
+
+def read_sources(folder: Path) -> dict[str, str]:
+    sources = {p.stem: read_text(p) for p in folder.glob("additional_chat_templates/*.jinja")}
+    if (path := folder / "chat_template.jinja").is_file():
+        sources["default"] = read_text(path)
+    if sources:
+        return sources
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        if saved := read_settings(folder / name).get("chat_template"):
+            if isinstance(saved, str):
+                return {"default": saved}
+            try:
+                named = (
+                    saved if isinstance(saved, dict) else {t["name"]: t["template"] for t in saved}
+                )
+            except (KeyError, TypeError):
+                raise LoadError(
+                    f"chat_template in {folder / name} must be a string, or a list of objects "
+                    "with a name and a template."
+                ) from None
+            return {str(key): str(source) for key, source in named.items()}
+    return {}
+
+
+def _with_parsed_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        # A call that ran out of tokens is not JSON, and is still valid history.
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return identity | {"type": "function", "function": function}
+
+
+def _as_templates_expect(message: Mapping[str, Any], knows_developer: bool) -> Message:
+    plain = {key: value for key, value in message.items() if value is not None}
+    content = plain.get("content", "")
+    if not isinstance(content, str):
+        content = "".join(part.get("text") or part.get("refusal") or "" for part in content)
+    plain["content"] = content
+    if calls := plain.pop("tool_calls", None):
+        plain["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    if "reasoning_content" in plain:
+        plain = dict.fromkeys(REASONING_KEYS, plain["reasoning_content"]) | plain
+    if plain["role"] == "developer" and not knows_developer:
+        plain["role"] = "system"
+    return plain
+
+
+def _variables(kwargs: Mapping[str, Any], reasoning_effort: str | None) -> dict[str, Any]:
+    if taken := [name for name in _OWN_VARIABLES if name in kwargs]:
+        raise RequestError(
+            f"chat_template_kwargs cannot set {taken[0]}, which comes from the request itself.",
+            "chat_template_kwargs",
+        )
+    variables: dict[str, Any] = {}
+    if reasoning_effort is not None:
+        variables["enable_thinking"] = reasoning_effort != "none"
+        variables["reasoning_effort"] = reasoning_effort
+    return variables | dict(kwargs)
+
+
+def is_continued(role: str, has_calls: bool, requested: bool | None) -> bool:
+    """Whether the reply goes on with such a final message."""
+    possible = role == "assistant" and not has_calls
+    if requested and not possible:
+        raise RequestError(
+            "continue_final_message needs a final assistant message with no tool calls.",
+            "continue_final_message",
+        )
+    return possible and requested is not False
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.strip())
+    if not mark:
+        raise RequestError(
+            "The chat template leaves out the final assistant message, so it cannot be continued. "
+            "Set continue_final_message to false.",
+            "continue_final_message",
+        )
+    # A template that trims messages never shows the model one that ends in whitespace.
+    return before if after.startswith(" ") else before.rstrip()
+
+
+class _Template:
+    """One template, compiled when first used."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.source = source
+        self._tokenizer = tokenizer
+        endings = filter(None, (tokenizer.token_bytes[token] for token in tokenizer.eos_ids))
+        self.habits = Habits(self.render, source, [end.decode(errors="replace") for end in endings])
+
+    @cached_property
+    def _compiled(self) -> "jinja2.Template":
+        from logitd._text.chat.jinja import compile_template
+
+        return compile_template(self.source)
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None,
+        prompt: bool,
+        variables: Mapping[str, Any],
+        pace: Callable[[], None] | None = None,
+    ) -> str:
+        from logitd._text.chat.jinja import PACE
+
+        def strftime_now(layout: str) -> str:
+            return datetime.fromisoformat(variables.get("date", FIXED_DATE)).strftime(layout)
+
+        return self._compiled.render(
+            {"documents": None, "strftime_now": strftime_now}
+            | self._tokenizer.named_tokens
+            | dict(variables)
+            | {"messages": messages, "tools": tools, "add_generation_prompt": prompt, PACE: pace}
+        )
+
+    @cached_property
+    def turn_markers(self) -> Markers:
+        """Those that open or close a turn."""
+        tokenizer, habits = self._tokenizer, self.habits
+        added, bounds = tokenizer.added_ids, {tokenizer.bos_id, *tokenizer.eos_ids}
+        found = {text for text in added if text.strip() and text in habits.between_turns}
+        before, after = habits.around_results
+        if not any(text in before for text in found if added[text] not in bounds):
+            # A result is then a turn with markers of its own, as Mistral's [TOOL_RESULTS].
+            special = (text for text in added if added[text] in tokenizer.special_ids)
+            found.update(text for text in special if text in before or text in after)
+        return Markers(found | {text for text in added if added[text] in bounds})
+
+    def conversation(
+        self,
+        turns: list[Message],
+        tools: list[Tool],
+        prompt: bool,
+        variables: Mapping[str, Any],
+        pace: Callable[[], None] | None = None,
+    ) -> tuple[str, CallForm | None]:
+        """Its text, and the form in which any tools and calls are written."""
+        habits = self.habits
+
+        def text(turns: list[Message], tools: list[Tool] | None = None) -> str:
+            placed = history.with_thoughts_placed(turns, habits)
+            return self.render(placed, tools, prompt, variables, pace)
+
+        if not (tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)):
+            return text(turns), None
+        if calls := habits.calls:
+            shown = history.as_template_takes(tools, habits) if tools else None
+            try:
+                return text(history.in_own_form(turns, calls, habits), shown), calls
+            except RequestError:
+                raise
+            except Exception:
+                # Templates that rewrite a schema fail on some valid ones, which ours can show.
+                if habits.probe([QUESTION], shown, prompt=True):
+                    raise
+        return text(history.in_fallback_form(turns, tools, habits.has_system_role)), FALLBACK_FORM
+
+
+def _thinking(habits: Habits, text: str, prefill: str | None, enabled: bool) -> Thinking:
+    opening, closing = habits.reasoning.opening, habits.reasoning.closing
+    if prefill:
+        return Thinking.OPEN if prefill.rfind(opening) > prefill.rfind(closing) else Thinking.OVER
+    if prefill is not None and habits.reasoning.headers:
+        return Thinking.OVER
+    if text.endswith(closing) and habits.gap_after_reasoning:
+        return Thinking.CLOSING
+    if text.rstrip().endswith(closing):
+        return Thinking.OVER
+    if text.rstrip().endswith(opening):
+        return Thinking.OPEN
+    return Thinking.POSSIBLE if enabled and habits.reasons else Thinking.UNEXPECTED
+
+
+def _inside_content(form: ReplyForm) -> ReplyForm:
+    """A prefill has passed its message's header, so a call has to end that message first."""
+    calls, reasoning = form.calls, form.reasoning
+    if calls and form.calls_are_messages:
+        gap = reasoning.closing + reasoning.after
+        calls = calls._replace(openings=tuple(gap + opening for opening in calls.openings))
+    return form._replace(calls=calls, reasoning=reasoning._replace(headers=()))
+
+
+class ChatTemplate:
+    """A model's templates. Their text is as transformers renders, but for markers and lost roles.
+
+    A model without one loads too, and refuses only when asked to render.
+    """
+
+    def __init__(self, sources: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        self.sources = sources
+        self._tokenizer = tokenizer
+        self._templates = {name: _Template(text, tokenizer) for name, text in sources.items()}
+        self.digest = xxhash.xxh3_128_hexdigest(json.dumps(sorted(sources.items())).encode())
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The end-of-sequence token that the template writes after an assistant's message."""
+        ends = self._tokenizer.eos_ids
+        if "default" in self._templates:
+            answer = {"role": "assistant", "content": "probe_answer"}
+            text = self._templates["default"].habits.probe([QUESTION, answer])
+            after = self._tokenizer.encode_fragment(text.partition("probe_answer")[2]).tolist()
+            ends = (*(token for token in after if token in ends), *ends)
+        return ends[0] if ends else None
+
+    @cached_property
+    def opens_turn_with_bos(self) -> bool:
+        """Whether BOS is a turn's marker, as `<|im_start|>` is, and so no start of a document."""
+        bos = self._tokenizer.bos_id
+        if "default" not in self._templates or bos in self._tokenizer.eos_ids:
+            return False
+        text = self._templates["default"].habits.probe([QUESTION], prompt=True)
+        header = text.partition(QUESTION["content"])[2]
+        return bos in self._tokenizer.encode_fragment(header).tolist()
+
+    @cached_property
+    def markers(self) -> Markers:
+        """The special tokens, and the other added tokens but whitespace that a template writes."""
+        tokenizer = self._tokenizer
+        always = {tokenizer.bos_id, *tokenizer.eos_ids, *tokenizer.special_ids}
+        written = cache(lambda: "\n".join(each.habits.written for each in self._templates.values()))
+        return Markers(
+            text
+            for text, token in tokenizer.added_ids.items()
+            if token in always or (text.strip() and text in written())
+        )
+
+    @cached_property
+    def fewest_tokens_of_a_call(self) -> int:
+        """A lower bound on what one more call with its result adds to a prompt."""
+        lengths = []
+        for count in 1, 2:
+            function = {"name": "f", "arguments": {}}
+            calls = [{"id": str(number), "function": function} for number in range(count)]
+            results = [{"role": "tool", "tool_call_id": call["id"]} for call in calls]
+            try:
+                text = self.render([QUESTION, {"role": "assistant", "tool_calls": calls}, *results])
+            except RequestError:
+                return 0
+            lengths.append(len(self._tokenizer.encode_fragment(text.text)))
+        # Less a margin, since other names and ids may join their neighbours in a token.
+        return (lengths[1] - lengths[0]) * 3 // 4
+
+    @cached_property
+    def starts_with_bos(self) -> bool:
+        if "default" not in self._templates:
+            return False
+        text = self._templates["default"].habits.probe([QUESTION], prompt=True)
+        return self._tokenizer.bos_id in self._tokenizer.encode_fragment(text)[:1].tolist()
+
+    def render(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Tool] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool = True,
+        parse_special: bool = False,
+        merge_roles: bool = True,
+        pace: Callable[[], None] | None = None,
+    ) -> ChatPrompt:
+        """Takes messages and tools in OpenAI's shape. A final assistant message is continued.
+
+        `pace` is called often, and can stop the work by raising `RequestError`.
+        """
+        template = self._choose(bool(tools))
+        if not messages:
+            raise RequestError("A conversation needs at least one message.", "messages")
+        variables = _variables(kwargs or {}, reasoning_effort)
+        turns = [_as_templates_expect(m, "developer" in template.source) for m in messages]
+        tools = list(tools or ())
+        if not parse_special:
+            turns = [self._escaped(turn, template) for turn in turns]
+            tools = self.markers.escape(tools)
+            if "documents" in variables:
+                variables["documents"] = self.markers.escape(variables["documents"])
+        final = turns[-1]
+        continues = is_continued(final["role"], "tool_calls" in final, continue_final_message)
+        prefill = turns[-1]["content"] if continues else None
+        if continues:
+            turns[-1]["content"] += _END_MARK
+
+        habits = template.habits
+        prompt = add_generation_prompt and not continues
+
+        def written(turns: list[Message]) -> tuple[str, CallForm | None]:
+            return template.conversation(turns, tools, prompt, variables, pace)
+
+        try:
+            if merge_roles:
+                turns = roles.arranged(turns, lambda marked: written(marked)[0])
+            text, calls = written(turns)
+        except RequestError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise RequestError(f"The model's chat template failed: {error}", "messages") from None
+        if continues:
+            text = _cut_at_mark(text)
+        form = ReplyForm(
+            _thinking(habits, text, prefill, bool(variables.get("enable_thinking", True))),
+            calls if tools else None,
+            habits.reasoning,
+            replaces_own=calls is FALLBACK_FORM and habits.knows_tools,
+        )
+        return ChatPrompt(text, _inside_content(form) if continues else form)
+
+    def _escaped(self, message: Message, template: _Template) -> Message:
+        """An assistant keeps its markers, and an instruction those that make no turn."""
+        if message["role"] == "assistant":
+            return message
+        markers = template.turn_markers if message["role"] in roles.INSTRUCTIONS else self.markers
+        return {k: v if k == "role" else markers.escape(v) for k, v in message.items()}
+
+    def _choose(self, has_tools: bool) -> _Template:
+        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if name in self._templates:
+            return self._templates[name]
+        found = f", only {', '.join(sorted(self._templates))}" if self._templates else ""
+        raise RequestError(
+            f"This model has no {'default ' if found else ''}chat template{found}. Send a prompt "
+            "instead of messages, or put a chat_template.jinja in the model's folder.",
+            "messages",
+        )

@@ -1,0 +1,84 @@
+"""Words, which are split on whitespace, and the tokens that mark their edges."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from logitd._arrays import Ids, Places
+from logitd._text.tokenizer.tokenizer import Tokenizer
+
+Flags = NDArray[np.bool_]
+
+
+class WordEdges(NamedTuple):
+    """Each has a flag for every id of the head."""
+
+    opens_with_space: Flags
+    closes_with_space: Flags
+    ends_word: Flags
+    """It starts with whitespace, or is end-of-sequence."""
+    starts_text: Flags
+    """It does not start with whitespace, or is end-of-sequence."""
+
+
+def word_edges(tokenizer: Tokenizer, vocab_size: int) -> WordEdges:
+    texts = [data.decode(errors="replace") for data in tokenizer.token_bytes[:vocab_size]]
+    texts += [""] * (vocab_size - len(texts))
+    opens = np.array([text[:1].isspace() for text in texts])
+    closes = np.array([text[-1:].isspace() for text in texts])
+    is_end = np.isin(np.arange(vocab_size), tokenizer.eos_ids)
+    return WordEdges(opens, closes, opens | is_end, ~opens | is_end)
+
+
+class Spelling(NamedTuple):
+    """One way to write a character in several tokens."""
+
+    firsts: tuple[int, ...]
+    """The tokens that spell a part of it."""
+    rest: bytes
+    lasts: Ids
+    """All the tokens that start with the rest."""
+
+
+def spellings_of(character: str, vocabulary: Sequence[bytes]) -> list[Spelling]:
+    found, unfinished = [], [(tuple[int, ...](), character.encode())]
+    while unfinished:
+        firsts, rest = unfinished.pop()
+        near = [(token, data) for token, data in enumerate(vocabulary) if data[:1] == rest[:1]]
+        if firsts and (lasts := [token for token, data in near if data.startswith(rest)]):
+            found.append(Spelling(firsts, rest, np.array(lasts, np.int32)))
+        unfinished += (
+            ((*firsts, token), rest[len(data) :])
+            for token, data in near
+            if len(data) < len(rest) and rest.startswith(data)
+        )
+    return found
+
+
+class Words(NamedTuple):
+    """The words of several texts, in order."""
+
+    words: list[str]
+    source: Places
+    """The number of each one's text."""
+    starts: Places
+    ends: Places
+
+
+def split_words(texts: Sequence[str]) -> Words:
+    # Every text is followed by a space, so the runs of other characters are the words.
+    joined = " ".join([*texts, ""])
+    characters = np.frombuffer(joined.encode("utf-32-le"), "<U1")
+    edges = np.flatnonzero(np.diff(np.strings.isspace(characters), prepend=True))
+    bases = text_bases(texts)
+    source = np.searchsorted(bases, edges[::2], "right") - 1
+    return Words(joined.split(), source, edges[::2] - bases[source], edges[1::2] - bases[source])
+
+
+def text_bases(texts: Sequence[str]) -> Places:
+    """Where each text would start if they were joined with spaces."""
+    lengths = np.fromiter(map(len, texts), np.int64, len(texts)) + 1
+    bases: Places = np.cumsum(lengths) - lengths
+    return bases
