@@ -23,7 +23,7 @@ from benchmarks import (
     tables,
 )
 from benchmarks.harness import HEADER, Setup
-from logitd._serving.options import DEFAULT_MODEL
+from logitd._interface.options import DEFAULT_MODEL
 
 WORKLOADS = {
     "choices": scoring.choices,

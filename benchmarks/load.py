@@ -20,8 +20,8 @@ import psutil
 
 from benchmarks import pressure
 from benchmarks.hard_inputs import words
+from logitd._interface.options import DEFAULT_MODEL
 from logitd._protocol.streams import fold
-from logitd._serving.options import DEFAULT_MODEL
 from tests.support.samplers import sampler
 from tests.support.server import server_process
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks import inputs
 from benchmarks.harness import Setup
 from logitd._entrypoints.python import make_options
-from logitd._serving.base import Json, Route, Service
-from logitd._serving.opening import open_service
-from logitd._serving.options import DEFAULT_MODEL
+from logitd._interface.options import DEFAULT_MODEL
+from logitd._interface.service import Json, Route, Service
+from logitd._opening import open_service
 
 INSTRUCTIONS = "Which is the better way to do this?"
 HEADER = (

@@ -19,7 +19,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.hard_inputs import CASES, MB, QUICK, connect, post, words
 from benchmarks.harness import other_process
-from logitd._serving.options import DEFAULT_MODEL
+from logitd._interface.options import DEFAULT_MODEL
 from tests.support.server import server_process
 from tests.support.tiny import write_llama
 

@@ -14,9 +14,9 @@ from logitd._backends.torch.summary import measure, summarise
 from logitd._engine.job import Scores, WholeRows
 from logitd._engine.jobs.group import Group
 from logitd._engine.jobs.score import ScoreJob
-from logitd._serving.base import Passage
-from logitd._serving.perplexity import Windows
-from logitd._serving.steps import finish
+from logitd._interface.service import Passage
+from logitd._interface.steps import finish
+from logitd._scoring.windows import Windows
 from tests.backends.family_cases import CASES
 from tests.lora.support import write_adapter
 from tests.serving.helpers import load, refusal, serve

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from logitd._entrypoints.cli.main import main
-from logitd._serving.opening import open_service
-from logitd._serving.options import Options
+from logitd._interface.options import Options
+from logitd._opening import open_service
 from tests.batch.support import SMALL, Finished
 
 

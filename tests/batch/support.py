@@ -13,7 +13,7 @@ from unittest import mock
 
 from logitd._batch.backlog import Backlog
 from logitd._batch.journal import Journal
-from logitd._batch.pipeline import LocalRunner
+from logitd._batch.runner import LocalRunner
 
 LOGITD = [sys.executable, "-m", "logitd"]
 SMALL = {"LOGITD_BACKEND": "cpu", "LOGITD_THREADS": "1", "LOGITD_CACHE_MEMORY": "16MB"}

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from logitd._batch import report
 from logitd._entrypoints.cli import sampler
 from logitd._protocol.errors import LoadError
+from logitd._reports import perplexity as report
 from tests.batch.support import scored, write
 
 REPLAY = ["replay", "in", "--no-timings", "-o"]

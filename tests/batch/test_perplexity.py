@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-import logitd._serving.perplexity
-from logitd._serving.base import Passage
-from logitd._serving.perplexity import Tally, Windows
-from logitd._serving.perplexity import perplexity as perplexity_steps
-from logitd._serving.steps import finish
+import logitd._scoring.windows
+from logitd._interface.service import Passage
+from logitd._interface.steps import finish
+from logitd._scoring.windows import Tally, Windows
+from logitd._scoring.windows import perplexity as perplexity_steps
 from tests.batch.support import write
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import CORPUS
@@ -82,7 +82,7 @@ def test_a_long_text_goes_to_the_engine_in_parts_with_the_same_sum(cli, service,
         return score(self, passages, *more)
 
     monkeypatch.setattr(type(service), "score", counting)
-    monkeypatch.setattr(logitd._serving.perplexity, "_PART_BYTES", 100_000)
+    monkeypatch.setattr(logitd._scoring.windows, "_PART_BYTES", 100_000)
     Path("in.txt").write_text(CORPUS)
     (report,) = cli("perplexity", "in.txt", "--window", 16, "--stride", 1, "--json").results
     assert report["logprob"] == perplexity(service, CORPUS, 16, 1).logprob == expected

@@ -5,13 +5,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitd._batch import backlog, pipeline, retries
+from logitd._batch import backlog, retries
+from logitd._batch import runner as pipeline
 from logitd._batch.prefixes import run_order
-from logitd._batch.requests import read_request
-from logitd._batch.source import Line
+from logitd._batch.replay.requests import read_request
 from logitd._batch.work import Outcome, Work
+from logitd._interface.service import Route
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._serving.base import Route
+from logitd._tables.source import Line
 from tests.batch.support import run_in_order
 
 BLOCKS = st.lists(st.sampled_from([b"a" * 32, b"b" * 32, b"c" * 32]), max_size=4).map(b"".join)

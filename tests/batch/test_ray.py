@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from logitd._batch.pipeline import LocalRunner
 from logitd._batch.ray import runner as ray_runner
 from logitd._batch.ray.runner import share_out
-from logitd._serving.options import Options
+from logitd._batch.runner import LocalRunner
+from logitd._interface.options import Options
 from tests.batch.support import (
     cycling_lines,
     mixed_lines,

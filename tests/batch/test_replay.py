@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.batch.support import LOGITD, batch, jsonl, mixed_lines, scored, started, write
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import write_llama

@@ -9,10 +9,10 @@ from unittest import mock
 
 import pytest
 
-import logitd._serving.served
+import logitd._serving.catalog
 from logitd import RequestError
 from logitd._batch import resume
-from logitd._batch.pipeline import IN_FLIGHT
+from logitd._batch.runner import IN_FLIGHT
 from logitd._serving.local import LocalService
 from tests.batch.support import (
     cycling_lines,
@@ -64,7 +64,7 @@ def submitted(monkeypatch):
 KILLED_AT_490 = """
 import itertools, os, signal
 from logitd._entrypoints.cli.main import main
-from logitd._batch.pipeline import IN_FLIGHT
+from logitd._batch.runner import IN_FLIGHT
 from logitd._serving.local import LocalService
 
 def submit(*arguments, real=LocalService.submit, numbers=itertools.count()):
@@ -166,7 +166,7 @@ def test_a_run_goes_on_after_an_upgrade_and_each_line_keeps_its_fingerprint(cli,
     cli(*REPLAY, "out")
     first, second = map(json.loads, Path("out").read_text().splitlines())
     Path("out").write_bytes(Path("out").read_bytes()[:-5])
-    monkeypatch.setattr(logitd._serving.served, "__version__", "99.0")
+    monkeypatch.setattr(logitd._serving.catalog, "__version__", "99.0")
     finished = cli(*REPLAY, "out", "--resume")
     kept, new = map(json.loads, Path("out").read_text().splitlines())
     assert (finished.status, kept, new["choices"]) == (0, first, second["choices"])

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitd._batch.compression import zstd
-from logitd._batch.requests import RequestFile
-from logitd._batch.source import Source
+from logitd._batch.replay.requests import RequestFile
 from logitd._protocol.errors import LoadError, RequestError
+from logitd._tables.compression import zstd
+from logitd._tables.source import Source
 from tests.batch.support import batch, jsonl, run_in_order, scored
 
 LIMIT = 1 << 20

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import logitd
-from logitd._compare.report import short_names
+from logitd._reports.comparison import short_names
 from tests.batch.support import interrupted_after, on_a_terminal, started, write
 from tests.compare.support import SMALL
 from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama

@@ -12,12 +12,12 @@ from tokenizers import Tokenizer
 
 import logitd
 from logitd._backends.base import Segment
-from logitd._compare.departures import Departures
-from logitd._compare.spool import Records
-from logitd._compare.statistics import Mean, Quantiles
-from logitd._compare.works import Compared, Recorded
+from logitd._batch.compare.departures import Departures
+from logitd._batch.compare.spool import Records
+from logitd._batch.compare.statistics import Mean, Quantiles
+from logitd._batch.compare.works import Compared, Recorded
 from logitd._engine.job import Scores
-from logitd._serving import perplexity
+from logitd._scoring import windows as perplexity
 from tests.backends.family_cases import CASES
 from tests.compare.support import SMALL, divergence, edited, with_noise
 from tests.gguf.tiny import convert

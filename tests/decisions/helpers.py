@@ -2,7 +2,7 @@ import math
 
 from tokenizers import Tokenizer
 
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 
 TEXT = "The keeper counted the ships."
 CALM = {"type": "predicate", "instructions": "Is the sea calm?"}

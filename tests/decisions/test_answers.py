@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from logitd._serving.decisions.question import Option, Question
 from logitd._serving.decisions.verdict import Verdict
 from tests.decisions.helpers import CALM, CHATML, TEXT, answer, choice, decide, masses, odds, score

@@ -1,9 +1,9 @@
 import json
 from pathlib import Path
 
-from logitd._serving.base import Route
-from logitd._serving.opening import open_service
-from logitd._serving.options import Options
+from logitd._interface.options import Options
+from logitd._interface.service import Route
+from logitd._opening import open_service
 from tests.batch.support import batch, write
 from tests.decisions.helpers import CALM, TEXT, choice, decide
 from tests.remote.conftest import engine  # noqa: F401

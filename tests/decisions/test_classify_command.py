@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from logitd._entrypoints.cli import classify
+from logitd._interface.steps import finish
 from logitd._protocol.errors import LoadError
-from logitd._serving.classifying import Classifier
-from logitd._serving.steps import finish
+from logitd._scoring.classifier import Classifier
 
 LABELS = ["sea", "fox, red"]
 GOLD = ["sea", "Fox, red ", "sea", "", "gull\x1b", "fox, red"] * 7

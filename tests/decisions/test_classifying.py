@@ -3,11 +3,11 @@ import math
 import numpy as np
 import pytest
 
+from logitd._interface.service import Route
+from logitd._interface.steps import finish
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Route
-from logitd._serving.classifying import Classifier
-from logitd._serving.grading import Grades
-from logitd._serving.steps import finish
+from logitd._scoring.classifier import Classifier
+from logitd._scoring.grading import Grades
 from tests.decisions.helpers import answer, choice, odds
 from tests.serving.helpers import ask, refusal, serve
 

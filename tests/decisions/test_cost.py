@@ -1,7 +1,7 @@
 import pytest
 
+from logitd._interface.service import Route
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Route
 from tests.backends.family_cases import CASES
 from tests.decisions.helpers import CALM, choice, decide, score
 from tests.serving.helpers import ask, serve

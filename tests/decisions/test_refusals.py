@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.decisions.helpers import CALM, choice, decide, score
 from tests.serving.helpers import ask, refusal, serve
 from tests.support.tiny import write_byte_level_tokenizer, write_llama

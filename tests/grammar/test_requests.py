@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from logitd._grammar import metered
+from logitd._interface.service import Route
 from logitd._protocol.streams import fold
-from logitd._serving.base import Route
 from tests.grammar.test_constraints import PERSON
 from tests.serving.helpers import ask, load, read_stream, refusal, serve
 from tests.support.sentencepiece import write_sentencepiece_tokenizer

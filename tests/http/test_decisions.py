@@ -3,9 +3,9 @@
 import openai
 import pytest
 
-from logitd._serving.base import Route
-from logitd._serving.opening import open_service
-from logitd._serving.options import Options
+from logitd._interface.options import Options
+from logitd._interface.service import Route
+from logitd._opening import open_service
 from tests.decisions.helpers import CALM, TEXT, choice, score
 
 QUESTIONS = [CALM | {"name": "calm"}, choice("true", True, "sea"), score("low", "high")]

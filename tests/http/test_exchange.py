@@ -7,8 +7,8 @@ from logitd._engine.budget.account import Budget
 from logitd._entrypoints.http.exchange import Exchange
 from logitd._entrypoints.http.settings import ServerSettings
 from logitd._entrypoints.http.state import ServerState
-from logitd._serving.base import Route, Timing
-from logitd._serving.options import Options
+from logitd._interface.options import Options
+from logitd._interface.service import Route, Timing
 
 
 class StallingCall:

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 import logitd
+from logitd._interface.options import Options
 from logitd._serving.local import LocalService
-from logitd._serving.options import Options
 from tests.batch.conftest import cli  # noqa: F401
 from tests.batch.support import write
 from tests.gguf.test_hub import files  # noqa: F401

@@ -8,8 +8,8 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from logitd._batch.report import page as report_page
-from logitd._serving.perplexity import Tally
+from logitd._reports.perplexity import page as report_page
+from logitd._scoring.windows import Tally
 from tests.playground.support import (
     MARKUP,
     Panel,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import logitd
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.serving.helpers import HELLO, ask, load, refusal
 from tests.support.server import wait_for
 

@@ -7,8 +7,8 @@ import pytest
 
 import logitd
 from logitd._entrypoints.python import make_options
+from logitd._opening import open_service
 from logitd._protocol.streams import fold
-from logitd._serving.opening import open_service
 from tests.serving.helpers import HELLO, SMALL, load, refusal
 from tests.support.server import wait_for
 

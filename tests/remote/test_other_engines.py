@@ -9,12 +9,12 @@ from email.utils import formatdate
 import httpx
 import pytest
 
+from logitd._interface.options import Options
+from logitd._interface.service import Route
+from logitd._opening import open_service
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.limits import Limits
 from logitd._remote import upstream
-from logitd._serving.base import Route
-from logitd._serving.opening import open_service
-from logitd._serving.options import Options
 from tests.batch.support import write
 from tests.remote.mock import KEY, Answer, completion, ignoring_echo
 from tests.support.server import running_server, wait_for

@@ -6,10 +6,10 @@ import openai
 import pytest
 from openai.types.responses import Response
 
+from logitd._interface.options import Options
+from logitd._interface.service import Route
+from logitd._opening import open_service
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Route
-from logitd._serving.opening import open_service
-from logitd._serving.options import Options
 from tests.remote.mock import Answer
 from tests.serving.helpers import ask, read_stream, refusal
 from tests.support.responses import checked_stream

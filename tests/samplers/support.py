@@ -5,7 +5,7 @@ import pytest
 
 import logitd
 from logitd._entrypoints.python import make_options
-from logitd._serving.opening import open_service
+from logitd._opening import open_service
 from tests.serving.helpers import folded
 from tests.support.samplers import sampler
 

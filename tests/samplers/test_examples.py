@@ -7,8 +7,8 @@ import runpy
 import numpy as np
 import pytest
 
+from logitd._interface.service import Route
 from logitd._samplers.wasm import watch_steps
-from logitd._serving.base import Route
 from tests.samplers.support import (
     PROMPT,
     complete,

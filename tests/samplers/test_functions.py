@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import logitd
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.remote.mock import KEY, mock_engine
 from tests.samplers.support import PROMPT, complete, failure, ids, load, service
 from tests.serving.helpers import HELLO, refusal

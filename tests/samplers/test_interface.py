@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from wasmtime import wat2wasm
 
+from logitd._interface.service import Route
 from logitd._samplers.wasm import watch_steps
-from logitd._serving.base import Route
 from tests.samplers.support import (
     EMIT,
     PROMPT,

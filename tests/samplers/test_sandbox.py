@@ -11,9 +11,9 @@ import wasmtime
 
 import logitd
 from logitd._engine.budget.account import Budget
+from logitd._interface.service import Route
 from logitd._protocol.limits import Limits
 from logitd._samplers.wasm import Sandbox, guest, sandbox, watch_steps
-from logitd._serving.base import Route
 from tests.samplers.support import (
     EMIT,
     PROMPT,

@@ -4,8 +4,8 @@ import pytest
 
 import logitd
 from logitd._entrypoints.python import make_options
+from logitd._opening import open_service
 from logitd._protocol.streams import fold
-from logitd._serving.opening import open_service
 
 SMALL = {"backend": "cpu", "threads": 1, "cache_memory": "16MB"}
 SCORE = {"echo": True, "logprobs": 1, "max_tokens": 0}

@@ -1,6 +1,6 @@
 import pytest
 
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.serving.helpers import HELLO, ask, refusal, serve
 
 TEXT = "The keeper counted the ships, and the sea was calm."

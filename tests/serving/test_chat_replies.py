@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from logitd._engine.jobs.generation import Ending, Entry, Output
 from logitd._protocol.requests import ChatRequest, parse
-from logitd._serving.chat import ChatStyle
-from logitd._serving.generating import GeneratingTask
+from logitd._serving.generation.chat import ChatStyle
+from logitd._serving.generation.task import GeneratingTask
 from tests.serving.helpers import HELLO, folded
 from tests.support.tiny import EOS
 

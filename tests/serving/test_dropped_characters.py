@@ -1,7 +1,7 @@
 import pytest
 
 from logitd import LanguageModel
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.serving.helpers import SCORE, ask, refusal, serve
 from tests.support.tiny import write_llama
 from tests.text.variants import write_tokenizer_with_gaps

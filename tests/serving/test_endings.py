@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from logitd._interface.service import Route
 from logitd._protocol.streams import fold
-from logitd._serving.base import Route
 from tests.samplers.support import TOKENS, entry, scripted
 from tests.serving.helpers import HELLO, ask, load, read_stream, refusal
 from tests.support.reference import reference_model

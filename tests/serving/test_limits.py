@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 
 from logitd._entrypoints.python import make_options
-from logitd._serving.base import Route
-from logitd._serving.completions import CompletionStyle
-from logitd._serving.opening import open_service
-from logitd._serving.plan import Plan
+from logitd._interface.service import Route
+from logitd._opening import open_service
+from logitd._serving.generation.completions import CompletionStyle
+from logitd._serving.generation.plan import Plan
 from logitd._serving.steering import Steering
 from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.serving.helpers import HELLO, SCORE, SMALL, ask, load, read_stream, refusal, serve

@@ -6,8 +6,8 @@ import threading
 import pytest
 from tokenizers import Tokenizer, models, trainers
 
+from logitd._interface.service import Route
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Route
 from logitd._text.chat.template import ChatTemplate
 from logitd._text.tokenizer import tokenizer as ours
 from logitd._text.tokenizer.markers import Markers

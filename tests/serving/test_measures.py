@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from logitd._backends.base import Measures
-from logitd._serving.base import Passage, Route
+from logitd._interface.service import Passage, Route
 from tests.samplers.support import TEXT, entry, scripted
 from tests.serving.helpers import HELLO, ask, read_stream, refusal, serve
 from tests.support.reference import reference_logprobs

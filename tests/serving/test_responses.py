@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.responses import Tool
 
+from logitd._interface.service import Route
 from logitd._protocol.errors import RequestError
 from logitd._protocol.validation import InProcess
-from logitd._serving.base import Route
 from logitd._serving.responses.reply import ResponseWriter
 from logitd._serving.responses.tools import Toolbox, custom_input
 from tests.serving.helpers import HELLO, ask, read_stream, refusal, serve

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.serving.helpers import HELLO, SCORE, ask, load, refusal
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import EOS, VOCAB_SIZE, write_llama

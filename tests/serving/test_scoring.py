@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from logitd._serving.base import Passage, Route
+from logitd._interface.service import Passage, Route
 from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.serving.helpers import HELLO, SCORE, ask, load, name_bytes, refusal, serve
 from tests.support.reference import reference_logprobs

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from logitd._interface.service import Route
 from logitd._protocol.streams import fold
-from logitd._serving.base import Route
 from tests.serving.helpers import HELLO, ask, read_stream, serve
 from tests.support.tiny import EOS
 

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
+from logitd._interface.steps import finish
 from logitd._protocol.errors import RequestError
-from logitd._serving import texts as scoring
-from logitd._serving.columns import column_types, table
-from logitd._serving.perplexity import Windows, perplexity
-from logitd._serving.steps import finish
+from logitd._scoring import texts as scoring
+from logitd._scoring.columns import column_types, table
+from logitd._scoring.windows import Windows, perplexity
 from logitd._text.tokenizer.words import split_words
 from tests.serving.helpers import refusal, serve
 from tests.support.reference import GPT2

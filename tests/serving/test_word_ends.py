@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.serving.helpers import ask, load, refusal
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
 from tests.support.tiny import write_llama

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 
 from logitd._batch.rows.corpus import Corpus
-from logitd._batch.source import Source
+from logitd._tables.source import Source
 
 FORMATS = ["jsonl", "jsonl.gz", "jsonl.zst", "csv", "tsv", "parquet"]
 

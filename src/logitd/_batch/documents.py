@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitd._batch.pipeline import Runner, run_one
-from logitd._batch.report import ScoredDocument
 from logitd._batch.rows import cells
 from logitd._batch.rows.corpus import Corpus
+from logitd._batch.runner import Runner, run_one
 from logitd._batch.work import Outcome, Work, failure
+from logitd._interface import service as base
+from logitd._interface.service import Json, Service
+from logitd._interface.steps import Steps
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
-from logitd._serving import base
-from logitd._serving.base import Json, Service
-from logitd._serving.perplexity import Tally, Windows
-from logitd._serving.steps import Steps
+from logitd._reports.perplexity import ScoredDocument
+from logitd._scoring.windows import Tally, Windows
 
 # For its text, its ids and its scores.
 _MEMORY_PER_BYTE = 8

@@ -18,12 +18,12 @@ import orjson
 from logitd._batch import resume as state
 from logitd._batch.backlog import Backlog
 from logitd._batch.output import check_output, lock
-from logitd._batch.pipeline import Numbered, Runner
-from logitd._batch.saving import Inputs, check_replaceable, is_stream, save, write_all
+from logitd._batch.runner import Numbered, Runner
 from logitd._batch.work import Outcome, Work
+from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
-from logitd._serving.base import Json
+from logitd._tables.saving import Inputs, check_replaceable, is_stream, save, write_all
 
 
 def _digest(path: Path) -> str | None:

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from logitd._batch import compression
 from logitd._batch.backlog import Backlog
-from logitd._batch.pipeline import Numbered, Runner
 from logitd._batch.resume import (
     MARK,
     ResumeFile,
@@ -20,17 +18,19 @@ from logitd._batch.resume import (
     model_state,
     resume_path,
 )
-from logitd._batch.saving import (
+from logitd._batch.runner import Numbered, Runner
+from logitd._batch.work import Outcome, Work
+from logitd._interface.service import Json
+from logitd._protocol.errors import LoadError, RequestError
+from logitd._tables import compression
+from logitd._tables.saving import (
     Inputs,
     check_replaceable,
     is_stream,
     refuse_to_overwrite,
     write_all,
 )
-from logitd._batch.source import Line
-from logitd._batch.work import Outcome, Work
-from logitd._protocol.errors import LoadError, RequestError
-from logitd._serving.base import Json
+from logitd._tables.source import Line
 
 logger = logging.getLogger("logitd")
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd._serving.base import Json
+from logitd._interface.service import Json
 
 
 def packed(array: NDArray[Any]) -> Json | list[Any]:

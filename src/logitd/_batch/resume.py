@@ -9,10 +9,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-from logitd._batch.pipeline import Runner, Served
-from logitd._batch.saving import save, write_all
+from logitd._batch.runner import Runner, Served
+from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError
-from logitd._serving.base import Json
+from logitd._tables.saving import save, write_all
 from logitd._version import __version__
 
 FORMAT = "logitd-resume"

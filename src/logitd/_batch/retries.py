@@ -4,10 +4,10 @@ import logging
 import time
 
 from logitd._batch.work import Outcome, Work
+from logitd._interface.outage import OutageError
+from logitd._interface.service import Json, Route, Service
+from logitd._interface.steps import Steps, result_of
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._serving.base import Json, Route, Service
-from logitd._serving.outage import OutageError
-from logitd._serving.steps import Steps, result_of
 
 # With the attempts that come before and after it, this stays under a minute.
 _PATIENCE = 40.0

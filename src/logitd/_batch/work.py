@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from logitd._interface.service import Json, Service
+from logitd._interface.steps import Steps
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Json, Service
-from logitd._serving.steps import Steps
 
 
 class Outcome(NamedTuple):

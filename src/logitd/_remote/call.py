@@ -8,10 +8,10 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import cast
 
+from logitd._interface.service import Call, Json, Result, Timing
 from logitd._protocol.errors import cancelled
 from logitd._protocol.streams import fold
 from logitd._protocol.wire import dumps
-from logitd._serving.base import Call, Json, Result, Timing
 
 Emit = Callable[[Json], Awaitable[None]]
 

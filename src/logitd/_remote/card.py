@@ -6,10 +6,10 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
+from logitd._interface.options import Options
+from logitd._interface.service import Json, ServedAdapter
 from logitd._protocol.wire import dumps
 from logitd._remote.upstream import Upstream
-from logitd._serving.base import Json, ServedAdapter
-from logitd._serving.options import Options
 
 LLAMA_CPP, VLLM = "llamacpp", "vllm"
 

@@ -2,13 +2,13 @@
 
 from itertools import groupby, takewhile
 
+from logitd._interface.service import Json
 from logitd._protocol.parts import Message
 from logitd._protocol.requests import ChatRequest
 from logitd._protocol.warnings import Warnings
 from logitd._protocol.wire import dumps
 from logitd._remote.card import LLAMA_CPP, VLLM, Card
 from logitd._remote.upstream import unsupported
-from logitd._serving.base import Json
 from logitd._text.chat.roles import INSTRUCTIONS
 from logitd._text.chat.template import is_continued
 

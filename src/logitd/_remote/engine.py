@@ -5,6 +5,8 @@ import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 
+from logitd._interface.options import Options
+from logitd._interface.service import Json, Route
 from logitd._protocol.errors import RequestError
 from logitd._protocol.model_names import unknown_model
 from logitd._protocol.requests import ChatRequest, CompletionRequest
@@ -13,8 +15,6 @@ from logitd._remote.call import Emit
 from logitd._remote.card import LLAMA_CPP, Card, CardKeeper
 from logitd._remote.conversation import prefill
 from logitd._remote.upstream import Upstream
-from logitd._serving.base import Json, Route
-from logitd._serving.options import Options
 
 
 class RemoteEngine:

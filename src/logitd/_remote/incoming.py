@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from logitd._interface.service import Json
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.parts import Message
 from logitd._protocol.replies import ChatCompletion, Completion, Usage
@@ -11,7 +12,6 @@ from logitd._protocol.requests import ChatRequest, CompletionRequest
 from logitd._protocol.streams import fold
 from logitd._remote.outgoing import needs_logits
 from logitd._remote.upstream import outage, remote_failure
-from logitd._serving.base import Json
 
 
 def choices_of(reply: Json) -> list[Json]:

@@ -2,12 +2,12 @@
 
 import math
 
+from logitd._interface.service import Json
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.requests import LoglikelihoodRequest
 from logitd._protocol.warnings import Warnings
 from logitd._remote.outgoing import needs_logits
-from logitd._serving.base import Json
-from logitd._serving.coverage import add_probabilities, overlap, warn_of_duplicates
+from logitd._scoring.coverage import add_probabilities, overlap, warn_of_duplicates
 
 
 def as_completion(request: LoglikelihoodRequest) -> Json:

@@ -4,11 +4,11 @@ import asyncio
 import re
 from collections.abc import Sequence
 
+from logitd._interface.service import Json
 from logitd._protocol.requests import ChatRequest
 from logitd._protocol.validation import shown
 from logitd._remote.card import LLAMA_CPP, Card
 from logitd._remote.upstream import Upstream, remote_failure, unsupported
-from logitd._serving.base import Json
 
 # The spellings that templates use. HTML's tags are left out, though some are tokens.
 _LIKE_A_MARKER = re.compile(

@@ -1,14 +1,14 @@
 """What may be sent on, and in which words. Most servers ignore a field that they do not know."""
 
+from logitd._interface.options import Options
+from logitd._interface.service import Json, Route
 from logitd._protocol.errors import RequestError
 from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest, Request
 from logitd._protocol.warnings import Warnings
 from logitd._remote.card import LLAMA_CPP, VLLM, Card
 from logitd._remote.conversation import chat_fields
 from logitd._remote.upstream import unsupported
-from logitd._serving.base import Json, Route
 from logitd._serving.llm_server import as_scoring, with_spaced_parts
-from logitd._serving.options import Options
 
 _OUR_OWN = (
     "add_bos",

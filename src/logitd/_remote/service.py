@@ -12,16 +12,8 @@ from logitd._backends.base import Measures
 from logitd._backends.machine import usable_cores
 from logitd._engine.budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
-from logitd._protocol import requests
-from logitd._protocol.errors import LoadError, RequestError, queue_full
-from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
-from logitd._protocol.warnings import Warnings
-from logitd._remote import loglikelihood, markers, outgoing
-from logitd._remote.call import Emit, RemoteCall
-from logitd._remote.card import Card
-from logitd._remote.engine import RemoteEngine
-from logitd._remote.upstream import unsupported
-from logitd._serving.base import (
+from logitd._interface.options import Options
+from logitd._interface.service import (
     BODIES,
     Call,
     Document,
@@ -31,7 +23,15 @@ from logitd._serving.base import (
     Route,
     Service,
 )
-from logitd._serving.options import Options
+from logitd._protocol import requests
+from logitd._protocol.errors import LoadError, RequestError, queue_full
+from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
+from logitd._protocol.warnings import Warnings
+from logitd._remote import loglikelihood, markers, outgoing
+from logitd._remote.call import Emit, RemoteCall
+from logitd._remote.card import Card
+from logitd._remote.engine import RemoteEngine
+from logitd._remote.upstream import unsupported
 from logitd._serving.responses import ResponseCall
 
 logger = logging.getLogger("logitd")

@@ -13,10 +13,10 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
+from logitd._interface.outage import OutageError
+from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.wire import dumps, loads
-from logitd._serving.base import Json
-from logitd._serving.outage import OutageError
 
 KEY_VARIABLE = "LOGITD_REMOTE_API_KEY"
 

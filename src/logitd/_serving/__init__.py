@@ -1,1 +1,1 @@
-"""Request to jobs to reply: the one path behind every front end."""
+"""Turns requests into jobs for the engine in this process, and their outputs into replies."""

@@ -11,9 +11,9 @@ from typing import cast
 from logitd._engine.budget.account import Account
 from logitd._engine.jobs.group import Group
 from logitd._engine.loop import Engine
+from logitd._interface.service import Call, Json, Result, Timing
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError, SamplerRaised, cancelled
-from logitd._serving.base import Call, Json, Result, Timing
 from logitd._serving.task import CHOICE_ENTRIES, Emitted, Event, Task
 
 # A stream's job pauses while this many bytes of its outputs are unread.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from logitd._engine.jobs.generation import Outputs
-from logitd._serving.base import Json
-from logitd._serving.choices import Writer
-from logitd._serving.completions import CompletionStyle
+from logitd._interface.service import Json
+from logitd._serving.generation.choices import Writer
+from logitd._serving.generation.completions import CompletionStyle
 
 
 def as_scoring(body: object) -> object:

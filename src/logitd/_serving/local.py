@@ -12,12 +12,8 @@ from logitd._backends.select import open_backend
 from logitd._engine.budget.account import Account, Budget
 from logitd._engine.job import Readout, Scores
 from logitd._engine.loop import Engine
-from logitd._models.loading.locate import Located, load_text, locate
-from logitd._protocol import requests, validation
-from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
-from logitd._protocol.errors import RequestError, queue_full
-from logitd._protocol.limits import EntryBudget
-from logitd._serving.base import (
+from logitd._interface.options import Options
+from logitd._interface.service import (
     BODIES,
     Call,
     Document,
@@ -28,19 +24,23 @@ from logitd._serving.base import (
     Service,
     Timing,
 )
+from logitd._models.loading.locate import Located, load_text, locate
+from logitd._protocol import requests, validation
+from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
+from logitd._protocol.errors import RequestError, queue_full
+from logitd._protocol.limits import EntryBudget
+from logitd._scoring.windows import Windows
 from logitd._serving.call import EngineCall, ReadyCall, request_error
-from logitd._serving.chat import ChatStyle
-from logitd._serving.choices import Style
-from logitd._serving.completions import CompletionStyle
+from logitd._serving.catalog import Sources
 from logitd._serving.decisions import DecisionTask, SystemOneTask
-from logitd._serving.generating import GeneratingTask
+from logitd._serving.generation.chat import ChatStyle
+from logitd._serving.generation.choices import Style
+from logitd._serving.generation.completions import CompletionStyle
+from logitd._serving.generation.repeats import RepeatWarning
+from logitd._serving.generation.task import GeneratingTask
 from logitd._serving.llm_server import ScoredStyle, as_scoring, with_spaced_parts
-from logitd._serving.options import Options
-from logitd._serving.perplexity import Windows
-from logitd._serving.repeats import RepeatWarning
+from logitd._serving.loglikelihood.task import LoglikelihoodTask, PassageTask
 from logitd._serving.responses import ResponseCall
-from logitd._serving.scoring import LoglikelihoodTask, PassageTask
-from logitd._serving.served import Sources
 from logitd._serving.task import Task
 from logitd._serving.words import WordsTask
 from logitd._text.chat.template import ChatTemplate

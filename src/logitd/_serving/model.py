@@ -11,6 +11,7 @@ from logitd._arrays import Ids
 from logitd._backends.base import Measures
 from logitd._backends.machine import free_memory
 from logitd._engine.budget.account import Account
+from logitd._interface.service import Document, Json, Service
 from logitd._protocol.errors import RequestError, past_context
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import Limits
@@ -18,7 +19,6 @@ from logitd._protocol.parts import Message
 from logitd._protocol.requests import Conversation, Prefixed
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
-from logitd._serving.base import Document, Json, Service
 from logitd._serving.long_text import TOKENISING_BYTES, encode_long
 from logitd._serving.steering import Steering
 from logitd._text.chat.template import ChatPrompt, ChatTemplate

@@ -11,7 +11,7 @@ import numpy as np
 from logitd._arrays import Floats
 from logitd._engine.job import Job, Scores
 from logitd._engine.jobs.generation import Output, Outputs
-from logitd._serving.base import Json, Result
+from logitd._interface.service import Json, Result
 from logitd._serving.model import Model
 
 Emitted = Output | Outputs | Scores

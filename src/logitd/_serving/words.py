@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from logitd._engine.budget.account import Account
 from logitd._engine.job import Job, Scores
 from logitd._engine.jobs.score import ScoreJob
+from logitd._interface.service import Json
 from logitd._protocol.requests import WordsRequest
-from logitd._serving.base import Json
-from logitd._serving.columns import table
+from logitd._scoring.columns import table
+from logitd._scoring.texts import Scoring, TextScorer
+from logitd._scoring.windows import Windows
 from logitd._serving.model import Model
-from logitd._serving.perplexity import Windows
 from logitd._serving.task import Emit, Event, Task, envelope, finite, is_brief, usage
-from logitd._serving.texts import Scoring, TextScorer
 
 # As arrays, as a row of the reply, and as JSON.
 _TOKEN_BYTES = 2000

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from logitd._serving.base import Route
+from logitd._interface.service import Route
 from tests.engine.conditional import brute
 from tests.serving.helpers import ask, load, refusal, serve
 

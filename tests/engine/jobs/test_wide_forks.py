@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 
 from logitd._engine.jobs import sample
+from logitd._interface.service import Route
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
-from logitd._serving import generating
-from logitd._serving.base import Route
+from logitd._serving.generation import task as generating
 from tests.serving.helpers import serve
 from tests.support.tiny import EOS
 

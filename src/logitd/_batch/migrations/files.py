@@ -20,14 +20,14 @@ from logitd._batch.migrations.identity import is_same_model
 from logitd._batch.migrations.outdated import Check, has_later_windows
 from logitd._batch.migrations.witnesses import Witnesses
 from logitd._batch.output import OutputFile, kept_lines, lock
-from logitd._batch.pipeline import Runner
-from logitd._batch.saving import save
+from logitd._batch.runner import Runner
 from logitd._batch.work import Work, status_of
-from logitd._serving.base import Json
+from logitd._interface.options import Options
+from logitd._interface.service import Json
+from logitd._opening import is_remote
+from logitd._scoring.windows import Windows
 from logitd._serving.local import find_model
-from logitd._serving.opening import is_remote
-from logitd._serving.options import Options
-from logitd._serving.perplexity import Windows
+from logitd._tables.saving import save
 from logitd._text.prefix import default_prefix
 
 logger = logging.getLogger("logitd")

@@ -2,13 +2,13 @@
 
 from importlib.metadata import version
 
-from logitd._batch.pipeline import Runner, run_one
+from logitd._batch.runner import Runner, run_one
 from logitd._batch.work import Outcome, Work
+from logitd._interface.service import Json, Service
+from logitd._interface.steps import Steps
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Json, Service
+from logitd._serving.catalog import digest, joint_identity
 from logitd._serving.local import LocalService
-from logitd._serving.served import digest, joint_identity
-from logitd._serving.steps import Steps
 
 _RELEASES = ("0.1.0", "0.2.0")
 # A fingerprint names the arithmetic that ran, but is hashed with the version of this library.

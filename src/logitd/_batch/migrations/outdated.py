@@ -5,25 +5,25 @@ from collections.abc import Sequence
 import orjson
 
 from logitd._batch.documents import Document
-from logitd._batch.requests import Request
+from logitd._batch.replay.requests import Request
 from logitd._batch.rows.chunks import Chunk, Measured
 from logitd._batch.rows.labels import Labels
 from logitd._batch.rows.scores import Scores
 from logitd._batch.work import Outcome, Work, reply_in, status_of
+from logitd._interface.service import Json, Route, Service
+from logitd._interface.steps import Steps
 from logitd._protocol import requests
 from logitd._protocol.errors import RequestError
 from logitd._protocol.responses.request import ResponseRequest
-from logitd._serving.base import Json, Route, Service
-from logitd._serving.classifying import PLACE, ByPrompt, Classifier
-from logitd._serving.coverage import LEAST_COVERAGE, overlap
+from logitd._scoring.classifier import PLACE, ByPrompt, Classifier
+from logitd._scoring.coverage import LEAST_COVERAGE, overlap
+from logitd._scoring.texts import Scoring, TextScorer
+from logitd._scoring.windows import Windows
+from logitd._scoring.word_ends import split_spaces
 from logitd._serving.local import LocalService
 from logitd._serving.model import Model, local_model
-from logitd._serving.perplexity import Windows
 from logitd._serving.responses.request import as_chat
 from logitd._serving.responses.tools import Toolbox
-from logitd._serving.steps import Steps
-from logitd._serving.texts import Scoring, TextScorer
-from logitd._serving.word_ends import split_spaces
 from logitd._text.scripts import is_unspaced
 
 _NEW_FIELDS = ("add_generation_prompt", "cache_salt", "parse_special", "raw")

@@ -10,12 +10,12 @@ from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from logitd._batch.comparable import Result, read_result
-from logitd._batch.diff import Comparison
-from logitd._batch.pipeline import Runner, run_one
+from logitd._batch.diff.comparison import Comparison
+from logitd._batch.diff.results import Result, read_result
 from logitd._batch.resume import cannot_resume, change
+from logitd._batch.runner import Runner, run_one
 from logitd._batch.work import Work, reply_in
-from logitd._serving.base import Json
+from logitd._interface.service import Json
 
 _TRIES = 8
 

@@ -12,7 +12,9 @@ from typing import Any
 
 from logitd._backends.machine import usable_cores
 from logitd._batch.backlog import Backlog
-from logitd._batch.pipeline import (
+from logitd._batch.prefixes import clusters, run_order
+from logitd._batch.ray.cluster import LOCAL, connect
+from logitd._batch.runner import (
     IN_FLIGHT,
     RUNNING_MEMORY,
     LocalRunner,
@@ -21,13 +23,11 @@ from logitd._batch.pipeline import (
     Served,
     windows,
 )
-from logitd._batch.prefixes import clusters, run_order
-from logitd._batch.ray.cluster import LOCAL, connect
 from logitd._batch.work import Outcome, Work
+from logitd._interface.options import Options
 from logitd._models.loading.locate import needs_cpu_backend
+from logitd._opening import is_remote
 from logitd._protocol.errors import LoadError, LogitdError
-from logitd._serving.opening import is_remote
-from logitd._serving.options import Options
 
 # A worker runs two parcels at once, so that one fills the batches while the other ends.
 _PARCELS_AT_ONCE = 2

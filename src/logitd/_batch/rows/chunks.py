@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from logitd._arrays import Places
 from logitd._batch.packing import packed, unpacked
-from logitd._batch.pipeline import Runner, run_one
 from logitd._batch.rows.inputs import Row
+from logitd._batch.runner import Runner, run_one
 from logitd._batch.work import Outcome, Work
+from logitd._interface.service import Json, Service
+from logitd._interface.steps import Steps
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Json, Service
-from logitd._serving.steps import Steps
 
 CHUNK_CHARACTERS = 16 << 10
 

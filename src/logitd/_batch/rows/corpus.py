@@ -4,13 +4,13 @@ import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 
-from logitd._batch.compression import format_suffix
 from logitd._batch.rows import cells
 from logitd._batch.rows.delimited import DelimitedInput
 from logitd._batch.rows.inputs import Input, JsonlInput, Row, TextInput, find_column
 from logitd._batch.rows.parquet import ParquetInput
-from logitd._batch.source import PARQUET, STANDARD_STREAM, Source
 from logitd._protocol.errors import LoadError
+from logitd._tables.compression import format_suffix
+from logitd._tables.source import PARQUET, STANDARD_STREAM, Source
 
 DEFAULT_FIELD = "text"
 JSONL_SUFFIXES = (".jsonl", ".ndjson")

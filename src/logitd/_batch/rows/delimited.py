@@ -12,9 +12,9 @@ from logitd._batch.rows import cells, database
 from logitd._batch.rows.header import Head, Header, is_blank
 from logitd._batch.rows.inputs import Digest, Input, Row, find_column, no_column
 from logitd._batch.rows.records import NO_DELIMITER, Dialect, OpenQuoteError, Record, records
-from logitd._batch.source import Source
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
+from logitd._tables.source import Source
 
 _HEAD_LINES = 50
 _HEAD_LINE_LENGTH = 1 << 18

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from logitd._batch.rows import cells
-from logitd._batch.source import Line, Source, check_utf8, json_name
+from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.validation import near_spelling
-from logitd._serving.base import Json
+from logitd._tables.source import Line, Source, check_utf8, json_name
 
 _LISTED_COLUMNS = 30
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from logitd._batch.rows.chunks import Measure, Measured
-from logitd._serving.base import Service
-from logitd._serving.classifying import Classifier, column_types
-from logitd._serving.steps import Steps
+from logitd._interface.service import Service
+from logitd._interface.steps import Steps
+from logitd._scoring.classifier import Classifier, column_types
 
 
 class Labels(Measure):

@@ -10,8 +10,8 @@ from logitd._arrays import Places
 from logitd._batch.rows.chunks import Measure, Measured
 from logitd._batch.rows.corpus import Corpus
 from logitd._batch.rows.inputs import Row
+from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Json
 
 
 class Layout:

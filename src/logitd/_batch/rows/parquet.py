@@ -9,8 +9,8 @@ import orjson
 
 from logitd._batch.rows import cells, database
 from logitd._batch.rows.inputs import Digest, Input, Row, find_column, text_in
-from logitd._batch.source import Source
 from logitd._protocol.errors import LoadError
+from logitd._tables.source import Source
 
 _FETCHED_ROWS = 64
 _NATIVE = {cells.TEXT, "BOOLEAN", "BIGINT", *cells.SMALL_INTEGERS}

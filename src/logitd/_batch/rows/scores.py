@@ -1,11 +1,11 @@
 """The measure of `logitd score`."""
 
 from logitd._batch.rows.chunks import Measure, Measured
-from logitd._serving.base import Service
-from logitd._serving.columns import column_types, table
-from logitd._serving.scored import Unit
-from logitd._serving.steps import Steps
-from logitd._serving.texts import Scoring, check_scoring, score_texts
+from logitd._interface.service import Service
+from logitd._interface.steps import Steps
+from logitd._scoring.columns import column_types, table
+from logitd._scoring.scored import Unit
+from logitd._scoring.texts import Scoring, check_scoring, score_texts
 
 
 class Scores(Measure):

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from logitd._batch import compression
 from logitd._batch.rows import cells
 from logitd._batch.rows.corpus import JSONL_SUFFIXES, PARQUET_SUFFIXES
 from logitd._batch.rows.layout import Done, Layout
 from logitd._batch.rows.tables import table_bytes
-from logitd._batch.saving import is_stream
+from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
-from logitd._serving.base import Json
+from logitd._tables import compression
+from logitd._tables.saving import is_stream
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _LINES_AT_ONCE = 1024

@@ -17,15 +17,15 @@ from logitd._batch.backlog import Backlog
 from logitd._batch.journal import Journal
 from logitd._batch.migrations.files import migrate_lines
 from logitd._batch.output import OutputFile
-from logitd._batch.pipeline import IN_FLIGHT, LocalRunner, Numbered, Opener, Runner
 from logitd._batch.resume import with_pinned_prefix
-from logitd._batch.saving import Inputs, refuse_to_overwrite
-from logitd._batch.source import STANDARD_STREAM, Source
+from logitd._batch.runner import IN_FLIGHT, LocalRunner, Numbered, Opener, Runner
 from logitd._batch.work import Outcome, Work, reply_in, status_of
-from logitd._entrypoints.cli.terminal import progress_bar, say, write_json
+from logitd._interface.options import Options
+from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._serving.base import Json
-from logitd._serving.options import Options
+from logitd._reports.terminal import progress_bar, say, write_json
+from logitd._tables.saving import Inputs, refuse_to_overwrite
+from logitd._tables.source import STANDARD_STREAM, Source
 
 _MODEL_FILES = ("*.safetensors*", "*.bin", "*.jinja", "*config.json", "tokenizer.*")
 _SHOWN_OF_A_CODE = 8

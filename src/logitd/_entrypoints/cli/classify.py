@@ -13,15 +13,15 @@ from logitd._batch.rows.inputs import Row
 from logitd._batch.rows.labels import Labels
 from logitd._entrypoints.cli import bulk, rows
 from logitd._entrypoints.cli.options import with_options
-from logitd._entrypoints.cli.terminal import printable, say, write_json
+from logitd._interface.options import Options
+from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.decisions import MAX_OPTIONS
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.validation import shown
-from logitd._serving.base import Json
-from logitd._serving.classifying import PLACE, UNINFORMATIVE, Classifier
-from logitd._serving.grading import Grades
-from logitd._serving.options import Options
+from logitd._reports.terminal import printable, say, write_json
+from logitd._scoring.classifier import PLACE, UNINFORMATIVE, Classifier
+from logitd._scoring.grading import Grades
 
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 _LEFT_OUT = {

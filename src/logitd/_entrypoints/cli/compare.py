@@ -12,25 +12,26 @@ from typing import Annotated
 
 import typer
 
+from logitd._batch.compare.models import survey
+from logitd._batch.compare.run import Keeping, Run, states_path
+from logitd._batch.compare.spool import ROWS_MARK
 from logitd._batch.documents import document_name, documents_of
 from logitd._batch.journal import Journal
 from logitd._batch.output import check_is_plain
-from logitd._batch.pipeline import Runner
 from logitd._batch.rows.corpus import Corpus
-from logitd._batch.saving import Inputs, check_replaceable, refuse_to_overwrite, save
-from logitd._batch.source import Source
+from logitd._batch.runner import Runner
 from logitd._batch.work import Outcome
-from logitd._compare import report, table
-from logitd._compare.models import survey
-from logitd._compare.run import Keeping, Run, states_path
-from logitd._compare.spool import ROWS_MARK
 from logitd._entrypoints.cli import bulk, perplexity
 from logitd._entrypoints.cli.options import with_options
-from logitd._entrypoints.cli.terminal import print_heading, printable, progress_bar, say, write_json
+from logitd._interface.options import Options
+from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
-from logitd._serving.base import Json
-from logitd._serving.options import Options
+from logitd._reports import comparison as report
+from logitd._reports import figures as table
+from logitd._reports.terminal import print_heading, printable, progress_bar, say, write_json
+from logitd._tables.saving import Inputs, check_replaceable, refuse_to_overwrite, save
+from logitd._tables.source import Source
 
 _LISTED_FAILURES = 20
 

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from logitd._batch.diff import Comparison, compare
-from logitd._batch.source import STANDARD_STREAM, Source
-from logitd._entrypoints.cli.terminal import print_heading, printable, write_json
+from logitd._batch.diff.comparison import Comparison, compare
+from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
-from logitd._serving.base import Json
+from logitd._reports.terminal import print_heading, printable, write_json
+from logitd._tables.source import STANDARD_STREAM, Source
 
 _LISTED_MISSING = 5
 

@@ -12,8 +12,8 @@ from logitd._entrypoints.cli.main import new_app, run
 from logitd._entrypoints.cli.options import with_options
 from logitd._entrypoints.cli.serve import ApiKey, Host, Origins, Port
 from logitd._entrypoints.http.settings import ServerSettings
+from logitd._interface.options import Options
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._serving.options import Options
 
 logger = logging.getLogger("logitd")
 app = new_app()

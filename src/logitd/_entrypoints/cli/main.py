@@ -9,8 +9,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from logitd._entrypoints.cli.terminal import log_to_stderr, say
 from logitd._protocol.errors import LoadError, LogitdError
+from logitd._reports.terminal import log_to_stderr, say
 from logitd._version import __version__
 
 # Each command is a function or an app in the module of its name, imported only when it is used.

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 
 import typer
 
+from logitd._interface.options import UNNAMED, Options
 from logitd._protocol.errors import LoadError
 from logitd._protocol.limits import MIB, Limits
 from logitd._protocol.sizes import parse_size
-from logitd._serving.options import UNNAMED, Options
 
 Command = Callable[..., None]
 

@@ -9,22 +9,22 @@ from typing import IO, Annotated
 
 import typer
 
-from logitd._batch import report
 from logitd._batch.documents import Scoring, document_name, documents_of, prefix_labels, tally_of
 from logitd._batch.migrations.files import with_earlier_prefix
 from logitd._batch.output import OutputFile
 from logitd._batch.rows.corpus import Corpus
-from logitd._batch.saving import Inputs, check_replaceable, refuse_to_overwrite, save
-from logitd._batch.source import Source
 from logitd._batch.work import Outcome
 from logitd._entrypoints.cli import bulk
 from logitd._entrypoints.cli.options import with_options
-from logitd._entrypoints.cli.terminal import print_heading, printable, write_json
+from logitd._interface.options import Options
+from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
-from logitd._serving.base import Json
-from logitd._serving.options import Options
-from logitd._serving.perplexity import Tally, Windows
+from logitd._reports import perplexity as report
+from logitd._reports.terminal import print_heading, printable, write_json
+from logitd._scoring.windows import Tally, Windows
+from logitd._tables.saving import Inputs, check_replaceable, refuse_to_overwrite, save
+from logitd._tables.source import Source
 
 _REPORT_MARK = b"<title>Perplexity under "
 _COLUMNS = {

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from logitd._batch.migrations.files import with_earlier_prefix
-from logitd._batch.pipeline import IN_FLIGHT
-from logitd._batch.requests import RequestFile
-from logitd._batch.source import Source
+from logitd._batch.replay.requests import RequestFile
+from logitd._batch.runner import IN_FLIGHT
 from logitd._entrypoints.cli import bulk
 from logitd._entrypoints.cli.options import with_options
-from logitd._serving.options import Options
+from logitd._interface.options import Options
+from logitd._tables.source import Source
 
 
 @with_options

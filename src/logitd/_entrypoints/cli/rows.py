@@ -13,18 +13,18 @@ import typer
 
 from logitd._batch.journal import outcomes
 from logitd._batch.migrations.files import migrate_journal, with_earlier_prefix
-from logitd._batch.pipeline import Runner
 from logitd._batch.resume import with_pinned_prefix
 from logitd._batch.rows.chunks import CHUNK_CHARACTERS, Chunk, Measure, Measured, check, chunks
 from logitd._batch.rows.corpus import Corpus
 from logitd._batch.rows.inputs import Row
 from logitd._batch.rows.layout import Done, Layout
 from logitd._batch.rows.writing import Format, json_lines
-from logitd._batch.source import Source
+from logitd._batch.runner import Runner
 from logitd._entrypoints.cli import bulk
-from logitd._entrypoints.cli.terminal import printable, progress_bar, say, write_json
-from logitd._serving.base import Json
-from logitd._serving.options import Options
+from logitd._interface.options import Options
+from logitd._interface.service import Json
+from logitd._reports.terminal import printable, progress_bar, say, write_json
+from logitd._tables.source import Source
 
 _LISTED_FAILURES = 5
 

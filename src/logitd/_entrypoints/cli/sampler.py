@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from logitd._batch.saving import check_replaceable, refuse_to_overwrite, save
 from logitd._engine.jobs.search.program import Next, Op
 from logitd._entrypoints.cli.main import new_app
 from logitd._entrypoints.cli.options import with_options
-from logitd._entrypoints.cli.terminal import printable, say
+from logitd._interface.options import Options
+from logitd._interface.service import Json, Route, Service
 from logitd._protocol.errors import LoadError, RequestError, missing_extra
-from logitd._serving.base import Json, Route, Service
-from logitd._serving.options import Options
+from logitd._reports.terminal import printable, say
+from logitd._tables.saving import check_replaceable, refuse_to_overwrite, save
 
 if TYPE_CHECKING:
     from logitd._samplers.wasm import Step
@@ -91,7 +91,7 @@ def run(
     options: Options,
 ) -> None:
     """Run a program on a prompt, and show each step's forks, backtracks and log."""
-    from logitd._serving.opening import open_service
+    from logitd._opening import open_service
 
     body = {
         "prompt": prompt,

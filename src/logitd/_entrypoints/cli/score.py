@@ -8,13 +8,13 @@ import typer
 from logitd._batch.rows.scores import Scores
 from logitd._entrypoints.cli import bulk, perplexity, rows
 from logitd._entrypoints.cli.options import with_options
-from logitd._entrypoints.cli.score_view import SHOWN_CHARACTERS, View
+from logitd._interface.options import Options
 from logitd._protocol.errors import LoadError
-from logitd._serving.columns import DEFAULT_MIN_K
-from logitd._serving.options import Options
-from logitd._serving.perplexity import Windows
-from logitd._serving.scored import Unit
-from logitd._serving.texts import Scoring
+from logitd._reports.scores import SHOWN_CHARACTERS, View
+from logitd._scoring.columns import DEFAULT_MIN_K
+from logitd._scoring.scored import Unit
+from logitd._scoring.texts import Scoring
+from logitd._scoring.windows import Windows
 
 
 @with_options

@@ -7,7 +7,7 @@ import typer
 
 from logitd._entrypoints.cli.options import with_options
 from logitd._entrypoints.http.settings import ServerSettings
-from logitd._serving.options import Options
+from logitd._interface.options import Options
 
 _ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]*)://[a-z0-9._\[\]:-]+")
 _USUAL_PORTS = {"http": ":80", "https": ":443"}

@@ -20,10 +20,10 @@ from logitd._entrypoints.http.openapi import describe
 from logitd._entrypoints.http.pages import Pages
 from logitd._entrypoints.http.recorder import Recorder
 from logitd._entrypoints.http.state import ServerState
+from logitd._interface.service import Json, Route, route_name
 from logitd._protocol.errors import RequestError
 from logitd._protocol.model_names import unknown_model
 from logitd._protocol.wire import dumps
-from logitd._serving.base import Json, Route, route_name
 
 
 def create_app(state: ServerState, loopback: bool) -> ASGIApp:

@@ -1,8 +1,8 @@
 """A stream's chunks as server-sent events, in the manner of its protocol."""
 
+from logitd._interface.service import Call, Json
 from logitd._protocol.errors import RequestError, error_body
 from logitd._protocol.wire import dumps
-from logitd._serving.base import Call, Json
 from logitd._serving.responses import ResponseCall
 
 

@@ -13,7 +13,7 @@ from logitd._entrypoints.http.events import Events, events_of
 from logitd._entrypoints.http.follower import Follower
 from logitd._entrypoints.http.state import ServerState
 from logitd._entrypoints.http.upload import parse_body, receive_body
-from logitd._serving.base import Call, Json, Route
+from logitd._interface.service import Call, Json, Route
 
 # A stream that was not read for this long may have much to render.
 _BACKLOG_SECONDS = 0.25

@@ -9,8 +9,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
 from logitd._engine.budget.account import Account
+from logitd._interface.service import Call, Json
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Call, Json
 
 # The model sweeps the processor's caches between tokens, which makes each wake-up dear. So after
 # a write, tokens gather for one frame. If none follows them, they are sent a little later.

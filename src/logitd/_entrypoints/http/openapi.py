@@ -6,11 +6,11 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from logitd._entrypoints.http.guard import needs_key
+from logitd._interface.service import Json
 from logitd._protocol import decisions, replies, requests
 from logitd._protocol.responses.reply import Response
 from logitd._protocol.responses.request import ResponseRequest
 from logitd._protocol.validation import Body
-from logitd._serving.base import Json
 from logitd._version import __version__
 
 

@@ -16,9 +16,9 @@ from logitd._entrypoints.http.app import create_app
 from logitd._entrypoints.http.errors import hide_exception_text
 from logitd._entrypoints.http.settings import ServerSettings
 from logitd._entrypoints.http.state import ServerState
+from logitd._interface.options import Options
+from logitd._opening import open_service
 from logitd._protocol.errors import LoadError
-from logitd._serving.opening import open_service
-from logitd._serving.options import Options
 
 logger = logging.getLogger("logitd")
 

@@ -13,8 +13,8 @@ from logitd._engine.scheduler import MOST_RUNNING
 from logitd._entrypoints.http.follower import Follower
 from logitd._entrypoints.http.metrics import Metrics
 from logitd._entrypoints.http.settings import ServerSettings
+from logitd._interface.service import Json, Service
 from logitd._protocol.errors import RequestError, queue_full
-from logitd._serving.base import Json, Service
 
 T = TypeVar("T")
 

@@ -20,11 +20,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from logitd._entrypoints.lm_eval.options import read_options
 from logitd._entrypoints.lm_eval.sampling import Sampling
+from logitd._interface.service import Call, Json, Passage, Route
 from logitd._models.loading.checkpoint import Checkpoint
 from logitd._models.loading.locate import AdaptedCheckpoint, load_text, locate
+from logitd._opening import open_service
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._serving.base import Call, Json, Passage, Route
-from logitd._serving.opening import open_service
 from logitd._text.files import read_settings
 from logitd._text.tokenizer.vocabulary import describe_dropped
 

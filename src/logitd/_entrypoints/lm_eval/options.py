@@ -6,13 +6,13 @@ import os
 from pathlib import Path
 
 from logitd._entrypoints.python import make_options
+from logitd._interface.options import DEFAULT_MODEL, Options
+from logitd._interface.service import Json
 from logitd._models.gguf.file import shards
 from logitd._models.loading import hub
 from logitd._models.loading.checkpoint import Checkpoint
 from logitd._models.loading.locate import locate
 from logitd._protocol.errors import LoadError
-from logitd._serving.base import Json
-from logitd._serving.options import DEFAULT_MODEL, Options
 
 _OURS = (
     "backend",

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Json
 
 # transformers' `generate` fills these in from generation_config.json, so `--model hf` obeys them.
 _UNSUPPORTED = ("bad_words_ids", "min_new_tokens", "no_repeat_ngram_size")

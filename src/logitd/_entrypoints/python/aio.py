@@ -27,7 +27,7 @@ from logitd._entrypoints.python.scores import TextScores
 from logitd._protocol.decisions import Decision
 from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
 from logitd._protocol.responses.reply import Response
-from logitd._serving.perplexity import Perplexity
+from logitd._scoring.windows import Perplexity
 
 
 class AsyncLanguageModel:

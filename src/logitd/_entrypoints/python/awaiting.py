@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, cast
 
 from logitd._entrypoints.python.calls import Calls, Chunk
-from logitd._serving.base import Call, Json, Result
-from logitd._serving.steps import Steps
+from logitd._interface.service import Call, Json, Result
+from logitd._interface.steps import Steps
 
 _LOOPS_AT_ONCE = 16
 

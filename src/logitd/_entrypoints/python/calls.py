@@ -14,17 +14,17 @@ from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChu
 from logitd._entrypoints.python.classifications import Classification, Classifications, classified
 from logitd._entrypoints.python.scores import TextScores
 from logitd._entrypoints.python.warn import warn
+from logitd._interface.service import Call, Json, Passage, Route, Service
+from logitd._interface.steps import Steps, result_of
 from logitd._protocol import wire
 from logitd._protocol.decisions import Decision
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood, Tokenized
 from logitd._protocol.responses.reply import Response
-from logitd._serving.base import Call, Json, Passage, Route, Service
-from logitd._serving.classifying import Classifier
+from logitd._scoring.classifier import Classifier
+from logitd._scoring.texts import Scoring, refuse_first, score_texts
+from logitd._scoring.windows import Perplexity, Windows, perplexity
 from logitd._serving.model import check_fits, local_model
-from logitd._serving.perplexity import Perplexity, Windows, perplexity
-from logitd._serving.steps import Steps, result_of
-from logitd._serving.texts import Scoring, refuse_first, score_texts
 
 Chunk = CompletionChunk | ChatCompletionChunk
 Fields = Mapping[str, Any]

@@ -9,7 +9,7 @@ import numpy as np
 from logitd._entrypoints.python.results import Results, frame
 from logitd._protocol.replies import ReplyWarning
 from logitd._protocol.validation import shown
-from logitd._serving.classifying import Classifier, Labelled, column_types
+from logitd._scoring.classifier import Classifier, Labelled, column_types
 
 if TYPE_CHECKING:
     import pandas

@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import Field
 
+from logitd._batch.compare.models import survey
+from logitd._batch.compare.run import Run
 from logitd._batch.documents import Document, Scoring
-from logitd._batch.pipeline import Runner
+from logitd._batch.runner import Runner
 from logitd._batch.work import Outcome
-from logitd._compare.models import survey
-from logitd._compare.run import Run
 from logitd._entrypoints.python import make_options
 from logitd._entrypoints.python.warn import warn
 from logitd._protocol.errors import RequestError

@@ -8,10 +8,10 @@ from typing import Any, cast
 
 from pydantic import BaseModel
 
+from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 from logitd._protocol.validation import InProcess, shown
-from logitd._serving.base import Json
 
 
 def as_sent(body: Mapping[str, Any]) -> Json:

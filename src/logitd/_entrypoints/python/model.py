@@ -29,15 +29,15 @@ from logitd._entrypoints.python.keywords import (
 )
 from logitd._entrypoints.python.options import LoadKeywords, make_options
 from logitd._entrypoints.python.scores import TextScores
+from logitd._interface.options import DEFAULT_MODEL
+from logitd._interface.service import Call, Json, Result, Service
+from logitd._interface.steps import Steps, finish
+from logitd._opening import open_service
 from logitd._protocol.decisions import Decision
 from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
 from logitd._protocol.responses.reply import Response
-from logitd._serving.base import Call, Json, Result, Service
+from logitd._scoring.windows import Perplexity
 from logitd._serving.model import local_model
-from logitd._serving.opening import open_service
-from logitd._serving.options import DEFAULT_MODEL
-from logitd._serving.perplexity import Perplexity
-from logitd._serving.steps import Steps, finish
 
 
 class LanguageModel:

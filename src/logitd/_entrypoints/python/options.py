@@ -8,11 +8,11 @@ from typing import Any, Literal, TypedDict
 
 from pydantic import TypeAdapter, ValidationError
 
+from logitd._interface.options import DEFAULT_MODEL, UNNAMED, Options
 from logitd._protocol.errors import LoadError
 from logitd._protocol.limits import Limits
 from logitd._protocol.sizes import parse_size
 from logitd._protocol.validation import near_spelling
-from logitd._serving.options import DEFAULT_MODEL, UNNAMED, Options
 
 Size = int | str | None
 """Bytes, or a text such as "512MB"."""

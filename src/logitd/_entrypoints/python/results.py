@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar, overload
 from numpy.typing import NDArray
 
 from logitd._arrays import Places
-from logitd._entrypoints.python.notebook import count
 from logitd._protocol.replies import ReplyWarning
 from logitd._protocol.warnings import Warnings
+from logitd._reports.notebook import count
 
 if TYPE_CHECKING:
     import pandas

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 
 from logitd._arrays import Floats, Ids, Places
-from logitd._entrypoints.python import notebook
 from logitd._entrypoints.python.results import Results, frame
+from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
 from logitd._protocol.replies import ReplyWarning
 from logitd._protocol.validation import shown
-from logitd._serving.base import Json
-from logitd._serving.columns import DEFAULT_MIN_K, table
-from logitd._serving.scored import ScoredTexts, Unit
+from logitd._reports import notebook
+from logitd._scoring.columns import DEFAULT_MIN_K, table
+from logitd._scoring.scored import ScoredTexts, Unit
 
 if TYPE_CHECKING:
     import pandas

@@ -1,6 +1,7 @@
 """The two wire shapes of the same questions."""
 
 from logitd._engine.budget.account import Account
+from logitd._interface.service import Json
 from logitd._protocol.decisions import (
     DecisionQuestion,
     DecisionRequest,
@@ -8,7 +9,6 @@ from logitd._protocol.decisions import (
     SystemOneRequest,
     as_text,
 )
-from logitd._serving.base import Json
 from logitd._serving.decisions.question import Option, Question
 from logitd._serving.decisions.task import QuestionsTask
 from logitd._serving.decisions.verdict import Verdict

@@ -11,10 +11,10 @@ import numpy as np
 from logitd._engine.budget.account import Account
 from logitd._engine.job import Job, Scores
 from logitd._engine.jobs.score import ScoreJob
+from logitd._interface.service import Json
 from logitd._protocol.decisions import QuestionsRequest
 from logitd._protocol.errors import RequestError
 from logitd._protocol.warnings import Warnings
-from logitd._serving.base import Json
 from logitd._serving.decisions.prompts import Prompt, Prompts
 from logitd._serving.decisions.question import Ordering, Question
 from logitd._serving.decisions.verdict import Verdict

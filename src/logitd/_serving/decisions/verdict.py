@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from logitd._serving.base import Json
-from logitd._serving.coverage import LEAST_COVERAGE
+from logitd._interface.service import Json
+from logitd._scoring.coverage import LEAST_COVERAGE
+from logitd._scoring.shares import shares
 from logitd._serving.decisions.question import Ordering, Question
-from logitd._serving.shares import shares
 
 
 class Verdict(NamedTuple):

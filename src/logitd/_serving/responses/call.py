@@ -7,11 +7,11 @@ from typing import cast
 import xxhash
 
 from logitd._engine.budget.account import Account
+from logitd._interface.service import Call, Json, Route, Service
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 from logitd._protocol.responses.request import ResponseRequest
 from logitd._protocol.validation import parse
-from logitd._serving.base import Call, Json, Route, Service
 from logitd._serving.responses.reply import ResponseWriter
 from logitd._serving.responses.request import as_chat, as_client_error, ignored_fields, settings
 from logitd._serving.responses.tools import Toolbox

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import xxhash
 
+from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
-from logitd._serving.base import Json
 from logitd._serving.responses.tools import Toolbox, custom_input
 
 Tell = Callable[[str, Json], None]

@@ -2,8 +2,8 @@
 
 import time
 
+from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError, error_body
-from logitd._serving.base import Json
 from logitd._serving.responses.output import Output
 from logitd._serving.responses.request import reworded
 from logitd._serving.responses.tools import Toolbox

@@ -2,6 +2,7 @@
 
 import re
 
+from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
 from logitd._protocol.responses.request import (
     AS_IN_CHAT,
@@ -19,7 +20,6 @@ from logitd._protocol.responses.request import (
 )
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
-from logitd._serving.base import Json
 from logitd._serving.responses.tools import Toolbox, custom_arguments, function_name
 
 _CLIENT_NAMES = {

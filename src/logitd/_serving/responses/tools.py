@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pydantic_core
 
+from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 from logitd._protocol.responses.tools import (
@@ -19,7 +20,6 @@ from logitd._protocol.responses.tools import (
 )
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
-from logitd._serving.base import Json
 
 _TEXT_ARGUMENT = "input"
 

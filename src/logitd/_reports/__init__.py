@@ -1,0 +1,1 @@
+"""Shows results to people: on a terminal, in a notebook, and as a page."""

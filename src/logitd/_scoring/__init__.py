@@ -1,0 +1,1 @@
+"""Scores and classifies texts, through any service."""

@@ -1,0 +1,144 @@
+"""The models that one engine serves: the one that `--model` names, and the adapters beside it."""
+
+import json
+from importlib.metadata import version
+from typing import NamedTuple
+
+import xxhash
+
+from logitd._backends.base import Backend
+from logitd._interface.options import Options
+from logitd._models.loading.adapter import Adapter
+from logitd._models.loading.locate import AdaptedCheckpoint, Located, adapt, load_text, locate
+from logitd._protocol.errors import LoadError
+from logitd._protocol.model_names import unknown_model
+from logitd._serving.model import Model
+from logitd._serving.steering import Steering
+from logitd._text.chat.template import ChatTemplate
+from logitd._text.stops import ContentFilter
+from logitd._text.tokenizer.tokenizer import Tokenizer
+from logitd._version import __version__
+
+
+class _Found(NamedTuple):
+    name: str
+    checkpoint: Located
+    adapter: int
+    tokenizer: Tokenizer
+    template: ChatTemplate
+
+
+class Sources:
+    """All that is found, and can be refused, before any weights are read."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        phrases = options.content_filter
+        self._content_filter = None if phrases is None else ContentFilter.load(phrases)
+        main = locate(options.model, options.revision, options.applied_adapter)
+        self.base = main.base if isinstance(main, AdaptedCheckpoint) else main
+        self.adapters: list[Adapter] = []
+        self._found: list[_Found] = []
+        self._add(options.served_name or main.name, main)
+        for name, path in options.named_adapters.items():
+            if name == self._found[0].name:
+                raise LoadError(f"The adapter {path} needs a name of its own, not {name!r}.")
+            self._add(name, adapt(main, path))
+
+    def _add(self, name: str, checkpoint: Located) -> None:
+        number = 0
+        if isinstance(checkpoint, AdaptedCheckpoint):
+            self.adapters.append(checkpoint.adapter)
+            number = len(self.adapters)
+        self._found.append(_Found(name, checkpoint, number, *self._text(checkpoint)))
+
+    def _text(self, checkpoint: Located) -> tuple[Tokenizer, ChatTemplate]:
+        """Most adapters bring no tokenizer, or copies of one, which is then kept once."""
+        if self._found and not self.adapters[-1].has_text:
+            return self._found[0].tokenizer, self._found[0].template
+        options = self._options
+        tokenizer, template = load_text(checkpoint, options.tokenizer, options.trust_remote_code)
+        for earlier in self._found:
+            if earlier.tokenizer.digest == tokenizer.digest:
+                return earlier.tokenizer, ChatTemplate(template.sources, earlier.tokenizer)
+        return tokenizer, template
+
+    def identities(self, arithmetic: str | None) -> dict[str, str]:
+        """Each model's by its name, the main one first."""
+        options, content_filter = self._options, self._content_filter
+        settings = (
+            arithmetic,
+            content_filter and content_filter.digest,
+            dict(options.chat_defaults),
+            options.score_completions,
+        )
+        return {
+            name: digest(checkpoint.digest, tokenizer.digest, template.digest, *settings)
+            for name, checkpoint, _, tokenizer, template in self._found
+        }
+
+    def serve(self, backend: Backend, max_context: int) -> "Served":
+        options, content_filter = self._options, self._content_filter
+        versions = (__version__, version("llguidance"), backend.name, backend.numerics)
+        identities = self.identities(_arithmetic(backend))
+        models: list[Model] = []
+        for name, _, adapter, tokenizer, template in self._found:
+            identity = identities[name]
+            twin = next((model for model in models if model.tokenizer is tokenizer), None)
+            size, limits = backend.vocab_size, options.limits
+            model = Model(
+                name=name,
+                fingerprint="fp_" + digest(identity, *versions),
+                identity=identity,
+                adapter=adapter,
+                pinned_prefix=options.pinned_prefix,
+                vocab_size=size,
+                max_context=max_context,
+                full_context=options.max_context or backend.max_context,
+                limits=limits,
+                tokenizer=tokenizer,
+                template=template,
+                content_filter=content_filter,
+                steering=twin.steering if twin else Steering(tokenizer, size, limits),
+                twin=twin,
+            )
+            models.append(model)
+        adapters = {model.name: model for model in models[1:]}
+        return Served(models[0], adapters, joint_identity(identities))
+
+
+class Served(NamedTuple):
+    main: Model
+    adapters: dict[str, Model]
+
+    identity: str
+    """Of all that a request may get."""
+
+    def named(self, name: str | None) -> Model:
+        """Any name will do for a lone model. Among adapters, an unknown one may be a slip."""
+        if not self.adapters or not name or name == self.main.name:
+            return self.main
+        if name not in self.adapters:
+            raise unknown_model(name, [self.main.name, *self.adapters])
+        return self.adapters[name]
+
+    def close(self) -> None:
+        for model in (self.main, *self.adapters.values()):
+            if not model.twin:
+                model.steering.close()
+
+
+def _arithmetic(backend: Backend) -> str | None:
+    """An identity is the same in every release, so the default arithmetic stays unnamed."""
+    if backend.name != "cpu":
+        return f"{backend.name} {backend.dtype}"
+    return None if backend.dtype == "float32" else backend.dtype
+
+
+def joint_identity(identities: dict[str, str]) -> str:
+    (_, main), *adapters = identities.items()
+    return digest(main, dict(adapters)) if adapters else main
+
+
+def digest(*facts: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())

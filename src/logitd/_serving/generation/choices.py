@@ -1,0 +1,107 @@
+"""How a plan's outputs become the choices of a reply. Completions and chat each have a style."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+
+from logitd._engine.job import Scores
+from logitd._engine.jobs.generation import Ending, Output, Outputs
+from logitd._interface.service import Json
+from logitd._serving.generation.cutting import Cutter, Released
+from logitd._serving.generation.plan import Plan
+from logitd._serving.task import finite
+
+Writer = Callable[[Output], Json | None]
+"""Turns one history's outputs into the pieces of its stream. None means nothing to send yet."""
+
+FINISH_REASONS: dict[Ending | None, str | None] = {None: None}
+FINISH_REASONS.update({ending: ending.finish_reason for ending in Ending})
+
+
+def likeliest(scores: Scores, k: int) -> Iterator[tuple[list[int], list[float]]]:
+    """The ids and logprobs of each place's top k, less those that the model rules out."""
+    for ids, logprobs in zip(
+        scores.top_ids[:, :k].tolist(), scores.top_logprobs[:, :k].tolist(), strict=True
+    ):
+        while logprobs and logprobs[-1] == -math.inf:
+            del ids[-1], logprobs[-1]
+        yield ids, logprobs
+
+
+class Style(ABC):
+    id_prefix: str
+    kind: str
+    chunk_kind: str
+    counts_tokens = True
+    entry_bytes: int
+    """About what a rendered entry takes, as objects and as JSON."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.reporting = plan.reporting
+        self.scores: dict[int, Scores] = {}
+        """Of each scored prompt, by its number."""
+        self._stop_tokens = frozenset(plan.request.stop_token_ids)
+
+    @abstractmethod
+    def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:
+        """A whole choice for each output, given its prompt's number. Its index is yet to be set."""
+
+    @abstractmethod
+    def writer(self, prompt: int) -> Writer: ...
+
+    def told_apart(self, choices: list[Json]) -> list[Json]:
+        """Choices or pieces that have their index, with whatever else must differ by it."""
+        return choices
+
+    def opening(self) -> Json | None:
+        """The piece that each choice's stream starts with, if there is such a piece."""
+        return None
+
+    def shared_fields(self) -> Json:
+        """What the reply has of its prompt apart from the choices, once that has been scored."""
+        return {}
+
+    def prompt_logprobs(self, prompt: int) -> Json:
+        """The field, in vLLM's shape, or nothing if it was not asked for."""
+        if (k := self.reporting.prompt_alternatives) is None:
+            return {}
+        names, places = self.plan.model.names, list[Json | None]([None])
+        if (scores := self.scores.get(prompt)) is not None:
+            tokens = self.plan.prompts[prompt][1:].tolist()
+            own = zip(tokens, finite(scores.logprobs), scores.rank.tolist(), strict=True)
+            for first, (ids, logprobs) in zip(own, likeliest(scores, k), strict=True):
+                places.append(
+                    {
+                        str(token): {"logprob": value, "rank": rank, "decoded_token": names[token]}
+                        for token, value, rank in (first, *zip(ids, logprobs, count(1)))
+                    }
+                )
+        return {"prompt_logprobs": places}
+
+    def stop_reason(self, output: Output) -> Json:
+        """The field, if one of `stop_token_ids` ended the output."""
+        ended = output.ending is Ending.EOS and output.tokens[-1] in self._stop_tokens
+        return {"stop_reason": output.tokens[-1]} if ended else {}
+
+    def cutter(self) -> Cutter:
+        return Cutter(self.plan.spellings, self.plan.stops, self.plan.request.min_tokens)
+
+    def bare_texts(self, outputs: Outputs) -> list[str] | None:
+        """The choices' texts if they have nothing else, which makes a million draws quick."""
+        plan = self.plan
+        if plan.reporting.prompt_entries(1) or plan.searches:
+            return None
+        if plan.reporting.alternatives is not None or plan.stops is not None or self._stop_tokens:
+            return None
+        spell, join = plan.model.spellings.__getitem__, b"".join
+        if any(outputs.overruns):
+            return [self.released(each)[2].decode("utf-8", "replace") for each in outputs.rows()]
+        return [join(map(spell, tokens)).decode("utf-8", "replace") for tokens in outputs.tokens]
+
+    def released(self, output: Output) -> Released:
+        if self.plan.stops is None:
+            data = b"".join(map(self.plan.spellings.__getitem__, output.tokens))
+            return output.tokens, output.entries, data[: len(data) - output.overrun]
+        return self.cutter().release(output)
