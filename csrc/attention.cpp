@@ -92,7 +92,7 @@ void Attention::plan(const std::vector<Segment>& segments) {
   }
 
   const int longest = *std::max_element(lengths_.begin(), lengths_.end());
-  const size_t tasks = task_count(), width = heads_.padded_size();
+  const size_t tasks = task_count(), width = cache_.padded_size();
   in_parts_ = threads > 1 && tasks < 4 * threads && tasks % threads != 0 &&
               longest >= kPositionsWorthParts;
   scores_stride_ = Rows::stride_for(longest + kPanel);
@@ -106,7 +106,7 @@ Attention::Task Attention::prepare(const op::Attention& op, int layer, int index
                                    float* scratch) const {
   const Bundle& bundle = bundles_[index % bundles_.size()];
   const int head = int(index / bundles_.size());
-  const int width = heads_.padded_size(), group = heads_.group(), count = bundle.rows * group;
+  const int width = cache_.padded_size(), group = heads_.group(), count = bundle.rows * group;
   float* queries = scratch + key_floats();
   float* out = queries + count * width;
   float* scores = out + count * width;
@@ -191,7 +191,7 @@ void Attention::attend_in_parts(const op::Attention& op, int layer, Rows in, Row
     const Attend& job = tasks[index / parts].job;
     for (int q = index % parts; q < job.queries_count(); q += parts) kernel.softmax(job, q);
   });
-  const int width = heads_.padded_size();
+  const int width = cache_.padded_size();
   const int step = int(round_up((width + parts - 1) / parts, kPanel));
   const int strips = (width + step - 1) / step;
   pool_.run(count * strips, [&](int index, int) {

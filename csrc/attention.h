@@ -56,7 +56,7 @@ class Attention {
   void score(const Task& task, int part, int parts, float* panels) const;
   void finish(const Task& task, int begin_dimension, int end_dimension, Rows out) const;
   void attend_in_parts(const op::Attention& op, int layer, Rows in, Rows out);
-  size_t key_floats() const { return kernels().tile_panels * kPanel * heads_.padded_size(); }
+  size_t key_floats() const { return kernels().tile_panels * kPanel * cache_.padded_size(); }
   float* scratch(int index) const { return scratch_.floats() + index * scratch_floats_; }
 
   Pool& pool_;

@@ -35,17 +35,17 @@ void Experts::group(int experts) {
   for (Choice& choice : choices_) choice.place += starts_[choice.expert];
 }
 
-void Experts::multiply(const std::vector<Projection>& projections, Rows in, Rows out) {
-  for (size_t expert = 0; expert < projections.size(); ++expert) {
+void Experts::multiply(const std::vector<MatrixRef>& matrices, Rows in, Rows out) {
+  for (size_t expert = 0; expert < matrices.size(); ++expert) {
     const int first = starts_[expert], rows = starts_[expert + 1] - first;
     const Rows from{in[first], in.stride}, to{out[first], out.stride};
-    products_.add(projections[expert], from, rows, to, false);
+    products_.add(weights_[matrices[expert]], from, rows, to, false);
   }
   products_.run(pool_);
 }
 
 void Experts::run(const op::Experts& op, int rows, Rows scores, Rows in, Rows out) {
-  const int width = op.in.width, inner_width = op.down[0].depth(), k = op.per_token;
+  const int width = op.in.width, inner_width = op.down[0].depth, k = op.per_token;
   const Rows outer = Rows::reserve(outer_, size_t(rows) * k, width);
   const Rows inner = Rows::reserve(inner_, size_t(rows) * k, 2 * inner_width);
   route(op, rows, scores);

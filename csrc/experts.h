@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "graph.h"
+#include "matrix.h"
 
 namespace logitd {
 
@@ -10,7 +10,7 @@ namespace logitd {
 // in a step, and only if a row chose it.
 class Experts {
  public:
-  explicit Experts(Pool& pool) : pool_(pool) {}
+  Experts(Pool& pool, const PackedWeights& weights) : pool_(pool), weights_(weights) {}
 
   void run(const op::Experts& op, int rows, Rows scores, Rows in, Rows out);
 
@@ -23,9 +23,10 @@ class Experts {
 
   void route(const op::Experts& op, int rows, Rows scores);
   void group(int experts);
-  void multiply(const std::vector<Projection>& projections, Rows in, Rows out);
+  void multiply(const std::vector<MatrixRef>& matrices, Rows in, Rows out);
 
   Pool& pool_;
+  const PackedWeights& weights_;
   std::vector<Choice> choices_;  // each row's, the best first
   std::vector<int> starts_;      // of each expert's grouped rows
   Pages outer_, inner_;

@@ -1,5 +1,7 @@
 #include "graph.h"
 
+#include <algorithm>
+
 #include "require.h"
 
 namespace logitd {
@@ -14,7 +16,7 @@ struct Checker {
     require(width > 0 && view.width == width, "a tensor's shape does not fit the config");
   }
 
-  void operator()(const op::Embed& op) const { fits(op.out, op.table->depth()); }
+  void operator()(const op::Embed& op) const { fits(op.out, op.table.depth); }
 
   void operator()(const op::Normalise& op) const {
     fits(op.in, op.out.width), fits(op.out, op.in.width);
@@ -23,7 +25,7 @@ struct Checker {
   }
 
   void operator()(const op::Linear& op) const {
-    fits(op.in, op.projection.depth()), fits(op.out, op.projection.outputs());
+    fits(op.in, op.matrix.depth), fits(op.out, op.matrix.outputs);
     require(op.out.width == graph.buffers[op.out.buffer], "a product must fill its buffer");
   }
 
@@ -31,9 +33,9 @@ struct Checker {
     fits(op.out, op.out.width);
     for (const auto& updates : op.updates) {
       for (const auto& [down, up, scale, column] : updates) {
-        fits(op.in, down->depth());
-        require(up->depth() == down->outputs() && 0 <= column &&
-                    column + up->outputs() <= op.out.width,
+        fits(op.in, down.depth);
+        require(up.depth == down.outputs && 0 <= column &&
+                    column + up.outputs <= op.out.width,
                 "an adapter does not fit its layer");
       }
     }
@@ -72,10 +74,10 @@ struct Checker {
     require(0 < op.per_token && size_t(op.per_token) <= count, "there are too few experts");
     require(op.gate_and_up.size() == count && op.scales.size() == count, "an expert is incomplete");
     fits(op.scores, int(count)), fits(op.out, op.in.width);
-    const int inner = op.down[0].depth();
+    const int inner = op.down[0].depth;
     for (size_t i = 0; i < count; ++i) {
-      fits(op.in, op.gate_and_up[i].depth()), fits(op.out, op.down[i].outputs());
-      require(op.down[i].depth() == inner && op.gate_and_up[i].outputs() == 2 * inner,
+      fits(op.in, op.gate_and_up[i].depth), fits(op.out, op.down[i].outputs);
+      require(op.down[i].depth == inner && op.gate_and_up[i].outputs == 2 * inner,
               "the experts differ in width");
     }
   }
@@ -85,8 +87,6 @@ struct Checker {
     require(op.in.buffer != op.out.buffer, "a convolution cannot work in place");
     require(op.taps() > 0 && (op.bias.empty() || int(op.bias.size()) == op.in.width),
             "a convolution's weights do not fit");
-    const size_t declared = op.by_token ? graph.token_floats : graph.recurrent_floats;
-    require(op.state + op.state_floats() <= declared, "a state was not declared");
   }
 
   void operator()(const op::DeltaRule& op) const {
@@ -97,7 +97,6 @@ struct Checker {
                 op.heads() % (op.keys.width / op.key_size) == 0,
             "the value heads are not a multiple of the key heads");
     require(op.step_biases.size() == op.log_rates.size(), "each head needs a bias");
-    require(op.state + op.state_floats() <= graph.recurrent_floats, "a state was not declared");
   }
 };
 
@@ -110,7 +109,7 @@ void check(const Graph& graph) {
   }
   const Checker checker{graph};
   for (const Operation& operation : graph.operations) std::visit(checker, operation);
-  checker.fits(graph.hidden, graph.head->depth());
+  checker.fits(graph.hidden, graph.head.depth);
 }
 
 }  // namespace logitd

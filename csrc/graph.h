@@ -1,13 +1,14 @@
 // A model as data: its buffers, the state that its layers keep, and its operations in order.
 //
-// Python builds a graph at load. It says nothing of threads or memory, which are the executor's.
+// Python builds a graph at load. It says nothing of threads, memory or rounding, which are the
+// executor's, so it includes none of an executor's headers.
 #pragma once
 
 #include <optional>
 #include <variant>
 #include <vector>
 
-#include "matrix.h"
+#include "activation.h"
 
 namespace logitd {
 
@@ -16,11 +17,16 @@ struct View {
   int buffer, offset, width;
 };
 
+// A weight matrix with its bias. `index` is its place in the list of descriptions that comes with
+// the graph, from which the executor packs it.
+struct MatrixRef {
+  int index, outputs, depth;
+};
+
 struct Heads {
   int queries, key_values, size;
 
   int group() const { return queries / key_values; }
-  int padded_size() const { return int(round_up(size, kPanel)); }
   bool operator==(const Heads& other) const {
     return queries == other.queries && key_values == other.key_values && size == other.size;
   }
@@ -35,7 +41,7 @@ namespace op {
 
 // The table's row for each token, or for its position, times `scale`.
 struct Embed {
-  Weights table;
+  MatrixRef table;
   bool by_position;
   float scale;
   View out;
@@ -53,7 +59,7 @@ struct Normalise {
 
 // `out` is a whole buffer.
 struct Linear {
-  Projection projection;
+  MatrixRef matrix;
   View in, out;
   bool accumulate;
 };
@@ -61,7 +67,7 @@ struct Linear {
 // LoRA. On the rows of each adapter, adds scale * up(down(in)) to `out`, from `column` on.
 struct LowRank {
   struct Update {
-    Weights down, up;
+    MatrixRef down, up;
     float scale;
     int column;
   };
@@ -114,7 +120,7 @@ struct Attention {
 // Sends each row through the `per_token` gated MLPs with the highest scores, and adds up their
 // results, weighted by the softmax of those scores.
 struct Experts {
-  std::vector<Projection> gate_and_up, down;
+  std::vector<MatrixRef> gate_and_up, down;
   std::vector<float> scales;  // of each one's weight
   std::variant<Activation, ClampedSwiglu> activation;
   int per_token;
@@ -123,32 +129,28 @@ struct Experts {
   bool accumulate;
 };
 
-// Each column is convolved with its own last few inputs. If `by_token`, each token stores its input
-// at `state` among its own; otherwise the last taps - 1 are at `state` in the recurrent state.
+// Each column is convolved with its own last few inputs. If `by_token`, each token stores its
+// input; otherwise the last taps - 1 are part of the recurrent state.
 struct Convolve {
   std::vector<float> weights;  // [tap][column], the oldest first
   std::vector<float> bias;     // may be empty
   bool by_token;
-  size_t state;
   View in, out;
 
   int taps() const { return int(weights.size()) / in.width; }
-  size_t state_floats() const { return size_t(by_token ? 1 : taps() - 1) * in.width; }
 };
 
-// The gated delta rule. Each value head keeps a matrix at `state` in the recurrent state, which
+// The gated delta rule. Each value head keeps a matrix in the recurrent state, which
 // decays by exp(-exp(log_rates) * softplus(steps + step_biases)) and learns at sigmoid(betas).
 struct DeltaRule {
   int key_size;
   std::vector<float> log_rates, step_biases;
-  size_t state;
   View queries, keys, values;
   View steps, betas;  // overwritten
   View out;
 
   int heads() const { return betas.width; }
   int value_size() const { return values.width / heads(); }
-  size_t state_floats() const { return heads() * round_up(value_size(), kDeltaColumns) * key_size; }
 };
 
 }  // namespace op
@@ -160,11 +162,9 @@ using Operation = std::variant<op::Embed, op::Normalise, op::Linear, op::Activat
 struct Graph {
   std::vector<int> buffers;  // their widths
   std::vector<Heads> kv_layers;
-  size_t token_floats;      // of other state that each token keeps
-  size_t recurrent_floats;  // of the state that is kept only after some tokens
   std::vector<Operation> operations;
   View hidden;  // kept for each token, and multiplied by the head on demand
-  Weights head;
+  MatrixRef head;
   float logit_cap;  // 0 for none
 };
 

@@ -28,59 +28,53 @@ struct Reader {
   const float* logits;
   int size;
   double total;
-  size_t row;
+  size_t row;  // of the readout
   std::vector<Ranked>& top;
   float* scratch;  // two rows
 
-  void operator()(const readout::TopTokens& out) const {
+  void operator()(const readout::Summary& out) const {
+    out.log_sum_exps[row] = total;
     select_top(logits, size, total, out.k, top);
     top.resize(out.k, {-INFINITY, 0});  // short only if the model overflowed
     for (int i = 0; i < out.k; ++i) {
-      out.ids[row * out.k + i] = top[i].id;
-      out.logprobs[row * out.k + i] = top[i].value;
+      out.top_ids[row * out.k + i] = top[i].id;
+      out.top_logprobs[row * out.k + i] = top[i].value;
     }
   }
 
-  void operator()(const readout::WholeRow& out) const {
+  void operator()(const readout::WholeRows& out) const {
     kernels().subtract(logits, size, total, out.logprobs + row * size);
   }
 
-  void operator()(const readout::Divergence& out) const {
+  void operator()(const readout::Divergences& out) const {
     const float* reference = out.reference_logits + row * size;
     const double reference_total = log_sum_exp(reference, size);
     out.nats[row] = float(kernels().divergence(reference, reference_total, logits, total, size));
   }
 
-  void operator()(const readout::Measures& out) const {
-    if (row < out.first || row >= out.first + out.count) return;
-    const size_t at = row - out.first;
+  void operator()(const readout::Measurements& out) const {
     float *logprobs = scratch, *members = scratch + size;
     kernels().subtract(logits, size, total, logprobs);
     const Moments moments = kernels().moments(logprobs, size);
-    out.logprobs[at] = logprobs[out.tokens[at]];
-    out.entropy[at] = moments.entropy;
-    out.variance[at] = moments.variance;
-    out.ranks[at] = rank_of(logprobs, size, out.tokens[at]);
-    gather(logprobs, out.ids, out.id_logprobs + at * out.ids.size());
+    out.logprobs[row] = logprobs[out.tokens[row]];
+    out.entropy[row] = moments.entropy;
+    out.variance[row] = moments.variance;
+    out.ranks[row] = rank_of(logprobs, size, out.tokens[row]);
+    gather(logprobs, out.ids, out.id_logprobs + row * out.ids.size());
     for (size_t i = 0; i < out.sets.size(); ++i) {
       gather(logprobs, out.sets[i], members);
-      out.log_masses[at * out.sets.size() + i] = log_mass(members, int(out.sets[i].size()));
+      out.log_masses[row * out.sets.size() + i] = log_mass(members, int(out.sets[i].size()));
     }
   }
+
+  void operator()(const readout::TokenLogits&) const {}
+  void operator()(const readout::HiddenStates&) const {}
 };
 
-void check_tokens(const int32_t* tokens, size_t count, int vocabulary) {
-  require(std::all_of(tokens, tokens + count, [&](int id) { return 0 <= id && id < vocabulary; }),
-          "no such token");
-}
-
-void check(const readout::Measures& measures, int vocabulary) {
-  check_tokens(measures.tokens, measures.count, vocabulary);
-  check_tokens(measures.ids.data(), measures.ids.size(), vocabulary);
-  for (const auto& set : measures.sets) {
-    require(set.size() <= size_t(vocabulary), "a set is larger than the vocabulary");
-    check_tokens(set.data(), set.size(), vocabulary);
-  }
+void check_tokens(const std::vector<int32_t>& tokens, int vocabulary) {
+  bool outside = false;
+  for (int32_t id : tokens) outside |= uint32_t(id) >= uint32_t(vocabulary);
+  require(!outside, "no such token");
 }
 
 }  // namespace
@@ -114,25 +108,66 @@ void Head::run(int count, const Source& hidden_state_of, const Take& take) {
   }
 }
 
-void Head::read(const int32_t* slots, int count, double* log_sum_exps,
-                const std::vector<Readout>& readouts) {
-  check_slots(slots, count);
+void Head::check(const Readout& readout, int slots) const {
   const int size = vocabulary();
-  std::vector<std::vector<Ranked>> heaps(pool_.threads());
-  for (const Readout& each : readouts) {
-    if (const auto* top = std::get_if<readout::TopTokens>(&each)) {
-      require(0 <= top->k && top->k <= size, "k is outside the vocabulary");
-      for (auto& heap : heaps) heap.reserve(top->k);
-    } else if (const auto* measures = std::get_if<readout::Measures>(&each)) {
-      check(*measures, size);
+  require(readout.first <= size_t(slots) && readout.count <= slots - readout.first,
+          "a readout has more rows than there are slots");
+  if (const auto* summary = std::get_if<readout::Summary>(&readout.kind)) {
+    require(0 <= summary->k && summary->k <= size, "k is outside the vocabulary");
+  } else if (const auto* logits = std::get_if<readout::TokenLogits>(&readout.kind)) {
+    require(logits->tokens.size() == readout.count, "each slot needs a token");
+    check_tokens(logits->tokens, size);
+  } else if (const auto* measured = std::get_if<readout::Measurements>(&readout.kind)) {
+    require(measured->tokens.size() == readout.count, "each slot needs a token");
+    check_tokens(measured->tokens, size), check_tokens(measured->ids, size);
+    for (const auto& set : measured->sets) {
+      require(set.size() <= size_t(size), "a set is larger than the vocabulary");
+      check_tokens(set, size);
     }
   }
+}
+
+bool Head::needs_rows(const Readout& readout) {
+  return !std::holds_alternative<readout::TokenLogits>(readout.kind) &&
+         !std::holds_alternative<readout::HiddenStates>(readout.kind);
+}
+
+void Head::read_directly(const int32_t* slots, const Readout& readout) const {
+  const auto state_of = [&](size_t row) { return hidden_state(slots[readout.first + row]); };
+  if (const auto* hidden = std::get_if<readout::HiddenStates>(&readout.kind)) {
+    for (size_t row = 0; row < readout.count; ++row) {
+      std::copy_n(state_of(row), width(), hidden->states + row * width());
+    }
+    return;
+  }
+  const auto& out = std::get<readout::TokenLogits>(readout.kind);
+  StandardArithmetic arithmetic;
+  pool_.run_without_waiting(int(readout.count), [&](int row, int) {
+    out.logits[row] = matrix_->multiply_one(state_of(row), out.tokens[row]);
+  });
+  if (logit_cap_ != 0) kernels().soft_cap(out.logits, int(readout.count), logit_cap_);
+}
+
+void Head::read(const int32_t* slots, int count, const std::vector<Readout>& readouts) {
+  check_slots(slots, count);
+  std::vector<std::vector<Ranked>> heaps(pool_.threads());
+  for (const Readout& each : readouts) {
+    check(each, count);
+    if (!needs_rows(each)) read_directly(slots, each);
+    if (const auto* summary = std::get_if<readout::Summary>(&each.kind)) {
+      for (auto& heap : heaps) heap.reserve(summary->k);
+    }
+  }
+  if (std::none_of(readouts.begin(), readouts.end(), needs_rows)) return;
+  const int size = vocabulary();
   const Rows scratch = Rows::reserve(scratch_, pool_.threads(), 2 * size);
   const auto hidden_state_of = [&](size_t row) { return hidden_state(slots[row]); };
   run(count, hidden_state_of, [&](size_t row, const float* logits, int thread) {
-    log_sum_exps[row] = log_sum_exp(logits, size);
-    const Reader reader{logits, size, log_sum_exps[row], row, heaps[thread], scratch[thread]};
-    for (const Readout& each : readouts) std::visit(reader, each);
+    const double total = log_sum_exp(logits, size);
+    for (const auto& [first, rows, kind] : readouts) {
+      if (row < first || row >= first + rows) continue;
+      std::visit(Reader{logits, size, total, row - first, heaps[thread], scratch[thread]}, kind);
+    }
   });
 }
 
@@ -141,16 +176,6 @@ void Head::logits(const float* hidden_states, int count, float* out) {
   run(count, hidden_state_of, [&](size_t row, const float* logits, int) {
     std::copy_n(logits, vocabulary(), out + row * vocabulary());
   });
-}
-
-void Head::token_logits(const int32_t* slots, const int32_t* tokens, int count, float* out) const {
-  check_slots(slots, count);
-  check_tokens(tokens, count, vocabulary());
-  StandardArithmetic arithmetic;
-  pool_.run_without_waiting(count, [&](int i, int) {
-    out[i] = matrix_->multiply_one(hidden_state(slots[i]), tokens[i]);
-  });
-  if (logit_cap_ != 0) kernels().soft_cap(out, count, logit_cap_);
 }
 
 }  // namespace logitd

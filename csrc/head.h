@@ -1,49 +1,11 @@
 #pragma once
 
-#include <variant>
 #include <vector>
 
 #include "matrix.h"
+#include "readout.h"
 
 namespace logitd {
-
-// What can be read from the distribution after a token. Each fills arrays with a row for each slot.
-namespace readout {
-
-struct TopTokens {
-  int k;
-  int32_t* ids;
-  float* logprobs;
-};
-
-struct WholeRow {
-  float* logprobs;
-};
-
-// KL(reference || this distribution), over the whole vocabulary.
-struct Divergence {
-  const float* reference_logits;
-  float* nats;
-};
-
-// Functions of the very logprobs that `WholeRow` gives, so a sampler that holds such a row finds
-// the same bits. Requests ask for different ones, so each covers only some of the slots.
-struct Measures {
-  size_t first, count;
-  const int32_t* tokens;  // the one that followed each slot
-  std::vector<int32_t> ids;
-  std::vector<std::vector<int32_t>> sets;
-
-  float *logprobs, *entropy, *variance;
-  int32_t* ranks;
-  float* id_logprobs;
-  float* log_masses;  // of the sets
-};
-
-}  // namespace readout
-
-using Readout =
-    std::variant<readout::TopTokens, readout::WholeRow, readout::Divergence, readout::Measures>;
 
 // The output head, and the final hidden state of each slot, from which it can always run again.
 class Head {
@@ -61,15 +23,17 @@ class Head {
   void check_slots(const int32_t* slots, int count) const;
   float* hidden_state(int slot) const { return hidden_.floats() + size_t(slot) * matrix_->depth(); }
 
-  // Computes each slot's logits once, and takes every readout from them.
-  void read(const int32_t* slots, int count, double* log_sum_exps,
-            const std::vector<Readout>& readouts);
+  // Whether a readout needs a slot's whole row of logits.
+  static bool needs_rows(const Readout& readout);
+  // Fills every readout. If any needs whole rows of logits, each slot's are computed once.
+  void read(const int32_t* slots, int count, const std::vector<Readout>& readouts);
   // The logits of given hidden states, with the bits that `read` sees.
   void logits(const float* hidden_states, int count, float* out);
-  // The logit of tokens[i] after slots[i], from one row of the matrix.
-  void token_logits(const int32_t* slots, const int32_t* tokens, int count, float* out) const;
 
  private:
+  void check(const Readout& readout, int slots) const;
+  // Fills a readout that needs no whole rows of logits.
+  void read_directly(const int32_t* slots, const Readout& readout) const;
   // Calls take(row, logits, thread) for each row, whose input is hidden_state_of(row).
   template <class Source, class Take>
   void run(int count, const Source& hidden_state_of, const Take& take);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "graph.h"
+#include "matrix.h"
 
 namespace logitd {
 
@@ -15,6 +15,7 @@ class KvCache {
   explicit KvCache(Heads heads) : heads_(heads) {}
 
   const Heads& heads() const { return heads_; }
+  int padded_size() const { return int(round_up(heads_.size, kPanel)); }
   // Returns the new layer's number. All are added before `allocate`.
   int add_layer() { return layers_++; }
   size_t slot_bytes() const { return block_floats() * sizeof(float) / kBlockSlots; }
@@ -38,7 +39,7 @@ class KvCache {
 
   // From `keys` or `values` to those of a slot.
   int64_t offset(int slot) const {
-    return slot / kBlockSlots * block_floats() + slot % kBlockSlots * heads_.padded_size();
+    return slot / kBlockSlots * block_floats() + slot % kBlockSlots * padded_size();
   }
   float* keys(int layer, int head) const {
     return pages_.floats() + (size_t(layer) * heads_.key_values + head) * 2 * plane_floats();
@@ -57,7 +58,7 @@ class KvCache {
   static constexpr int kBlockSlots = 64, kMostPagesAhead = 8;
 
   size_t bytes_for(int slots) const { return round_up(slots, kBlockSlots) * slot_bytes(); }
-  size_t plane_floats() const { return size_t(kBlockSlots) * heads_.padded_size(); }
+  size_t plane_floats() const { return size_t(kBlockSlots) * padded_size(); }
   // The padding keeps one head's blocks from all landing in the same cache sets.
   size_t block_floats() const {
     return size_t(layers_) * heads_.key_values * 2 * plane_floats() + 1024;

@@ -27,8 +27,8 @@ void LowRank::run(const op::LowRank& op, Rows in, Rows out) {
     int narrow = 0, wide = 0;
     for (const op::LowRank::Update& update : op.updates[run.adapter - 1]) {
       terms_.push_back({&update, run, narrow, wide});
-      narrow += int(round_up(update.down->outputs(), kPanel));
-      wide += int(round_up(update.up->outputs(), kPanel));
+      narrow += int(round_up(update.down.outputs, kPanel));
+      wide += int(round_up(update.up.outputs, kPanel));
     }
     narrow_width = std::max(narrow_width, narrow), wide_width = std::max(wide_width, wide);
   }
@@ -40,12 +40,12 @@ void LowRank::run(const op::LowRank& op, Rows in, Rows out) {
     return Rows{rows[term.run.first] + column, rows.stride};
   };
   for (const Term& term : terms_) {
-    products_.add(*term.update->down, from(in, term, 0), term.run.rows,
+    products_.add(weights_[term.update->down], from(in, term, 0), term.run.rows,
                   from(narrow, term, term.narrow), false);
   }
   products_.run(pool_);
   for (const Term& term : terms_) {
-    products_.add(*term.update->up, from(narrow, term, term.narrow), term.run.rows,
+    products_.add(weights_[term.update->up], from(narrow, term, term.narrow), term.run.rows,
                   from(wide, term, term.wide), false);
   }
   products_.run(pool_);
@@ -53,7 +53,7 @@ void LowRank::run(const op::LowRank& op, Rows in, Rows out) {
     for (const Term& term : terms_) {
       if (row < term.run.first || row >= term.run.first + term.run.rows) continue;
       const op::LowRank::Update& update = *term.update;
-      kernels().scale(wide[row] + term.wide, update.up->outputs(), update.scale, true,
+      kernels().scale(wide[row] + term.wide, update.up.outputs, update.scale, true,
                       out[row] + update.column);
     }
   });

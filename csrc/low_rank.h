@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "graph.h"
+#include "matrix.h"
 #include "segment.h"
 
 namespace logitd {
@@ -10,7 +10,7 @@ namespace logitd {
 // Runs op::LowRank. An adapter's products take only its own rows, so the base's cost nothing.
 class LowRank {
  public:
-  explicit LowRank(Pool& pool) : pool_(pool) {}
+  LowRank(Pool& pool, const PackedWeights& weights) : pool_(pool), weights_(weights) {}
 
   void plan(const std::vector<Segment>& segments);
   void run(const op::LowRank& op, Rows in, Rows out);
@@ -28,6 +28,7 @@ class LowRank {
   };
 
   Pool& pool_;
+  const PackedWeights& weights_;
   std::vector<Run> runs_;
   int rows_ = 0;
   std::vector<Term> terms_;

@@ -28,13 +28,13 @@ void copy_column(const std::byte* from, ptrdiff_t stride, FloatLayout layout, in
 
 }  // namespace
 
-size_t panel_bytes(WeightFormat format, bool rounded, int depth) {
+size_t panel_bytes(WeightFormat format, Dtype products, int depth) {
   if (is_quantised(format)) return layout_of(format).bytes(depth);
-  return FloatLayout(format, rounded, depth).bytes();
+  return FloatLayout(format, products, depth).bytes();
 }
 
-Matrix::Matrix(int outputs, int depth, WeightFormat format, bool rounded)
-    : outputs_(outputs), depth_(depth), format_(format), rounded_(rounded) {
+Matrix::Matrix(int outputs, int depth, WeightFormat format, Numerics numerics)
+    : outputs_(outputs), depth_(depth), format_(format), products_(numerics.products) {
   require(outputs > 0 && depth > 0, "a matrix cannot be empty");
   require(!is_quantised(format) || depth % layout_of(format).block == 0,
           "a row must be whole blocks");
@@ -62,7 +62,7 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
       pack_blocks(format_, from, depth_, to, lane);
       continue;
     }
-    const FloatLayout layout(format_, rounded_, depth_);
+    const FloatLayout layout(format_, products_, depth_);
     (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, layout, lane, to);
   }
 }
@@ -74,7 +74,7 @@ void Matrix::set_bias(std::vector<float> bias) {
 }
 
 void Matrix::multiply(const Multiply& job) const {
-  (rounded_ ? kernels().multiply_rounded : kernels().multiply)(job);
+  (products_ == Dtype::BFloat16 ? kernels().multiply_rounded : kernels().multiply)(job);
 }
 
 float Matrix::multiply_one(const float* in, int output) const {
@@ -82,7 +82,7 @@ float Matrix::multiply_one(const float* in, int output) const {
   float out[kPanel];
   std::vector<float> prepared(prepares_inputs() ? PreparedRow(depth_).size : 0);
   if (prepares_inputs()) {
-    kernels().prepare_row(in, depth_, format_, rounded_, prepared.data());
+    kernels().prepare_row(in, depth_, format_, products_, prepared.data());
     in = prepared.data();
   }
   multiply({in, 0, 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
@@ -90,7 +90,7 @@ float Matrix::multiply_one(const float* in, int output) const {
 }
 
 void Matrix::read_row(int output, float* out) const {
-  kernels().widen_row(panel(output / kPanel), format_, rounded_, output % kPanel, depth_, out);
+  kernels().widen_row(panel(output / kPanel), format_, products_, output % kPanel, depth_, out);
 }
 
 Projection::Projection(std::vector<Weights> matrices) : matrices_(std::move(matrices)) {
@@ -99,6 +99,18 @@ Projection::Projection(std::vector<Weights> matrices) : matrices_(std::move(matr
     require(outputs_ % kPanel == 0 && matrix->depth() == depth(), "matrices cannot be fused");
     outputs_ += matrix->outputs();
   }
+}
+
+void PackedWeights::check(MatrixRef matrix) const {
+  const Projection& packed = projections_.at(matrix.index);
+  require(packed.outputs() == matrix.outputs && packed.depth() == matrix.depth,
+          "a matrix was packed in another shape than the graph's");
+}
+
+const Weights& PackedWeights::table(MatrixRef matrix) const {
+  check(matrix);
+  require((*this)[matrix].matrices().size() == 1, "a table must have one format");
+  return (*this)[matrix].matrices().front();
 }
 
 void Products::add(const Matrix& matrix, Rows in, int rows, Rows out, bool accumulate) {
@@ -137,7 +149,7 @@ void Products::prepare_inputs(Pool& pool) {
     const Product& product = std::partition_point(products_.begin(), products_.end(), started)[-1];
     const Matrix& m = *product.matrix;
     row -= product.first_row;
-    kernels().prepare_row(product.in[row], m.depth_, m.format_, m.rounded_, product.prepared[row]);
+    kernels().prepare_row(product.in[row], m.depth_, m.format_, m.products_, product.prepared[row]);
   });
   for (Product& product : products_) {
     if (product.matrix->prepares_inputs()) product.in = product.prepared;

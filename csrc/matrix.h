@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "graph.h"
 #include "kernels/kernels.h"
 #include "pages.h"
 #include "pool.h"
@@ -25,8 +26,7 @@ struct Rows {
 // The weights of a linear layer or an embedding, in the checkpoint's format, packed in panels.
 class Matrix {
  public:
-  // With `rounded`, whatever is multiplied by it is first rounded to bfloat16.
-  Matrix(int outputs, int depth, WeightFormat format, bool rounded = false);
+  Matrix(int outputs, int depth, WeightFormat format, Numerics numerics = {});
 
   int outputs() const { return outputs_; }
   int depth() const { return depth_; }
@@ -51,15 +51,15 @@ class Matrix {
   friend class Products;
 
   void multiply(const Multiply& job) const;
-  bool prepares_inputs() const { return rounded_ || needs_input_sums(format_); }
+  bool prepares_inputs() const { return products_ != Dtype::Float32 || needs_input_sums(format_); }
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
-  size_t panel_bytes() const { return logitd::panel_bytes(format_, rounded_, depth_); }
+  size_t panel_bytes() const { return logitd::panel_bytes(format_, products_, depth_); }
   std::byte* panel(int index) const { return weights_.get() + index * panel_bytes(); }
   const float* bias(int panel) const { return bias_.empty() ? nullptr : &bias_[panel * kPanel]; }
 
   int outputs_, depth_;
   WeightFormat format_;
-  bool rounded_;
+  Dtype products_;
   std::shared_ptr<std::byte> weights_;
   std::vector<float> bias_;
 };
@@ -79,6 +79,22 @@ class Projection {
  private:
   std::vector<Weights> matrices_;
   int outputs_ = 0;
+};
+
+// A graph's matrices as this executor has packed them, in the order of their descriptions.
+class PackedWeights {
+ public:
+  explicit PackedWeights(std::vector<Projection> projections)
+      : projections_(std::move(projections)) {}
+
+  // Throws unless that matrix was packed, and has the shape that the graph expects.
+  void check(MatrixRef matrix) const;
+  const Projection& operator[](MatrixRef matrix) const { return projections_[matrix.index]; }
+  // Checks a matrix whose rows are read one by one, and so must be in one piece.
+  const Weights& table(MatrixRef matrix) const;
+
+ private:
+  std::vector<Projection> projections_;
 };
 
 // Matrix products that do not depend on each other, and so share one round of the pool.

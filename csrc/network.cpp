@@ -19,17 +19,24 @@ void rotate(const float* table, int pairs, float* heads, int count, int size) {
   }
 }
 
+Graph checked(Graph graph) {
+  check(graph);
+  return graph;
+}
+
 }  // namespace
 
-Network::Network(Graph graph, std::shared_ptr<Pool> pool)
-    : graph_(std::move(graph)),
+Network::Network(Graph graph, std::vector<Projection> weights, Numerics numerics,
+                 std::shared_ptr<Pool> pool)
+    : graph_(checked(std::move(graph))),
+      weights_(std::move(weights)),
       pool_(std::move(pool)),
-      head_(*pool_, graph_.head, graph_.logit_cap),
-      experts_(*pool_),
-      low_rank_(*pool_),
-      recurrence_(*pool_, graph_.token_floats, graph_.recurrent_floats),
+      head_(*pool_, weights_.table(graph_.head), graph_.logit_cap),
+      experts_(*pool_, weights_),
+      low_rank_(*pool_, weights_),
+      recurrence_(*pool_, graph_),
       buffers_(graph_.buffers.size()) {
-  check(graph_);
+  require(numerics.cache == Dtype::Float32, "the KV cache holds only float32");
   for (const Heads& heads : graph_.kv_layers) {
     size_t index = 0;
     while (index < attentions_.size() && !(attentions_[index].cache().heads() == heads)) ++index;
@@ -39,20 +46,29 @@ Network::Network(Graph graph, std::shared_ptr<Pool> pool)
   for (const Operation& operation : graph_.operations) {
     if (const auto* embed = std::get_if<op::Embed>(&operation)) {
       int& limit = embed->by_position ? position_limit_ : token_limit_;
-      limit = std::min(limit, embed->table->outputs());
+      limit = std::min(limit, weights_.table(embed->table)->outputs());
     } else if (const auto* low_rank = std::get_if<op::LowRank>(&operation)) {
       const int adapters = int(low_rank->updates.size());
       require(adapters_ == 0 || adapters_ == adapters, "the layers differ in their adapters");
       adapters_ = adapters;
+      for (const auto& updates : low_rank->updates) {
+        for (const auto& update : updates) weights_.check(update.down), weights_.check(update.up);
+      }
+    } else if (const auto* experts = std::get_if<op::Experts>(&operation)) {
+      for (MatrixRef matrix : experts->gate_and_up) weights_.check(matrix);
+      for (MatrixRef matrix : experts->down) weights_.check(matrix);
     } else if (const auto* linear = std::get_if<op::Linear>(&operation)) {
-      for (const Weights& each : linear->projection.matrices()) weights_.push_back(each->extent());
+      weights_.check(linear->matrix);
+      for (const Weights& each : weights_[linear->matrix].matrices()) {
+        extents_.push_back(each->extent());
+      }
     }
   }
-  weights_.push_back(graph_.head->extent());
+  extents_.push_back(weights_.table(graph_.head)->extent());
 }
 
 size_t Network::slot_bytes() const {
-  size_t bytes = head_.slot_bytes() + graph_.token_floats * sizeof(float);
+  size_t bytes = head_.slot_bytes() + recurrence_.slot_bytes();
   for (const Attention& attention : attentions_) bytes += attention.cache().slot_bytes();
   return bytes;
 }
@@ -104,7 +120,7 @@ void Network::forward(const std::vector<Segment>& segments) {
   }
   recurrence_.plan(segments);
   low_rank_.plan(segments);
-  weights_used_ = 0;
+  extents_used_ = 0;
   for (const Operation& operation : graph_.operations) {
     std::visit([this](const auto& op) { run(op); }, operation);
   }
@@ -113,13 +129,14 @@ void Network::forward(const std::vector<Segment>& segments) {
     const int slot = tokens_[row].slot;
     if (slot >= 0) std::copy_n(hidden[row], graph_.hidden.width, head_.hidden_state(slot));
   });
-  pool_->read_ahead().expect(weights_.data(), int(weights_.size()));
+  pool_->read_ahead().expect(extents_.data(), int(extents_.size()));
 }
 
 void Network::run(const op::Embed& op) {
   const Rows out = at(op.out);
+  const Matrix& table = *weights_.table(op.table);
   each_row([&](int row) {
-    op.table->read_row(op.by_position ? tokens_[row].position : tokens_[row].id, out[row]);
+    table.read_row(op.by_position ? tokens_[row].position : tokens_[row].id, out[row]);
     for (int i = 0; i < op.out.width; ++i) out[row][i] *= op.scale;
   });
 }
@@ -137,9 +154,9 @@ void Network::run(const op::Normalise& op) {
 }
 
 void Network::run(const op::Linear& op) {
-  weights_used_ += op.projection.matrices().size();
-  pool_->read_ahead().expect(&weights_[weights_used_], 1);
-  products_.add(op.projection, at(op.in), rows(), at(op.out), op.accumulate);
+  extents_used_ += weights_[op.matrix].matrices().size();
+  pool_->read_ahead().expect(&extents_[extents_used_], 1);
+  products_.add(weights_[op.matrix], at(op.in), rows(), at(op.out), op.accumulate);
   products_.run(*pool_);
 }
 

@@ -12,15 +12,16 @@
 
 namespace logitd {
 
-// Executes a graph on the processor, and owns the state that its layers declare. One call runs a
+// Executes a graph on the processor, and owns the state that its layers keep. One call runs a
 // whole step. Several networks may share a pool, and then take turns.
 class Network {
  public:
-  Network(Graph graph, std::shared_ptr<Pool> pool);
+  Network(Graph graph, std::vector<Projection> weights, Numerics numerics,
+          std::shared_ptr<Pool> pool);
 
   Head& head() { return head_; }
   size_t slot_bytes() const;
-  size_t state_bytes() const { return graph_.recurrent_floats * sizeof(float); }
+  size_t state_bytes() const { return recurrence_.state_bytes(); }
   void allocate(int slots, int states);
   void forward(const std::vector<Segment>& segments);
 
@@ -55,6 +56,7 @@ class Network {
   void run(const op::DeltaRule& op);
 
   Graph graph_;
+  PackedWeights weights_;
   std::shared_ptr<Pool> pool_;
   Head head_;
   Experts experts_;
@@ -64,13 +66,13 @@ class Network {
   std::vector<KvLayer> kv_layers_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;
   int adapters_ = 0;
-  std::vector<Extent> weights_;  // of the linear layers and the head, in their order
+  std::vector<Extent> extents_;  // of the linear layers and the head, in their order
 
   // Of the current step.
   std::vector<Token> tokens_;
   std::vector<Pages> buffers_;
   Products products_;
-  size_t weights_used_ = 0;
+  size_t extents_used_ = 0;
 };
 
 }  // namespace logitd

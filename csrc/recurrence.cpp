@@ -16,17 +16,35 @@ double softplus(double x) { return x > 30 ? x : logarithm(1 + exponential(x)); }
 
 }  // namespace
 
+size_t Recurrence::Sizes::add(const op::Convolve& op) {
+  if (op.by_token) return std::exchange(token, token + op.in.width);
+  return std::exchange(state, state + size_t(op.taps() - 1) * op.in.width);
+}
+
+size_t Recurrence::Sizes::add(const op::DeltaRule& op) {
+  const size_t floats = op.heads() * round_up(op.value_size(), kDeltaColumns) * op.key_size;
+  return std::exchange(state, state + floats);
+}
+
+Recurrence::Recurrence(Pool& pool, const Graph& graph) : pool_(pool) {
+  for (const Operation& operation : graph.operations) {
+    if (const auto* convolve = std::get_if<op::Convolve>(&operation)) total_.add(*convolve);
+    if (const auto* delta_rule = std::get_if<op::DeltaRule>(&operation)) total_.add(*delta_rule);
+  }
+}
+
 void Recurrence::allocate(int slots, int states) {
-  tokens_ = Pages(slots * token_floats_ * sizeof(float));
-  states_ = Pages(states * state_floats_ * sizeof(float));
+  tokens_ = Pages(slots * slot_bytes());
+  states_ = Pages(states * state_bytes());
   state_count_ = states;
 }
 
 void Recurrence::plan(const std::vector<Segment>& segments) {
   segments_ = &segments;
+  used_ = {};
   const auto exists = [&](int state) { return 0 <= state && state < state_count_; };
   for (const Segment& segment : segments) {
-    require(!state_floats_ || segment.start == 0 || exists(segment.state),
+    require(!total_.state || segment.start == 0 || exists(segment.state),
             "no state to resume from");
     int previous = segment.start;
     for (const auto& [length, state] : segment.saves) {
@@ -55,6 +73,7 @@ void Recurrence::carry(size_t offset, size_t floats, float* scratch, const Step&
 
 void Recurrence::convolve(const op::Convolve& op, Rows in, Rows out) {
   const int width = op.in.width, past = op.taps() - 1;
+  const size_t offset = used_.add(op);
   const Rows scratch = Rows::reserve(scratch_, pool_.threads(), past * kConvolvedColumns);
   pool_.run((width + kConvolvedColumns - 1) / kConvolvedColumns, [&](int task, int thread) {
     const int first = task * kConvolvedColumns, n = std::min(kConvolvedColumns, width - first);
@@ -68,12 +87,12 @@ void Recurrence::convolve(const op::Convolve& op, Rows in, Rows out) {
         if (tap > 0) std::copy_n(input, n, after + (tap - 1) * n);
       }
     };
-    if (!op.by_token) return carry(op.state + size_t(past) * first, past * n, history, step);
+    if (!op.by_token) return carry(offset + size_t(past) * first, past * n, history, step);
 
     int row = 0;
     for (const Segment& segment : *segments_) {
       const auto stored = [&](int position) {
-        return of_token(segment.slots[position]) + op.state + first;
+        return of_token(segment.slots[position]) + offset + first;
       };
       for (int tap = 0, position = segment.start - past; tap < past; ++tap, ++position) {
         if (position < 0) std::fill_n(history + tap * n, n, 0.f);
@@ -89,6 +108,7 @@ void Recurrence::convolve(const op::Convolve& op, Rows in, Rows out) {
 
 void Recurrence::delta_rule(const op::DeltaRule& op, int rows, const DeltaRows& at) {
   const int heads = op.heads(), size = op.value_size();
+  const size_t offset = used_.add(op);
   pool_.run_rows(rows, [&](int row, int) {
     for (int head = 0; head < heads; ++head) {
       const double step = softplus(at.steps[row][head] + op.step_biases[head]);
@@ -109,7 +129,7 @@ void Recurrence::delta_rule(const op::DeltaRule& op, int rows, const DeltaRows& 
                             at.queries[row] + key, at.keys[row] + key, at.values[row] + value,
                             at.steps[row][head], at.betas[row][head], at.out[row] + value});
     };
-    carry(op.state + size_t(task) * floats, floats, scratch[thread], step);
+    carry(offset + size_t(task) * floats, floats, scratch[thread], step);
   });
 }
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "graph.h"
+#include "matrix.h"
 #include "segment.h"
 
 namespace logitd {
@@ -17,23 +17,33 @@ class Recurrence {
     Rows queries, keys, values, steps, betas, out;
   };
 
-  Recurrence(Pool& pool, size_t token_floats, size_t state_floats)
-      : pool_(pool), token_floats_(token_floats), state_floats_(state_floats) {}
+  Recurrence(Pool& pool, const Graph& graph);
 
+  size_t slot_bytes() const { return total_.token * sizeof(float); }
+  size_t state_bytes() const { return total_.state * sizeof(float); }
   void allocate(int slots, int states);
-  // The segments must last until the step's end.
+  // The segments must last until the step's end, and the operations run in the graph's order.
   void plan(const std::vector<Segment>& segments);
   void convolve(const op::Convolve& op, Rows in, Rows out);
   void delta_rule(const op::DeltaRule& op, int rows, const DeltaRows& at);
 
  private:
-  float* of_token(int slot) const { return tokens_.floats() + slot * token_floats_; }
-  float* of_state(int state) const { return states_.floats() + state * state_floats_; }
+  // Floats that each token keeps, and floats of the state that is kept only after some tokens.
+  struct Sizes {
+    size_t token = 0, state = 0;
+
+    // Each makes room for an operation, and returns where that room begins.
+    size_t add(const op::Convolve& op);
+    size_t add(const op::DeltaRule& op);
+  };
+
+  float* of_token(int slot) const { return tokens_.floats() + slot * total_.token; }
+  float* of_state(int state) const { return states_.floats() + state * total_.state; }
   template <class Step>
   void carry(size_t offset, size_t floats, float* scratch, const Step& step) const;
 
   Pool& pool_;
-  size_t token_floats_, state_floats_;
+  Sizes total_, used_;  // by all operations, and by those that have run in this step
   int state_count_ = 0;
   Pages tokens_, states_, scratch_;
   const std::vector<Segment>* segments_ = nullptr;

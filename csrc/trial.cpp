@@ -38,23 +38,23 @@ bool Trial::same_bits(const Trial& other) const {
          !std::memcmp(results_.data(), other.results_.data(), results_.size() * sizeof(float));
 }
 
-void Trial::multiply(WeightFormat format, bool rounded, Shape shape, float size) {
+void Trial::multiply(WeightFormat format, Dtype products, Shape shape, float size) {
   const auto [rows, depth, panels, panel_step] = shape;
   const size_t spanned = (panels - 1) * panel_step + 1, width = spanned * kPanel;
-  const bool prepared = rounded || needs_input_sums(format);
+  const bool rounded = products == Dtype::BFloat16, prepared = rounded || needs_input_sums(format);
   const size_t stride = prepared ? PreparedRow(depth).size : depth;
-  const auto packed = weights(format, spanned * panel_bytes(format, rounded, depth));
+  const auto packed = weights(format, spanned * panel_bytes(format, products, depth));
   const auto bias = numbers(width, size);
   auto in = numbers(rows * stride, size), out = numbers(rows * width, size);
   for (int r = 0; prepared && r < rows; ++r) {
-    build_.prepare_row(numbers(depth, size).data(), depth, format, rounded, &in[r * stride]);
+    build_.prepare_row(numbers(depth, size).data(), depth, format, products, &in[r * stride]);
   }
   const auto multiply = rounded ? build_.multiply_rounded : build_.multiply;
   multiply({in.data(), stride, rows, depth, packed.data(), format, panels, size_t(panel_step),
             rows % 2 ? bias.data() : nullptr, rows % 3 == 1, out.data(), width});
   note(out);
   out.resize(depth);
-  build_.widen_row(packed.data(), format, rounded, (rows + depth + panels) % kPanel, depth,
+  build_.widen_row(packed.data(), format, products, (rows + depth + panels) % kPanel, depth,
                    out.data());
   note(out);
 }
@@ -65,7 +65,7 @@ void Trial::least_normal_sums() {
   // The odd weight is 1, and the even one goes from -2^-22 to nearly -2^-26.
   for (int i = 0; i < kPanel; ++i) pairs[i] = 0x3f80b480 - 0x20 * i;
   std::vector<float> in(PreparedRow(2).size), out(kPanel);
-  build_.prepare_row(x, 2, WeightFormat::BFloat16, true, in.data());
+  build_.prepare_row(x, 2, WeightFormat::BFloat16, Dtype::BFloat16, in.data());
   build_.multiply_rounded({in.data(), 0, 1, 2, reinterpret_cast<const std::byte*>(pairs),
                            WeightFormat::BFloat16, 1, 1, nullptr, false, out.data(), 0});
   note(out);
@@ -115,14 +115,14 @@ bool passes_self_test(const Kernels& build) {
   Trial trials[] = {Trial(build), Trial(*supported_builds().back())};
   for (Trial& trial : trials) {
     for (auto format : {WeightFormat::Float32, WeightFormat::Float16, WeightFormat::BFloat16}) {
-      trial.multiply(format, false, {7, 9, build.tile_panels});
+      trial.multiply(format, Dtype::Float32, {7, 9, build.tile_panels});
     }
     for (auto format : {WeightFormat::Q8_0, WeightFormat::Q5_1, WeightFormat::IQ4_NL}) {
-      trial.multiply(format, false, {1, kSlab, 3});
+      trial.multiply(format, Dtype::Float32, {1, kSlab, 3});
     }
-    trial.multiply(WeightFormat::BFloat16, true, {7, 9, build.tile_panels});
-    trial.multiply(WeightFormat::Q4_1, true, {1, kSlab, 3});
-    trial.multiply(WeightFormat::BFloat16, true, {1, 6, 2}, Trial::kNearDenormal);
+    trial.multiply(WeightFormat::BFloat16, Dtype::BFloat16, {7, 9, build.tile_panels});
+    trial.multiply(WeightFormat::Q4_1, Dtype::BFloat16, {1, kSlab, 3});
+    trial.multiply(WeightFormat::BFloat16, Dtype::BFloat16, {1, 6, 2}, Trial::kNearDenormal);
     trial.least_normal_sums();
     trial.row_functions(43);
     trial.delta_step(3, 19);

@@ -21,7 +21,7 @@ class Trial {
   static constexpr float kNearDenormal = 0x1p-124f;
 
   // The inputs, and what the product is added to, are up to four times `size`.
-  void multiply(WeightFormat format, bool rounded, Shape shape, float size = 1);
+  void multiply(WeightFormat format, Dtype products, Shape shape, float size = 1);
   // Sums of bfloat16 products just under the least normal float, of which only some round up to it.
   void least_normal_sums();
   void row_functions(int n);

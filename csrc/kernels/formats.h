@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "../numerics.h"
+
 namespace logitd {
 
 // Floats, and then block formats by ggml's names.
@@ -74,12 +76,11 @@ struct FloatLayout {
   static constexpr int kLongestChain = 768;
 
   // `vdpbf16ps` takes rounded inputs in pairs, so no chain of those ends inside one.
-  constexpr FloatLayout(WeightFormat format, bool rounded, int depth)
+  constexpr FloatLayout(WeightFormat format, Dtype products, int depth)
       : depth(depth),
         size(format == WeightFormat::Float32 ? 4 : 2),
         together(format == WeightFormat::BFloat16 ? 2 : 1),
-        chain(share(depth, share(depth, kLongestChain) * (rounded ? together : 1)) *
-              (rounded ? together : 1)) {}
+        chain(chain_for(depth, products == Dtype::BFloat16 ? together : 1)) {}
 
   constexpr size_t chain_bytes() const { return bytes_of(chain); }
   constexpr size_t bytes() const { return depth / chain * chain_bytes() + bytes_of(depth % chain); }
@@ -100,12 +101,15 @@ struct FloatLayout {
 
  private:
   static constexpr int share(int n, int parts) { return (n + parts - 1) / parts; }
+  static constexpr int chain_for(int depth, int step) {
+    return share(depth, share(depth, kLongestChain) * step) * step;
+  }
   constexpr size_t bytes_of(int inputs) const {
     return size_t(share(inputs, together)) * together * kPanel * size;
   }
 };
 
-size_t panel_bytes(WeightFormat format, bool rounded, int depth);
+size_t panel_bytes(WeightFormat format, Dtype products, int depth);
 
 static inline bool needs_input_sums(WeightFormat format) {
   return is_quantised(format) && layout_of(format).has_minimums();

@@ -8,11 +8,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "../activation.h"
 #include "formats.h"
 
 namespace logitd {
-
-enum class Activation { Silu, Gelu, GeluTanh, Relu, Sigmoid, Identity };
 
 // Entries that must be readable past the end of `Attend::offsets`, for prefetching.
 constexpr int kOffsetsPadding = 64;
@@ -86,9 +85,9 @@ struct Kernels {
   // Rows that are rounded, or whose weights need their sums, must be ones that `prepare_row` wrote.
   void (*multiply)(const Multiply&);
   void (*multiply_rounded)(const Multiply&);
-  void (*prepare_row)(const float* in, int depth, WeightFormat, bool rounded, float* out);
+  void (*prepare_row)(const float* in, int depth, WeightFormat, Dtype products, float* out);
   bool has_bfloat16_instructions;
-  void (*widen_row)(const std::byte* panel, WeightFormat, bool rounded, int lane, int depth,
+  void (*widen_row)(const std::byte* panel, WeightFormat, Dtype products, int lane, int depth,
                     float* out);
 
   // Attention's three passes. The first writes whole panels of scores, and may be split by

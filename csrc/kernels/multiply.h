@@ -144,16 +144,16 @@ struct Tiling {
 
 template <WeightFormat Format>
 void multiply_as(const Multiply& job) {
-  const FloatLayout layout(Format, false, job.depth);
+  const FloatLayout layout(Format, Dtype::Float32, job.depth);
   Tiling tiling(job, layout.chain, layout.chain_bytes(), layout.bytes());
   tiling.each_tile([&](int rows, int panels, bool long_turns) {
     multiply_abreast<Format>(rows, panels, tiling.tile, long_turns);
   });
 }
 
-void widen_floats(const std::byte* panel, WeightFormat format, bool rounded, int lane, int depth,
+void widen_floats(const std::byte* panel, WeightFormat format, Dtype products, int lane, int depth,
                   float* out) {
-  FloatLayout(format, rounded, depth).each_place(lane, [&](int k, size_t at) {
+  FloatLayout(format, products, depth).each_place(lane, [&](int k, size_t at) {
     std::byte bytes[2 * kLanes] = {};
     if (format == WeightFormat::Float32) {
       std::memcpy(out + k, panel + at, 4);

@@ -147,10 +147,10 @@ void widen_blocks(const std::byte* panel, const BlockLayout& layout, int lane, i
   }
 }
 
-void widen_row(const std::byte* panel, WeightFormat format, bool rounded, int lane, int depth,
+void widen_row(const std::byte* panel, WeightFormat format, Dtype products, int lane, int depth,
                float* out) {
   if (is_quantised(format)) return widen_blocks(panel, layout_of(format), lane, depth, out);
-  widen_floats(panel, format, rounded, lane, depth, out);
+  widen_floats(panel, format, products, lane, depth, out);
 }
 
 }  // namespace

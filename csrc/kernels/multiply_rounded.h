@@ -34,7 +34,8 @@ LOGITD_INLINE void round_to_pairs(const float* __restrict in, int depth, float* 
 }
 
 template <Maker Of>
-void prepare_row(const float* in, int depth, WeightFormat format, bool rounded, float* out) {
+void prepare_row(const float* in, int depth, WeightFormat format, Dtype products, float* out) {
+  const bool rounded = products == Dtype::BFloat16;
   if (rounded && Of == Maker::Amd) {
     round_to_pairs(in, depth, out + PreparedRow(depth).pairs);
     if (format == WeightFormat::BFloat16) return;
@@ -52,7 +53,7 @@ void prepare_row(const float* in, int depth, WeightFormat format, bool rounded, 
 
 template <Inputs How>
 void multiply_pairs(Multiply job) {
-  const FloatLayout layout(WeightFormat::BFloat16, true, job.depth);
+  const FloatLayout layout(WeightFormat::BFloat16, Dtype::BFloat16, job.depth);
   if (How == Inputs::NativePairs) job.in += PreparedRow(job.depth).pairs;
   job.depth = (job.depth + 1) / 2;
   Tiling tiling(job, layout.chain / 2, layout.chain_bytes(), layout.bytes());

@@ -18,7 +18,7 @@ namespace {
 using namespace nb::literals;
 using Numbers = std::vector<float>;
 using MaybeView = std::optional<View>;
-using Projections = std::vector<Projection>;
+using Matrices = std::vector<MatrixRef>;
 using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves), int>;
 
@@ -35,9 +35,11 @@ void bind_weights(nb::module_& m) {
       .value("F16", WeightFormat::Float16)
       .value("BF16", WeightFormat::BFloat16);
   for (WeightFormat format : block_formats()) formats.value(name_of(format), format);
+  nb::enum_<Dtype>(m, "Dtype").value("float32", Dtype::Float32).value("bfloat16", Dtype::BFloat16);
+  nb::class_<Numerics>(m, "Numerics").def(nb::init<Dtype, Dtype>(), "products"_a, "cache"_a);
   nb::class_<Matrix>(m, "Matrix")
-      .def(nb::init<int, int, WeightFormat, bool>(), "outputs"_a, "depth"_a, "format"_a,
-           "rounded"_a = false)
+      .def(nb::init<int, int, WeightFormat, Numerics>(), "outputs"_a, "depth"_a, "format"_a,
+           "numerics"_a = Numerics{})
       .def("set_bias", [](Matrix& matrix,
                           Floats bias) { matrix.set_bias({bias.data(), bias.data() + bias.size()}); })
       .def("fill", &fill);
@@ -58,13 +60,13 @@ void bind_operations(nb::module_& m) {
       .value("IDENTITY", Activation::Identity);
   nb::class_<ClampedSwiglu>(m, "ClampedSwiglu").def(nb::init<float, float>());
   nb::class_<op::Embed>(m, "Embed")
-      .def(nb::init<Weights, bool, float, View>(), "table"_a, "by_position"_a, "scale"_a, "out"_a);
+      .def(nb::init<MatrixRef, bool, float, View>(), "table"_a, "by_position"_a, "scale"_a, "out"_a);
   nb::class_<op::Normalise>(m, "Normalise")
       .def(nb::init<Numbers, Numbers, float, bool, View, View, bool>(), "weight"_a, "bias"_a,
            "epsilon"_a, "centred"_a, "x"_a, "out"_a, "accumulate"_a);
-  nb::class_<op::Linear>(m, "Linear").def(nb::init<Projection, View, View, bool>());
+  nb::class_<op::Linear>(m, "Linear").def(nb::init<MatrixRef, View, View, bool>());
   nb::class_<op::LowRank::Update>(m, "LowRankUpdate")
-      .def(nb::init<Weights, Weights, float, int>(), "down"_a, "up"_a, "scale"_a, "column"_a);
+      .def(nb::init<MatrixRef, MatrixRef, float, int>(), "down"_a, "up"_a, "scale"_a, "column"_a);
   nb::class_<op::LowRank>(m, "LowRank").def(nb::init<decltype(op::LowRank::updates), View, View>());
   nb::class_<op::Activate>(m, "Activate")
       .def(nb::init<Activation, View, MaybeView, View>(), "activation"_a, "x"_a, "times"_a.none(),
@@ -78,19 +80,17 @@ void bind_operations(nb::module_& m) {
            "kv_layer"_a, "queries"_a, "keys"_a.none(), "values"_a.none(), "rope"_a.none(),
            "scale"_a, "window"_a, "soft_cap"_a, "sinks"_a, "out"_a);
   nb::class_<op::Experts>(m, "Experts")
-      .def(nb::init<Projections, Projections, Numbers, decltype(op::Experts::activation), int, bool,
+      .def(nb::init<Matrices, Matrices, Numbers, decltype(op::Experts::activation), int, bool,
                     View, View, View, bool>(),
            "gate_and_up"_a, "down"_a, "scales"_a, "activation"_a, "per_token"_a, "renormalise"_a,
            "scores"_a, "x"_a, "out"_a, "accumulate"_a);
   nb::class_<op::Convolve>(m, "Convolve")
-      .def(nb::init<Numbers, Numbers, bool, size_t, View, View>(), "weights"_a, "bias"_a,
-           "by_token"_a, "state"_a, "x"_a, "out"_a)
-      .def_prop_ro("state_floats", &op::Convolve::state_floats);
+      .def(nb::init<Numbers, Numbers, bool, View, View>(), "weights"_a, "bias"_a,
+           "by_token"_a, "x"_a, "out"_a);
   nb::class_<op::DeltaRule>(m, "DeltaRule")
-      .def(nb::init<int, Numbers, Numbers, size_t, View, View, View, View, View, View>(),
-           "key_size"_a, "log_rates"_a, "step_biases"_a, "state"_a, "queries"_a, "keys"_a,
-           "values"_a, "steps"_a, "betas"_a, "out"_a)
-      .def_prop_ro("state_floats", &op::DeltaRule::state_floats);
+      .def(nb::init<int, Numbers, Numbers, View, View, View, View, View, View>(),
+           "key_size"_a, "log_rates"_a, "step_biases"_a, "queries"_a, "keys"_a,
+           "values"_a, "steps"_a, "betas"_a, "out"_a);
 }
 
 void forward(Network& network, const std::vector<Path>& paths) {
@@ -105,70 +105,70 @@ void forward(Network& network, const std::vector<Path>& paths) {
   network.forward(segments);
 }
 
-auto read_head(Network& network, Ids slots, size_t k, bool whole_rows,
-               std::optional<Table> reference) {
-  const size_t rows = slots.size();
-  auto totals = new_array<double>({rows});
-  auto ids = new_array<int32_t>({rows, k});
-  auto top = new_array<float>({rows, k});
-  auto logprobs = new_array<float>({whole_rows ? rows : 0, size_t(network.head().vocabulary())});
-  std::vector<Readout> readouts{readout::TopTokens{int(k), ids.data(), top.data()}};
-  if (whole_rows) readouts.push_back(readout::WholeRow{logprobs.data()});
-  auto divergences = new_array<float>({reference ? rows : 0});
-  if (reference) {
-    require(reference->shape(0) == rows && reference->shape(1) == logprobs.shape(1),
+// Checks that an array can be written in place, and has this shape.
+template <class T, class... Extents>
+T* output(nb::handle readout, const char* name, Extents... shape) {
+  using Array = nb::ndarray<T, nb::ndim<sizeof...(shape)>, nb::c_contig, nb::device::cpu>;
+  const auto array = nb::cast<Array>(readout.attr(name), false);
+  size_t axis = 0;
+  require(((array.shape(axis++) == size_t(shape)) && ...), "a readout's array has the wrong shape");
+  return array.data();
+}
+
+std::vector<int32_t> listed(nb::handle ids) {
+  const auto array = nb::cast<Ids>(ids);
+  return {array.data(), array.data() + array.size()};
+}
+
+// `from` is one of the tuples in _backends/readouts.py. `made` keeps a reference's logits alive.
+decltype(Readout::kind) convert(const Head& head, nb::handle from, size_t rows,
+                                std::vector<Table>& made) {
+  const auto kind = nb::cast<std::string>(from.type().attr("__name__"));
+  if (kind == "Summary") {
+    const int k = nb::cast<int>(from.attr("top_ids").attr("shape")[1]);
+    return readout::Summary{k, output<double>(from, "log_sum_exp", rows),
+                            output<int32_t>(from, "top_ids", rows, k),
+                            output<float>(from, "top_logprobs", rows, k)};
+  }
+  if (kind == "WholeRows") {
+    return readout::WholeRows{output<float>(from, "logprobs", rows, head.vocabulary())};
+  }
+  if (kind == "TokenLogits") {
+    return readout::TokenLogits{listed(from.attr("tokens")), output<float>(from, "logits", rows)};
+  }
+  if (kind == "HiddenStates") {
+    return readout::HiddenStates{output<float>(from, "states", rows, head.width())};
+  }
+  if (kind == "Divergences") {
+    const nb::object found = from.attr("reference").attr("logits")(from.attr("reference_states"));
+    const Table& logits = made.emplace_back(nb::cast<Table>(found));
+    require(logits.shape(0) == rows && logits.shape(1) == size_t(head.vocabulary()),
             "each slot needs a whole row of the reference's logits");
-    readouts.push_back(readout::Divergence{reference->data(), divergences.data()});
+    return readout::Divergences{logits.data(), output<float>(from, "nats", rows)};
   }
-  {
-    nb::gil_scoped_release unlocked;
-    network.head().read(slots.data(), int(rows), totals.data(), readouts);
-  }
-  return std::tuple(totals, ids, top, logprobs, divergences);
+  require(kind == "Measurements", "no such readout");
+  const std::vector<int32_t> ids = listed(from.attr("measures").attr("ids"));
+  std::vector<std::vector<int32_t>> sets;
+  for (nb::handle set : nb::object(from.attr("measures").attr("sets"))) sets.push_back(listed(set));
+  float* log_masses = output<float>(from, "log_masses", rows, sets.size());
+  return readout::Measurements{listed(from.attr("tokens")), ids, std::move(sets),
+                               output<float>(from, "logprobs", rows),
+                               output<float>(from, "entropy", rows),
+                               output<float>(from, "variance", rows),
+                               output<int32_t>(from, "rank", rows),
+                               output<float>(from, "id_logprobs", rows, ids.size()), log_masses};
 }
 
-// For each request: the token after each of its slots, the ids to report, and the sets to weigh.
-using Asked = std::tuple<Ids, Ids, std::vector<Ids>>;
-
-auto measure(Network& network, Ids slots, size_t k, const std::vector<Asked>& requests) {
-  const size_t rows = slots.size();
-  auto totals = new_array<double>({rows});
-  auto top_ids = new_array<int32_t>({rows, k});
-  auto top = new_array<float>({rows, k});
-  std::vector<Readout> readouts{readout::TopTokens{int(k), top_ids.data(), top.data()}};
-  const auto listed = [](Ids ids) { return std::vector(ids.data(), ids.data() + ids.size()); };
-  nb::list found;
-  size_t first = 0;
-  for (const auto& [tokens, ids, sets] : requests) {
-    const size_t count = tokens.size();
-    auto logprobs = new_array<float>({count}), entropy = new_array<float>({count});
-    auto variance = new_array<float>({count}), id_logprobs = new_array<float>({count, ids.size()});
-    auto log_masses = new_array<float>({count, sets.size()});
-    auto ranks = new_array<int32_t>({count});
-    std::vector<std::vector<int32_t>> members;
-    for (Ids set : sets) members.push_back(listed(set));
-    readouts.push_back(readout::Measures{first, count, tokens.data(), listed(ids), std::move(members),
-                                         logprobs.data(), entropy.data(), variance.data(),
-                                         ranks.data(), id_logprobs.data(), log_masses.data()});
-    found.append(std::tuple(logprobs, entropy, variance, ranks, id_logprobs, log_masses));
-    first += count;
+void read_slots(Network& network, Ids slots, const std::vector<std::pair<size_t, nb::object>>& placed) {
+  std::vector<Table> made;
+  std::vector<Readout> readouts;
+  for (const auto& [first, each] : placed) {
+    const size_t rows = nb::len(nb::object(each[0]));
+    readouts.push_back({first, rows, convert(network.head(), each, rows, made)});
   }
-  require(first == rows, "each slot needs a token");
-  {
-    nb::gil_scoped_release unlocked;
-    network.head().read(slots.data(), int(rows), totals.data(), readouts);
-  }
-  return std::tuple(totals, top_ids, top, found);
-}
-
-auto hidden_states(Network& network, Ids slots) {
-  const Head& head = network.head();
-  head.check_slots(slots.data(), int(slots.size()));
-  auto states = new_array<float>({slots.size(), size_t(head.width())});
-  for (size_t i = 0; i < slots.size(); ++i) {
-    std::copy_n(head.hidden_state(slots(i)), head.width(), states.data() + i * head.width());
-  }
-  return states;
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (std::any_of(readouts.begin(), readouts.end(), Head::needs_rows)) unlocked.emplace();
+  network.head().read(slots.data(), int(slots.size()), readouts);
 }
 
 auto head_logits(Head& head, Table states) {
@@ -181,17 +181,13 @@ auto head_logits(Head& head, Table states) {
   return logits;
 }
 
-auto token_logits(Network& network, Ids slots, Ids tokens) {
-  require(tokens.size() == slots.size(), "each token needs a slot");
-  auto logits = new_array<float>({slots.size()});
-  network.head().token_logits(slots.data(), tokens.data(), int(slots.size()), logits.data());
-  return logits;
-}
-
 }  // namespace
 
 void bind_graph(nb::module_& m) {
-  bind_weights(m);
+  nb::class_<MatrixRef>(m, "MatrixRef")
+      .def(nb::init<int, int, int>())
+      .def_ro("outputs", &MatrixRef::outputs)
+      .def_ro("depth", &MatrixRef::depth);
   nb::class_<View>(m, "View")
       .def(nb::init<int, int, int>())
       .def_ro("buffer", &View::buffer)
@@ -201,29 +197,26 @@ void bind_graph(nb::module_& m) {
       .def(nb::init<int, int, int>());
   bind_operations(m);
   nb::class_<Graph>(m, "Graph")
-      .def(nb::init<std::vector<int>, std::vector<Heads>, size_t, size_t, std::vector<Operation>,
-                    View, Weights, float>(),
-           "buffers"_a, "kv_layers"_a, "token_floats"_a, "recurrent_floats"_a, "operations"_a,
-           "hidden"_a, "head"_a, "logit_cap"_a);
+      .def(nb::init<std::vector<int>, std::vector<Heads>, std::vector<Operation>, View, MatrixRef,
+                    float>(),
+           "buffers"_a, "kv_layers"_a, "operations"_a, "hidden"_a, "head"_a, "logit_cap"_a);
 }
 
 void bind_network(nb::module_& m) {
+  bind_weights(m);
   m.def("rejected_builds", [] { return chosen_build().rejected; });
   m.def("has_bfloat16_instructions", [] { return kernels().has_bfloat16_instructions; });
   nb::class_<Pool>(m, "Pool", nb::is_weak_referenceable()).def(nb::init<int>());
   nb::class_<Head>(m, "Head").def("logits", &head_logits);
   nb::class_<Network>(m, "Network")
-      .def(nb::init<Graph, std::shared_ptr<Pool>>())
+      .def(nb::init<Graph, std::vector<Projection>, Numerics, std::shared_ptr<Pool>>())
       .def_prop_ro("slot_bytes", &Network::slot_bytes)
       .def_prop_ro("state_bytes", &Network::state_bytes)
       .def("allocate", &Network::allocate)
       .def("forward", &forward)
-      .def("read_head", &read_head, "slots"_a, "k"_a, "whole_rows"_a, "reference"_a = nb::none())
-      .def("measure", &measure)
-      .def("hidden_states", &hidden_states)
+      .def("read", &read_slots)
       .def("head", [](Network& network, Pool& pool) { return network.head().without_slots(pool); },
-           nb::keep_alive<0, 2>())
-      .def("token_logits", &token_logits);
+           nb::keep_alive<0, 2>());
 }
 
 }  // namespace logitd

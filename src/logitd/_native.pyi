@@ -24,12 +24,17 @@ class WeightFormat(Enum):
     IQ4_XS = 14
     MXFP4 = 15
 
+class Dtype(Enum):
+    float32 = 0
+    bfloat16 = 1
+
+class Numerics:
+    def __init__(self, products: Dtype, cache: Dtype) -> None: ...
+
 class Matrix:
     def __init__(
-        self, outputs: int, depth: int, format: WeightFormat, rounded: bool = False
-    ) -> None:
-        """With `rounded`, whatever is multiplied by it is first rounded to bfloat16."""
-
+        self, outputs: int, depth: int, format: WeightFormat, numerics: Numerics = ...
+    ) -> None: ...
     def fill(self, first: int, rows: NDArray[Any], /) -> None: ...
     def set_bias(self, bias: Floats, /) -> None: ...
 
@@ -47,6 +52,11 @@ class View:
     width: Final[int]
     def __init__(self, buffer: int, offset: int, width: int, /) -> None: ...
 
+class MatrixRef:
+    outputs: Final[int]
+    depth: Final[int]
+    def __init__(self, index: int, outputs: int, depth: int, /) -> None: ...
+
 class Heads:
     def __init__(self, queries: int, key_values: int, size: int, /) -> None: ...
 
@@ -62,7 +72,7 @@ class ClampedSwiglu:
     def __init__(self, slope: float, limit: float, /) -> None: ...
 
 class Embed:
-    def __init__(self, table: Matrix, by_position: bool, scale: float, out: View) -> None: ...
+    def __init__(self, table: MatrixRef, by_position: bool, scale: float, out: View) -> None: ...
 
 class Normalise:
     def __init__(
@@ -77,10 +87,10 @@ class Normalise:
     ) -> None: ...
 
 class Linear:
-    def __init__(self, projection: Projection, x: View, out: View, accumulate: bool, /) -> None: ...
+    def __init__(self, matrix: MatrixRef, x: View, out: View, accumulate: bool, /) -> None: ...
 
 class LowRankUpdate:
-    def __init__(self, down: Matrix, up: Matrix, scale: float, column: int) -> None: ...
+    def __init__(self, down: MatrixRef, up: MatrixRef, scale: float, column: int) -> None: ...
 
 class LowRank:
     def __init__(
@@ -117,8 +127,8 @@ class Attention:
 class Experts:
     def __init__(
         self,
-        gate_and_up: Sequence[Projection],
-        down: Sequence[Projection],
+        gate_and_up: Sequence[MatrixRef],
+        down: Sequence[MatrixRef],
         scales: Sequence[float],
         activation: Activation | ClampedSwiglu,
         per_token: int,
@@ -130,25 +140,21 @@ class Experts:
     ) -> None: ...
 
 class Convolve:
-    state_floats: Final[int]
     def __init__(
         self,
         weights: Sequence[float],
         bias: Sequence[float],
         by_token: bool,
-        state: int,
         x: View,
         out: View,
     ) -> None: ...
 
 class DeltaRule:
-    state_floats: Final[int]
     def __init__(
         self,
         key_size: int,
         log_rates: Sequence[float],
         step_biases: Sequence[float],
-        state: int,
         queries: View,
         keys: View,
         values: View,
@@ -177,11 +183,9 @@ class Graph:
         self,
         buffers: Sequence[int],
         kv_layers: Sequence[Heads],
-        token_floats: int,
-        recurrent_floats: int,
         operations: Sequence[Operation],
         hidden: View,
-        head: Matrix,
+        head: MatrixRef,
         logit_cap: float,
     ) -> None: ...
 
@@ -194,22 +198,16 @@ class Head:
 class Network:
     slot_bytes: Final[int]
     state_bytes: Final[int]
-    def __init__(self, graph: Graph, pool: Pool, /) -> None: ...
+    def __init__(
+        self, graph: Graph, weights: Sequence[Projection], numerics: Numerics, pool: Pool, /
+    ) -> None: ...
     def allocate(self, slots: int, states: int, /) -> None: ...
     def forward(
         self, segments: Sequence[tuple[Ids, Ids, int, int, int, Sequence[tuple[int, int]], int]], /
     ) -> None: ...
-    def read_head(
-        self, slots: Ids, k: int, whole_rows: bool, reference: Floats | None = None
-    ) -> tuple[Doubles, Ids, Floats, Floats, Floats]:
-        """The summary, the whole rows, and the KL from each row of the reference's logits."""
-    def measure(
-        self, slots: Ids, k: int, requests: Sequence[tuple[Ids, Ids, Sequence[Ids]]], /
-    ) -> tuple[Doubles, Ids, Floats, list[tuple[Floats, Floats, Floats, Ids, Floats, Floats]]]:
-        """The summary, and the measures of each request, given its tokens, ids and sets."""
-    def hidden_states(self, slots: Ids, /) -> Floats: ...
+    def read(self, slots: Ids, readouts: Sequence[tuple[int, tuple[Any, ...]]], /) -> None:
+        """As `Backend.read`. It holds all of a reference's logits at once."""
     def head(self, pool: Pool, /) -> Head: ...
-    def token_logits(self, slots: Ids, tokens: Ids, /) -> Floats: ...
 
 class Tree:
     def __init__(self, capacity: int, /) -> None: ...

@@ -42,7 +42,7 @@ def rounded(x):
 
 
 def times(x, weights, format, threads=1):
-    return multiply(x, _native.Projection([matrix_of(weights, format, rounded=True)]), threads)
+    return multiply(x, _native.Projection([matrix_of(weights, format, "bfloat16")]), threads)
 
 
 def as_stored(weights):
@@ -95,7 +95,7 @@ def test_a_long_product_is_equal_chains_of_pairs():
 def test_a_denormal_weight_is_zero_in_a_product_and_itself_in_an_embedding():
     stored = np.full((6, 3), 0x0040, np.uint16)
     assert not times(np.full((2, 3), 2.0**100, np.float32), stored, "BF16").any()
-    assert (read_rows(matrix_of(stored, "BF16", rounded=True), stored.shape) == 2**-127).all()
+    assert (read_rows(matrix_of(stored, "BF16", "bfloat16"), stored.shape) == 2**-127).all()
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("F32", np.float32), ("F16", np.float16)])

@@ -9,18 +9,37 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from logitd import _native
-from logitd._backends.base import Measures
-from logitd._backends.torch.summary import measure, summarise
-from logitd._engine.job import Scores, WholeRows
+from logitd._backends.base import Segment
+from logitd._backends.readouts import (
+    Divergences,
+    HiddenStates,
+    Measurements,
+    Measures,
+    Summary,
+    TokenLogits,
+    WholeRows,
+)
+from logitd._backends.select import open_backend
+from logitd._backends.torch.readouts import log_sum_exps, measure
+from logitd._engine.job import Scores, WholeRowSink
 from logitd._engine.jobs.group import Group
 from logitd._engine.jobs.score import ScoreJob
 from logitd._interface.service import Passage
 from logitd._interface.steps import finish
+from logitd._models.loading.checkpoint import Checkpoint
 from logitd._scoring.windows import Windows
 from tests.backends.family_cases import CASES
 from tests.lora.support import write_adapter
 from tests.serving.helpers import load, refusal, serve
-from tests.support.engine import bits, ids, random_ids, running_engine, score
+from tests.support.engine import (
+    bits,
+    cpu_backend,
+    hidden_states,
+    ids,
+    random_ids,
+    running_engine,
+    score,
+)
 from tests.support.reference import GPT2
 from tests.support.tiny import VOCAB_SIZE, write_llama
 
@@ -78,8 +97,52 @@ def test_whole_rows(service, tiny_model):
     def write(first, part):
         rows[first : first + len(part)] = part
 
-    service.score([Passage(TEXT, 1)], 0, WholeRows(write=write)).result()
+    service.score([Passage(TEXT, 1)], 0, WholeRowSink(write=write)).result()
     np.testing.assert_allclose(rows, exact_rows(tiny_model, TEXT)[:-1], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["cpu", "torch"])
+def test_one_read_fills_each_readout_at_its_own_slots(name, tiny_model):
+    backend = open_backend(Checkpoint.resolve(tiny_model), backend=name)
+    tokens = random_ids(280)
+    slots = np.arange(280, dtype=np.int32)[::-1].copy()
+    backend.allocate(280)
+    backend.forward([Segment(tokens[:140], slots[:140], 0), Segment(tokens[140:], slots[140:], 0)])
+    exact = np.concatenate([exact_rows(tiny_model, half) for half in np.split(tokens, 2)])
+    states = hidden_states(backend, slots, backend.hidden_size)
+
+    class Uniform:
+        def logits(self, states):
+            return np.zeros((len(states), VOCAB_SIZE), np.float32)
+
+    # They overlap, and cross the blocks in which each backend runs the head.
+    summary, whole = Summary.empty(280, 3), WholeRows(backend.empty_rows(180))
+    measured = Measurements.empty(tokens[:190], MEASURES)
+    own = TokenLogits(tokens[:30], np.empty(30, np.float32))
+    apart = Divergences(np.empty(200, np.float32), Uniform(), states[:200])
+    last = HiddenStates(np.empty_like(states[250:]))
+    placed = [(0, summary), (90, whole), (80, measured), (240, own), (70, apart), (250, last)]
+    backend.read(slots, placed)
+
+    close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+    close(summary.top_logprobs, -np.sort(-exact)[:, :3])
+    close(whole.logprobs, exact[90:270])
+    assert_measures(measured, exact[80:270], tokens[:190])
+    close(own.logits - summary.log_sum_exp[240:270], exact[range(240, 270), tokens[:30]])
+    close(apart.nats, -np.log(VOCAB_SIZE) - exact[70:270].mean(1))
+    assert np.array_equal(last.states, states[250:])
+
+
+def test_a_readout_that_does_not_fit_is_refused(tiny_model):
+    backend, slots = cpu_backend(tiny_model), np.arange(4, dtype=np.int32)
+    backend.allocate(4)
+    for first, readout, cause in [
+        (1, Summary.empty(4, 1), "more rows than"),
+        (0, WholeRows(np.empty((4, VOCAB_SIZE - 1), np.float32)), "wrong shape"),
+        (0, TokenLogits(ids([VOCAB_SIZE]), np.empty(1, np.float32)), "no such token"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            backend.read(slots, [(first, readout)])
 
 
 def test_across_windows(service, tiny_model):
@@ -161,9 +224,7 @@ def test_flat_sharp_and_impossible_logits(spread):
     logits = torch.from_numpy(np.random.default_rng(0).normal(40, spread, (4, 50_003))).float()
     logits[1, ::3], logits[2, 1:] = -torch.inf, -torch.inf
     rows, tokens = logits.double().log_softmax(-1).numpy(), ids([9, 9, 0, 50_002])
-    parts = measure(logits, summarise(logits, 0).log_sum_exp, tokens, MEASURES)
-    logprobs, *rest = map(np.concatenate, zip(*parts, strict=True))
-    scores = Scores(logprobs, None, None, *rest)
+    measure(logits, log_sum_exps(logits), scores := Measurements.empty(tokens, MEASURES))
     assert_measures(scores, rows, tokens, tolerance=1e-5)
     entropy, variance = np.transpose([_native.moments(row) for row in rows.astype(np.float32)])
     assert_measures(

@@ -16,11 +16,14 @@ from safetensors.numpy import load_file, save_file
 import logitd
 from logitd import _native
 from logitd._backends.base import Segment
+from logitd._backends.cpu.packing import is_kept, pack
+from logitd._models.graph import MatrixSpec
 from logitd._models.tensors import Tensor, block_size
-from logitd._models.weights import Linear, fuse, is_kept, pack
-from logitd._native import View
+from logitd._models.weights import Linear
+from logitd._native import Projection, View
 from tests.backends.family_cases import CASES
 from tests.lora.support import ECHO, OPTIONS, logprobs_in
+from tests.support.engine import hidden_states, token_logits
 from tests.support.families import edit_config
 
 # Hashes of a product's bits. See docs/kernels.md before you change one.
@@ -60,10 +63,14 @@ def random_blocks(format, outputs=OUTPUTS, depth=DEPTH, largest=50):
     return blocks[:count].reshape(outputs, -1)
 
 
-def matrix_of(rows, format, rounded=False):
+def numerics_of(products):
+    return _native.Numerics(_native.Dtype[products], _native.Dtype.float32)
+
+
+def matrix_of(rows, format, products="float32"):
     weights, size = block_size(format)
     depth = rows.shape[1] * rows.itemsize // size * weights
-    matrix = _native.Matrix(len(rows), depth, _native.WeightFormat[format], rounded)
+    matrix = _native.Matrix(len(rows), depth, _native.WeightFormat[format], numerics_of(products))
     matrix.fill(0, rows[:5])
     matrix.fill(5, rows[5:])
     return matrix
@@ -78,16 +85,22 @@ def stored(folder, rows, format):
 
 def run(table, shape, projection=None, threads=1, head=None):
     """A network that embeds each of a table's rows at once, and may project them."""
-    (rows, depth), widths = shape, [shape[1]]
-    operations = [_native.Embed(table, False, 1, hidden := View(0, 0, depth))]
+    (rows, depth), widths, weights = shape, [shape[1]], []
+
+    def declare(packed):
+        weights.append(packed if isinstance(packed, Projection) else Projection([packed]))
+        return _native.MatrixRef(len(weights) - 1, weights[-1].outputs, weights[-1].depth)
+
+    operations = [_native.Embed(declare(table), False, 1, hidden := View(0, 0, depth))]
     if projection:
         widths.append(projection.outputs)
         operations.append(
-            _native.Linear(projection, hidden, hidden := View(1, 0, widths[1]), False)
+            _native.Linear(declare(projection), hidden, hidden := View(1, 0, widths[1]), False)
         )
     head = head or _native.Matrix(rows, widths[-1], _native.WeightFormat.F32)
-    graph = _native.Graph(widths, [], 0, 0, operations, hidden, head, 0)
-    network, ids = _native.Network(graph, _native.Pool(threads)), np.arange(rows, dtype=np.int32)
+    graph = _native.Graph(widths, [], operations, hidden, declare(head), 0)
+    network = _native.Network(graph, weights, numerics_of("float32"), _native.Pool(threads))
+    ids = np.arange(rows, dtype=np.int32)
     network.allocate(rows, 0)
     network.forward([Segment(ids, ids, 0)])
     return network, ids
@@ -95,7 +108,7 @@ def run(table, shape, projection=None, threads=1, head=None):
 
 def read_rows(matrix, shape):
     network, ids = run(matrix, shape)
-    return network.hidden_states(ids)
+    return hidden_states(network, ids, shape[1])
 
 
 def inputs(rows, depth=DEPTH):
@@ -109,13 +122,11 @@ def multiply(x, projection, threads=1):
         max(len(x), projection.outputs), projection.outputs, _native.WeightFormat.F32
     )
     network, ids = run(table, x.shape, projection, threads, head)
-    return network.hidden_states(ids)
+    return hidden_states(network, ids, projection.outputs)
 
 
 def product(format, rows, threads=1):
-    return multiply(
-        inputs(rows), _native.Projection([matrix_of(random_blocks(format), format)]), threads
-    )
+    return multiply(inputs(rows), Projection([matrix_of(random_blocks(format), format)]), threads)
 
 
 def product_hash(format):
@@ -147,7 +158,7 @@ def test_any_bytes_widen_as_in_gguf(format):
     if format == "MXFP4":
         return  # Its scales are finite, and so may a product be, though a weight overflows.
     for rows in (1, 7):
-        results = multiply(inputs(rows), _native.Projection([matrix]))
+        results = multiply(inputs(rows), Projection([matrix]))
         assert not np.isfinite(results[:, ~np.isfinite(expected).all(axis=1)]).any()
 
 
@@ -159,9 +170,9 @@ def test_a_product_has_the_accuracy_of_float32(format):
 @each_format
 def test_inputs_of_one_sign_lose_no_accuracy_to_the_minimums(format):
     blocks, x = random_blocks(format), np.abs(inputs(7))
-    found = multiply(x, _native.Projection([matrix_of(blocks, format)]))
+    found = multiply(x, Projection([matrix_of(blocks, format)]))
     weights = widen(blocks, format)
-    plain = multiply(x, _native.Projection([matrix_of(weights, "F32")]))
+    plain = multiply(x, Projection([matrix_of(weights, "F32")]))
     exact = x.astype(np.float64) @ weights.T
     assert np.abs(found - exact).mean() < np.abs(plain - exact).mean()
 
@@ -170,12 +181,12 @@ def test_inputs_of_one_sign_lose_no_accuracy_to_the_minimums(format):
 def test_same_bits_for_any_rows_and_threads(format):
     blocks = random_blocks(format)
     matrix = matrix_of(blocks, format)
-    projection = _native.Projection([matrix])
+    projection = Projection([matrix])
     expected = multiply(inputs(101), projection)
     for rows, threads in [(1, 1), (1, 3), (2, 2), (3, 1), (4, 1), (6, 2), (11, 3), (101, 2)]:
         assert multiply(inputs(rows), projection, threads).tobytes() == expected[:rows].tobytes()
     network, ids = run(matrix_of(inputs(OUTPUTS), "F32"), (OUTPUTS, DEPTH), head=matrix)
-    assert network.token_logits(ids, ids).tobytes() == expected.diagonal().tobytes()
+    assert token_logits(network, ids, ids).tobytes() == expected.diagonal().tobytes()
 
 
 @each_format
@@ -213,9 +224,11 @@ def test_formats_mix_in_one_projection_with_biases(tmp_path):
     tensors = [stored(tmp_path, random_blocks(name, n, 512), name) for name, n in parts]
     weights = np.concatenate([widen(random_blocks(name, n, 512), name) for name, n in parts])
     x = inputs(3, 512)
-    plain = multiply(x, fuse([Linear(tensor) for tensor in tensors]))
+    plain = multiply(x, pack(MatrixSpec([Linear(tensor) for tensor in tensors])))
     assert_near_doubles(plain, x, weights)
-    biased = fuse([Linear(tensor, np.full(tensor.shape[0], 3, np.float32)) for tensor in tensors])
+    (tmp_path / "bias").write_bytes(np.full(32, 3, np.float32).tobytes())
+    threes = Tensor.contiguous("b", tmp_path / "bias", "F32", 0, (32,))
+    biased = pack(MatrixSpec([Linear(tensor, threes[: tensor.shape[0]]) for tensor in tensors]))
     assert np.array_equal(multiply(x, biased), plain + 3)
 
 
@@ -225,9 +238,16 @@ def test_rows_are_sliced_and_reordered_unread(tmp_path):
     tensor = stored(tmp_path, blocks, "Q5_K")[3:][order][1::2]
     expected = widen(blocks, "Q5_K")[3:][order][1::2]
     assert np.array_equal(tensor.floats(), expected)
-    assert np.array_equal(read_rows(pack(Linear(tensor)), tensor.shape), expected)
+    assert np.array_equal(read_rows(pack(MatrixSpec([Linear(tensor)])), tensor.shape), expected)
     with pytest.raises(ValueError, match="cannot be transposed"):
         tensor.transpose()
+
+
+def test_a_matrix_must_be_packed_in_the_shape_that_the_graph_declares():
+    graph = _native.Graph([8], [], [], View(0, 0, 8), _native.MatrixRef(0, 5, 8), 0)
+    weights = [Projection([_native.Matrix(4, 8, _native.WeightFormat.F32)])]
+    with pytest.raises(ValueError, match="another shape"):
+        _native.Network(graph, weights, numerics_of("float32"), _native.Pool(1))
 
 
 def test_rows_must_be_whole_contiguous_blocks():

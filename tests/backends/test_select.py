@@ -23,7 +23,7 @@ def choose(monkeypatch, caplog):
         monkeypatch.setattr(select, "_torch_sees_gpu", lambda: gpu)
         backend = select.open_backend(locate(model, None), threads=1, **options)
         backend.close()
-        return backend.name, backend.dtype
+        return backend.name, backend.numerics.products
 
     return choose
 

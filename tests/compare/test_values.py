@@ -21,7 +21,7 @@ from logitd._scoring import windows as perplexity
 from tests.backends.family_cases import CASES
 from tests.compare.support import SMALL, divergence, edited, with_noise
 from tests.gguf.tiny import convert
-from tests.support.engine import cpu_backend, random_ids
+from tests.support.engine import cpu_backend, hidden_states, random_ids, read
 from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama
 
 # Two start alike and one is repeated, so that some tokens come from the cache.
@@ -146,18 +146,20 @@ class Given:
 def test_each_row_is_right_on_both_backends(tiny_model, noise, offset):
     import torch
 
-    from logitd._backends.torch.summary import divergence as on_torch
+    from logitd._backends.readouts import Divergences
+    from logitd._backends.torch.readouts import divergence as on_torch
 
     backend, slots = cpu_backend(tiny_model), np.arange(100, dtype=np.int32)
     backend.allocate(100)
     backend.forward([Segment(random_ids(100), slots, 0)])
-    states = backend.hidden_states(slots)
+    states = hidden_states(backend, slots, backend.hidden_size)
     logits = backend.detach_head().logits(states)
     moves = np.random.default_rng(0).normal(offset, noise, logits.shape)
     reference = (logits + moves).astype(np.float32)
     reference[::3, 5:9] = -np.inf
     expected = pytest.approx(divergence(reference, logits), rel=1e-3, abs=0)
-    assert backend.divergences(slots, 1, Given(), reference)[0] == expected
+    nats = np.empty(100, np.float32)
+    assert read(backend, slots, Divergences(nats, Given(), reference)).nats == expected
     assert on_torch(torch.tensor(reference), torch.tensor(logits)) == expected
 
 

@@ -4,6 +4,7 @@ import threading
 
 import pytest
 
+from logitd._backends.readouts import Summary
 from logitd._engine.job import Job
 from logitd._engine.jobs.group import Group, prefix_order
 from logitd._engine.jobs.score import ScoreJob
@@ -46,7 +47,7 @@ def record(backend, method, measure):
     calls, original = [], getattr(backend, method)
 
     def recorded(first, *rest):
-        calls.append(measure(first))
+        calls.append(measure(first, *rest))
         return original(first, *rest)
 
     setattr(backend, method, recorded)
@@ -55,6 +56,10 @@ def record(backend, method, measure):
 
 def new_rows(segments):
     return sum(len(segment.slots) - segment.start for segment in segments)
+
+
+def summarised(slots, readouts):
+    return len(slots) * any(isinstance(each, Summary) for _, each in readouts)
 
 
 def long_scoring(prompts=6):
@@ -71,7 +76,7 @@ def test_each_distinct_token_is_computed_once_even_in_a_small_cache(tiny_model, 
     ]
     distinct = {tuple(path[:i]) for path in paths for i in range(1, len(path))}
     backend = cpu_backend(tiny_model)
-    head_positions = record(backend, "summarise", len)
+    head_positions = record(backend, "read", summarised)
     with running_engine(tiny_model, backend=backend, slots=slots) as engine:
         score(engine, [paths[index] for index in prefix_order(paths)])
         stats = engine.stats()
@@ -86,7 +91,7 @@ def test_each_distinct_token_is_computed_once_even_in_a_small_cache(tiny_model, 
 
 def test_the_head_runs_only_where_a_logprob_is_wanted(tiny_model):
     backend, path = cpu_backend(tiny_model), random_ids(100)
-    head_positions = record(backend, "summarise", len)
+    head_positions = record(backend, "read", summarised)
     with running_engine(tiny_model, backend=backend) as engine:
         tail = score(engine, [path], start=95)[0]
         assert sum(head_positions) == 5

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitd._backends.base import Measures
-from logitd._backends.cpu.backend import NUMERICS
+from logitd._backends.cpu.backend import KERNEL_VERSIONS
+from logitd._backends.readouts import Measures
 from logitd._engine import batch
 from logitd._engine.jobs.score import ScoreJob
 from logitd._engine.sampling.pipeline import shape_all
@@ -20,7 +20,7 @@ from logitd._engine.sampling.settings import Adjustments, Shaping
 from tests.support.engine import bits, ids, random_ids, running_engine, sample, score
 from tests.support.tiny import write_llama
 
-# A change here must come with a new name in `NUMERICS`, so that fingerprints change too.
+# A change here must come with a new name in `KERNEL_VERSIONS`, so that fingerprints change too.
 PINNED = ("cpu-1", "993a4b1665334123")
 PINNED_MEASURES = "82df3514d44f7ef8"
 
@@ -116,7 +116,7 @@ def measures_digest(model):
 
 
 def test_the_numerics_are_pinned(tiny_model):
-    assert (NUMERICS["float32"], digest(tiny_model)) == PINNED
+    assert (KERNEL_VERSIONS["float32"], digest(tiny_model)) == PINNED
     assert measures_digest(tiny_model) == PINNED_MEASURES
 
 

@@ -137,7 +137,7 @@ def test_a_job_that_is_slow_to_take_its_answers_holds_up_no_other(tiny_model, se
 def test_whole_rows_are_bounded_in_a_batch_and_leave_room_for_a_new_prompt(tiny_model, monkeypatch):
     monkeypatch.setattr(scheduler, "_MOST_DENSE_BYTES", 0)
     backend = cpu_backend(tiny_model)
-    dense = record(backend, "logprobs", len)
+    dense = record(backend, "empty_rows", int)
     with running_engine(tiny_model, backend=backend, slots=100_000) as engine:
         wide = [start_sampling(engine, tiny_model, [5, s], **WIDE)[0] for s in range(8)]
         wait_for(lambda: len(dense) > 5)

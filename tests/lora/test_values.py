@@ -13,6 +13,7 @@ from logitd._engine.jobs.generation import Generation
 from logitd._engine.jobs.group import Group
 from logitd._engine.jobs.sample import SampleJob
 from logitd._engine.jobs.score import ScoreJob
+from logitd._engine.namespace import Namespace
 from logitd._models.loading.adapter import Adapter
 from logitd._models.loading.locate import locate
 from tests.backends.family_cases import CASES
@@ -101,7 +102,7 @@ def run_together(base, adapters, requests, threads=1, **settings):
                 logprobs=2,
             )
             jobs = [ScoreJob(prompt, 1, 3, scores.append), SampleJob(generation)]
-            futures.append(engine.submit(Group(jobs, adapter=adapter)))
+            futures.append(engine.submit(Group(jobs, namespace=Namespace.of(adapter))))
         for future in futures:
             future.result()
     return [(bits(scores[0]), by_choice(outputs)) for scores, outputs in results]

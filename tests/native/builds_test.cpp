@@ -26,7 +26,7 @@ void check_builds_agree(const Work& work) {
 void check_products(WeightFormat format, int short_depth, int long_depth) {
   const auto check = [&](Trial::Shape shape) {
     check_builds_agree([&](Trial& trial) {
-      for (bool rounded : {false, true}) trial.multiply(format, rounded, shape);
+      for (Dtype dtype : {Dtype::Float32, Dtype::BFloat16}) trial.multiply(format, dtype, shape);
     });
   };
   check({1, short_depth, 3, 2}), check({7, short_depth, 1});
@@ -54,8 +54,8 @@ TEST(builds_agree_on_products_of_blocks) {
 TEST(builds_agree_on_what_is_flushed) {
   for (int rows : {1, 3, 6, 23}) {
     check_builds_agree([&](Trial& trial) {
-      trial.multiply(WeightFormat::BFloat16, true, {rows, 7, 5}, Trial::kNearDenormal);
-      trial.multiply(WeightFormat::Q4_1, true, {rows, kSlab, 2}, Trial::kNearDenormal);
+      trial.multiply(WeightFormat::BFloat16, Dtype::BFloat16, {rows, 7, 5}, Trial::kNearDenormal);
+      trial.multiply(WeightFormat::Q4_1, Dtype::BFloat16, {rows, kSlab, 2}, Trial::kNearDenormal);
     });
   }
   check_builds_agree([](Trial& trial) { trial.least_normal_sums(); });

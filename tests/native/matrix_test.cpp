@@ -49,9 +49,9 @@ TEST(rounded_inputs_give_the_same_bits_for_any_number_of_rows) {
   for (auto format : {WeightFormat::Float16, WeightFormat::BFloat16, WeightFormat::Q5_1}) {
     const int depth = is_quantised(format) ? 800 : 771;
     // A product that is not rounded shares the round.
-    const Projection projection({noise.matrix(16, depth, format, true),
+    const Projection projection({noise.matrix(16, depth, format, {Dtype::BFloat16}),
                                  noise.matrix(16, depth, format),
-                                 noise.matrix(kOutputs, depth, format, true)});
+                                 noise.matrix(kOutputs, depth, format, {Dtype::BFloat16})});
     Pages inputs, outputs;
     const Rows in = Rows::reserve(inputs, kRows, depth);
     const Rows out = Rows::reserve(outputs, kRows, projection.outputs());

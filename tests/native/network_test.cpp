@@ -17,11 +17,11 @@ constexpr int kVocabulary = 203, kWidth = 45, kLength = 280, kTop = 7;
 class MadeUp {
  public:
   MadeUp() {
-    graph.head = noise_.matrix(kVocabulary, kWidth, WeightFormat::BFloat16);
+    graph.head = matrix(kVocabulary, kWidth, WeightFormat::BFloat16);
     graph.logit_cap = 9;
     const View x = graph.hidden = buffer(kWidth), positions = buffer(kWidth), rope = buffer(6);
     add(op::Embed{graph.head, false, 2, x});
-    add(op::Embed{noise_.matrix(kLength, kWidth, WeightFormat::Float16), true, 1, positions});
+    add(op::Embed{matrix(kLength, kWidth, WeightFormat::Float16), true, 1, positions});
     add(op::Scale{0.5f, positions, x, true});
     add(op::RopeTable{{1, 0.3f, 0.01f}, 1.1f, rope});
     attention({3, 1, 40}, rope, 0, 0);
@@ -41,6 +41,7 @@ class MadeUp {
   }
 
   Graph graph{};
+  std::vector<Projection> weights;
 
  private:
   static View part(View view, int offset, int width) { return {view.buffer, offset, width}; }
@@ -51,10 +52,15 @@ class MadeUp {
     return {int(graph.buffers.size()) - 1, 0, width};
   }
 
-  Projection projection(int outputs, int depth) {
-    const Weights matrix = noise_.matrix(outputs, depth, WeightFormat(matrices_++ % 3));
-    if (matrices_ % 2) matrix->set_bias(noise_.numbers(outputs));
-    return Projection({matrix});
+  MatrixRef matrix(int outputs, int depth, WeightFormat format) {
+    weights.push_back(Projection({noise_.matrix(outputs, depth, format)}));
+    return {int(weights.size()) - 1, outputs, depth};
+  }
+
+  MatrixRef projection(int outputs, int depth) {
+    const MatrixRef made = matrix(outputs, depth, WeightFormat(matrices_++ % 3));
+    if (matrices_ % 2) weights.back().matrices()[0]->set_bias(noise_.numbers(outputs));
+    return made;
   }
 
   View normed() {
@@ -70,8 +76,8 @@ class MadeUp {
     adapter.updates.resize(1);
     for (int column : {0, outputs / 2}) {
       const int rank = 1 + column % 19;
-      adapter.updates[0].push_back({noise_.matrix(rank, in.width, WeightFormat::Float32),
-                                    noise_.matrix(outputs / 2, rank, WeightFormat::Float32), 0.01f,
+      adapter.updates[0].push_back({matrix(rank, in.width, WeightFormat::Float32),
+                                    matrix(outputs / 2, rank, WeightFormat::Float32), 0.01f,
                                     column});
     }
     add(adapter);
@@ -109,10 +115,8 @@ class MadeUp {
   }
 
   View convolve(int width, bool by_token) {
-    size_t& state = by_token ? graph.token_floats : graph.recurrent_floats;
     const op::Convolve op{noise_.numbers(3 * width), noise_.numbers(by_token * width), by_token,
-                          state, linear(normed(), width), buffer(width)};
-    state += op.state_floats();
+                          linear(normed(), width), buffer(width)};
     add(op);
     return op.out;
   }
@@ -122,10 +126,9 @@ class MadeUp {
     const View qkv = convolve(2 * kKey + kValues, false), gates = linear(normed(), 5);
     const View both = part(qkv, 0, 2 * kKey), out = buffer(kValues);
     add(op::Normalise{std::vector<float>(kKey, 1.f / 3), {}, 1e-6f, false, both, both, false});
-    const op::DeltaRule op{kKey, noise_.numbers(2), noise_.numbers(2), graph.recurrent_floats,
+    const op::DeltaRule op{kKey, noise_.numbers(2), noise_.numbers(2),
                            part(qkv, 0, kKey), part(qkv, kKey, kKey), part(qkv, 2 * kKey, kValues),
                            part(gates, 0, 2), part(gates, 2, 2), out};
-    graph.recurrent_floats += op.state_floats();
     add(op);
     add(op::Activate{Activation::Sigmoid, part(gates, 4, 1), out, out});
     add_to_hidden(out);
@@ -151,10 +154,9 @@ std::vector<float> checked_measures(Head& head, const std::vector<int32_t>& slot
   std::vector<float> out(5 * kCount);
   float *own = out.data(), *entropy = own + kCount, *variance = entropy + kCount;
   float *last_id = variance + kCount, *log_mass = last_id + kCount;
-  std::vector<double> totals(kLength);
-  head.read(slots.data(), kLength, totals.data(),
-            {readout::Measures{kFirst, kCount, tokens.data(), {kVocabulary - 1}, {odd}, own, entropy,
-                               variance, ranks.data(), last_id, log_mass}});
+  const readout::Measurements measurements{{&tokens[0], &tokens[kCount]}, {kVocabulary - 1}, {odd},
+                                           own, entropy, variance, ranks.data(), last_id, log_mass};
+  head.read(slots.data(), kLength, {{kFirst, kCount, measurements}});
   for (size_t i = 0; i < kCount; ++i) {
     const float* row = &rows[(kFirst + i) * kVocabulary];
     double mean = 0, square = 0, mass = 0;
@@ -173,8 +175,8 @@ std::vector<float> checked_measures(Head& head, const std::vector<int32_t>& slot
 }
 
 // Each inner list is a step, and gives the ends of its segments.
-uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<int>>& steps) {
-  Network network(graph, std::make_shared<Pool>(threads));
+uint64_t hash_of(const MadeUp& model, int threads, const std::vector<std::vector<int>>& steps) {
+  Network network(model.graph, model.weights, {}, std::make_shared<Pool>(threads));
   network.allocate(kLength, 1);
   std::vector<int32_t> tokens(kLength), slots(kLength), top_ids(kLength * kTop);
   for (int i = 0; i < kLength; ++i) tokens[i] = int(uniform(2, i, 0) * kVocabulary);
@@ -193,10 +195,14 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
 
   std::vector<double> totals(kLength);
   std::vector<float> top(kLength * kTop), rows(kLength * kVocabulary), logits(kLength);
-  network.head().read(slots.data(), kLength, totals.data(),
-                      {readout::TopTokens{kTop, top_ids.data(), top.data()},
-                       readout::WholeRow{rows.data()}});
-  network.head().token_logits(slots.data(), tokens.data(), kLength, logits.data());
+  std::vector<float> states(kLength * kWidth);
+  network.head().read(
+      slots.data(), kLength,
+      {{0, kLength, readout::Summary{kTop, totals.data(), top_ids.data(), top.data()}},
+       {0, kLength, readout::WholeRows{rows.data()}},
+       {0, kLength, readout::TokenLogits{tokens, logits.data()}},
+       {1, kLength - 1, readout::HiddenStates{states.data()}}});
+  CHECK(std::equal(&states[0], &states[kWidth], network.head().hidden_state(slots[1])));
   for (int i = 0; i < kLength; ++i) {
     CHECK(std::isfinite(totals[i]));
     CHECK(float(logits[i] - totals[i]) == rows[i * kVocabulary + tokens[i]]);
@@ -204,7 +210,8 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
   // The slots run backwards, so each position is held against its mirror image.
   std::vector<float> own(kLength * kVocabulary), nats(kLength);
   network.head().logits(network.head().hidden_state(0), kLength, own.data());
-  network.head().read(slots.data(), kLength, totals.data(), {readout::Divergence{own.data(), nats.data()}});
+  network.head().read(slots.data(), kLength,
+                      {{0, kLength, readout::Divergences{own.data(), nats.data()}}});
   for (int i = 0; i < kLength; ++i) CHECK(slots[i] == i ? nats[i] == 0 : nats[i] > 0);
   std::vector<float> shaped(kVocabulary);
   const Distribution distribution(rows.data(), kVocabulary, {0.8, 0, 0.9, 0.01, true});
@@ -219,12 +226,12 @@ uint64_t hash_of(const Graph& graph, int threads, const std::vector<std::vector<
 }
 
 TEST(a_network_gives_the_same_bits_however_it_is_run) {
-  const Graph graph = MadeUp().graph;
-  const uint64_t hash = hash_of(graph, 1, {{kLength}});
+  const MadeUp model;
+  const uint64_t hash = hash_of(model, 1, {{kLength}});
   const std::vector<std::vector<int>> steps{{1, 100, 260}, {261}, {262},    {265},
                                             {266},         {271}, {kLength}};
   for (int threads = 3; threads < 3 + effort; ++threads) {
-    CHECK(hash == hash_of(graph, threads, steps));
+    CHECK(hash == hash_of(model, threads, steps));
   }
   std::printf("%s %016llx\n", kernels().name, (unsigned long long)hash);
 }

@@ -14,9 +14,9 @@ struct Noise {
   }
 
   logitd::Weights matrix(int outputs, int depth, logitd::WeightFormat format,
-                         bool rounded = false) {
+                         logitd::Numerics numerics = {}) {
     using logitd::WeightFormat;
-    auto weights = std::make_shared<logitd::Matrix>(outputs, depth, format, rounded);
+    auto weights = std::make_shared<logitd::Matrix>(outputs, depth, format, numerics);
     if (is_quantised(format)) {
       std::vector<uint8_t> bytes;
       // Without their second bit, float16s are below 2 and MXFP4's scales are finite.

@@ -62,6 +62,14 @@ def test_the_governor(tmp_path):
     assert subprocess.check_output(tmp_path / "a.out") == b"6 passed\n"
 
 
+def test_the_graph_includes_nothing_of_an_executor():
+    require("g++")
+    shared = ["graph.cpp", "graph.h", "numerics.h", "readout.h"]
+    rules = subprocess.check_output(["g++", "-MM", *shared], cwd=ROOT / "csrc", text=True)
+    included = {word for word in rules.split() if word.endswith((".h", ".cpp"))}
+    assert included == {*shared, "activation.h", "require.h"}
+
+
 def test_this_machines_best_build_agrees_with_the_portable_one(native_tests):
     assert network_hash("", native_tests, THOROUGH) == network_hash("portable", native_tests)
 

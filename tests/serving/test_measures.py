@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from logitd._backends.base import Measures
+from logitd._backends.readouts import Measures
 from logitd._interface.service import Passage, Route
 from tests.samplers.support import TEXT, entry, scripted
 from tests.serving.helpers import HELLO, ask, read_stream, refusal, serve

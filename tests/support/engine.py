@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 
 from logitd._backends.cpu.backend import CpuBackend
+from logitd._backends.readouts import HiddenStates, Summary, TokenLogits, WholeRows
 from logitd._backends.select import cpu_source
 from logitd._engine.cache import CachePlan
 from logitd._engine.jobs.generation import Generation
@@ -32,6 +33,28 @@ def random_ids(length, seed=0):
 
 def cpu_backend(model, threads=1):
     return CpuBackend(cpu_source(locate(model, None)), threads)
+
+
+def read(backend, slots, readout):
+    """Fills one readout. A native `Network` will do for the backend."""
+    backend.read(slots, [(0, readout)])
+    return readout
+
+
+def log_sum_exps(backend, slots):
+    return read(backend, slots, Summary.empty(len(slots), 2)).log_sum_exp
+
+
+def whole_rows(backend, slots):
+    return read(backend, slots, WholeRows(backend.empty_rows(len(slots)))).logprobs
+
+
+def token_logits(backend, slots, tokens):
+    return read(backend, slots, TokenLogits(tokens, np.empty(len(slots), np.float32))).logits
+
+
+def hidden_states(backend, slots, width):
+    return read(backend, slots, HiddenStates(np.empty((len(slots), width), np.float32))).states
 
 
 @contextlib.contextmanager

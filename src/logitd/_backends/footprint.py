@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from logitd._backends import machine
 from logitd._backends.base import DTYPES
+from logitd._backends.cpu.packing import is_kept
 from logitd._models.tensors import Tensor, block_size, can_widen
-from logitd._models.weights import is_kept
 from logitd._protocol.errors import LoadError
 
 

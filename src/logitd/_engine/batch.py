@@ -1,18 +1,30 @@
 """One step of the model: queries are packed in, and answers come out."""
 
 import math
-from collections.abc import Collection
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from logitd._arrays import Floats, Ids
-from logitd._backends.base import Head, Measured, Measures, Segment, Summary
+from logitd._backends.base import Segment
+from logitd._backends.readouts import (
+    Divergences,
+    Head,
+    HiddenStates,
+    Measurements,
+    Measures,
+    Readout,
+    Summary,
+    WholeRows,
+    rows_of,
+)
 from logitd._engine.cache import Cache
 from logitd._engine.job import (
     Distributions,
-    Divergences,
-    HiddenStates,
+    DivergenceSink,
+    HiddenStateSink,
     NextQuery,
     Query,
     ScoreQuery,
@@ -34,14 +46,23 @@ class Reading(NamedTuple):
     slots: Ids
 
 
+class _Wanted(NamedTuple):
+    """What the head is to give, beside a summary of k tokens. Like readings share readouts."""
+
+    k: int
+    whole_rows: bool = False
+    measures: Measures | None = None
+    reference: Head | None = None
+
+
 def head_positions(cache: Cache, query: Query, cached: int) -> int:
     """Cached positions at which a query needs the head."""
     if isinstance(query, NextQuery):
         return max(0, cached - len(query.tokens) + query.positions)
     first = query.start - 1 + query.progress.scored
-    if first >= cached or query.k > cache.k or query.readout or query.measures:
+    if first >= cached or query.k > cache.k or query.sink or query.measures:
         return max(0, cached - first)
-    slots, _ = cache.tree.extend(query.path, 0, query.namespace)
+    slots, _ = cache.tree.extend(query.path, 0, query.namespace.key)
     return cached - first - int(np.count_nonzero(cache.summarised[slots[first:]]))
 
 
@@ -49,13 +70,9 @@ class Batch:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._segments: list[Segment] = []
-        self._unsummarised: list[Ids] = []
-        self._dense: list[Reading] = []
-        self._compared: dict[Head, list[tuple[Reading, Divergences]]] = {}
-        self._measuring: dict[int, dict[Measures, list[tuple[ScoreQuery, Ids]]]] = {}
-        """By k, as a pass of the head has only one."""
+        self._readings: defaultdict[_Wanted, list[Reading]] = defaultdict(list)
         self._rows: dict[Query, Floats] = {}
-        self._measured: dict[Query, tuple[Measured, Summary]] = {}
+        self._measured: dict[Query, tuple[Measurements, Summary]] = {}
         self._steered: dict[Query, tuple[Floats, Shaping]] = {}
         self._shaped: dict[Query, Distribution] = {}
         self.computed = 0
@@ -74,107 +91,98 @@ class Batch:
 
         if isinstance(query, ScoreQuery):
             slots = slots[query.start - 1 + query.progress.scored :]
-            if query.readout or query.measures:
+            if query.sink or query.measures:
                 heads = min(len(slots), quota, _MOST_WHOLE_ROWS if query.dense else quota)
-                if len(slots := slots[:heads]):
-                    self._read_out(query, slots)
+                slots = slots[:heads]
+                k = max(query.k, cache.k) if query.measures else cache.k
+                reference = query.sink.reference if isinstance(query.sink, DivergenceSink) else None
+                self._order(
+                    Reading(query, slots), _Wanted(k, query.dense, query.measures, reference)
+                )
             else:
-                slots, heads = self._summarise(slots, query.k, quota)
+                slots, heads = self._summarise(query, slots, quota)
             return max(ran, heads, 1), Reading(query, slots) if len(slots) else None
         if len(slots) < len(path):
             return ran, None
         reading = Reading(query, slots[-query.positions :])
         if query.dense:
-            self._dense.append(reading)
-            cache.summarised[reading.slots] = True
+            self._order(reading, _Wanted(cache.k, whole_rows=True))
         else:
-            self._summarise(reading.slots, query.k, query.positions)
+            self._summarise(query, reading.slots, query.positions)
         return max(ran, query.positions), reading
 
     def _extend(self, query: Query, quota: int) -> tuple[Ids, Segment | None]:
         """The query's slots as far as it will be cached, and what has to run for that."""
         tree, states, path = self._cache.tree, self._cache.states, query.path
+        adapter, key = query.namespace
         if states is None:
-            slots, cached = tree.extend(path, quota, query.namespace)
+            slots, cached = tree.extend(path, quota, key)
             if len(slots) == cached:
                 return slots, None
-            return slots, Segment(path[: len(slots)], slots, cached, adapter=query.adapter)
-        slots, cached = tree.extend(path, 0, query.namespace)
+            return slots, Segment(path[: len(slots)], slots, cached, adapter=adapter)
+        slots, cached = tree.extend(path, 0, key)
         if cached == len(path):
             return slots, None
         start = states.resume_point(slots)
-        slots, _ = tree.extend(path, max(0, start + quota - cached), query.namespace)
+        slots, _ = tree.extend(path, max(0, start + quota - cached), key)
         return slots, states.segment(query, slots[: start + quota], start, cached)
 
-    def _summarise(self, slots: Ids, k: int, limit: int) -> tuple[Ids, int]:
+    def _summarise(self, query: Query, slots: Ids, limit: int) -> tuple[Ids, int]:
         """Orders the summaries of as many leading slots as `limit` runs of the head allow."""
-        if k > self._cache.k:
+        if query.k > self._cache.k:
             return slots[:limit], min(len(slots), limit)
         (lacking,) = np.nonzero(~self._cache.summarised[slots])
         if len(lacking) > limit:
             slots, lacking = slots[: lacking[limit]], lacking[:limit]
-        if len(lacking):
-            self._unsummarised.append(slots[lacking])
-            self._cache.summarised[slots] = True
+        self._order(Reading(query, slots[lacking]), _Wanted(self._cache.k))
         return slots, len(lacking)
 
-    def _read_out(self, query: ScoreQuery, slots: Ids) -> None:
-        """Orders the head at every slot, as no readout or measure is cached."""
-        self._cache.summarised[slots] = True
-        if query.measures:
-            by_measures = self._measuring.setdefault(max(query.k, self._cache.k), {})
-            by_measures.setdefault(query.measures, []).append((query, slots))
-        if isinstance(query.readout, Divergences):
-            readout = query.readout.after(query.progress.scored)
-            alike = self._compared.setdefault(readout.reference, [])
-            alike.append((Reading(query, slots), readout))
-        elif query.dense:
-            self._dense.append(Reading(query, slots))
-        elif not query.measures:
-            self._unsummarised.append(slots)
+    def _order(self, reading: Reading, wanted: _Wanted) -> None:
+        """Has the head run at some slots in this step."""
+        if len(reading.slots):
+            self._cache.summarised[reading.slots] = True
+            self._readings[wanted].append(reading)
 
     def run(self) -> None:
-        cache, backend = self._cache, self._cache.backend
+        """Runs the layers on the new tokens, and then the head wherever it was ordered."""
+        cache = self._cache
         if self._segments:
-            backend.forward(self._segments)
-        if self._unsummarised:
-            slots = np.concatenate(self._unsummarised)
-            cache.store(slots, backend.summarise(slots, cache.k))
-        if self._dense:
-            slots = np.concatenate([reading.slots for reading in self._dense])
-            rows, summary = backend.logprobs(slots, cache.k)
+            cache.backend.forward(self._segments)
+        summaries: list[tuple[Ids, Summary]] = []
+        readouts: list[tuple[int, Readout]] = []
+        first = 0
+        for wanted, readings in self._readings.items():
+            slots = np.concatenate([reading.slots for reading in readings])
+            summary = Summary.empty(len(slots), wanted.k)
+            summaries.append((slots, summary))
+            readouts += [(first, each) for each in self._readouts(wanted, readings, summary)]
+            first += len(slots)
+        if summaries:
+            cache.backend.read(np.concatenate([slots for slots, _ in summaries]), readouts)
+        for slots, summary in summaries:
             cache.store(slots, summary)
-            self._deal(rows, self._dense)
-        for reference, compared in self._compared.items():
-            slots = np.concatenate([reading.slots for reading, _ in compared])
-            states = [out.hidden_states(out.first, len(read)) for (_, read), out in compared]
-            rows, summary = backend.divergences(slots, cache.k, reference, np.concatenate(states))
-            cache.store(slots, summary)
-            self._deal(rows, [reading for reading, _ in compared])
-        for k, by_measures in self._measuring.items():
-            self._measure(k, by_measures)
 
-    def _measure(self, k: int, by_measures: dict[Measures, list[tuple[ScoreQuery, Ids]]]) -> None:
-        cache, groups = self._cache, by_measures.values()
-        slots = np.concatenate([read for group in groups for _, read in group])
-        requests = [
-            (np.concatenate([query.upcoming(len(read)) for query, read in group]), measures)
-            for measures, group in by_measures.items()
-        ]
-        found, summary = cache.backend.measure(slots, k, requests)
-        cache.store(slots, summary)
-        for group, measured in zip(groups, found, strict=True):
-            for query, read in group:
-                count = len(read)
-                # Copies, as a view would keep the whole batch's arrays in memory.
-                own = Measured._make([column[:count].copy() for column in measured])
-                self._measured[query] = own, Summary._make([column[:count] for column in summary])
-                measured = Measured._make([column[count:] for column in measured])
-                summary = Summary._make([column[count:] for column in summary])
-
-    def _deal(self, rows: Floats, readings: list[Reading]) -> None:
-        for query, read in readings:
-            self._rows[query], rows = rows[: len(read)], rows[len(read) :]
+    def _readouts(
+        self, wanted: _Wanted, readings: list[Reading], summary: Summary
+    ) -> Iterator[Readout]:
+        """Yields the readouts that some readings share, and gives each query a view of its rows."""
+        count = len(summary.log_sum_exp)
+        yield summary
+        if wanted.whole_rows:
+            rows = self._cache.backend.empty_rows(count)
+            self._rows |= {query: rows[own] for query, own in _spans(readings)}
+            yield WholeRows(rows)
+        if wanted.reference:
+            nats = np.empty(count, np.float32)
+            self._rows |= {query: nats[own] for query, own in _spans(readings)}
+            states = np.concatenate([_reference_states(*reading) for reading in readings])
+            yield Divergences(nats, wanted.reference, states)
+        if wanted.measures:
+            tokens = [cast(ScoreQuery, query).upcoming(len(slots)) for query, slots in readings]
+            measured = Measurements.empty(np.concatenate(tokens), wanted.measures)
+            for query, own in _spans(readings):
+                self._measured[query] = rows_of(measured, own), rows_of(summary, own)
+            yield measured
 
     def steer(self, reading: Reading) -> None:
         """Edits the query's first row, where several threads can then shape such rows."""
@@ -204,10 +212,12 @@ class Batch:
             return True
 
         scores = self._scores(query, slots)
-        if readout := query.readout:
-            is_hidden = isinstance(readout, HiddenStates)
-            rows = cache.backend.hidden_states(slots) if is_hidden else self._rows[query]
-            readout.write(readout.first + query.progress.scored, rows)
+        if isinstance(query.sink, HiddenStateSink):
+            # Apart from the batch's read, so that a refusal fails only this job.
+            self._rows[query] = np.empty((len(slots), cache.backend.hidden_size), np.float32)
+            cache.backend.read(slots, [(0, HiddenStates(self._rows[query]))])
+        if query.sink:
+            query.sink.write(query.sink.first + query.progress.scored, self._rows.pop(query))
         query.progress.parts.append(scores)
         query.progress.scored += len(slots)
         if query.start + query.progress.scored < len(query.tokens):
@@ -226,9 +236,23 @@ class Batch:
         _, top_ids, top_logprobs = _finite(summary)
         top_ids, top_logprobs = top_ids[:, :k].copy(), top_logprobs[:, :k].copy()
         if measured:
-            return Scores(measured.logprobs, top_ids, top_logprobs, *measured[1:])
+            # Copies, as a view would keep the whole batch's arrays in memory.
+            logprobs, *rest = (column.copy() for column in measured[2:])
+            return Scores._make([logprobs, top_ids, top_logprobs, *rest])
         logprobs = cache.logprobs_of(slots, query.upcoming(len(slots)), summary)
         return Scores(logprobs, top_ids, top_logprobs)
+
+
+def _spans(readings: list[Reading]) -> Iterator[tuple[Query, slice]]:
+    """Yields each query with its rows, among those of all the readings."""
+    end = 0
+    for query, slots in readings:
+        yield query, slice(end, end := end + len(slots))
+
+
+def _reference_states(query: Query, slots: Ids) -> Floats:
+    sink = cast(DivergenceSink, cast(ScoreQuery, query).sink)
+    return sink.hidden_states(sink.first + query.progress.scored, len(slots))
 
 
 def _count_reuse(query: Query) -> None:

@@ -1,15 +1,14 @@
 """The token tree, with a summary of the distribution that follows each node."""
 
-import hmac
 import logging
-import secrets
 from typing import NamedTuple
 
 import numpy as np
 
 from logitd import _native
 from logitd._arrays import Floats, Ids
-from logitd._backends.base import Backend, Summary
+from logitd._backends.base import Backend
+from logitd._backends.readouts import Summary, TokenLogits
 from logitd._engine.states import States
 from logitd._protocol.errors import LoadError
 
@@ -25,22 +24,12 @@ _DEFAULT_LEAST_TOKENS = 4096
 _MOST_TOKENS = 1 << 24
 _SMALLEST_CONTEXT = 2
 _MOST_STATES = 384
-# With a secret key, no client can search for a salt that collides with another's.
-_SALT_KEY = secrets.token_bytes(16)
 
 _log = logging.getLogger("logitd")
 
 
 def token_bytes(backend: Backend) -> int:
     return backend.slot_bytes + _NODE_BYTES
-
-
-def namespace_of(adapter: int, salt: str | None) -> int:
-    """The part of the tree for requests with this adapter and `cache_salt`."""
-    if salt is None:
-        return adapter
-    digest = hmac.digest(_SALT_KEY, f"{adapter} {salt}".encode(errors="surrogatepass"), "sha256")
-    return int.from_bytes(digest[:8]) >> 2
 
 
 class CachePlan(NamedTuple):
@@ -128,7 +117,9 @@ class Cache:
     def summary(self, slots: Ids, k: int) -> Summary:
         """Of nodes that were summarised, unless k is more than is kept."""
         if k > self.k:
-            return self.backend.summarise(slots, k)
+            summary = Summary.empty(len(slots), k)
+            self.backend.read(slots, [(0, summary)])
+            return summary
         log_sum_exp, top_ids, top_logprobs = self._summaries
         return Summary(log_sum_exp[slots], top_ids[slots, :k], top_logprobs[slots, :k])
 
@@ -140,6 +131,7 @@ class Cache:
         if len(rows) < len(slots):
             rare = np.ones(len(slots), np.bool_)
             rare[rows] = False
-            logits = self.backend.token_logits(slots[rare], tokens[rare])
+            logits = np.empty(len(slots) - len(rows), np.float32)
+            self.backend.read(slots[rare], [(0, TokenLogits(tokens[rare], logits))])
             logprobs[rare] = logits - summary.log_sum_exp[rare]
         return logprobs

@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from logitd._arrays import Doubles, Floats, Ids
-from logitd._backends.base import Head, Measures
+from logitd._backends.readouts import Head, Measures
+from logitd._engine.namespace import BASE, Namespace
 from logitd._engine.sampling.settings import Shaping
 from logitd._native import Distribution
 
@@ -70,8 +71,8 @@ class Steering(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Readout:
-    """One more row for each scored token. It is handed over batch by batch, and never gathered."""
+class _RowSink:
+    """Receives one more row for each scored token, batch by batch, so that none are gathered."""
 
     write: Callable[[int, Floats], None]
     """Takes the number of a row, and the rows from there on."""
@@ -83,25 +84,25 @@ class _Readout:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HiddenStates(_Readout):
-    """The final hidden state from which each token was predicted."""
+class HiddenStateSink(_RowSink):
+    """Receives the final hidden state from which each token was predicted."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class WholeRows(_Readout):
-    """The logprob of every id in each token's place."""
+class WholeRowSink(_RowSink):
+    """Receives the logprob of every id in each token's place."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Divergences(_Readout):
-    """KL(reference || this model) in each token's place."""
+class DivergenceSink(_RowSink):
+    """Receives KL(reference || this model) in each token's place."""
 
     reference: Head
     hidden_states: Callable[[int, int], Floats]
     """The reference's, given the number of a row and a count."""
 
 
-Readout = HiddenStates | WholeRows | Divergences
+Sink = HiddenStateSink | WholeRowSink | DivergenceSink
 
 
 @dataclass(slots=True)
@@ -126,10 +127,8 @@ class _Query:
     k: int
     seen: int = 0
     """Leading tokens that are no saving if cached: all of them, once a job is past its prompt."""
-    adapter: int = 0
-    """As in `Segment`. A job leaves this to its group."""
-    namespace: int = 0
-    """Paths share nodes only within one. The group sets this too."""
+    namespace: Namespace = BASE
+    """A job leaves this to its group."""
     progress: Progress = field(default_factory=Progress, init=False)
 
 
@@ -142,12 +141,12 @@ class ScoreQuery(_Query):
 
     start: int
     answer: Callable[[Scores], None]
-    readout: Readout | None = None
+    sink: Sink | None = None
     measures: Measures | None = None
 
     @property
     def dense(self) -> bool:
-        return isinstance(self.readout, WholeRows)
+        return isinstance(self.sink, WholeRowSink)
 
     @property
     def path(self) -> Ids:

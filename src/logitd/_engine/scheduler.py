@@ -89,7 +89,7 @@ class Scheduler:
         fits = True
         for query in queries:
             path = query.path
-            size, missing = cache.tree.admit(path, self._room, query.namespace)
+            size, missing = cache.tree.admit(path, self._room, query.namespace.key)
             if len(path) > cache.tree.capacity:
                 raise ValueError("a job asked for a path that is longer than the cache")
             if size > self._room or (states and missing and not states.has_seat):
@@ -100,7 +100,7 @@ class Scheduler:
             self._room -= size
             heads = head_positions(cache, query, len(path) - missing)
             if states and missing:
-                missing += states.admit(query, cache.tree.extend(path, 0, query.namespace)[0])
+                missing += states.admit(query, cache.tree.extend(path, 0, query.namespace.key)[0])
             if ticket.overtook:
                 self._line.charge(ticket, missing)
             ticket.queries.append(query)

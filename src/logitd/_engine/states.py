@@ -14,6 +14,7 @@ import numpy as np
 from logitd._arrays import Ids
 from logitd._backends.base import Segment
 from logitd._engine.job import NextQuery, Query, ScoreQuery
+from logitd._engine.namespace import Namespace
 
 _WAYPOINT_INTERVAL = 32
 _MOST_WAYPOINTS = 32
@@ -66,7 +67,7 @@ class States:
         self._pins: Counter[int] = Counter()
         self._pinned_by: dict[Query, int] = {}
         self._seats = self.count - self.count // 4
-        self._foreseen: defaultdict[int, list[Ids]] = defaultdict(list)
+        self._foreseen: defaultdict[Namespace, list[Ids]] = defaultdict(list)
 
     @property
     def has_seat(self) -> bool:
@@ -116,7 +117,8 @@ class States:
                 self._pins[spare] += length == tip
                 saves.append((length, spare))
         repeated = min(cached, end) - start
-        return Segment(query.path[:end], slots, start, repeated, resumed, saves, query.adapter)
+        adapter = query.namespace.adapter
+        return Segment(query.path[:end], slots, start, repeated, resumed, saves, adapter)
 
     def _landmarks(self, query: Query, start: int, cached: int, above: int) -> list[int]:
         """The depths along a query's path at which others are likely to leave it."""

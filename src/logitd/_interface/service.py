@@ -8,9 +8,9 @@ from enum import Enum
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 from logitd._arrays import Ids
-from logitd._backends.base import Measures
+from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account, Budget
-from logitd._engine.job import Readout, Scores
+from logitd._engine.job import Scores, Sink
 from logitd._interface.options import Options
 from logitd._protocol import decisions, requests
 from logitd._protocol.wire import in_pieces
@@ -184,12 +184,12 @@ class Service(ABC):
         self,
         passages: Sequence[Passage],
         k: int,
-        readout: Readout | None = None,
+        sink: Sink | None = None,
         measures: Measures | None = None,
     ) -> Call[list[Scores]]:
         """Score ids without rendering a reply. The limits on a request's size do not apply.
 
-        A readout's rows are numbered through the scored tokens of all the passages, in order.
+        A sink's rows are numbered through the scored tokens of all the passages, in order.
         """
 
     @abstractmethod

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from logitd import _native
-from logitd._models.graph import GraphBuilder
+from logitd._models.graph import GraphBuilder, ModelGraph
 from logitd._models.layers.base import Block, Part
-from logitd._models.weights import Linear, Weights, pack
+from logitd._models.lora import Lora
+from logitd._models.source import ModelSource
+from logitd._models.weights import Linear, Weights
+from logitd._native import MatrixRef
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +33,9 @@ class Decoder:
     transposed: bool = False
     """The checkpoint stores each linear layer as inputs x outputs."""
 
-    def build(self, graph: GraphBuilder) -> _native.Graph:
-        embedding, head = self._embedding_and_head(graph.weights, graph.rounded)
+    def build(self, source: ModelSource, loras: Sequence[Lora] = ()) -> ModelGraph:
+        graph = GraphBuilder(Weights(source, self.transposed), loras)
+        embedding, head = self._embedding_and_head(graph)
         x = graph.buffer(self.width)
         graph.add(_native.Embed(embedding, by_position=False, scale=self.embedding_scale, out=x))
         for block in self.prologue:
@@ -44,10 +48,9 @@ class Decoder:
         graph.active_weights += self.vocab_size * self.width
         return graph.finish(x, head, self.logit_cap)
 
-    def _embedding_and_head(
-        self, weights: Weights, rounded: bool
-    ) -> tuple[_native.Matrix, _native.Matrix]:
-        """Tied weights are packed once. As in transformers, a stored head that differs wins."""
+    def _embedding_and_head(self, graph: GraphBuilder) -> tuple[MatrixRef, MatrixRef]:
+        """Tied weights are one matrix. As in transformers, a stored head that differs wins."""
+        weights = graph.weights
         heads = [f"{name}.weight" for name in self.head_names]
         names = [
             f"{self.embedding_name}.weight",
@@ -56,7 +59,7 @@ class Decoder:
         if self.tied:
             names = [name for name in names if name in weights] or names
         tensors = [weights.take(name, self.vocab_size, self.width) for name in names]
-        table = pack(Linear(tensors[0]), rounded=rounded)
         if len(tensors) == 1 or (self.tied and tensors[0].equals(tensors[1])):
-            return table, table
-        return table, pack(Linear(tensors[1]), rounded=rounded)
+            both = graph.matrix(Linear(tensors[0]))
+            return both, both
+        return graph.matrix(Linear(tensors[0]), multiplied=False), graph.matrix(Linear(tensors[1]))

@@ -1,36 +1,51 @@
-"""Collects the operations, buffers and state of a model for the native executor."""
+"""Collects the operations, buffers and weights of a model into a graph, for any executor."""
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from logitd import _native
 from logitd._models.layers.rope import Rope
 from logitd._models.lora import Lora
-from logitd._models.weights import Linear, Weights, fuse
-from logitd._native import View
+from logitd._models.weights import Linear, Weights
+from logitd._native import MatrixRef, View
 
 
 def split(view: View, *widths: int) -> list[View]:
     return [View(view.buffer, view.offset + sum(widths[:i]), n) for i, n in enumerate(widths)]
 
 
+class MatrixSpec(NamedTuple):
+    """Describes a weight matrix by tensors that are still on disk, for an executor to pack."""
+
+    layers: Sequence[Linear]
+    """Their outputs lie side by side."""
+    multiplied: bool = True
+    """False for a table whose rows are only looked up."""
+
+
+class ModelGraph(NamedTuple):
+    """A model as data: what to compute, and where the weights are."""
+
+    operations: _native.Graph
+    matrices: Sequence[MatrixSpec]
+    """A `MatrixRef` in an operation is an index into these."""
+    active_weights: int
+    """The number that each token is multiplied by."""
+    idle_weights: int
+    """The number in the experts that a token is not routed to."""
+
+
 class GraphBuilder:
-    def __init__(self, weights: Weights, loras: Sequence[Lora], rounded: bool) -> None:
+    def __init__(self, weights: Weights, loras: Sequence[Lora]) -> None:
         self.weights = weights
-        self.rounded = rounded
-        """Whether what enters a product with a weight matrix is rounded to bfloat16."""
         self._loras = loras
-        self.active_weights = 0
-        """Those that each token is multiplied by."""
-        self.idle_weights = 0
-        """Those of the experts that a token is not routed to."""
-        self.token_floats = 0
-        """The state that layers keep for each token, beside the KV cache."""
-        self.recurrent_floats = 0
+        self.active_weights = self.idle_weights = 0
         self.shared: dict[Hashable, View] = {}
         """Results that are computed once, for several layers."""
         self._operations: list[_native.Operation] = []
+        self._matrices: list[MatrixSpec] = []
         self._kv_layers: list[_native.Heads] = []
         self._widths: list[int] = []
         self._in_scope: list[View] = []
@@ -66,16 +81,24 @@ class GraphBuilder:
     def add(self, operation: "_native.Operation") -> None:
         self._operations.append(operation)
 
+    def matrix(self, *layers: Linear, multiplied: bool = True) -> MatrixRef:
+        """Declares one matrix that has the layers' outputs side by side."""
+        # Without their modules, whose indices would add up over thousands of experts.
+        bare = [Linear(layer.weight, layer.bias) for layer in layers]
+        self._matrices.append(MatrixSpec(bare, multiplied))
+        outputs, depth = sum(layer.outputs for layer in layers), layers[0].weight.shape[1]
+        return MatrixRef(len(self._matrices) - 1, outputs, depth)
+
     def linear(
         self, layers: Sequence[Linear], x: View, out: View | None = None, accumulate: bool = False
     ) -> View:
         """The layers' outputs side by side, in a new buffer unless `out` is given."""
-        projection = fuse(layers, self.rounded)
-        out = out or self.buffer(projection.outputs)
-        self.add(_native.Linear(projection, x, out, accumulate))
-        if any(updates := [lora.updates(layers, self.rounded) for lora in self._loras]):
+        matrix = self.matrix(*layers)
+        out = out or self.buffer(matrix.outputs)
+        self.add(_native.Linear(matrix, x, out, accumulate))
+        if any(updates := [lora.updates(layers, self.matrix) for lora in self._loras]):
             self.add(_native.LowRank(updates, x, out))
-        self.active_weights += projection.outputs * projection.depth
+        self.active_weights += matrix.outputs * matrix.depth
         return out
 
     def project(self, name: str, x: View, out: View, accumulate: bool = False) -> View:
@@ -88,17 +111,16 @@ class GraphBuilder:
             self.add(_native.RopeTable(rope.frequencies, rope.amplitude, table))
         return self.shared[rope]
 
-    def finish(self, hidden: View, head: _native.Matrix, logit_cap: float) -> _native.Graph:
+    def finish(self, hidden: View, head: MatrixRef, logit_cap: float) -> ModelGraph:
         self.weights.check_all_taken()
         for lora in self._loras:
             lora.check_all_taken()
-        return _native.Graph(
+        graph = _native.Graph(
             buffers=self._widths,
             kv_layers=self._kv_layers,
-            token_floats=self.token_floats,
-            recurrent_floats=self.recurrent_floats,
             operations=self._operations,
             hidden=hidden,
             head=head,
             logit_cap=logit_cap,
         )
+        return ModelGraph(graph, self._matrices, self.active_weights, self.idle_weights)

@@ -3,10 +3,12 @@
 import itertools
 import logging
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitd import _native
 from logitd._arrays import Floats
@@ -19,6 +21,26 @@ from logitd._protocol.errors import LoadError
 _FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
 _VOCABULARY = re.compile(r"\.(embed_tokens|embed_in|embed_out|wte|lm_head)\.")
 _KEYS_OR_VALUES = re.compile(r"(?P<attention>.+)\.[kv]_proj")
+
+
+_Declare = Callable[[Linear], _native.MatrixRef]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Widened(Tensor):
+    """A view that reads as float32, with its columns in another order."""
+
+    stored_format: str
+    columns: NDArray[np.intp] | slice
+
+    def raw(self) -> Floats:
+        place = self.offset, self.shape, self.strides, self.order
+        return Tensor(self.name, self.path, self.stored_format, *place).floats()[:, self.columns]
+
+
+def _widened(tensor: Tensor, columns: NDArray[np.intp] | slice = slice(None)) -> Linear:
+    fields: dict[str, Any] = vars(tensor) | {"format": "F32"}
+    return Linear(_Widened(**fields, stored_format=tensor.format, columns=columns))
 
 
 class _Factors(NamedTuple):
@@ -48,14 +70,14 @@ class Lora:
         self._full_names = list(sides)
         self._in_base: set[str] = set()
 
-    def updates(self, layers: Sequence[Linear], rounded: bool) -> list[_native.LowRankUpdate]:
+    def updates(self, layers: Sequence[Linear], declare: _Declare) -> list[_native.LowRankUpdate]:
         """For layers whose outputs lie side by side. Neighbouring pieces of a module share one."""
         updates, column = [], 0
         for name, neighbours in itertools.groupby(layers, lambda layer: layer.module.name):
             pieces = list(neighbours)
             self._in_base.add(name)
             if name in self._factors:
-                updates.append(self._update(pieces, column, rounded))
+                updates.append(self._update(pieces, column, declare))
             column += sum(piece.outputs for piece in pieces)
         return updates
 
@@ -91,7 +113,9 @@ class Lora:
         queries, keys = (f"{found['attention']}.{part}_proj" for part in "qk")
         return queries in self._in_base and keys not in self._in_base
 
-    def _update(self, pieces: list[Linear], column: int, rounded: bool) -> _native.LowRankUpdate:
+    def _update(
+        self, pieces: list[Linear], column: int, declare: _Declare
+    ) -> _native.LowRankUpdate:
         module = pieces[0].module
         down, up, scale = self._factors[module.name]
         if (up.shape[0], down.shape[1]) != module.shape:
@@ -101,8 +125,8 @@ class Lora:
             )
         rows = np.concatenate([piece.module.rows for piece in pieces])
         return _native.LowRankUpdate(
-            _matrix(down.floats()[:, module.columns], rounded),
-            _matrix(up.floats()[rows], rounded),
+            declare(_widened(down, module.columns)),
+            declare(_widened(up[rows])),
             scale,
             column,
         )
@@ -130,9 +154,3 @@ class Lora:
                 f"{module}, but its config calls for the rank {rank}."
             )
         return _Factors(down, up, scale)
-
-
-def _matrix(weights: Floats, rounded: bool) -> _native.Matrix:
-    matrix = _native.Matrix(weights.shape[0], weights.shape[1], _native.WeightFormat.F32, rounded)
-    matrix.fill(0, weights)
-    return matrix

@@ -1,15 +1,11 @@
-"""Hands a model's tensors to its parts, and packs them into matrices."""
+"""Looks up a model's tensors for its parts, and describes its linear layers."""
 
-import itertools
-import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd import _native
 from logitd._arrays import Floats
 from logitd._models.loading.checkpoint import UnsupportedModelError
 from logitd._models.source import ModelSource
@@ -34,7 +30,7 @@ class Linear:
     """A linear layer, or with a slice, some of its outputs."""
 
     weight: Tensor
-    bias: Floats | None = None
+    bias: Tensor | None = None
     module: Module = _NO_MODULE
 
     @property
@@ -89,7 +85,7 @@ class Weights:
         return self.take(name, *shape).floats()
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:
-        bias = self.floats(f"{name}.bias", outputs) if f"{name}.bias" in self else None
+        bias = self.take(f"{name}.bias", outputs) if f"{name}.bias" in self else None
         if self._transposed:
             weight = self.take(f"{name}.weight", inputs, outputs).transpose()
         else:
@@ -107,53 +103,9 @@ class Weights:
                 f"The cpu backend needs the tensor {self.prefix}{name}, which {self._model} lacks."
             )
 
-    def mostly_fit_bfloat16(self) -> bool:
-        """Only bfloat16 weights and the codes of blocks can go into the processor's instruction."""
-        return self._mostly(lambda format: is_kept(format) and format not in ("F32", "F16"))
-
-    def mostly_quantised(self) -> bool:
-        return self._mostly(lambda format: is_kept(format) and format not in ("F32", "F16", "BF16"))
-
-    def _mostly(self, holds: Callable[[str], bool]) -> bool:
-        sizes = {False: 0, True: 0}
-        for tensor in self._tensors.values():
-            sizes[holds(tensor.format)] += math.prod(tensor.shape)
-        return sizes[True] > sizes[False]
-
     def check_all_taken(self) -> None:
         if self._untaken:
             raise UnsupportedModelError(
                 f"The cpu backend has no use for the tensor {min(self._untaken)} of "
                 f"{self._model}, and would run it wrongly."
             )
-
-
-def is_kept(format: str) -> bool:
-    """Whether a matrix holds this format at about its stored size. Others become float32."""
-    return format in _native.WeightFormat.__members__
-
-
-def pack(*layers: Linear, rounded: bool = False) -> _native.Matrix:
-    """One matrix with the layers' outputs in order. Layers of several formats are widened."""
-    first = layers[0].weight
-    widen = not is_kept(first.format) or any(each.weight.format != first.format for each in layers)
-    outputs = sum(layer.outputs for layer in layers)
-    stored_as = _native.WeightFormat["F32" if widen else first.format]
-    matrix, filled = _native.Matrix(outputs, first.shape[1], stored_as, rounded), 0
-    for chunk in (chunk for layer in layers for chunk in layer.weight.chunks()):
-        matrix.fill(filled, chunk.floats() if widen else chunk.raw())
-        filled += chunk.shape[0]
-    if any(layer.bias is not None for layer in layers):
-        biases = [np.zeros(each.outputs) if each.bias is None else each.bias for each in layers]
-        matrix.set_bias(np.concatenate(biases, dtype=np.float32))
-    return matrix
-
-
-def fuse(layers: Sequence[Linear], rounded: bool = False) -> _native.Projection:
-    """Each layer keeps its format, unless the format changes in the middle of a panel."""
-    runs: list[list[Linear]] = [[]]
-    for _, run in itertools.groupby(layers, lambda layer: layer.weight.format):
-        if runs[-1] and sum(layer.outputs for layer in runs[-1]) % _native.Projection.panel == 0:
-            runs.append([])
-        runs[-1] += run
-    return _native.Projection([pack(*run, rounded=rounded) for run in runs])

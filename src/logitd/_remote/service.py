@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from logitd._backends.base import Measures
 from logitd._backends.machine import usable_cores
+from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account, Budget
-from logitd._engine.job import Readout, Scores
+from logitd._engine.job import Scores, Sink
 from logitd._interface.options import Options
 from logitd._interface.service import (
     BODIES,
@@ -115,12 +115,10 @@ class RemoteService(Service):
         self,
         passages: Sequence[Passage],
         k: int,
-        readout: Readout | None = None,
+        sink: Sink | None = None,
         measures: Measures | None = None,
     ) -> Call[list[Scores]]:
-        if (
-            k or readout or measures
-        ):  # A reply spells its alternatives out, and has no ids for them.
+        if k or sink or measures:  # A reply spells its alternatives out, and has no ids for them.
             raise outgoing.needs_logits(None)
         return self._start(lambda _: self._score(passages), bounded=False)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd._arrays import Places
-from logitd._backends.base import Measures
+from logitd._backends.readouts import Measures
 from logitd._engine.job import Scores
 from logitd._interface.service import Document, Passage, Service
 from logitd._interface.steps import Steps, result_of

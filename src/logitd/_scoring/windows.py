@@ -11,8 +11,8 @@ import numpy as np
 from pydantic import Field
 
 from logitd._arrays import Floats, Ids
-from logitd._backends.base import Measures
-from logitd._engine.job import Readout, Scores
+from logitd._backends.readouts import Measures
+from logitd._engine.job import Scores, Sink
 from logitd._interface.service import Json, Passage, Service
 from logitd._interface.steps import Steps, result_of
 from logitd._protocol.errors import RequestError, past_context
@@ -107,16 +107,16 @@ class Windows(NamedTuple):
         service: Service,
         ids: Ids,
         k: int = 0,
-        readout: Readout | None = None,
+        sink: Sink | None = None,
         measures: Measures | None = None,
     ) -> Steps[Scores]:
         """The scores of `ids[1:]`, with the k likeliest tokens at each."""
         passages = self.over(ids)
         parts = []
         while part := list(islice(passages, max(_PART_BYTES // self._window_bytes, 1))):
-            scores = yield from result_of(service.score(part, k, readout, measures))
+            scores = yield from result_of(service.score(part, k, sink, measures))
             parts.append(Scores.joined(scores))
-            readout = readout and readout.after(len(parts[-1].logprobs))
+            sink = sink and sink.after(len(parts[-1].logprobs))
         return Scores.joined(parts) if parts else Scores.of_nothing(k, measures)
 
     def memory(self, tokens: int) -> int:

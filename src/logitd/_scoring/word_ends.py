@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd._arrays import Floats, Ids, Places
-from logitd._backends.base import Measures
+from logitd._backends.readouts import Measures
 from logitd._engine.job import Scores
 from logitd._interface.service import Passage
 from logitd._scoring.shares import log_of_sum

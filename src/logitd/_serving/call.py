@@ -11,6 +11,7 @@ from typing import cast
 from logitd._engine.budget.account import Account
 from logitd._engine.jobs.group import Group
 from logitd._engine.loop import Engine
+from logitd._engine.namespace import Namespace
 from logitd._interface.service import Call, Json, Result, Timing
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError, SamplerRaised, cancelled
@@ -68,7 +69,9 @@ class EngineCall(Call[Result]):
         self._reply: Result | None = None
         self._reused = 0
         jobs = task.jobs(self._emit)
-        self._group: Group | None = Group(jobs, self._may_run, task.model.adapter, salt)
+        self._group: Group | None = Group(
+            jobs, self._may_run, Namespace.of(task.model.adapter, salt)
+        )
         self._group.brief = task.brief
         future = engine.submit(self._group)
         self._future: Future[None] | None = future

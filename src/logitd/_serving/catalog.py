@@ -79,8 +79,8 @@ class Sources:
 
     def serve(self, backend: Backend, max_context: int) -> "Served":
         options, content_filter = self._options, self._content_filter
-        versions = (__version__, version("llguidance"), backend.name, backend.numerics)
-        identities = self.identities(_arithmetic(backend))
+        versions = (__version__, version("llguidance"), backend.name, backend.kernel_version)
+        identities = self.identities(backend.numerics.identity)
         models: list[Model] = []
         for name, _, adapter, tokenizer, template in self._found:
             identity = identities[name]
@@ -126,13 +126,6 @@ class Served(NamedTuple):
         for model in (self.main, *self.adapters.values()):
             if not model.twin:
                 model.steering.close()
-
-
-def _arithmetic(backend: Backend) -> str | None:
-    """An identity is the same in every release, so the default arithmetic stays unnamed."""
-    if backend.name != "cpu":
-        return f"{backend.name} {backend.dtype}"
-    return None if backend.dtype == "float32" else backend.dtype
 
 
 def joint_identity(identities: dict[str, str]) -> str:

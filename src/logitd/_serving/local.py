@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from functools import cached_property
 
-from logitd._backends.base import Head, Measures
 from logitd._backends.machine import usable_cores
+from logitd._backends.readouts import Head, Measures
 from logitd._backends.select import open_backend
 from logitd._engine.budget.account import Account, Budget
-from logitd._engine.job import Readout, Scores
+from logitd._engine.job import Scores, Sink
 from logitd._engine.loop import Engine
 from logitd._interface.options import Options
 from logitd._interface.service import (
@@ -133,12 +133,12 @@ class LocalService(Service):
         self,
         passages: Sequence[Passage],
         k: int,
-        readout: Readout | None = None,
+        sink: Sink | None = None,
         measures: Measures | None = None,
     ) -> Call[list[Scores]]:
         self._check_running()
         timing, unlimited = Timing(time.perf_counter()), Budget(sys.maxsize).open(waits=False)
-        task = PassageTask(self.model, passages, k, readout, measures)
+        task = PassageTask(self.model, passages, k, sink, measures)
         return EngineCall(task, self._engine, timing, unlimited)
 
     def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:

@@ -8,8 +8,8 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from logitd._arrays import Ids
-from logitd._backends.base import Measures
 from logitd._backends.machine import free_memory
+from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account
 from logitd._interface.service import Document, Json, Service
 from logitd._protocol.errors import RequestError, past_context

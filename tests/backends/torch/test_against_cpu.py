@@ -104,5 +104,5 @@ def test_fp8_is_widened_and_computes_in_float32(tmp_path):
         floats[name] = codes[name].float() / 64
     save_file(floats, wide / "model.safetensors")
     save_file(floats | codes, narrow / "model.safetensors")
-    assert open_backend(narrow).dtype == "float32"
+    assert open_backend(narrow).numerics.products == "float32"
     np.testing.assert_allclose(scored(narrow), scored(wide, backend="cpu"), atol=1e-3)

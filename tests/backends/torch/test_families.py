@@ -9,6 +9,7 @@ from logitd._backends.base import Segment
 from logitd._backends.torch import packed, tiles
 from logitd._backends.torch.backend import TorchBackend
 from tests.backends.torch.models import MODELS, WINDOW, open_backend
+from tests.support.engine import log_sum_exps, token_logits, whole_rows
 from tests.support.families import write_family
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import VOCAB_SIZE
@@ -42,9 +43,9 @@ def assert_agrees(backend, folder, tolerance=1e-3):
             backend.forward([Segment(tokens[p, :b], slots[p, :b], a) for p, a, b in batch])
         for path, where in zip(tokens, slots, strict=True):
             expected = reference_logprobs(folder, path)
-            logprobs, summary = backend.logprobs(where, 1)
+            logprobs = whole_rows(backend, where)
             np.testing.assert_allclose(logprobs, expected, atol=tolerance, rtol=0)
-            own = backend.token_logits(where, path) - summary.log_sum_exp
+            own = token_logits(backend, where, path) - log_sum_exps(backend, where)
             np.testing.assert_allclose(own, expected[range(LENGTH), path], atol=tolerance, rtol=0)
 
 
@@ -75,7 +76,7 @@ def test_rounding_is_not_taken_for_a_fault_of_packing(folder_of):
     backend = open_backend(folder_of("granite"), dtype="bfloat16")
     assert backend.packed
     assert "bfloat16" in backend.notice
-    assert backend.numerics != open_backend(folder_of("granite")).numerics
+    assert backend.kernel_version != open_backend(folder_of("granite")).kernel_version
     assert_agrees(backend, folder_of("granite"), tolerance=1.0)
 
 
@@ -92,7 +93,7 @@ def test_a_head_that_cannot_be_cut_off_is_stored_whole(folder_of):
     backend = TorchBackend(model)
     backend.allocate(20)
     backend.forward([Segment(tokens, slots, 0)])
-    np.testing.assert_allclose(backend.logprobs(slots, 0)[0], expected, atol=1e-3)
+    np.testing.assert_allclose(whole_rows(backend, slots), expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["alibi", "convolution-hybrid", "recurrent"])
@@ -141,7 +142,7 @@ def test_every_tensor_is_made_on_the_device_of_the_model(name, folder_of):
         backend.allocate(3 * LENGTH)
         for start, end in ((0, 20), (20, LENGTH)):
             backend.forward([Segment(tokens[:end], slots[:end], start)])
-        found = backend.token_logits(slots, tokens) - backend.summarise(slots, 2).log_sum_exp
+        found = token_logits(backend, slots, tokens) - log_sum_exps(backend, slots)
     assert ("packed" if backend.packed else "plain") == MODELS[name].path
     expected = reference_logprobs(folder_of(name), tokens)[range(LENGTH), tokens]
     np.testing.assert_allclose(found, expected, atol=1e-3)

@@ -27,7 +27,7 @@ def test_the_refusal_names_the_dtypes_that_fit(tiny_model, monkeypatch):
     message = refusal(tiny_model, backend="torch")
     assert "need 0.3 MB" in message
     assert "--dtype bfloat16 (0.2 MB) or --dtype float16 (0.2 MB)" in message
-    assert open_backend(tiny_model, dtype="bfloat16").dtype == "bfloat16"
+    assert open_backend(tiny_model, dtype="bfloat16").numerics.products == "bfloat16"
     monkeypatch.setattr(loading, "free_memory", lambda _: 100_000)
     assert "--dtype" not in refusal(tiny_model, backend="torch")
 
@@ -35,7 +35,7 @@ def test_the_refusal_names_the_dtypes_that_fit(tiny_model, monkeypatch):
 def test_the_cpu_backend_names_them_too(tiny_model, monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 200_000)
     assert "--backend torch and --dtype bfloat16" in refusal(tiny_model, device="cpu")
-    assert open_backend(tiny_model, device="cpu", dtype="bfloat16").dtype == "bfloat16"
+    assert open_backend(tiny_model, device="cpu", dtype="bfloat16").numerics.products == "bfloat16"
 
 
 def test_tied_weights_count_once_and_before_any_download(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 from logitd._backends.base import Segment
 from tests.backends.torch.models import open_backend
 from tests.backends.torch.test_families import assert_agrees
+from tests.support.engine import log_sum_exps
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def test_products_are_not_rounded(name, folder_of):
     slots = np.arange(9, dtype=np.int32)
     backend.allocate(9)
     backend.forward([Segment(slots, slots, 0)])
-    backend.summarise(slots, 1)
+    log_sum_exps(backend, slots)
     assert seen == {"ieee"}
     assert [each.fp32_precision for each in operations] == before
     assert torch.get_float32_matmul_precision() == "medium"

@@ -3,12 +3,18 @@ import pytest
 import torch
 from scipy.special import logsumexp
 
+from logitd._backends.readouts import Summary
 from logitd._backends.torch.devices import find_device
-from logitd._backends.torch.summary import logprobs_on_device, summarise
+from logitd._backends.torch.readouts import log_sum_exps, logprobs_on_device, summarise
 
 
 def on_device(logits):
     return torch.tensor(logits, device=find_device(None))
+
+
+def summary_of(logits, k):
+    summarise(logits, log_sum_exps(logits), summary := Summary.empty(len(logits), k))
+    return summary
 
 
 def rows():
@@ -31,7 +37,7 @@ def rows():
 @pytest.mark.parametrize("k", [0, 1, 5, 60, 500])
 def test_summary_is_that_of_a_full_stable_sort(k):
     logits = rows()
-    summary = summarise(on_device(logits), k)
+    summary = summary_of(on_device(logits), k)
     np.testing.assert_allclose(
         summary.log_sum_exp, logsumexp(logits.astype(float), 1), atol=1e-6, rtol=0
     )
@@ -47,4 +53,4 @@ def test_summary_is_that_of_a_full_stable_sort(k):
 def test_overflow_shows_in_its_own_row(bad):
     logits = rows()[:2]
     logits[0, 7] = bad
-    assert np.isfinite(summarise(on_device(logits), 3).log_sum_exp).tolist() == [False, True]
+    assert np.isfinite(summary_of(on_device(logits), 3).log_sum_exp).tolist() == [False, True]

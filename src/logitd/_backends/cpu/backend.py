@@ -1,21 +1,24 @@
 """The `cpu` backend: a family's graph of operations, run by the native module."""
 
 import logging
+import math
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Head, Measured, Measures, Segment, Summary
+from logitd._backends.base import Numerics, Segment
+from logitd._backends.cpu.packing import is_kept, pack
+from logitd._backends.readouts import Divergences, Head, Readouts, in_blocks
 from logitd._models.families import describe
-from logitd._models.graph import GraphBuilder
+from logitd._models.graph import ModelGraph
 from logitd._models.lora import Lora
 from logitd._models.source import ModelSource
-from logitd._models.weights import Weights
+from logitd._models.tensors import STORAGE
 from logitd._protocol.errors import LoadError
 
 # Weights x tokens that one thread gets through in about a third of a second. Nothing interrupts a
@@ -25,8 +28,10 @@ _BLOCK_TOKENS = 96
 _MAX_BLOCKS = 12
 _MAX_SPARSE_BLOCKS = 4
 
+NUMERICS = {"float32": Numerics("float32"), "bfloat16": Numerics("bfloat16")}
+"""What each `--dtype` means here."""
 # Raise one with any change that moves a bit of any result; the pinned hashes will tell.
-NUMERICS = {"float32": "cpu-1", "bfloat16": "cpu-bfloat16-1"}
+KERNEL_VERSIONS = {"float32": "cpu-1", "bfloat16": "cpu-bfloat16-1"}
 
 _log = logging.getLogger("logitd")
 _shared_pools = weakref.WeakValueDictionary[tuple[int, int], _native.Pool]()
@@ -40,11 +45,20 @@ def _pool(threads: int) -> _native.Pool:
     return _shared_pools.get(key) or _shared_pools.setdefault(key, _native.Pool(threads))
 
 
-def _why_rounding_gains_nothing(weights: Weights) -> str:
+def _mostly_kept(graph: ModelGraph, other_than: Collection[str]) -> bool:
+    """Whether most of the weights are kept in their stored format, and in none of these."""
+    sizes = {False: 0, True: 0}
+    for tensor in (layer.weight for matrix in graph.matrices for layer in matrix.layers):
+        sizes[is_kept(tensor.format) and tensor.format not in other_than] += math.prod(tensor.shape)
+    return sizes[True] > sizes[False]
+
+
+def _why_rounding_gains_nothing(graph: ModelGraph) -> str:
     reasons = []
     if not _native.has_bfloat16_instructions():
         reasons.append("on this processor, as only AMD's AVX-512 BF16 is used for it")
-    if not weights.mostly_fit_bfloat16():
+    # Only bfloat16 weights and the codes of blocks can go into the processor's instruction.
+    if not _mostly_kept(graph, other_than=("F32", "F16")):
         reasons.append("with these weights, which are float16 or float32")
     return ", nor ".join(reasons)
 
@@ -59,15 +73,17 @@ class CpuBackend:
         loras: Sequence[Lora] = (),
         dtype: str = "float32",
     ) -> None:
-        self.dtype = dtype
-        self.numerics, rounded = NUMERICS[dtype], dtype == "bfloat16"
+        self.numerics, self.kernel_version = NUMERICS[dtype], KERNEL_VERSIONS[dtype]
+        products, cache, _ = self.numerics
+        numerics = _native.Numerics(_native.Dtype[products], _native.Dtype[cache])
         threads = threads or machine.usable_cores()
         name, decoder = source.config.model, describe(source.config)
         try:
             instruction_set = _native.instruction_set()
-            graph = GraphBuilder(Weights(source, decoder.transposed), loras, rounded)
+            graph = decoder.build(source, loras)
             self._pool = _pool(threads)
-            self._network = _native.Network(decoder.build(graph), self._pool)
+            weights = [pack(matrix, numerics) for matrix in graph.matrices]
+            self._network = _native.Network(graph.operations, weights, numerics, self._pool)
         except MemoryError as error:
             raise LoadError(f"There is not enough memory for {name}.") from error
         except (ValueError, RuntimeError) as error:
@@ -75,6 +91,7 @@ class CpuBackend:
 
         self.pool = self._pool if threads > 1 else None
         self.vocab_size = decoder.vocab_size
+        self.hidden_size = decoder.width
         self.max_context = decoder.max_context
         self.slot_bytes = self._network.slot_bytes
         self.state_bytes = self._network.state_bytes
@@ -87,14 +104,16 @@ class CpuBackend:
         self.decode_tokens = min(9 * max(threads, 2), _BLOCK_TOKENS)
         # A step is bound by memory up to one tile of six tokens, unless each reads more experts,
         # or quantised weights leave less time to spare.
-        self.draft_tokens = 3 if graph.idle_weights or graph.weights.mostly_quantised() else 6
+        self.draft_tokens = (
+            3 if graph.idle_weights or _mostly_kept(graph, other_than=STORAGE) else 6
+        )
         self.notice = (
             f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, {dtype}): "
             "the same request and seed give the same bits."
         )
         for build in _native.rejected_builds():
             _log.warning("The kernels for %s failed their self-test, and are not used.", build)
-        if rounded and (reason := _why_rounding_gains_nothing(graph.weights)):
+        if dtype == "bfloat16" and (reason := _why_rounding_gains_nothing(graph)):
             _log.warning("--dtype bfloat16 gains no speed %s. float32 is more exact.", reason)
 
     def free_memory(self) -> int:
@@ -106,38 +125,16 @@ class CpuBackend:
     def forward(self, segments: Sequence[Segment]) -> None:
         self._network.forward(segments)
 
-    def summarise(self, slots: Ids, k: int) -> Summary:
-        return Summary(*self._network.read_head(slots, k, False)[:3])
+    def read(self, slots: Ids, readouts: Readouts) -> None:
+        if any(isinstance(each, Divergences) for _, each in readouts):
+            # A reference's logits are whole rows, so few are made at a time.
+            for block in in_blocks(slots, readouts, _BLOCK_TOKENS):
+                self._network.read(*block)
+        else:
+            self._network.read(slots, readouts)
 
-    def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
-        log_sum_exp, top_ids, top_logprobs, rows, _ = self._network.read_head(slots, k, True)
-        return rows, Summary(log_sum_exp, top_ids, top_logprobs)
-
-    def measure(
-        self, slots: Ids, k: int, requests: Sequence[tuple[Ids, Measures]]
-    ) -> tuple[list[Measured], Summary]:
-        asked = [(tokens, measures.ids, measures.sets) for tokens, measures in requests]
-        log_sum_exp, top_ids, top_logprobs, found = self._network.measure(slots, k, asked)
-        return [Measured(*each) for each in found], Summary(log_sum_exp, top_ids, top_logprobs)
-
-    def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
-        return self._network.token_logits(slots, tokens)
-
-    def hidden_states(self, slots: Ids) -> Floats:
-        return self._network.hidden_states(slots)
-
-    def divergences(
-        self, slots: Ids, k: int, reference: Head, hidden_states: Floats
-    ) -> tuple[Floats, Summary]:
-        nats, summary = np.empty(len(slots), np.float32), Summary.empty(len(slots), k)
-        for first in range(0, len(slots), _BLOCK_TOKENS):
-            rows = slice(first, first + _BLOCK_TOKENS)
-            read = self._network.read_head(
-                slots[rows], k, False, reference.logits(hidden_states[rows])
-            )
-            summary.fill(rows, Summary(*read[:3]))
-            nats[rows] = read[4]
-        return nats, summary
+    def empty_rows(self, count: int) -> Floats:
+        return np.empty((count, self.vocab_size), np.float32)
 
     def detach_head(self) -> Head:
         return self._network.head(self._pool)

@@ -1,26 +1,26 @@
 """The `torch` backend: a runner for the layers, and the head on the stored states."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
 import transformers
-from torch import Tensor
 
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Head, Measured, Measures, Segment, Summary
+from logitd._backends.base import Numerics, Segment
+from logitd._backends.readouts import Head, Readouts, in_blocks
 from logitd._backends.torch.context import find_context
 from logitd._backends.torch.devices import find_device, free_memory, hardware, release_memory
 from logitd._backends.torch.head import TorchHead
 from logitd._backends.torch.inference import inference
 from logitd._backends.torch.loading import load_model, quiet_transformers
 from logitd._backends.torch.network import Network
+from logitd._backends.torch.readouts import fill
 from logitd._backends.torch.runner import indices
 from logitd._backends.torch.self_test import choose_attention, choose_runner
-from logitd._backends.torch.summary import divergence, logprobs_on_device, measure, summarise
 from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._native import Pool
 from logitd._protocol.errors import LoadError, RequestError
@@ -95,6 +95,7 @@ class TorchBackend:
 
         self.packed = why_plain is None
         self.vocab_size = network.vocab_size
+        self.hidden_size = network.state_width
         self.max_context = context.length
         self.slot_bytes = network.state_width * network.state_dtype.itemsize
         self.slot_bytes += self._runner.token_bytes()
@@ -108,16 +109,17 @@ class TorchBackend:
             # A prompt that is cut into pieces may have to start again for each.
             self.batch_tokens, self.decode_tokens, self.draft_tokens = 4096, 512, 0
 
-        self.dtype = str(model.dtype).removeprefix("torch.")
+        dtype = str(model.dtype).removeprefix("torch.")
+        self.numerics = Numerics(dtype, dtype, library="torch")
         path = "packed" if self.packed else "plain"
-        self.numerics = (
+        self.kernel_version = (
             f"torch {torch.__version__}, transformers {transformers.__version__}, "
-            f"{hardware(self._device)}, {self.dtype}, {path}"
+            f"{hardware(self._device)}, {dtype}, {path}"
         )
         how = "in packed batches" if self.packed else f"one sequence at a time, as {why_plain}"
         self.notice = (
-            f"The torch backend runs {type(model).__name__} on {self._device} in {self.dtype}, "
-            f"{how}. Results equal those of transformers up to {self.dtype} rounding, which varies "
+            f"The torch backend runs {type(model).__name__} on {self._device} in {dtype}, "
+            f"{how}. Results equal those of transformers up to {dtype} rounding, which varies "
             f"with the batch and the cache, so a seeded request may not repeat.{context.note}"
         )
 
@@ -156,71 +158,14 @@ class TorchBackend:
             self.forward(part)
 
     @_step
-    def summarise(self, slots: Ids, k: int) -> Summary:
-        summary = self._empty_summary(len(slots), k)
-        for rows, states in self._slices(slots):
-            summary.fill(rows, summarise(self._network.logits(states), k))
-        return summary
+    def read(self, slots: Ids, readouts: Readouts) -> None:
+        for block, parts in in_blocks(slots, readouts, self._head_rows):
+            fill(self._network, self._states[indices(block, self._device)], parts)
 
-    @_step
-    def logprobs(self, slots: Ids, k: int) -> tuple[Floats, Summary]:
+    def empty_rows(self, count: int) -> Floats:
         # A GPU writes to pinned memory directly, and torch keeps it for the next step.
-        shape, pinned = (len(slots), self.vocab_size), self._device.type == "cuda"
-        logprobs = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
-        summary = self._empty_summary(len(slots), k)
-        for rows, states in self._slices(slots):
-            logits = self._network.logits(states)
-            summary.fill(rows, summarise(logits, k))
-            logprobs[rows] = logprobs_on_device(logits, summary.log_sum_exp[rows])
-        return logprobs.numpy(), summary
-
-    @_step
-    def measure(
-        self, slots: Ids, k: int, requests: Sequence[tuple[Ids, Measures]]
-    ) -> tuple[list[Measured], Summary]:
-        summary = self._empty_summary(len(slots), k)
-        tokens = np.concatenate([tokens for tokens, _ in requests])
-        owners = np.repeat(np.arange(len(requests)), [len(tokens) for tokens, _ in requests])
-        parts: list[list[Measured]] = [[] for _ in requests]
-        for rows, states in self._slices(slots):
-            logits = self._network.logits(states)
-            summary.fill(rows, summarise(logits, k))
-            for owner in np.unique(owners[rows]).tolist():
-                own = slice(*np.searchsorted(owners[rows], [owner, owner + 1]).tolist())
-                totals, measures = summary.log_sum_exp[rows][own], requests[owner][1]
-                parts[owner] += measure(logits[own], totals, tokens[rows][own], measures)
-        return [Measured(*map(np.concatenate, zip(*each, strict=True))) for each in parts], summary
-
-    @_step
-    def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
-        logits = np.empty(len(slots), np.float32)
-        for rows, states in self._slices(slots):
-            chosen = indices(tokens[rows], self._device)
-            logits[rows] = self._network.token_logits(states, chosen).cpu().numpy()
-        return logits
-
-    @_step
-    def hidden_states(self, slots: Ids) -> Floats:
-        if not self._network.is_cut:
-            raise RequestError(
-                "This model's head cannot be run apart from its layers, so it can be a candidate "
-                "but not the reference.",
-                code="cannot_record",
-            )
-        return np.asarray(self._states[indices(slots, self._device)].float().cpu().numpy())
-
-    @_step
-    def divergences(
-        self, slots: Ids, k: int, reference: Head, hidden_states: Floats
-    ) -> tuple[Floats, Summary]:
-        nats, summary = np.empty(len(slots), np.float32), self._empty_summary(len(slots), k)
-        expect = reference.on_device if isinstance(reference, TorchHead) else reference.logits
-        for rows, states in self._slices(slots):
-            logits = self._network.logits(states)
-            summary.fill(rows, summarise(logits, k))
-            expected = torch.as_tensor(expect(hidden_states[rows]), device=self._device)
-            nats[rows] = divergence(expected, logits)
-        return nats, summary
+        shape, pinned = (count, self.vocab_size), self._device.type == "cuda"
+        return np.asarray(torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned))
 
     @inference
     def detach_head(self) -> Head:
@@ -231,14 +176,6 @@ class TorchBackend:
         for name in ("_network", "_runner", "_states", "pool"):
             vars(self).pop(name, None)
         release_memory(self._device)
-
-    def _slices(self, slots: Ids) -> Iterator[tuple[slice, Tensor]]:
-        for first in range(0, len(slots), self._head_rows):
-            rows = slice(first, first + self._head_rows)
-            yield rows, self._states[indices(slots[rows], self._device)]
-
-    def _empty_summary(self, rows: int, k: int) -> Summary:
-        return Summary.empty(rows, min(k, self.vocab_size))
 
 
 def _cut(segments: Sequence[Segment], count: int) -> tuple[list[Segment], list[Segment]]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import orjson
 
-from logitd._backends.base import Head
+from logitd._backends.readouts import Head
 from logitd._batch.compare.departures import Departure, Departures
 from logitd._batch.compare.models import Entrant, Models
 from logitd._batch.compare.spool import Records, Rows

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, Self, cast
 import numpy as np
 
 from logitd._arrays import Floats, Ids
-from logitd._backends.base import Head
+from logitd._backends.readouts import Head
 from logitd._batch.compare.spool import Rows
 from logitd._batch.compare.statistics import document_figures
 from logitd._batch.documents import Document
 from logitd._batch.packing import packed, unpacked
 from logitd._batch.work import Outcome, Work, failure
-from logitd._engine.job import Divergences, HiddenStates, Scores
+from logitd._engine.job import DivergenceSink, HiddenStateSink, Scores
 from logitd._interface.options import Options
 from logitd._interface.service import Json, Service
 from logitd._interface.steps import Steps
@@ -145,11 +145,11 @@ class Recording(Work):
 
     def _score(self, service: Service, states: Rows) -> Steps[Recorded]:
         encoded = self._document.encode(service)
-        readout = HiddenStates(write=states.write, first=states.claim(len(encoded.ids) - 1))
-        scores = yield from self._windows.score(service, encoded.ids, 1, readout)
+        sink = HiddenStateSink(write=states.write, first=states.claim(len(encoded.ids) - 1))
+        scores = yield from self._windows.score(service, encoded.ids, 1, sink)
         tally = Tally.of(self.prompt.decode(), encoded.scored_bytes, scores.logprobs)
         labels = self._document.labels | encoded.labels()
-        return Recorded(labels, encoded.ids, scores, tally, readout.first)
+        return Recorded(labels, encoded.ids, scores, tally, sink.first)
 
     def _outcome(self, recorded: Recorded, states: Rows) -> Outcome:
         tokens = recorded.tally.tokens
@@ -194,13 +194,13 @@ class Comparing(Work):
         def write(row: int, values: Floats) -> None:
             kl[row - recorded.first_row :][: len(values)] = values
 
-        readout = Divergences(
+        sink = DivergenceSink(
             write=write,
             first=recorded.first_row,
             reference=cast(CandidateService, service).reference,
             hidden_states=self._read,
         )
-        scores = yield from self._windows.score(service, recorded.ids, 1, readout)
+        scores = yield from self._windows.score(service, recorded.ids, 1, sink)
         if not (np.isfinite(kl).all() and np.isfinite(scores.logprobs).all()):
             message = "KL is not finite: this model rules out a token that the reference allows."
             raise RequestError(message, code="non_finite_logits")

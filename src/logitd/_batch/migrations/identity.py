@@ -38,17 +38,17 @@ class _Recognition(Work):
 
     def _ran_on(self, service: LocalService) -> bool | None:
         backend = service.backend
-        for typed in None, "auto", backend.dtype:
+        for typed in None, "auto", backend.numerics.products:
             identities = service.sources.identities(typed)
             if joint_identity(identities) != self._identity:
                 continue
             main = identities[service.model_name]
-            if self._names(main, backend.name, backend.numerics):
+            if self._names(main, backend.name, backend.kernel_version):
                 return True
             if any(self._names(main, "cpu", each) for each in ("cpu-1", "cpu-bfloat16-1")):
                 return False
             # Torch's own version is in there too, so after an upgrade only the flags can tell.
-            return (backend.name == "torch" and typed == backend.dtype) or None
+            return (backend.name == "torch" and typed == backend.numerics.products) or None
         return False
 
     def _names(self, identity: str, backend: str, numerics: str) -> bool:

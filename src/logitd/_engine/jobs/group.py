@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from logitd._arrays import Ids
-from logitd._engine.cache import namespace_of
 from logitd._engine.job import Job, Query
+from logitd._engine.namespace import BASE, Namespace
 
 # A job that waits for a program may hold a thread and a sandbox.
 _MOST_RUNNING = 128
@@ -28,17 +28,13 @@ def prefix_order(paths: Sequence[Ids]) -> list[int]:
 class Group(Job):
     """Starts each job only when the engine has room for more queries, and the gate agrees.
 
-    All of them run with the one adapter, and share cached tokens only under the same salt.
+    All of them run in the one namespace.
     """
 
     def __init__(
-        self,
-        jobs: Iterable[Job],
-        gate: Gate = _always_open,
-        adapter: int = 0,
-        salt: str | None = None,
+        self, jobs: Iterable[Job], gate: Gate = _always_open, namespace: Namespace = BASE
     ) -> None:
-        self._adapter, self._namespace = adapter, namespace_of(adapter, salt)
+        self._namespace = namespace
         self._gate = gate
         self._size = 0
         self._unstarted: Iterator[Job] | None = iter(jobs)
@@ -74,7 +70,7 @@ class Group(Job):
             for query in job.queries(spare_tokens):
                 ready = True
                 self._waiting.discard(job)
-                query.adapter, query.namespace = self._adapter, self._namespace
+                query.namespace = self._namespace
                 yield query
             if not ready:
                 self._waiting.add(job)

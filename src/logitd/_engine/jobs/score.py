@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from logitd._arrays import Ids
-from logitd._backends.base import Measures
-from logitd._engine.job import Job, Query, Readout, ScoreQuery, Scores
+from logitd._backends.readouts import Measures
+from logitd._engine.job import Job, Query, ScoreQuery, Scores, Sink
 
 
 class ScoreJob(Job):
@@ -16,11 +16,11 @@ class ScoreJob(Job):
         start: int,
         k: int,
         emit: Callable[[Scores], None],
-        readout: Readout | None = None,
+        sink: Sink | None = None,
         measures: Measures | None = None,
     ) -> None:
         self._query: ScoreQuery | None = ScoreQuery(
-            tokens=tokens, start=start, k=k, answer=self._take, readout=readout, measures=measures
+            tokens=tokens, start=start, k=k, answer=self._take, sink=sink, measures=measures
         )
         self._emit = emit
         columns = 1 + 2 * k + (3 + len(measures.ids) + len(measures.sets) if measures else 0)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from logitd._arrays import Floats
-from logitd._engine.job import WholeRows
+from logitd._engine.job import WholeRowSink
 from logitd._entrypoints.python import inputs
 from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChunk
 from logitd._entrypoints.python.classifications import Classification, Classifications, classified
@@ -126,7 +126,7 @@ class Calls:
 
         # A passage ends with a token to score, and any will do.
         passage = Passage(np.concatenate([ids, ids[:1]]), 1)
-        yield from result_of(self.service.score([passage], 0, WholeRows(write=write)))
+        yield from result_of(self.service.score([passage], 0, WholeRowSink(write=write)))
         return rows
 
     def tokenize(self, prompt: object, fields: Fields) -> Steps[list[int]]:

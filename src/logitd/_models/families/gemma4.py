@@ -16,7 +16,7 @@ from logitd._models.layers.experts import Experts
 from logitd._models.layers.mlp import GatedMlp
 from logitd._models.layers.norms import RmsNorm
 from logitd._models.layers.rope import rope, rope_settings
-from logitd._models.weights import Linear, Weights, pack
+from logitd._models.weights import Linear, Weights
 from logitd._native import Activation, View
 
 _DEFAULTS = common.DEFAULTS | {
@@ -52,9 +52,10 @@ class _PerLayerInputs:
 
     def apply(self, graph: GraphBuilder, x: View) -> None:
         width = self.layers * self.size
-        table = graph.weights.take("embed_tokens_per_layer.weight", self.vocab_size, width)
+        tensor = graph.weights.take("embed_tokens_per_layer.weight", self.vocab_size, width)
+        table = graph.matrix(Linear(tensor), multiplied=False)
         inputs = graph.shared[self] = graph.lasting_buffer(width)
-        graph.add(_native.Embed(pack(Linear(table)), False, math.sqrt(self.size / 2), inputs))
+        graph.add(_native.Embed(table, False, math.sqrt(self.size / 2), inputs))
         with graph.scope():
             projected = graph.project("per_layer_model_projection", x, graph.buffer(width))
             Times(1 / math.sqrt(x.width)).build(graph, projected, projected, False)

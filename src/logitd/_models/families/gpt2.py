@@ -11,7 +11,7 @@ from logitd._models.layers.attention import Attention, Heads, fused_qkv
 from logitd._models.layers.base import Block, Residual
 from logitd._models.layers.mlp import Mlp
 from logitd._models.layers.norms import LayerNorm
-from logitd._models.weights import Linear, pack
+from logitd._models.weights import Linear
 
 _DEFAULTS = {
     "vocab_size": 50257,
@@ -31,7 +31,8 @@ class _LearnedPositions:
     count: int
 
     def apply(self, graph: GraphBuilder, x: _native.View) -> None:
-        table = pack(Linear(graph.weights.take("wpe.weight", self.count, x.width)))
+        tensor = graph.weights.take("wpe.weight", self.count, x.width)
+        table = graph.matrix(Linear(tensor), multiplied=False)
         with graph.scope():
             positions = graph.buffer(x.width)
             graph.add(_native.Embed(table, by_position=True, scale=1, out=positions))

@@ -37,7 +37,7 @@ def _interleaved(weights: Weights, count: int, width: int, inner: int) -> Iterat
             tensors = weights.take(f"{name}_blocks", count, outputs, inputs).unstack()
         else:
             tensors = map(Tensor.transpose, weights.take(name, count, inputs, outputs).unstack())
-        return map(Linear, tensors, weights.floats(f"{name}_bias", count, outputs))
+        return map(Linear, tensors, weights.take(f"{name}_bias", count, outputs).unstack())
 
     first = layers("experts.gate_up_proj", width, 2 * inner)
     for both, down in zip(first, layers("experts.down_proj", inner, width), strict=True):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from logitd import _native
 from logitd._models.graph import GraphBuilder
 from logitd._models.layers.base import Part
-from logitd._models.weights import Linear, Weights, fuse
+from logitd._models.weights import Linear, Weights
 from logitd._native import Activation, ClampedSwiglu, View
 
 
@@ -80,8 +80,8 @@ class Experts:
             experts = list(self.layout(weights, self.count, x.width, self.inner_width))
             scales = weights.floats(self.scales, self.count).tolist() if self.scales else None
             operation = _native.Experts(
-                gate_and_up=[fuse([expert.gate, expert.up], graph.rounded) for expert in experts],
-                down=[fuse([expert.down], graph.rounded) for expert in experts],
+                gate_and_up=[graph.matrix(expert.gate, expert.up) for expert in experts],
+                down=[graph.matrix(expert.down) for expert in experts],
                 scales=scales or [1.0] * self.count,
                 activation=self.activation,
                 per_token=self.per_token,

@@ -18,13 +18,7 @@ def _convolve(graph: GraphBuilder, name: str, taps: int, x: View, by_token: bool
     weights, out = graph.weights, graph.buffer(x.width)
     kernel = weights.floats(f"{name}.weight", x.width, 1, taps).T.ravel()
     bias = weights.floats(f"{name}.bias", x.width).tolist() if f"{name}.bias" in weights else []
-    state = graph.token_floats if by_token else graph.recurrent_floats
-    operation = _native.Convolve(kernel.tolist(), bias, by_token, state, x, out)
-    graph.add(operation)
-    if by_token:
-        graph.token_floats += operation.state_floats
-    else:
-        graph.recurrent_floats += operation.state_floats
+    graph.add(_native.Convolve(kernel.tolist(), bias, by_token, x, out))
     return out
 
 
@@ -82,7 +76,6 @@ class GatedDeltaNet:
                     key_size=self.key_size,
                     log_rates=log_rates[first : first + run].tolist(),
                     step_biases=biases[first : first + run].tolist(),
-                    state=graph.recurrent_floats,
                     queries=queries,
                     keys=keys,
                     values=split(values, first * self.value_size, run * self.value_size)[1],
@@ -91,7 +84,6 @@ class GatedDeltaNet:
                     out=split(mixed, first * self.value_size, run * self.value_size)[1],
                 )
                 graph.add(operation)
-                graph.recurrent_floats += operation.state_floats
             RmsNorm("norm", self.epsilon, self.value_size).build(graph, mixed, mixed, False)
             graph.add(_native.Activate(Activation.SILU, gate, mixed, mixed))
             last = weights.linear("out_proj", out.width, value_width)

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from logitd._backends.base import Measures
+from logitd._backends.readouts import Measures
 from logitd._protocol.errors import RequestError
 from logitd._protocol.requests import ChatRequest, CompletionRequest
 from logitd._serving.model import Model

@@ -8,9 +8,9 @@ from itertools import accumulate
 import numpy as np
 
 from logitd._arrays import Ids
-from logitd._backends.base import Measures
+from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account
-from logitd._engine.job import Job, Readout, Scores
+from logitd._engine.job import Job, Scores, Sink
 from logitd._engine.jobs.group import prefix_order
 from logitd._engine.jobs.score import ScoreJob
 from logitd._interface.service import Json, Passage
@@ -36,7 +36,7 @@ class PassageTask(Task[list[Scores]]):
         model: Model,
         passages: Sequence[Passage],
         k: int,
-        readout: Readout | None,
+        sink: Sink | None,
         measures: Measures | None,
     ) -> None:
         for tokens, _ in passages:
@@ -49,7 +49,7 @@ class PassageTask(Task[list[Scores]]):
         self.model = model
         self._passages = passages
         self._k = min(k, model.vocab_size)
-        self._readout = readout
+        self._sink = sink
         self._measures = measures
 
     def jobs(self, emit: Emit) -> Iterator[Job]:
@@ -57,10 +57,8 @@ class PassageTask(Task[list[Scores]]):
         for number in prefix_order([passage.tokens for passage in self._passages]):
             tokens, start = self._passages[number]
             if start < len(tokens):
-                readout = self._readout and self._readout.after(earlier[number])
-                yield ScoreJob(
-                    tokens, start, self._k, partial(emit, number), readout, self._measures
-                )
+                sink = self._sink and self._sink.after(earlier[number])
+                yield ScoreJob(tokens, start, self._k, partial(emit, number), sink, self._measures)
 
     def reply(self, events: Sequence[Event], reused: int) -> list[Scores]:
         scores = _scores_by_number(events)

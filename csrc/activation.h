@@ -1,0 +1,7 @@
+#pragma once
+
+namespace logitd {
+
+enum class Activation { Silu, Gelu, GeluTanh, Relu, Sigmoid, Identity };
+
+}  // namespace logitd

@@ -1,0 +1,44 @@
+"""Reads a graph's matrices from disk, a few rows at a time, into the kernels' layout."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from logitd import _native
+from logitd._models.graph import MatrixSpec
+from logitd._models.weights import Linear
+
+_FLOAT32 = _native.Numerics(_native.Dtype.float32, _native.Dtype.float32)
+
+
+def is_kept(format: str) -> bool:
+    """Whether a matrix holds this format at about its stored size. Others become float32."""
+    return format in _native.WeightFormat.__members__
+
+
+def pack(matrix: MatrixSpec, numerics: _native.Numerics = _FLOAT32) -> _native.Projection:
+    """Packs a matrix. Each layer keeps its format, unless that changes in the middle of a panel."""
+    runs: list[list[Linear]] = [[]]
+    for _, run in itertools.groupby(matrix.layers, lambda layer: layer.weight.format):
+        if runs[-1] and sum(layer.outputs for layer in runs[-1]) % _native.Projection.panel == 0:
+            runs.append([])
+        runs[-1] += run
+    numerics = numerics if matrix.multiplied else _FLOAT32
+    return _native.Projection([_pack_run(run, numerics) for run in runs])
+
+
+def _pack_run(layers: Sequence[Linear], numerics: _native.Numerics) -> _native.Matrix:
+    """Packs layers in one format, which is float32 if they have several."""
+    first = layers[0].weight
+    widen = not is_kept(first.format) or any(each.weight.format != first.format for each in layers)
+    outputs = sum(layer.outputs for layer in layers)
+    stored_as = _native.WeightFormat["F32" if widen else first.format]
+    matrix, filled = _native.Matrix(outputs, first.shape[1], stored_as, numerics), 0
+    for chunk in (chunk for layer in layers for chunk in layer.weight.chunks()):
+        matrix.fill(filled, chunk.floats() if widen else chunk.raw())
+        filled += chunk.shape[0]
+    if any(layer.bias for layer in layers):
+        biases = [each.bias.floats() if each.bias else np.zeros(each.outputs) for each in layers]
+        matrix.set_bias(np.concatenate(biases, dtype=np.float32))
+    return matrix
