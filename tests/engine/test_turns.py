@@ -6,7 +6,7 @@ import pytest
 
 from logitd._engine import answers, loop, scheduler
 from logitd._engine.job import Job, NextQuery
-from logitd._engine.jobs.branch import Rules
+from logitd._engine.jobs.branch import SamplingRules
 from logitd._engine.jobs.generation import Generation
 from logitd._engine.jobs.sample import SampleJob
 from logitd._engine.jobs.score import ScoreJob
@@ -111,7 +111,7 @@ def test_jobs_that_are_slow_to_steer_still_get_their_tokens(tiny_model, seconds,
         seconds.append(1)
         assert len(seconds) < 100
 
-    monkeypatch.setattr(Rules, "steer", steer_slowly)
+    monkeypatch.setattr(SamplingRules, "steer", steer_slowly)
     with running_engine(tiny_model, threads=2, draft=False) as engine:
         release = hold(engine)
         body = {"max_tokens": 4, "ignore_eos": True}

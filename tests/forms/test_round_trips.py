@@ -286,17 +286,17 @@ def test_every_template_gets_its_own_form_or_a_warning(sources, llama_cpp, vocab
     outcomes = {"own": [], "warns": [], "has none": [], "refuses a question": []}
     for name, source in [*sources.items(), *more.items()]:
         speaker = Speaker(source, *vocabularies["special"])
-        habits = speaker.template._templates["default"].habits
-        if QUESTION["content"] not in habits.probe([QUESTION], prompt=True) and not habits.calls:
+        traits = speaker.template._templates["default"].traits
+        if QUESTION["content"] not in traits.probe([QUESTION], prompt=True) and not traits.calls:
             outcomes["refuses a question"].append(name)
             continue
         asked = speaker.ask(tools, thinks=False, tool_choice="required")
         if asked.form.calls is FALLBACK_FORM:
-            assert asked.warnings or not habits.writes_calls, name
+            assert asked.warnings or not traits.writes_calls, name
             outcomes["warns" if asked.warnings else "has none"].append(name)
             continue
         outcomes["own"].append(name)
-        if habits.writes_calls:
+        if traits.writes_calls:
             given = calls[: 1 + bool(asked.form.calls.betweens)]
             text = speaker.renders([QUESTION, assistant(*given)], tools).rpartition(
                 QUESTION["content"]

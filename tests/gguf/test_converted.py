@@ -12,7 +12,7 @@ import pytest
 
 from logitd._models.families import FAMILIES
 from logitd._models.gguf.file import GgufFile
-from logitd._models.gguf.text import Vocabulary
+from logitd._models.gguf.text import GgufVocabulary
 from logitd._models.loading.checkpoint import Checkpoint
 from logitd._models.loading.locate import load_text, locate
 from tests.backends.family_cases import CASES, FULL, OLMO3, SLIDING, TRAINED, YARN
@@ -120,7 +120,7 @@ def test_tokens_are_those_that_llama_cpp_expects(name, llama_cpp):
     path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
     metadata = GgufFile.read(path, name).metadata
     metadata.values["tokenizer.ggml.normalizer.nfc"] = False  # llama.cpp composes no text.
-    tokenizer = Vocabulary(metadata).tokenizer()
+    tokenizer = GgufVocabulary(metadata).tokenizer()
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     lines = Path(f"{path}.out").read_text().splitlines()
     assert len(texts) > 40

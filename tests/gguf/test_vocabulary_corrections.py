@@ -12,7 +12,7 @@ import logitd
 from logitd import LoadError
 from logitd._models.gguf.file import GgufFile
 from logitd._models.gguf.metadata import Metadata
-from logitd._models.gguf.text import Vocabulary
+from logitd._models.gguf.text import GgufVocabulary
 from tests.gguf import ollama
 from tests.gguf.test_ollama import written
 from tests.gguf.test_text import TEXTS, train_sentencepiece
@@ -34,7 +34,9 @@ def tokenizer_of(architecture, keys, **changes):
         for key, value in keys.items()
         if value is not None
     }
-    return Vocabulary(Metadata("m", values | {"general.architecture": architecture})).tokenizer()
+    return GgufVocabulary(
+        Metadata("m", values | {"general.architecture": architecture})
+    ).tokenizer()
 
 
 def trained(markers, pre_tokenizer=None, normalizer=None):

@@ -25,7 +25,7 @@ def letters_taken(constraint, tokenizer, most):
 def test_an_ambiguous_grammar_always_stops_at_the_same_token(
     grammars, tokenizer, monkeypatch, text
 ):
-    monkeypatch.setattr(metered, "LEVELS", (*metered.LEVELS[:2], metered.Level(160, 20_000)))
+    monkeypatch.setattr(metered, "LEVELS", (*metered.LEVELS[:2], metered.ParserLimits(160, 20_000)))
     outcomes = {letters_taken(grammars.grammar(text, "p"), tokenizer, 400) for _ in range(3)}
     ((count, message),) = outcomes
     assert 10 < count < 400

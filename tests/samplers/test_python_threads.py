@@ -92,7 +92,7 @@ def test_an_exception_reaches_the_caller_as_itself(lm, caplog, kind, error):
 @either_kind
 def test_a_stalled_sampler_holds_up_only_its_own_request(lm, stalled, monkeypatch, kind):
     # Running out of patience would hide a wait for the lock.
-    monkeypatch.setattr(threaded, "_PATIENCE", 600)
+    monkeypatch.setattr(threaded, "_LOCK_TIMEOUT", 600)
     others = [{}, {"num_beams": 2}, {"sampler_wasm": sampler()}, {"sampler": lambda _, row: row}]
     with ThreadPoolExecutor() as pool:
         try:

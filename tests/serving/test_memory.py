@@ -185,7 +185,7 @@ def test_a_stream_that_is_not_read_gives_up_its_place(tiny_model):
 def test_slow_samplers_that_crowd_out_another_request_end_or_let_it_end(tiny_model, monkeypatch):
     """An instance must wait for nothing but the budget, which could not see the deadlock."""
     # Running out of patience would hide a wait for the lock.
-    monkeypatch.setattr(threaded, "_PATIENCE", 600)
+    monkeypatch.setattr(threaded, "_LOCK_TIMEOUT", 600)
     slow = sampler(GROWS + spin(3_000_000))
     body = {"prompt": list("abcdef"), "sampler_wasm": slow, "max_tokens": 6, "ignore_eos": True}
     in_a_step, go_on = [], threading.Event()

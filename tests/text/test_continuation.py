@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from logitd._text.tokenizer.continuation import Context
+from logitd._text.tokenizer.continuation import TokenisedContext
 from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.support.tiny import CORPUS
 
@@ -19,7 +19,7 @@ def spelled(tokenizer, ids):
 
 
 def context_of(tokenizer, text):
-    return Context(tokenizer, text, tokenizer.encode(text))
+    return TokenisedContext(tokenizer, text, tokenizer.encode(text, add_bos=None if text else True))
 
 
 @given(kind=st.sampled_from(list(LONG)), cut=st.integers(1, 1700), length=st.integers(1, 20))

@@ -156,7 +156,8 @@ def test_bos_is_added_once(sentencepiece, byte_level):
             assert sentencepiece.encode(text, add_bos).tolist().count(1) == 1
     assert 1 not in sentencepiece.encode("the", add_bos=False)
     assert byte_level.encode("the", add_bos=True).tolist() == [0, *byte_level.encode("the")]
-    assert byte_level.encode("").tolist() == [0]
+    assert byte_level.encode("", add_bos=True).tolist() == [0]
+    assert byte_level.encode("").tolist() == []
 
 
 def test_eos_stands_in_for_bos_and_the_configs_add_to_it(tmp_path):
@@ -167,7 +168,7 @@ def test_eos_stands_in_for_bos_and_the_configs_add_to_it(tmp_path):
     update(tmp_path / "generation_config.json", eos_token_id=[0, 1, 2, 99999])
     tokenizer = Tokenizer.load(tmp_path)
     assert tokenizer.eos_ids == (2, 1, 0)
-    assert tokenizer.encode("").tolist() == [2]
+    assert tokenizer.encode("", add_bos=True).tolist() == [2]
     assert tokenizer.digest != before
 
 

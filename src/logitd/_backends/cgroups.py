@@ -7,14 +7,14 @@ _ROOT = Path("/")
 
 
 def memory_limit(root: Path = _ROOT) -> int | None:
-    """In bytes. Version 1 writes "no limit" as a huge number, which is passed on."""
+    """The memory limit in bytes. Version 1's huge number for "no limit" is passed on."""
     names = ("memory.max", "memory.limit_in_bytes")
     groups = _groups("memory", root)
     return min((n for group in groups for n in _numbers(group, *names)), default=None)
 
 
 def cpu_limit(root: Path = _ROOT) -> float | None:
-    """In cores."""
+    """The CPU quota, in cores."""
     names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     quotas = (_numbers(group, *names) for group in _groups("cpu", root))
     return min((quota[0] / quota[1] for quota in quotas if len(quota) == 2), default=None)
@@ -37,7 +37,7 @@ def _groups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def _numbers(group: Path, *names: str) -> list[int]:
-    """Those in any of the files, less "max" and -1, which mean no limit."""
+    """Reads the numbers in any of the files, less "max" and -1, which mean no limit."""
     return [int(word) for name in names for word in _read(group / name).split() if word.isdecimal()]
 
 

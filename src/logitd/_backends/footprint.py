@@ -38,7 +38,7 @@ def _stored(tensor: Tensor) -> int:
 def check_cpu_fits(
     model: str, tensors: Mapping[str, Tensor], tied: bool, suits_torch: bool
 ) -> None:
-    """Also gives notice of the formats that will be widened."""
+    """Refuses weights that do not fit in memory, and warns of formats that get widened."""
     # A tied head that is stored too is nearly always a copy, which is not loaded.
     loaded = [tensor for name, tensor in tensors.items() if not (tied and name == "lm_head.weight")]
     kept = sum(_stored(tensor) for tensor in loaded if is_kept(tensor.format))

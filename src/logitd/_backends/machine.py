@@ -7,7 +7,7 @@ from logitd._backends import cgroups
 
 
 def usable_cores() -> int:
-    """Physical cores: the kernels keep a core's multipliers busy with one thread."""
+    """Counts usable physical cores, as one thread keeps a core's multipliers busy."""
     import psutil
 
     cores: int = psutil.cpu_count(logical=False) or os.cpu_count() or 1

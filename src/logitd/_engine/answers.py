@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from logitd._engine.batch import Batch, Reading
-from logitd._engine.line import Ticket
+from logitd._engine.batch import ForwardBatch, Reading
+from logitd._engine.job_queue import Ticket
 
 # A job that takes no longer is always answered, as asking again would cost more.
 _QUICK_SECONDS = 0.01
@@ -14,37 +14,37 @@ _ROWS_SHAPED_TOGETHER = 16
 
 
 def answer(
-    batch: Batch, readings: list[tuple[Ticket, Reading]], seconds: float
+    batch: ForwardBatch, readings: list[tuple[Ticket, Reading]], seconds: float
 ) -> list[tuple[Ticket, Reading]]:
-    """Returns the readings that completed their query.
+    """Answers a batch's readings, and returns those that completed their query.
 
     Quick jobs go first. What time leaves unanswered is asked again, and is cached by then.
     """
-    readings.sort(key=lambda item: item[0].thinking)
+    readings.sort(key=lambda item: item[0].answer_seconds)
     for ticket in {ticket for ticket, _ in readings}:
-        ticket.thinking /= 2
+        ticket.answer_seconds /= 2
     deadline = time.perf_counter() + seconds
 
     def is_due(ticket: Ticket) -> bool:
-        return ticket.thinking <= _QUICK_SECONDS or time.perf_counter() <= deadline
+        return ticket.answer_seconds <= _QUICK_SECONDS or time.perf_counter() <= deadline
 
     completed = []
     for first in range(0, len(readings), _ROWS_SHAPED_TOGETHER):
         group = readings[first : first + _ROWS_SHAPED_TOGETHER]
         for ticket, reading in group:
             if len(group) > 1 and is_due(ticket):
-                _think(ticket, partial(batch.steer, reading))
+                _run_timed(ticket, partial(batch.steer, reading))
         steered = batch.shape_steered()
         for ticket, reading in group:
             # Were a steered row dropped, a slow grammar might never get its token.
             due = reading.query in steered or is_due(ticket)
-            if due and _think(ticket, partial(batch.answer, reading)):
+            if due and _run_timed(ticket, partial(batch.answer, reading)):
                 completed.append((ticket, reading))
     return completed
 
 
-def _think(ticket: Ticket, work: Callable[[], bool | None]) -> bool | None:
-    """Runs a job's own code, on its own time and at its own risk."""
+def _run_timed(ticket: Ticket, work: Callable[[], bool | None]) -> bool | None:
+    """Runs a job's own code, and charges the time and any exception to that job."""
     began = time.perf_counter()
     try:
         return ticket.error is None and work()
@@ -52,4 +52,4 @@ def _think(ticket: Ticket, work: Callable[[], bool | None]) -> bool | None:
         ticket.error = error
         return False
     finally:
-        ticket.thinking += time.perf_counter() - began
+        ticket.answer_seconds += time.perf_counter() - began

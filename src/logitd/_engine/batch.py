@@ -56,7 +56,7 @@ class _Wanted(NamedTuple):
 
 
 def head_positions(cache: Cache, query: Query, cached: int) -> int:
-    """Cached positions at which a query needs the head."""
+    """Counts the cached positions at which a query needs the head."""
     if isinstance(query, NextQuery):
         return max(0, cached - len(query.tokens) + query.positions)
     first = query.start - 1 + query.progress.scored
@@ -66,7 +66,7 @@ def head_positions(cache: Cache, query: Query, cached: int) -> int:
     return cached - first - int(np.count_nonzero(cache.summarised[slots[first:]]))
 
 
-class Batch:
+class ForwardBatch:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._segments: list[Segment] = []
@@ -193,7 +193,7 @@ class Batch:
             self._steered[query] = row, query.steering.shaping
 
     def shape_steered(self) -> Collection[Query]:
-        """Returns the queries that were steered since the last call."""
+        """Shapes the rows that were steered since the last call, and returns their queries."""
         steered, self._steered = self._steered, {}
         if steered and (pool := self._cache.backend.pool):
             self._shaped = dict(zip(steered, shape_all(steered.values(), pool), strict=True))

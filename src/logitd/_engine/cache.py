@@ -9,7 +9,7 @@ from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends.base import Backend
 from logitd._backends.readouts import Summary, TokenLogits
-from logitd._engine.states import States
+from logitd._engine.states import StateCache
 from logitd._protocol.errors import LoadError
 
 SUMMARY_TOKENS = 20
@@ -95,7 +95,7 @@ class Cache:
         self.backend = backend
         self.k = min(SUMMARY_TOKENS, backend.vocab_size)
         self.tree = _native.Tree(capacity)
-        self.states = States(states, capacity) if states else None
+        self.states = StateCache(states, capacity) if states else None
         self.summarised = np.zeros(capacity, np.bool_)
         self._summaries = Summary(
             np.zeros(capacity, np.float64),
@@ -106,7 +106,7 @@ class Cache:
     def clear(self) -> None:
         self.tree = _native.Tree(self.tree.capacity)
         if self.states:
-            self.states = States(self.states.count, self.tree.capacity)
+            self.states = StateCache(self.states.count, self.tree.capacity)
 
     def store(self, slots: Ids, summary: Summary) -> None:
         log_sum_exp, top_ids, top_logprobs = self._summaries
@@ -115,7 +115,7 @@ class Cache:
         top_logprobs[slots] = summary.top_logprobs[:, : self.k]
 
     def summary(self, slots: Ids, k: int) -> Summary:
-        """Of nodes that were summarised, unless k is more than is kept."""
+        """Returns the nodes' stored summaries, or runs the head if k is more than is kept."""
         if k > self.k:
             summary = Summary.empty(len(slots), k)
             self.backend.read(slots, [(0, summary)])
@@ -124,7 +124,7 @@ class Cache:
         return Summary(log_sum_exp[slots], top_ids[slots, :k], top_logprobs[slots, :k])
 
     def logprobs_of(self, slots: Ids, tokens: Ids, summary: Summary) -> Floats:
-        """A token among the top ones takes its value from there, so that the two are equal."""
+        """Returns the tokens' logprobs, from the summary where it has them, so that both agree."""
         rows, columns = np.nonzero(summary.top_ids == tokens[:, None])
         logprobs = np.empty(len(slots), np.float32)
         logprobs[rows] = summary.top_logprobs[rows, columns]

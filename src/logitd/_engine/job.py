@@ -62,8 +62,8 @@ class Distributions(NamedTuple):
     """What the query's `steering` made of the first row, if the engine saw to that."""
 
 
-class Steering(NamedTuple):
-    """How a row becomes the distribution to draw from, so that the engine can do many at once."""
+class RowSteering(NamedTuple):
+    """How a row becomes the distribution to draw from, for the engine to do many at once."""
 
     edit: Callable[[Floats, float], object]
     """Changes the row in place, given its log-sum-exp. The query may yet be asked again."""
@@ -169,7 +169,7 @@ class NextQuery(_Query):
     answer: Callable[[Distributions], None]
     positions: int = 1
     dense: bool = False
-    steering: Steering | None = None
+    steering: RowSteering | None = None
     """Only if `dense`."""
     guesses: int = 0
     """Trailing tokens that are a draft."""
@@ -214,7 +214,7 @@ class Job(ABC):
     @property
     @abstractmethod
     def done(self) -> bool:
-        """Checked after `queries` and after answers."""
+        """Whether it has finished. Checked after `queries` and after answers."""
 
     @abstractmethod
     def queries(self, spare_tokens: int) -> Iterable[Query]:
@@ -227,4 +227,4 @@ class Job(ABC):
         """
 
     def close(self) -> None:  # noqa: B027 - most jobs hold nothing
-        """Called once, whether the job finished, failed or was cancelled."""
+        """Free what it holds. Called once, whether it finished, failed or was cancelled."""

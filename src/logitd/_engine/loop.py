@@ -11,21 +11,21 @@ from concurrent.futures import Future, InvalidStateError
 
 from logitd._backends.base import Backend
 from logitd._engine.answers import answer
-from logitd._engine.batch import Batch
+from logitd._engine.batch import ForwardBatch
 from logitd._engine.cache import Cache, plan_cache
 from logitd._engine.job import Job, NextQuery, Query
-from logitd._engine.line import Line, Ticket
+from logitd._engine.job_queue import JobQueue, Ticket
 from logitd._engine.scheduler import MOST_RUNNING, Scheduler
 from logitd._protocol.errors import RequestError
 
 # The jobs' own work on a batch's answers may take this long, or as long as the model took.
-_THINKING_SECONDS = 0.05
+_ANSWER_SECONDS = 0.05
 
 _log = logging.getLogger("logitd")
 
 
 class Engine:
-    """Owns the backend from here on. Its methods are safe to call from any thread.
+    """Runs jobs in batches on a backend, which it owns. Safe to call from any thread.
 
     Past `max_active`, jobs wait for others to end. Without it they take turns, as they do for
     the cache's room, unless the engine is not `fair`: one user's batch is quickest in order.
@@ -44,8 +44,8 @@ class Engine:
         capacity, states, self.max_context = plan_cache(backend, cache_memory, max_context)
         self.failure: str | None = None
         self._cache = Cache(backend, capacity, states)
-        self._line = Line(self.max_context if fair else 0)
-        self._scheduler = Scheduler(self._cache, self._line, draft)
+        self._queue = JobQueue(self.max_context if fair else 0)
+        self._scheduler = Scheduler(self._cache, self._queue, draft)
         self._max_active = max_active or MOST_RUNNING
         self._takes_all = fair and max_active is None
         self._jobs = 0
@@ -54,7 +54,7 @@ class Engine:
         )
         self._waiting: deque[Ticket] = deque()
         self._lock = threading.Lock()
-        self._stirred = threading.Event()
+        self._wakeup = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="logitd-engine", daemon=True)
         self._thread.start()
@@ -62,24 +62,24 @@ class Engine:
         atexit.register(self.close)
 
     def submit(self, job: Job) -> Future[None]:
-        """The future ends with the job. Cancelling it works at any time, and stops the work."""
+        """Queues a job. The future ends with it, and cancelling the future stops the work."""
         ticket = Ticket(job, Future())
-        job.wake = self._stirred.set
-        ticket.future.add_done_callback(lambda _: self._stirred.set())
+        job.wake = self._wakeup.set
+        ticket.future.add_done_callback(lambda _: self._wakeup.set())
         with self._lock:
             accepted = not self._stopping
             if accepted:
                 self._waiting.append(ticket)
                 self._jobs += 1
         if accepted:
-            self._stirred.set()
+            self._wakeup.set()
         else:
             _finish(ticket, self._unavailable())
         return ticket.future
 
     @property
     def queued(self) -> int:
-        """Jobs beyond those that run at once."""
+        """The number of jobs beyond those that run at once."""
         return max(0, self._jobs - self._max_active)
 
     def stats(self) -> dict[str, int]:
@@ -96,7 +96,7 @@ class Engine:
         atexit.unregister(self.close)
         with self._lock:
             self._stopping = True
-        self._stirred.set()
+        self._wakeup.set()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -108,25 +108,25 @@ class Engine:
     def _run(self) -> None:
         try:
             while not self._stopping:
-                self._stirred.clear()
+                self._wakeup.clear()
                 self._take_in()
-                ran = bool(self._line.tickets) and self._step()
+                ran = bool(self._queue.tickets) and self._step()
                 if not self._retire() and not ran and not self._stopping:
-                    self._stirred.wait()
+                    self._wakeup.wait()
         except BaseException as error:
             self.failure = f"The engine has stopped after an internal {type(error).__name__}."
             _log.exception(self.failure)
         finally:
             with self._lock:
                 self._stopping = True
-                abandoned = [*self._line.tickets, *self._waiting]
-                self._line.tickets, self._waiting, self._jobs = [], deque(), 0
+                abandoned = [*self._queue.tickets, *self._waiting]
+                self._queue.tickets, self._waiting, self._jobs = [], deque(), 0
             for ticket in abandoned:
                 _finish(ticket, self._unavailable())
             self._cache.backend.close()
 
     def _take_in(self) -> None:
-        tickets = self._line.tickets
+        tickets = self._queue.tickets
         places = self._max_active
         if self._waiting and not self._takes_all:
             places += sum(ticket.job.paused for ticket in tickets)
@@ -137,7 +137,7 @@ class Engine:
                 tickets[-1].turn = self._scheduler.turn - 0.5
 
     def _step(self) -> bool:
-        batch = Batch(self._cache)
+        batch = ForwardBatch(self._cache)
         readings = self._scheduler.fill(batch, self._max_active)
         if readings is None:
             self._cache.tree.release()
@@ -148,13 +148,13 @@ class Engine:
         except Exception as error:
             # The batch's nodes are in the tree with nothing behind them.
             self._cache.clear()
-            for ticket in self._line.tickets:
+            for ticket in self._queue.tickets:
                 if ticket.turn == self._scheduler.turn:
                     ticket.error = error
             return True
         self._cache.tree.release()
         self._counts["tokens_computed"] += batch.computed
-        seconds = max(_THINKING_SECONDS, time.perf_counter() - began)
+        seconds = max(_ANSWER_SECONDS, time.perf_counter() - began)
         for ticket, reading in answer(batch, readings, seconds if self._jobs > 1 else math.inf):
             self._count(ticket, reading.query)
         return True
@@ -169,13 +169,13 @@ class Engine:
 
     def _retire(self) -> bool:
         """Ends the jobs that are over, and says whether there were any."""
-        line = self._line
-        ended = [ticket for ticket in line.tickets if _is_over(ticket)]
+        queue = self._queue
+        ended = [ticket for ticket in queue.tickets if _is_over(ticket)]
         with self._lock:
             ended += [ticket for ticket in self._waiting if ticket.future.cancelled()]
             if ended:
                 gone = set(ended)
-                line.tickets = [ticket for ticket in line.tickets if ticket not in gone]
+                queue.tickets = [ticket for ticket in queue.tickets if ticket not in gone]
                 self._waiting = deque(ticket for ticket in self._waiting if ticket not in gone)
                 self._jobs -= len(ended)
         for ticket in ended:

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from logitd._engine.batch import Batch, Reading, head_positions
+from logitd._engine.batch import ForwardBatch, Reading, head_positions
 from logitd._engine.cache import Cache
 from logitd._engine.job import NextQuery, Query
-from logitd._engine.line import Line, Ticket
+from logitd._engine.job_queue import JobQueue, Ticket
 
 MOST_RUNNING = 256
 """Jobs that a batch is filled from, unless the operator sets a number. Each costs time a step."""
@@ -22,11 +22,11 @@ _FORESEEN_QUERIES = 32
 
 
 class Scheduler:
-    """The cache's room goes to jobs in the line's order, and the tokens of a batch to all alike."""
+    """Fills batches: cache room goes to jobs in the queue's order, and tokens to all alike."""
 
-    def __init__(self, cache: Cache, line: Line, draft: bool) -> None:
+    def __init__(self, cache: Cache, queue: JobQueue, draft: bool) -> None:
         self._cache = cache
-        self._line = line
+        self._queue = queue
         self._backend = cache.backend
         self._draft = draft
         self._room = 0
@@ -35,12 +35,12 @@ class Scheduler:
         )
         self.turn = 0
 
-    def fill(self, batch: Batch, most_running: int) -> list[tuple[Ticket, Reading]] | None:
-        """Returns what can be answered once the batch has run, or None if no job is ready."""
+    def fill(self, batch: ForwardBatch, most_running: int) -> list[tuple[Ticket, Reading]] | None:
+        """Fills a batch. Returns what it will answer, or None if no job is ready."""
         self._room = self._cache.tree.capacity
         if self._cache.states:
             self._cache.states.begin()
-        tickets = [ticket for ticket in self._line.tickets if not ticket.future.cancelled()]
+        tickets = [ticket for ticket in self._queue.tickets if not ticket.future.cancelled()]
         spare_tokens = self._spare_tokens(len(tickets))
         ready: list[Ticket] = []
         left_out: list[Ticket] = []
@@ -56,7 +56,7 @@ class Scheduler:
             if ticket.queries:
                 ready.append(ticket)
         if left_out:
-            self._line.let_overtake(left_out)
+            self._queue.let_overtake(left_out)
         if not ready:
             return None
 
@@ -70,7 +70,7 @@ class Scheduler:
         taken = self._share(batch, decoders, for_decoders, _SMALLEST_DECODE, readings)
         for_others = max(tokens - taken, kept_for_others)
         taken += self._share(batch, others, for_others, _SMALLEST_PREFILL, readings)
-        self._line.earn(taken)
+        self._queue.earn(taken)
         return readings
 
     def _spare_tokens(self, jobs: int) -> int:
@@ -83,7 +83,7 @@ class Scheduler:
 
         Returns False if not even the first fits. Nothing stays held between batches, so such a
         job's nodes may be evicted while it waits. The cache holds one context, so the first job
-        in the line always advances.
+        in the queue always advances.
         """
         cache, states = self._cache, self._cache.states
         fits = True
@@ -102,7 +102,7 @@ class Scheduler:
             if states and missing:
                 missing += states.admit(query, cache.tree.extend(path, 0, query.namespace.key)[0])
             if ticket.overtook:
-                self._line.charge(ticket, missing)
+                self._queue.charge(ticket, missing)
             ticket.queries.append(query)
             ticket.tokens += max(1, missing + heads)
             ticket.decoding |= isinstance(query, NextQuery) and query.seen >= query.given
@@ -114,7 +114,7 @@ class Scheduler:
         return fits or bool(ticket.queries)
 
     def _batch_tokens(self, ready: list[Ticket]) -> int:
-        """Those who wait for a first answer or a next token get half of the batch."""
+        """Sizes the batch, so that jobs awaiting a first answer or a next token get half."""
         urgent = min(sum(ticket.tokens for ticket in ready if ticket.decoding), self._dense_rows)
         urgent += sum(ticket.tokens for ticket in ready if not (ticket.decoding or ticket.served))
         if brief := sum(ticket.tokens for ticket in ready if ticket.job.brief):
@@ -126,7 +126,7 @@ class Scheduler:
 
     def _share(
         self,
-        batch: Batch,
+        batch: ForwardBatch,
         tickets: list[Ticket],
         tokens: int,
         smallest: int,

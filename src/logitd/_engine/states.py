@@ -37,7 +37,7 @@ class _Kind(Enum):
 
 
 @dataclass(slots=True)
-class _Kept:
+class _SavedState:
     slot: int
     kind: _Kind
     expiry: int
@@ -50,14 +50,17 @@ def _shared_length(a: Ids, b: Ids) -> int:
     return int(differing[0]) if len(differing) else length
 
 
-class States:
-    """Each batch calls `begin`, `admit` for its queries, then `segment` in the order they run."""
+class StateCache:
+    """Assigns a fixed number of recurrent states to nodes of the tree.
+
+    Each batch calls `begin`, `admit` for its queries, then `segment` in the order they run.
+    """
 
     def __init__(self, count: int, slots: int) -> None:
         self.count = count
         self._waypoint_share = min(count // 4, _MOST_WAYPOINTS)
         self._state_of = np.full(slots, -1, np.int32)
-        self._kept: dict[int, _Kept] = {}
+        self._kept: dict[int, _SavedState] = {}
         self._free = list(reversed(range(count)))
         self._clock = 0
         self.begin()
@@ -74,11 +77,11 @@ class States:
         return self._seats > 0
 
     def foresee(self, query: Query) -> None:
-        """Whatever runs in this batch keeps a state where this query's path forks from it."""
+        """Notes a query's path, so that this batch keeps a state where others fork from it."""
         self._foreseen[query.namespace].append(query.path)
 
     def admit(self, query: Query, cached: Ids) -> int:
-        """Seats a query that has tokens to run. Returns how many cached ones it must repeat."""
+        """Admits a query that has tokens to run. Returns how many cached ones it must repeat."""
         self._seats -= 1
         self.foresee(query)
         start = self.resume_point(cached)
@@ -93,7 +96,7 @@ class States:
         return int(positions[-1]) + 1 if len(positions) else 0
 
     def segment(self, query: Query, slots: Ids, start: int, cached: int) -> Segment:
-        """Runs a query from `start` to the end of `slots`, whose nodes past `cached` are new."""
+        """Plans a query's run from `start` to the end of `slots`, which are new past `cached`."""
         for state in self._states_on(slots[cached:])[1]:
             self._drop(state)
         if query in self._pinned_by:
@@ -144,7 +147,7 @@ class States:
         return positions.tolist(), states[positions].tolist()
 
     def _pass(self, slots: Ids) -> int:
-        """A path goes on past its tips. Renews its landmarks, and returns the last one's depth."""
+        """Makes a path's tips waypoints, renews its landmarks, and returns the last's depth."""
         above = 0
         for position, state in zip(*self._states_on(slots), strict=True):
             kept = self._kept[state]
@@ -154,16 +157,16 @@ class States:
         return above
 
     def _keep(self, state: int, slot: int, kind: _Kind, depth: int, above: int) -> int:
-        """Takes and returns the depth of the nearest state above that is not a waypoint."""
+        """Saves a state. Takes and returns the depth of the nearest one that is no waypoint."""
         self._state_of[slot] = state
         if kind is _Kind.WAYPOINT:
             # By the largest power of two in its depth, so that gaps widen away from the tip.
-            self._kept[state] = _Kept(slot, kind, self._clock + _LIFE * (depth & -depth))
+            self._kept[state] = _SavedState(slot, kind, self._clock + _LIFE * (depth & -depth))
             return above
         # A tip is used once, and a landmark by many paths, however near the one above it is.
         gap = depth - above
         life = gap if kind is _Kind.TIP else _LIFE * max(gap, _WAYPOINT_INTERVAL)
-        self._kept[state] = _Kept(slot, kind, self._clock + life)
+        self._kept[state] = _SavedState(slot, kind, self._clock + life)
         return depth
 
     def _drop(self, state: int) -> None:

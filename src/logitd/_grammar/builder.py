@@ -1,4 +1,4 @@
-"""Has llguidance compile Lark, within limits, into a grammar's first state."""
+"""Compiles Lark with llguidance, within limits, into a grammar's first state."""
 
 import json
 import threading
@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, TypeVar
 from logitd._grammar import lark
 from logitd._grammar.errors import GrammarError, explain
 from logitd._grammar.matcher import (
+    CompiledGrammar,
     GrammarConstraint,
-    Origin,
     ScoutedConstraint,
     UnforcedConstraint,
 )
-from logitd._grammar.metered import Level
+from logitd._grammar.metered import ParserLimits
 from logitd._grammar.schema.probes import LEXER_FUEL
 from logitd._grammar.vocabulary import Vocabulary
 from logitd._protocol.limits import MIB
@@ -48,7 +48,7 @@ def _with_stack(size: int, work: Callable[[], T]) -> T:
         return result.result()
 
 
-def _limits(parts: Parts, level: Level | None) -> "LLParserLimits":
+def _limits(parts: Parts, level: ParserLimits | None) -> "LLParserLimits":
     from llguidance import LLParserLimits
 
     if level is None:
@@ -61,7 +61,7 @@ def _limits(parts: Parts, level: Level | None) -> "LLParserLimits":
     return LLParserLimits(verbose_errors=False, max_items_in_row=items, step_max_items=level.items)
 
 
-class Builder:
+class MatcherBuilder:
     def __init__(self, vocabulary: Vocabulary, forget: Callable[[], None]) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -71,7 +71,7 @@ class Builder:
         self._tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=ends)
 
     def build(
-        self, parts: Parts, param: str, users_lark: bool, level: Level | None
+        self, parts: Parts, param: str, users_lark: bool, level: ParserLimits | None
     ) -> GrammarConstraint:
         limits, length = _limits(parts, level), sum(map(len, parts.values()))
         # llguidance recurses along references between rules, and a long chain of them would
@@ -94,7 +94,7 @@ class Builder:
             first.prepare()
             return first
 
-        plain = Origin(self.vocabulary, param, length, self._forget)
+        plain = CompiledGrammar(self.vocabulary, param, length, self._forget)
         origin = plain._replace(unforced=unforced)
         return _with_stack(stack, forced)
 

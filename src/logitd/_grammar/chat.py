@@ -24,7 +24,7 @@ from logitd._text.chat.forms import (
 _NEEDS_ESCAPING = re.compile(r'["\\\x00-\x1f]')
 
 
-class _Markers:
+class _MarkerWriter:
     """Writes a form's texts for one vocabulary, in which each may or may not be a special token."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -44,7 +44,7 @@ class _Markers:
         return self.split(marker) != [marker]
 
     def text_through(self, *markers: str) -> list[str]:
-        """Defines TEXT, which may end the reply, and `throughN`: text up to and with a marker."""
+        """Writes the rules TEXT, which may end the reply, and `throughN`, up to a marker's end."""
         # The reply is split by its bytes, so ordinary tokens must not spell a special one.
         special = list(filter(self.is_special, markers))
         rules = [f"TEXT: {ANY_TEXT} & {lark.without(*special)}" if special else f"TEXT: {ANY_TEXT}"]
@@ -55,7 +55,7 @@ class _Markers:
         return rules
 
 
-class Lead(NamedTuple):
+class Preamble(NamedTuple):
     """What comes before an answer: a reasoning block, which is free, and a header."""
 
     thinking: Thinking
@@ -70,11 +70,11 @@ class Lead(NamedTuple):
 
     def to_lark(self, vocabulary: Vocabulary) -> str:
         """A grammar that goes on with the one named `answer`."""
-        markers = _Markers(vocabulary)
+        markers = _MarkerWriter(vocabulary)
         header = "".join(map(markers.exactly, self.reasoning.headers[:1]))
         return "\n".join(self.rules(markers, f"{header} @answer"))
 
-    def rules(self, markers: _Markers, answer: str) -> list[str]:
+    def rules(self, markers: _MarkerWriter, answer: str) -> list[str]:
         reasoning = self.reasoning
         opening, after = reasoning.before + reasoning.opening, markers.exactly(reasoning.after)
         block = {
@@ -90,9 +90,9 @@ class Lead(NamedTuple):
         ]
 
 
-class Calling(NamedTuple):
+class CallOptions(NamedTuple):
     form: CallForm
-    lead: Lead | None
+    preamble: Preamble | None
     """Given where a call is a message, which may start as the reasoning does.
 
     llguidance follows a token into one grammar only, so these two have to share one.
@@ -104,15 +104,15 @@ class Calling(NamedTuple):
     several: bool
 
 
-class Notes(NamedTuple):
+class ToolNotes(NamedTuple):
     """What a grammar of calls was found to leave out, and to need of its reader."""
 
     warnings: Sequence[str] = ()
     functions: Mapping[str, ArgumentTypes] = MappingProxyType({})
 
 
-class _Calls:
-    def __init__(self, form: CallForm, markers: _Markers) -> None:
+class _CallGrammar:
+    def __init__(self, form: CallForm, markers: _MarkerWriter) -> None:
         self._form = form
         self._markers = markers
         self._writer = schema.Writer(schema.AS_IN_TEMPLATES)
@@ -172,13 +172,16 @@ class _Calls:
         return rule
 
 
-def _start(calling: Calling, markers: _Markers) -> list[str]:
-    form, lead = calling.form, calling.lead
+def _start(calling: CallOptions, markers: _MarkerWriter) -> list[str]:
+    form, preamble = calling.form, calling.preamble
     at_once = f"{markers.one_of(form.openings)} calls"
-    if lead:
-        more = f"through0 {markers.exactly(lead.reasoning.after)} message"
-        content = f"| {markers.one_of(lead.reasoning.headers)} (TEXT | {more})"
-        return [*lead.rules(markers, "message"), f"message: {at_once} {content * calling.optional}"]
+    if preamble:
+        more = f"through0 {markers.exactly(preamble.reasoning.after)} message"
+        content = f"| {markers.one_of(preamble.reasoning.headers)} (TEXT | {more})"
+        return [
+            *preamble.rules(markers, "message"),
+            f"message: {at_once} {content * calling.optional}",
+        ]
     if not calling.optional:
         return [f"start: {at_once}"]
     if tags := form.tags:
@@ -189,13 +192,13 @@ def _start(calling: Calling, markers: _Markers) -> list[str]:
 
 
 def tool_calls(
-    tools: Sequence[Mapping[str, Any]], calling: Calling, vocabulary: Vocabulary
-) -> tuple[str, Notes]:
-    names, markers = calling.names, _Markers(vocabulary)
+    tools: Sequence[Mapping[str, Any]], calling: CallOptions, vocabulary: Vocabulary
+) -> tuple[str, ToolNotes]:
+    names, markers = calling.names, _MarkerWriter(vocabulary)
     schema.check_ways(len(tools if names is None else names), "tools")
-    calls = _Calls(calling.form, markers)
+    calls = _CallGrammar(calling.form, markers)
     for number, function in enumerate(tool["function"] for tool in tools):
         if names is None or function["name"] in names:
             calls.add(function, f"tools[{number}].function")
     rules = [*_start(calling, markers), *calls.rules(calling.several)]
-    return "\n".join(rules), Notes(calls.warnings, calls.functions)
+    return "\n".join(rules), ToolNotes(calls.warnings, calls.functions)

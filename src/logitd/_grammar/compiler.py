@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from logitd._engine.jobs.constraint import Constraint
 from logitd._grammar import chat, gbnf, lark, schema
-from logitd._grammar.builder import Builder, Parts
+from logitd._grammar.builder import MatcherBuilder, Parts
 from logitd._grammar.either import CallsOrContent
 from logitd._grammar.errors import GrammarError
 from logitd._grammar.inline import with_inline_schemas
@@ -30,12 +30,12 @@ class _Translation(NamedTuple):
     parts: Parts
     may_be_ambiguous: bool = False
     users_lark: bool = False
-    notes: chat.Notes = chat.Notes()
+    notes: chat.ToolNotes = chat.ToolNotes()
 
 
-class _Compiled(NamedTuple):
+class _CacheEntry(NamedTuple):
     for_request: Callable[[], Constraint]
-    notes: chat.Notes
+    notes: chat.ToolNotes
 
 
 _Translate = Callable[[str, Vocabulary], _Translation]
@@ -67,7 +67,7 @@ def _lark(text: str, _: Vocabulary) -> _Translation:
 class _Tools:
     """Translates the text of a list of tools. Unlike a closure, it can be a cache's key."""
 
-    calling: chat.Calling
+    calling: chat.CallOptions
 
     def __call__(self, text: str, vocabulary: Vocabulary) -> _Translation:
         answer, notes = chat.tool_calls(json.loads(text), self.calling, vocabulary)
@@ -75,7 +75,7 @@ class _Tools:
 
 
 class Grammars:
-    """Compiles on the caller's time, so that the engine gets only grammars that work.
+    """Compiles and caches grammars on the caller's thread, so the engine gets working ones.
 
     `param` names the request's field in errors. With a chat prompt's `form`, the grammar starts
     after the reasoning block, where the model writes one.
@@ -108,7 +108,7 @@ class Grammars:
         return self._compiled(_choice, text, param, form).for_request()
 
     def grammar(self, text: str, param: str, form: ReplyForm | None = None) -> Constraint:
-        """GBNF if the first rule is defined with `::=`, and otherwise Lark."""
+        """Compiles GBNF if the first rule is defined with `::=`, and otherwise Lark."""
         text = text.removeprefix("\ufeff")
         translate = _gbnf if gbnf.is_gbnf(text) else _lark
         return self._compiled(translate, text, param, form).for_request()
@@ -122,7 +122,7 @@ class Grammars:
         callable_names: Collection[str] | None = None,
         several: bool = True,
     ) -> tuple[Constraint, Mapping[str, ArgumentTypes]]:
-        """Calls of the named tools, by default of any, after text if the form allows that.
+        """Compiles calls of the named tools, by default of any, after text if the form allows.
 
         With it come the types of their arguments, by which the reply has to be read.
         """
@@ -130,9 +130,9 @@ class Grammars:
         with _blaming("tools"):
             text = schema.dumps(tools)
         names = None if callable_names is None else frozenset(callable_names)
-        lead = chat.Lead.of(form) if form.calls_are_messages else None
-        calling = chat.Calling(form.calls, lead, names, not form.call_starts_reply, several)
-        compiled = self._compiled(_Tools(calling), text, "tools", None if lead else form)
+        preamble = chat.Preamble.of(form) if form.calls_are_messages else None
+        calling = chat.CallOptions(form.calls, preamble, names, not form.call_starts_reply, several)
+        compiled = self._compiled(_Tools(calling), text, "tools", None if preamble else form)
         for message in compiled.notes.warnings:
             warnings.add("schema_not_enforced", message)
         return compiled.for_request(), compiled.notes.functions
@@ -145,7 +145,7 @@ class Grammars:
 
     def _compiled(
         self, translate: _Translate, text: str, param: str, form: ReplyForm | None
-    ) -> _Compiled:
+    ) -> _CacheEntry:
         try:
             size = len(text.encode())
         except UnicodeEncodeError:
@@ -158,36 +158,36 @@ class Grammars:
             )
         compile_ = self._cached_compile if size <= _LARGEST_CACHED else self._compile
         with _blaming(param):
-            return compile_(translate, text, param, chat.Lead.of(form) if form else None)
+            return compile_(translate, text, param, chat.Preamble.of(form) if form else None)
 
     def _compile(
-        self, translate: _Translate, text: str, param: str, lead: chat.Lead | None
-    ) -> _Compiled:
+        self, translate: _Translate, text: str, param: str, preamble: chat.Preamble | None
+    ) -> _CacheEntry:
         builder = self._builder()
         translation = translate(text, builder.vocabulary)
         compiled = self._built(translation, param)  # Fails now, not after the reasoning.
-        if lead is None:
+        if preamble is None:
             return compiled
-        parts = {"reply": lead.to_lark(builder.vocabulary)} | translation.parts
+        parts = {"reply": preamble.to_lark(builder.vocabulary)} | translation.parts
         return self._built(translation._replace(parts=parts), param)
 
-    def _built(self, translation: _Translation, param: str) -> _Compiled:
+    def _built(self, translation: _Translation, param: str) -> _CacheEntry:
         build = partial(self._builder().build, translation.parts, param, translation.users_lark)
         if not translation.may_be_ambiguous:
-            return _Compiled(build(None).copy, translation.notes)
+            return _CacheEntry(build(None).copy, translation.notes)
         named_ids = lark.named_ids(translation.parts["answer"])
         for_request = partial(MeteredConstraint, cache(build), param, named_ids)
         for_request()  # Compiles it, or fails.
-        return _Compiled(for_request, translation.notes)
+        return _CacheEntry(for_request, translation.notes)
 
-    def _builder(self) -> Builder:
+    def _builder(self) -> MatcherBuilder:
         with self._setup_lock:
             return self._made_builder
 
     @cached_property
-    def _made_builder(self) -> Builder:
+    def _made_builder(self) -> MatcherBuilder:
         vocabulary = Vocabulary(self._tokenizer, self._vocab_size)
-        return Builder(vocabulary, self._cached_compile.cache_clear)
+        return MatcherBuilder(vocabulary, self._cached_compile.cache_clear)
 
 
 def _refusal(param: str, reason: str) -> RequestError:

@@ -17,15 +17,15 @@ _QUOTED_LINES = re.compile(r"\n +\d+ \| .*", re.DOTALL)
 
 
 class GrammarError(Exception):
-    """The compiler turns this into a `RequestError` that names the request's field."""
+    """A fault in a grammar. The compiler makes it a `RequestError` that names the field."""
 
 
 class TooLargeError(GrammarError):
-    """Unlike other faults of a schema, this is not mended by leaving a keyword out."""
+    """A grammar is too large, which leaving a keyword of its schema out does not mend."""
 
 
 def explain(message: str, *, quote: bool = False) -> str:
-    """One of llguidance's errors, less its advice on options that are not offered here.
+    """Rewords one of llguidance's errors, without its advice on options that we lack.
 
     Positions and quoted lines are of use only if the user wrote the Lark: then set `quote`.
     """

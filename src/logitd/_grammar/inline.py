@@ -15,7 +15,7 @@ _INSTEAD = {
 
 
 def with_inline_schemas(source: str) -> tuple[str, dict[str, str]]:
-    """The grammar with a reference for each schema, and the grammars that those name."""
+    """Replaces each `%json` schema by a reference. Returns that grammar, and the schemas'."""
     parts, copied, at, levels = [], 0, 0, 0
     names: dict[str, str] = {}
     while token := lark.TOKEN.search(source, at):

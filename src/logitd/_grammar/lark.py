@@ -55,7 +55,7 @@ def check_length(characters: int) -> None:
 
 
 def check_repetitions(regex: str) -> None:
-    """Counts multiply where they are nested, as in `(a{1000}){1000}`."""
+    """Refuses repetitions whose nested counts multiply too far, as in `(a{1000}){1000}`."""
     largest, last = [1], 1
     for part in _REPEATED.finditer(regex):
         if part[0] == "(":

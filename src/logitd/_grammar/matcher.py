@@ -26,7 +26,7 @@ _TOO_MANY_ITEMS = ("Too many items", "Current row has")
 T = TypeVar("T")
 
 
-class Origin(NamedTuple):
+class CompiledGrammar(NamedTuple):
     """What the states of one compiled grammar share."""
 
     vocabulary: Vocabulary
@@ -44,7 +44,7 @@ class TooManyItemsError(RequestError):
 
 
 class GrammarConstraint:
-    """A `Constraint`. What may come next is worked out once for each state, when first needed.
+    """A `Constraint` on llguidance's matcher. Each state's mask is computed once, if needed.
 
     llguidance never raises: after a failure its mask allows only end-of-sequence, which would pass
     for a clean stop. So each call is checked. It is never given end-of-sequence, which it could
@@ -53,7 +53,7 @@ class GrammarConstraint:
 
     named_ids = ()
 
-    def __init__(self, matcher: "LLMatcher", origin: Origin) -> None:
+    def __init__(self, matcher: "LLMatcher", origin: CompiledGrammar) -> None:
         # A copy shares the rules and the lexer, but has the grammar's text and two masks.
         self.size = origin.length + origin.vocabulary.size // 4
         self._origin = origin
@@ -79,7 +79,7 @@ class GrammarConstraint:
         return allowed <= len(self._vocabulary.ends)
 
     def exhausted_by(self, tokens: Sequence[int]) -> bool:
-        """A search may ask this of thousands of texts in one state, so it asks llguidance first."""
+        """Whether these tokens would exhaust it. Quick to say no, as a search asks often."""
         ended = [*tokens, self._vocabulary.eos_token_id]
         if self._call(self._matcher.validate_tokens, ended) < len(ended):
             return False
@@ -139,11 +139,15 @@ class GrammarConstraint:
         unforced = self._origin.unforced
         return (unforced() if unforced else self).copy()
 
+    def _mask_early_end(self, logprobs: Floats) -> None:
+        if not self.complete:  # A range of ids, such as <[*]>, can hold end-of-sequence.
+            logprobs[list(self._vocabulary.ends)] = -np.inf
+
     def _roll_back(self, count: int) -> None:
         self._call(self._matcher.rollback, count)
 
     def _forced_run(self) -> list[int]:
-        """Kept until used up: asking again would tokenise the rest of the run at every step."""
+        """Returns the forced tokens, cached since asking again tokenises the rest of the run."""
         if self._forced is None:
             stopped = self._matcher.is_stopped()
             self._forced = [] if stopped else self._call(self._matcher.compute_ff_tokens)
@@ -177,7 +181,7 @@ class GrammarConstraint:
 
 
 class UnforcedConstraint(GrammarConstraint):
-    """For searches that sum over tokenisations. To them, a dead end is only a weight of zero."""
+    """A grammar that allows every tokenisation, and masks a dead end instead of failing."""
 
     def apply(self, logprobs: Floats) -> None:
         try:
@@ -186,26 +190,24 @@ class UnforcedConstraint(GrammarConstraint):
             if DEAD_END not in self._error():
                 raise
             logprobs.fill(-np.inf)
-        if not self.complete:  # A range of ids, such as <[*]>, can hold end-of-sequence.
-            logprobs[list(self._vocabulary.ends)] = -np.inf
+        self._mask_early_end(logprobs)
 
 
 class ScoutedConstraint(GrammarConstraint):
-    """For a user's Lark, in which a greedy terminal can force text without end: `/a+/ "a"`.
+    """Guards a user's Lark, in which a greedy terminal can force endless text: `/a+/ "a"`.
 
     llguidance would follow that run until memory ran out. So a scout, the same grammar with
     forcing off, first walks each run by its masks to see that it ends.
     """
 
-    def __init__(self, matcher: "LLMatcher", scout: "LLMatcher", origin: Origin) -> None:
+    def __init__(self, matcher: "LLMatcher", scout: "LLMatcher", origin: CompiledGrammar) -> None:
         super().__init__(matcher, origin)
         self.size *= 2
         self._scout = scout
 
     def apply(self, logprobs: Floats) -> None:
         super().apply(logprobs)
-        if not self.complete:  # A range of ids, such as <[*]>, can hold end-of-sequence.
-            logprobs[list(self._vocabulary.ends)] = -np.inf
+        self._mask_early_end(logprobs)
 
     def advance(self, token: int) -> None:
         super().advance(token)

@@ -20,20 +20,20 @@ T = TypeVar("T")
 _Past = tuple[int, "_Past"] | None
 
 
-class Level(NamedTuple):
+class ParserLimits(NamedTuple):
     readings: int
     """Items at one place, beyond those that the grammar's size accounts for."""
     items: int
     """Items at all the places that one mask looks at."""
 
 
-LEVELS = (Level(32, 50_000), Level(128, 4_000), Level(768, 20_000))
+LEVELS = (ParserLimits(32, 50_000), ParserLimits(128, 4_000), ParserLimits(768, 20_000))
 MAX_COSTLY_TOKENS = 2_048
 """How many tokens a whole request may take at the last level."""
 
 
 class _Meter:
-    """Shared by all the branches of a request, of which searches run on their own threads."""
+    """A thread-safe count of tokens, which all the branches of a request share."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -46,14 +46,17 @@ class _Meter:
 
 
 class MeteredConstraint:
-    """A `Constraint`. `start` gives the grammar's first state under a level's limits.
+    """A `Constraint` that widens its limits as needed. `start` gives a level's first state.
 
     llguidance takes back a token that was forced by its id wrongly. So if the grammar has
     `named_ids`, going back is parsing again too.
     """
 
     def __init__(
-        self, start: Callable[[Level], GrammarConstraint], param: str, named_ids: Sequence[range]
+        self,
+        start: Callable[[ParserLimits], GrammarConstraint],
+        param: str,
+        named_ids: Sequence[range],
     ) -> None:
         self._start = start
         self.named_ids = named_ids
@@ -120,7 +123,7 @@ class MeteredConstraint:
                 self._inner = self._parsed_again(self._level + 1)
 
     def _parsed_again(self, lowest: int) -> GrammarConstraint:
-        """The present state, at the first level from `lowest` on that has room for it."""
+        """Parses the tokens again, at the first level from `lowest` on that has room for them."""
         tokens, past = [], self._past
         while past:
             token, past = past

@@ -10,7 +10,7 @@ _MARKER = b"\xff"
 
 
 class Vocabulary:
-    """Has the attributes, and is the function, that `llguidance.TokenizerWrapper` expects.
+    """Adapts a tokenizer to the attributes and the call of `llguidance.TokenizerWrapper`.
 
     The bytes are the tokenizer's own table, so a mask and the reply's text cannot disagree.
     """

@@ -25,7 +25,7 @@ class Config:
         self.values = values
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
-        """A saved config may leave out whatever equals its class's default in transformers."""
+        """Adds transformers' defaults, which a saved config may leave out."""
         return Config(self.model, {**defaults, **self.values})
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":

@@ -14,7 +14,7 @@ from logitd._native import MatrixRef
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
-    """What a family makes of a config. Only `build` needs the weights."""
+    """A model's structure, as a family reads it from a config. Only `build` needs weights."""
 
     vocab_size: int
     max_context: int
@@ -49,7 +49,7 @@ class Decoder:
         return graph.finish(x, head, self.logit_cap)
 
     def _embedding_and_head(self, graph: GraphBuilder) -> tuple[MatrixRef, MatrixRef]:
-        """Tied weights are one matrix. As in transformers, a stored head that differs wins."""
+        """Declares both, as one matrix if tied. As in transformers, a head that differs wins."""
         weights = graph.weights
         heads = [f"{name}.weight" for name in self.head_names]
         names = [

@@ -54,7 +54,7 @@ class GraphBuilder:
 
     @contextlib.contextmanager
     def scope(self, name: str = "") -> Iterator[None]:
-        """Tensors are looked up below `name`, and the buffers taken inside are reused after."""
+        """Looks tensors up below `name` inside the block, and frees its buffers after it."""
         outer, outer_buffers = self.weights.prefix, self._in_scope
         self.weights.prefix, self._in_scope = f"{outer}{name}." if name else outer, []
         yield
@@ -92,7 +92,7 @@ class GraphBuilder:
     def linear(
         self, layers: Sequence[Linear], x: View, out: View | None = None, accumulate: bool = False
     ) -> View:
-        """The layers' outputs side by side, in a new buffer unless `out` is given."""
+        """Adds a product with the fused layers, into a new buffer unless `out` is given."""
         matrix = self.matrix(*layers)
         out = out or self.buffer(matrix.outputs)
         self.add(_native.Linear(matrix, x, out, accumulate))
@@ -105,7 +105,7 @@ class GraphBuilder:
         return self.linear([self.weights.linear(name, out.width, x.width)], x, out, accumulate)
 
     def rope_table(self, rope: Rope) -> View:
-        """Computed once, for all the layers that turn alike."""
+        """Returns RoPE's table, which is computed once for all the layers that share it."""
         if rope not in self.shared:
             table = self.shared[rope] = self.lasting_buffer(2 * len(rope.frequencies))
             self.add(_native.RopeTable(rope.frequencies, rope.amplitude, table))

@@ -50,7 +50,7 @@ class _Factors(NamedTuple):
 
 
 class Lora:
-    """It notes which modules were taken, so that none is overlooked."""
+    """An adapter's matrices by module. It notes which were taken, so none is overlooked."""
 
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
@@ -71,7 +71,7 @@ class Lora:
         self._in_base: set[str] = set()
 
     def updates(self, layers: Sequence[Linear], declare: _Declare) -> list[_native.LowRankUpdate]:
-        """For layers whose outputs lie side by side. Neighbouring pieces of a module share one."""
+        """Declares the updates of fused layers. Neighbouring pieces of a module share one."""
         updates, column = [], 0
         for name, neighbours in itertools.groupby(layers, lambda layer: layer.module.name):
             pieces = list(neighbours)
@@ -96,7 +96,7 @@ class Lora:
         self._check_reaches(depth)
 
     def _check_reaches(self, depth: int) -> None:
-        """A deeper model of the same width would take all its tensors."""
+        """Refuses a base that is deeper than the adapter's, though its width fits."""
         last = max(map(layer_of, self._factors), default=-1)
         for name, layer in itertools.product(self._full_names, range(last + 1, depth)):
             deeper = name.replace(f".{layer_of(name)}.", f".{layer}.", 1)

@@ -97,7 +97,7 @@ class Weights:
         self._untaken -= {self.prefix + name for name in names}
 
     def expect_layout(self, name: str) -> None:
-        """Where transformers reads several layouts, lacking ours does not mean damage."""
+        """Refuses a checkpoint without this tensor as unsupported, rather than as damaged."""
         if name not in self:
             raise UnsupportedModelError(
                 f"The cpu backend needs the tensor {self.prefix}{name}, which {self._model} lacks."

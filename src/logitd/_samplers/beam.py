@@ -7,7 +7,15 @@ import numpy as np
 
 from logitd import _native
 from logitd._arrays import Floats
-from logitd._engine.jobs.search.program import MakeProgram, Next, Op, Plan, Program, Row, Setup
+from logitd._engine.jobs.search.program import (
+    MakeProgram,
+    Op,
+    PlanEntry,
+    ProgramRow,
+    ProgramSetup,
+    SearchProgram,
+    StepPlan,
+)
 from logitd._protocol.errors import RequestError
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -17,10 +25,10 @@ def beam_search(width: int, length_penalty: float = 1.0) -> MakeProgram:
     return functools.partial(_BeamSearch, width, length_penalty)
 
 
-class _BeamSearch(Program):
-    """A live row's score is its plain sum. An ended row's has been divided by its length."""
+class _BeamSearch(SearchProgram):
+    """Beam search. A live row's score is its sum, and an ended row's is divided by length."""
 
-    def __init__(self, width: int, length_penalty: float, setup: Setup) -> None:
+    def __init__(self, width: int, length_penalty: float, setup: ProgramSetup) -> None:
         if width > setup.max_rows:
             raise RequestError(
                 f"beam_width is {width:,}, and the limit is {setup.max_rows:,} "
@@ -33,10 +41,12 @@ class _BeamSearch(Program):
         self._candidates = max(2, 1 + len(setup.eos_ids)) * width
         self._best_finished: list[float] = []
 
-    def step(self, rows: Sequence[Row]) -> Plan:
+    def step(self, rows: Sequence[ProgramRow]) -> StepPlan:
         if not len(rows[0].tokens):
             rows = rows[:1]
-        entries = [Next(i, Op.EMIT, score=row.score) for i, row in enumerate(rows) if row.ended]
+        entries = [
+            PlanEntry(i, Op.EMIT, score=row.score) for i, row in enumerate(rows) if row.ended
+        ]
         if len(entries) < len(rows):
             entries += self._expand(rows)
         if not entries and not self._best_finished:
@@ -45,9 +55,9 @@ class _BeamSearch(Program):
                 "every path of the beam.",
                 code="nothing_to_draw",
             )
-        return Plan(entries)
+        return StepPlan(entries)
 
-    def _expand(self, rows: Sequence[Row]) -> list[Next]:
+    def _expand(self, rows: Sequence[ProgramRow]) -> list[PlanEntry]:
         length = len(rows[0].tokens) + 1
         candidates = sorted(
             (-total, index, token)
@@ -55,16 +65,16 @@ class _BeamSearch(Program):
             if row.logits is not None
             for token, total in self._best_tokens(row.logits + np.float32(row.score))
         )
-        finished: list[Next] = []
-        running: list[Next] = []
+        finished: list[PlanEntry] = []
+        running: list[PlanEntry] = []
         for place, (cost, index, token) in enumerate(candidates[: self._candidates]):
             if len(running) == self._width:
                 break
             if not rows[index].ends_with(token):
-                running.append(Next(index, Op.TOKENS, tokens=[token], score=-cost))
+                running.append(PlanEntry(index, Op.TOKENS, tokens=[token], score=-cost))
             elif place < self._width:
                 score = self._normalise(-cost, length)
-                finished.append(Next(index, Op.TOKENS, tokens=[token], score=score))
+                finished.append(PlanEntry(index, Op.TOKENS, tokens=[token], score=score))
 
         scores = self._best_finished + [entry.score for entry in finished]
         self._best_finished = sorted(scores, reverse=True)[: self._width]

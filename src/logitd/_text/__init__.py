@@ -1,1 +1,1 @@
-"""Between text and tokens."""
+"""Tokenizers, chat templates and stop strings."""

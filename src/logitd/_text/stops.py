@@ -32,7 +32,7 @@ class _StopStrings:
         self._strings = sorted({text.encode(errors="surrogatepass") for text in strings if text})
 
     def scan(self, data: bytes, exempt: int) -> _Scan:
-        """A match that lies within the first `exempt` bytes does not count."""
+        """Finds the first match that does not lie within the first `exempt` bytes."""
         found = [
             (at + len(stop), at)
             for stop in self._strings
@@ -107,7 +107,7 @@ class ContentFilter:
 
 
 class Stops:
-    """What ends one request's text."""
+    """One request's stop strings and content filter."""
 
     def __init__(self, strings: Iterable[str], content_filter: ContentFilter | None = None) -> None:
         self.strings = _StopStrings(strings)
@@ -118,7 +118,7 @@ class Stops:
 
 
 class StopState(NamedTuple):
-    """Immutable, so that branches share it and backtracking returns to an earlier one."""
+    """The state of a search for stops. It is immutable, so that branches can share it."""
 
     stops: Stops
     held: bytes

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._engine.jobs.conditional import enumeration
-from logitd._engine.jobs.conditional.tails import Tails
+from logitd._engine.jobs.conditional.tails import TailBound
 from logitd._engine.jobs.generation import Generation
 from logitd._text.stops import Stops
 from tests.engine.conditional import brute
@@ -106,7 +106,7 @@ def test_open_text_is_proven_in_a_wide_vocabulary(wide, tiny_model):
 def test_no_text_gains_more_from_a_row_than_its_bound(model, stop):
     tokenizer, spell = tokenizer_of(model), brute.TOKENS
     stops = Stops(stop) if stop else None
-    tails = Tails(
+    tails = TailBound(
         Generation(prompt=None, max_tokens=9, tokenizer=tokenizer, stops=stops, emit=None)
     )
     outputs = ["".join(each) for each in itertools.product(spell[3:], repeat=2)]

@@ -38,7 +38,7 @@ _shared_pools = weakref.WeakValueDictionary[tuple[int, int], _native.Pool]()
 
 
 def _pool(threads: int) -> _native.Pool:
-    """Models that each want all the cores take turns on one pool, and so do not spin in rivalry."""
+    """Returns a pool. Models that want all the cores share one, so as not to compete."""
     if threads == 1 or threads < machine.usable_cores():
         return _native.Pool(threads)
     key = os.getpid(), threads  # A forked child has none of its parent's threads.

@@ -31,7 +31,7 @@ _IGNORED = {
 
 
 class CannotPackError(Exception):
-    """The message completes "It runs one sequence at a time, because ..."."""
+    """A model cannot be packed. The message completes "one sequence at a time, as ..."."""
 
 
 class KeyValueStore:
@@ -77,13 +77,13 @@ class _MaskRule:
     _masks: dict[int, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, index: tuple[object, ...]) -> "_MaskRule":
-        """Gemma 4 cuts its mask to the rows that are wanted, which are all of them."""
+        """Allows a slice of all rows, which Gemma 4 takes of its mask."""
         if any(part not in (slice(None), slice(0, None)) for part in index):
             raise CannotPackError("it makes its own attention mask")
         return self
 
     def mask(self, number: int, tile: Tile) -> Tensor:
-        """[run, query, key], made once for all the layers that share the rule."""
+        """Returns a tile's mask as [run, query, key], made once for all layers with this rule."""
         if number not in self._masks:
             queries = tile.positions[:, :, None]
             keys = torch.arange(tile.slots.shape[1], device=queries.device)
@@ -94,8 +94,8 @@ class _MaskRule:
         return self._masks[number]
 
 
-class Batch:
-    """One forward's view of the store."""
+class PackedBatch:
+    """The segments of one forward pass, laid out in tiles over the KV store."""
 
     def __init__(
         self, segments: Sequence[Segment], store: KeyValueStore, device: torch.device
@@ -111,9 +111,9 @@ class Batch:
         key: Tensor,
         value: Tensor,
         rule: _MaskRule,
-        scoring: "_Scoring",
+        scoring: "_AttentionSettings",
     ) -> Tensor:
-        """All tensors are [row, head, dimension]."""
+        """Stores the keys and values, and attends. All tensors are [row, head, dimension]."""
         # Writing first lets a segment read what an earlier one of this batch adds.
         keys, values = self._store.write(self._calls, self._new_slots, key, value)
         self._calls += 1
@@ -130,18 +130,18 @@ class Batch:
 
 
 def _gather(source: Tensor, index: Tensor) -> Tensor:
-    """[run, head, item, dimension], from a source of [item, head, dimension]."""
+    """Gathers [run, head, item, dimension] from a source of [item, head, dimension]."""
     return source.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
 
 
 @dataclass(frozen=True)
-class _Scoring:
+class _AttentionSettings:
     scale: float
     soft_cap: float | None
     sinks: Tensor | None
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-        """Gives [run, query, head, dimension]."""
+        """Attends within one tile, and returns [run, query, head, dimension]."""
         runs, heads, length, _ = query.shape
         groups = heads // keys.shape[1]
         # Heads that share keys become more queries of one head, so no key is copied for them.
@@ -167,7 +167,7 @@ class _Scoring:
 
 
 # Not every family hands extra arguments down to its attention, so the batch travels beside them.
-current_batch: ContextVar[Batch] = ContextVar("current_batch")
+current_batch: ContextVar[PackedBatch] = ContextVar("current_batch")
 
 
 def _attention(
@@ -189,7 +189,7 @@ def _attention(
     for name, argument in others.items():
         if name not in _IGNORED and argument is not None and argument is not False:
             raise CannotPackError(f"its attention takes `{name}`")
-    scoring = _Scoring(
+    scoring = _AttentionSettings(
         scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
         soft_cap=softcap,
         sinks=sinks if s_aux is None else s_aux,

@@ -7,16 +7,16 @@ DEFAULT_CONTEXT = 8192
 _NAMES = ("max_position_embeddings", "max_seq_len", "context_length", "max_target_positions")
 
 
-class Context(NamedTuple):
+class ContextLimit(NamedTuple):
     length: int
     note: str = ""
 
 
-def find_context(model_config: Any) -> Context:
-    """Some rotary embeddings change for every token once the sequence passes a length.
+def find_context(model_config: Any) -> ContextLimit:
+    """Finds the context, which ends where a rotary embedding changes for every token.
 
-    Beyond it, a token's keys would depend on what follows, so the context ends there. For
-    `dynamic` scaling that length is the model's context anyway.
+    Some change once a sequence passes a length, so a token's keys would depend on what follows.
+    For `dynamic` scaling that length is the model's context anyway.
     """
     config = model_config.get_text_config(decoder=True)
     stated = (getattr(config, name, None) for name in _NAMES)
@@ -25,7 +25,7 @@ def find_context(model_config: Any) -> Context:
     for settings in (rope, *(each for each in rope.values() if isinstance(each, dict))):
         switches = settings.get("rope_type") == "longrope" or "long_mscale" in settings
         if switches and (short := settings["original_max_position_embeddings"]) < length:
-            return Context(
+            return ContextLimit(
                 short,
                 f" The context is {short:,} tokens, because in longer sequences this model's "
                 "rotary embedding changes for the earlier tokens too.",
@@ -34,4 +34,4 @@ def find_context(model_config: Any) -> Context:
             # Users turn YaRN on without raising max_position_embeddings.
             trained = settings["original_max_position_embeddings"]
             length = max(length, int(trained * settings["factor"]))
-    return Context(length)
+    return ContextLimit(length)

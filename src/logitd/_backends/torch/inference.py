@@ -19,7 +19,7 @@ _OPERATIONS = (
 
 
 class _ProcessSettings(ContextDecorator):
-    """Holds while any model computes. The last to finish restores the program's own settings."""
+    """Sets torch's precision while any model computes, then restores the program's own."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -50,5 +50,5 @@ _process_settings = _ProcessSettings()
 
 
 def inference(function: _Function) -> _Function:
-    """Runs it without gradients, and with float32 that is float32. Each entry point needs this."""
+    """Decorates an entry point to run without gradients, and without TF32."""
     return cast(_Function, _process_settings(torch.inference_mode()(function)))

@@ -17,7 +17,7 @@ _SKIPPED_WRAPPERS = ("gemma4", "gemma4_unified")
 
 
 class Network:
-    """Gives the state that a token leaves behind, and later the logits of that state.
+    """Runs a model's layers to get each token's state, and its head on stored states.
 
     Many families scale or cap around `lm_head`. So the head is not rebuilt here: it is the model's
     own forward, with the layers replaced by their stored result. Where that cut does not give the
@@ -73,11 +73,11 @@ class Network:
                 setattr(module, name, torch.nn.Parameter(weight.new_empty(0), requires_grad=False))
 
     def own_logits(self, tokens: Tensor) -> Tensor:
-        """The model's forward, untouched: what every other route must agree with."""
+        """Runs the model's forward untouched, which every other route must agree with."""
         return self.model(input_ids=tokens[None], use_cache=False).logits[0].float()
 
     def states(self, tokens: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
-        """A state for each token, and the whole output of the layers."""
+        """Runs the layers. Returns a state for each token, and their whole output."""
         output = self._layers(input_ids=tokens[None], **inputs)
         states = output.logits if self._body is self.model else output.last_hidden_state
         return states[0], output

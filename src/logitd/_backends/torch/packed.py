@@ -9,9 +9,9 @@ from torch import Tensor
 from logitd._backends.base import Segment
 from logitd._backends.torch.attention import (
     IMPLEMENTATION,
-    Batch,
     CannotPackError,
     KeyValueStore,
+    PackedBatch,
     current_batch,
 )
 from logitd._backends.torch.network import Network
@@ -22,7 +22,7 @@ _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", 
 
 
 class PackedRunner:
-    """Switches the model's attention to ours, or raises `CannotPackError`."""
+    """Runs segments packed, with our attention. Raises `CannotPackError` if it cannot."""
 
     def __init__(self, network: Network) -> None:
         model = network.model
@@ -48,7 +48,7 @@ class PackedRunner:
         device = self._network.device
         tokens = indices(np.concatenate([each.tokens[each.start :] for each in segments]), device)
         positions = np.concatenate([np.arange(each.start, len(each.tokens)) for each in segments])
-        reset = current_batch.set(Batch(segments, self._store, device))
+        reset = current_batch.set(PackedBatch(segments, self._store, device))
         try:
             states, _ = self._network.states(
                 tokens,

@@ -16,7 +16,7 @@ from logitd._backends.base import Segment
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.runner import indices
 
-_MAX_TRAILS = 16
+_MAX_PATHS = 16
 # Eager attention holds rows x keys scores, so a long span goes through in pieces.
 _SPAN_ROWS = 512
 # About how many tokens of a fresh pass cost as much as one single step.
@@ -32,7 +32,7 @@ class Resume(Enum):
 
 
 @dataclass(eq=False)
-class _Trail:
+class _CachedPath:
     """The model's own cache after `tokens`."""
 
     tokens: Ids
@@ -67,7 +67,7 @@ class PlainRunner:
     def __init__(self, network: Network, resume: Resume) -> None:
         self._network = network
         self._resume = resume
-        self._trails: list[_Trail] = []
+        self._paths: list[_CachedPath] = []
         self._capacity = 0
 
     def token_bytes(self) -> int:
@@ -81,7 +81,7 @@ class PlainRunner:
         return max(sizes[1] - sizes[0], 0)
 
     def allocate(self, slots: int) -> None:
-        self._trails.clear()
+        self._paths.clear()
         self._capacity = slots
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
@@ -99,25 +99,25 @@ class PlainRunner:
         for begin in range(done, len(tokens), stride):
             states, cache = self._extend(cache, tokens, begin, min(begin + stride, len(tokens)))
             pieces.append(states[max(segment.start - begin, 0) :])
-        self._keep(_Trail(tokens.copy(), segment.slots.copy(), cache))
+        self._keep(_CachedPath(tokens.copy(), segment.slots.copy(), cache))
         return torch.cat(pieces)
 
     def _take_cache(self, segment: Segment, later: Sequence[Segment]) -> tuple[Any, int]:
         """A cache that is the caller's to extend, and how many tokens it holds."""
         # Of equals, the shortest needs the least cropping.
-        trail = max(self._trails, key=lambda t: (t.reach(segment), -len(t.tokens)), default=None)
-        done = trail.reach(segment) if trail else 0
+        path = max(self._paths, key=lambda t: (t.reach(segment), -len(t.tokens)), default=None)
+        done = path.reach(segment) if path else 0
         missing = len(segment.tokens) - done
         too_many_steps = self._resume is Resume.STEPS and (missing - 4) * _STEP_COST > done
-        if trail is None or done == 0 or too_many_steps:
+        if path is None or done == 0 or too_many_steps:
             return None, 0
 
-        surplus = len(trail.tokens) - done
-        forks_here = any(other.start == done and trail.reach(other) == done for other in later)
+        surplus = len(path.tokens) - done
+        forks_here = any(other.start == done and path.reach(other) == done for other in later)
         if not surplus and not forks_here:
-            self._trails.remove(trail)
-            return trail.cache, done
-        cache = copy.deepcopy(trail.cache)
+            self._paths.remove(path)
+            return path.cache, done
+        cache = copy.deepcopy(path.cache)
         if surplus:
             cache.crop(-surplus)
         return cache, done
@@ -132,11 +132,11 @@ class PlainRunner:
         states, output = network.states(new, use_cache=True, **inputs)
         return states, getattr(output, network.cache_name)
 
-    def _keep(self, trail: _Trail) -> None:
-        self._trails.append(trail)
-        del self._trails[:-_MAX_TRAILS]
-        while len(self._trails) > 1 and sum(len(t.tokens) for t in self._trails) > self._capacity:
-            del self._trails[0]
+    def _keep(self, path: _CachedPath) -> None:
+        self._paths.append(path)
+        del self._paths[:-_MAX_PATHS]
+        while len(self._paths) > 1 and sum(len(t.tokens) for t in self._paths) > self._capacity:
+            del self._paths[0]
 
 
 def _tensors(value: object, seen: set[int]) -> Iterator[Tensor]:

@@ -87,7 +87,7 @@ def to_logprobs(logits: Tensor, log_sum_exp: Doubles) -> Floats:
 
 
 def logprobs_on_device(logits: Tensor, log_sum_exp: Doubles) -> Tensor:
-    """Rounded as the top tokens are, so that the same ones tie."""
+    """Computes logprobs rounded as the top tokens are, so that the same ones tie."""
     if logits.device.type != "cuda":  # MPS has no float64.
         return torch.from_numpy(to_logprobs(logits, log_sum_exp)).to(logits.device)
     return (logits - torch.tensor(log_sum_exp[:, None], device=logits.device)).float()

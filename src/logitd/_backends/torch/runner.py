@@ -10,7 +10,7 @@ from torch import Tensor
 from logitd._backends.base import Segment
 
 
-class Runner(Protocol):
+class LayerRunner(Protocol):
     def token_bytes(self) -> int:
         """Memory that the layers keep for one token. Known once something has run."""
 
@@ -18,7 +18,7 @@ class Runner(Protocol):
         """Forget everything, and keep at most this many tokens from now on."""
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
-        """The states of the new positions, segment after segment."""
+        """Run the layers, and return the new positions' states, segment after segment."""
 
 
 def indices(values: NDArray[Any], device: torch.device) -> Tensor:

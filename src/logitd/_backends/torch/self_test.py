@@ -16,7 +16,7 @@ from logitd._backends.torch.attention import CannotPackError
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.packed import PackedRunner
 from logitd._backends.torch.plain import PlainRunner, Resume
-from logitd._backends.torch.runner import Runner, indices
+from logitd._backends.torch.runner import LayerRunner, indices
 from logitd._models.loading.checkpoint import UnsupportedModelError
 
 _log = logging.getLogger("logitd")
@@ -37,8 +37,8 @@ _NOISE_MULTIPLE = 3
 _SLACK = 1e-4
 
 
-class Choice(NamedTuple):
-    runner: Runner
+class ChosenRunner(NamedTuple):
+    runner: LayerRunner
     why_plain: str | None
     """None if the model is packed."""
 
@@ -64,18 +64,18 @@ def _random_paths(vocab_size: int) -> Ids:
     return np.random.default_rng(0).integers(3, min(vocab_size, 2000), (3, _LENGTH), np.int32)
 
 
-def choose_runner(network: Network, own_attention: str) -> Choice:
+def choose_runner(network: Network, own_attention: str) -> ChosenRunner:
     self_test = _SelfTest(network)
     try:
         if runner := self_test.passed_by(lambda: PackedRunner(network)):
-            return Choice(runner, None)
+            return ChosenRunner(runner, None)
         reason = "packing did not reproduce its logits"
     except CannotPackError as error:
         reason = str(error)
     network.model.set_attn_implementation(own_attention)
     for resume in Resume if network.cache_name else [Resume.NEVER]:
         if runner := self_test.passed_by(lambda: PlainRunner(network, resume)):  # noqa: B023
-            return Choice(runner, reason)
+            return ChosenRunner(runner, reason)
     raise UnsupportedModelError(
         f"{type(network.model).__name__} gives a token other logits once more tokens follow it. "
         "Either it is not a causal model, or it needs more precision: try --dtype float32."
@@ -100,7 +100,7 @@ class _SelfTest:
         spread = float(self._expected[:, self._live].std(1).mean())
         self._tolerance = _NOISE_MULTIPLE * self._rounding_noise() + _SLACK * spread
 
-    def passed_by(self, make_runner: Callable[[], Runner]) -> Runner | None:
+    def passed_by(self, make_runner: Callable[[], LayerRunner]) -> LayerRunner | None:
         try:
             runner = make_runner()
             runner.allocate(self._slots.size)

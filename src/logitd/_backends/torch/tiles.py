@@ -30,7 +30,7 @@ class Tile(NamedTuple):
     """[run, position]: where the path's keys and values are."""
 
 
-class _Run(NamedTuple):
+class _QueryRun(NamedTuple):
     """`length` rows from `row` on, which are the last positions of the path in `slots`."""
 
     row: int
@@ -59,18 +59,18 @@ def lay_out(segments: Sequence[Segment], device: torch.device) -> tuple[list[Til
     return tiles, indices(places, device)
 
 
-def _runs(segments: Sequence[Segment], most_scores: int) -> Iterator[_Run]:
+def _runs(segments: Sequence[Segment], most_scores: int) -> Iterator[_QueryRun]:
     row = 0
     for segment in segments:
         total = len(segment.tokens)
         longest = max(most_scores // total, 1)
         for begin in range(segment.start, total, longest):
             end = min(begin + longest, total)
-            yield _Run(row, end - begin, segment.slots[:end])
+            yield _QueryRun(row, end - begin, segment.slots[:end])
             row += end - begin
 
 
-def _alike(runs: Iterator[_Run], most_scores: int) -> Iterator[list[_Run]]:
+def _alike(runs: Iterator[_QueryRun], most_scores: int) -> Iterator[list[_QueryRun]]:
     """Group by powers of two, so that padding at most doubles either side."""
     buckets = defaultdict(list)
     for run in runs:

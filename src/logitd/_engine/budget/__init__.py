@@ -1,1 +1,1 @@
-"""What requests may take of the process between them: memory, and turns on the processor."""
+"""The memory and the processor time that requests share outside the engine."""

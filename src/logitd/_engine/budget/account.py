@@ -1,12 +1,12 @@
-"""One request's use of the process, from its first byte to its last."""
+"""Accounts for one request's memory, and for its turns at long work."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-from logitd._engine.budget.memory import Lease, MemoryBudget, nobody
-from logitd._engine.budget.turns import SLICE_SECONDS, Turns
+from logitd._engine.budget.memory import Lease, MemoryBudget, wake_nobody
+from logitd._engine.budget.turns import SLICE_SECONDS, TurnQueue
 from logitd._protocol.errors import RequestError, cancelled
 
 # Asking in steps of this size spares most tokens the budget's lock.
@@ -21,26 +21,29 @@ _CANCELLED = cancelled()
 
 
 class Budget:
-    """What the requests of one service share."""
+    """The memory budget and the queue for long work, which a service's requests share."""
 
     def __init__(self, memory: int, long_works: int = 1) -> None:
         self.memory = MemoryBudget(memory)
-        self.turns = Turns(long_works)
+        self.turns = TurnQueue(long_works)
         self.short: dict[Account, float] = {}
         """The requests of clients that have needed no turn, and when they came."""
 
     @classmethod
     def of(cls, memory: int, cores: int) -> "Budget":
-        """Long work gets about a quarter of the cores."""
+        """Makes a budget in which long work gets about a quarter of the cores."""
         return cls(memory, max(1, cores // 4))
 
     def open(self, *, waits: bool = True) -> "Account":
-        """Unless it `waits`, its caller's thread is never held up, and only its jobs are."""
+        """Opens a request's account. Unless it `waits`, only its jobs are ever held up."""
         return Account(self, waits)
 
 
 class Account:
-    """Whoever opens it closes it. One thread at a time prepares or renders under it."""
+    """One request's share of the budget.
+
+    Whoever opens it closes it. One thread at a time prepares or renders under it.
+    """
 
     def __init__(self, budget: Budget, waits: bool) -> None:
         self.held = 0
@@ -58,7 +61,7 @@ class Account:
 
     @property
     def size(self) -> int:
-        """What it has of the budget."""
+        """The bytes that it holds of the budget."""
         return self._holder.size
 
     def cover(self, extra: int, wake: Callable[[], None]) -> bool:
@@ -86,13 +89,13 @@ class Account:
         self.pace()
 
     def give_back(self, size: int) -> None:
-        """Only while no job runs, as what the jobs hold is not in `held`."""
+        """Releases bytes. Call it only while no job runs, as their memory is not in `held`."""
         self.held -= size
         if self.held + _GRAIN < self._lease.size:
-            self._memory.resize(self._lease, self.held + _GRAIN, nobody)
+            self._memory.resize(self._lease, self.held + _GRAIN, wake_nobody)
 
     def borrowing(self, size: int) -> AbstractContextManager[None]:
-        """For a step that needs memory only while it runs."""
+        """Holds memory for the length of a `with` block."""
         return self._borrowed(size) if size and self._waits else nullcontext()
 
     @contextmanager
@@ -101,12 +104,12 @@ class Account:
         yield
         self.give_back(size)
 
-    def part(self) -> "Part":
-        return Part(self._memory, self._memory.open_part(self._holder))
+    def part(self) -> "MemoryShare":
+        return MemoryShare(self._memory, self._memory.open_part(self._holder))
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Around a stretch of preparing or rendering, so that `pace` can make it take turns."""
+        """Marks a stretch of preparing or rendering, in which `pace` makes it take turns."""
         self.check()
         self._slice_began = time.monotonic()
         try:
@@ -119,7 +122,7 @@ class Account:
             self._slice_began = None
 
     def pace(self) -> None:
-        """Call between the steps of long work. It raises if the request has been cancelled."""
+        """Lets other long work have a turn, and raises if the request was cancelled."""
         self.check()
         began = self._slice_began
         if began is not None and time.monotonic() - began > SLICE_SECONDS:
@@ -132,13 +135,13 @@ class Account:
             raise error.bare()
 
     def cancel(self, error: RequestError | None = None) -> None:
-        """From any thread. Whatever works or waits under this account raises the error."""
+        """Makes whatever works or waits under this account raise. Safe from any thread."""
         self._memory.refuse(self._holder, error or _CANCELLED)
         if called := self._called:
             called.set()
 
     def end_jobs(self) -> None:
-        """An account that does not wait counts only its jobs: the reply is its caller's."""
+        """Closes an account that does not wait, whose reply is its caller's memory."""
         if not self._waits:
             self.close()
 
@@ -181,7 +184,7 @@ class Account:
             time.sleep(SLICE_SECONDS)
 
 
-class Part:
+class MemoryShare:
     """The memory of something that runs on a thread of its own. It must be closed."""
 
     def __init__(self, memory: MemoryBudget, lease: Lease) -> None:
@@ -191,11 +194,11 @@ class Part:
 
     @property
     def most(self) -> int:
-        """What it could have with the budget to itself, less some room for the reply to grow."""
+        """The largest size that it can get, which leaves room for the reply to grow."""
         return self._memory.most_for_one * 3 // 4
 
     def resize(self, size: int, *, slow: bool = False) -> None:
-        """Waits for room. A `slow` step keeps the size for long, and so leaves more to others."""
+        """Resizes once there is room. A `slow` step holds it long, so leaves others more."""
         self._lease.slow = slow
         while not self._memory.resize(self._lease, size, self._granted.set):
             self._granted.wait()

@@ -20,7 +20,7 @@ _SMALL_SHARE = 1 / 256
 
 
 class Holder:
-    """One request. Its first lease is its own; any others are of parts that run by themselves."""
+    """One request's leases: first its own, then one for each `MemoryShare`."""
 
     __slots__ = ("age", "error", "leases", "size")
 
@@ -33,7 +33,7 @@ class Holder:
 
     @property
     def stuck(self) -> bool:
-        """It can neither finish nor free anything until a claim is granted."""
+        """Whether it can neither finish nor free anything until a claim is granted."""
         own, *parts = self.leases
         return bool(own.claim) or (bool(parts) and all(part.claim for part in parts))
 
@@ -48,17 +48,20 @@ class Lease:
         self.size = 0
         self.claim = 0
         """The size that it waits to have, if it waits."""
-        self.wake: Callable[[], None] = nobody
+        self.wake: Callable[[], None] = wake_nobody
         self.slow = False
         """What it claims next is for a step that is expected to take long."""
 
 
-def nobody() -> None:
+def wake_nobody() -> None:
     pass
 
 
 class MemoryBudget:
-    """Safe to call from any thread. A `wake` is called under its lock, so it should only signal."""
+    """Grants leases within a limit, and queues the claims that do not fit.
+
+    Safe to call from any thread. A `wake` is called under its lock, so it should only signal.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -74,7 +77,7 @@ class MemoryBudget:
         return bool(self._waiting)
 
     def open(self) -> Lease:
-        """The first lease of a new holder."""
+        """Adds a holder, and returns its first lease."""
         with self._lock:
             self._opened += 1
             return self._add(Holder(self._opened))
@@ -84,7 +87,7 @@ class MemoryBudget:
             return self._add(holder)
 
     def resize(self, lease: Lease, size: int, wake: Callable[[], None]) -> bool:
-        """Whether the lease now has that size. If not, `wake` says when to ask again."""
+        """Resizes a lease, or returns False and calls `wake` when it is time to ask again."""
         holder = lease.holder
         with self._lock:
             if holder.error is None:
@@ -106,7 +109,7 @@ class MemoryBudget:
             self._settle()
 
     def release(self, lease: Lease) -> None:
-        """Harmless when repeated."""
+        """Frees a lease. Repeating that is harmless."""
         with self._lock:
             self._grant(lease, 0)
             if lease in lease.holder.leases[1:]:
@@ -129,7 +132,7 @@ class MemoryBudget:
         return used + need + min(kept_free, self.limit - self.most_for_one) <= self.limit
 
     def _fits_now(self, lease: Lease, size: int) -> bool:
-        """A second slow step leaves room for a quick one of its size."""
+        """Whether a claim fits, where a second slow step must leave room for a quick one."""
         return self._fits(lease, size, self.used + size * self._defers(lease))
 
     def _defers(self, lease: Lease) -> bool:
@@ -145,7 +148,7 @@ class MemoryBudget:
     def _end_claim(self, lease: Lease) -> None:
         if lease.claim:
             self._waiting.remove(lease)
-            wake, lease.wake, lease.claim = lease.wake, nobody, 0
+            wake, lease.wake, lease.claim = lease.wake, wake_nobody, 0
             wake()
 
     def _refuse(self, holder: Holder, error: RequestError) -> None:
@@ -173,7 +176,7 @@ class MemoryBudget:
         self._break_deadlock([lease for lease in unmet if lease.holder.stuck])
 
     def _break_deadlock(self, claims: list[Lease]) -> None:
-        """If none would fit even after all running requests end, the youngest gives way."""
+        """Refuses the youngest request if no claim would fit after all running ones end."""
         least: dict[Holder, int] = {}
         for lease in claims:
             total = lease.holder.size + self._need(lease, lease.claim)

@@ -10,8 +10,8 @@ from collections import deque
 SLICE_SECONDS = 0.02
 
 
-class Turns:
-    """First come, first served. Whoever waits is woken through an event of their own."""
+class TurnQueue:
+    """A first-come, first-served semaphore, which wakes each waiter by its own event."""
 
     def __init__(self, places: int) -> None:
         self._places = places

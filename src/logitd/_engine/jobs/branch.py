@@ -50,7 +50,7 @@ class History:
         return tokens[::-1]
 
     def output(self, choices: Ids | range, since: int = 0) -> Output:
-        """The tokens after the first `since`."""
+        """Makes an `Output` of the tokens after the first `since`."""
         tokens, entries = [], []
         node = self
         while node.length > since and node.parent:
@@ -63,7 +63,7 @@ class History:
         )
 
 
-class Report(NamedTuple):
+class ReportedLogprobs(NamedTuple):
     """A distribution as a reply shows it."""
 
     row: Floats
@@ -93,15 +93,15 @@ def _textless_ids(tokenizer: Tokenizer) -> Ids:
     return np.array([t for t, text in enumerate(tokenizer.token_bytes) if not text], np.int32)
 
 
-class Rules:
-    """One prompt's sampling pipeline, stage by stage."""
+class SamplingRules:
+    """Applies one prompt's penalties, constraints, truncation and stop conditions."""
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         adjustments = generation.adjustments
         self._adjuster = Adjuster(adjustments) if adjustments.active else None
         self._token_bytes = generation.tokenizer.token_bytes
-        ends = generation.tokenizer.eos_ids + generation.stop_tokens
+        ends = generation.end_ids
         self._ends = frozenset(ends)
         """They add no text, and none comes before `min_tokens`."""
         self._end_ids = np.array(ends if generation.min_tokens else (), np.int32)
@@ -150,13 +150,13 @@ class Rules:
             )
         return distribution
 
-    def report(self, row: Floats) -> Report:
+    def report(self, row: Floats) -> ReportedLogprobs:
         generation, measures = self._generation, None
         if generation.measured:
             ids = generation.logprob_ids
             listed = packed(ranks(row, ids.tolist()), row[ids].tolist())
             measures = PlaceMeasures(*_native.moments(row), *listed)
-        return Report(row, *packed(*_native.top(row, generation.logprobs or 0)), measures)
+        return ReportedLogprobs(row, *packed(*_native.top(row, generation.logprobs or 0)), measures)
 
     def extend(
         self, history: History, token: int, entry: Entry | None, constraints: Sequence[Constraint]

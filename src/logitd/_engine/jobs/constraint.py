@@ -1,4 +1,4 @@
-"""The interface of a rule that belongs to one branch."""
+"""The interface of a constraint on one branch, such as a grammar."""
 
 from collections.abc import Sequence
 from typing import Protocol, Self
@@ -7,7 +7,7 @@ from logitd._arrays import Floats
 
 
 class Constraint(Protocol):
-    """Follows one branch's generated tokens. Failures are raised as `RequestError`."""
+    """Masks or weights one branch's next tokens. Failures are raised as `RequestError`."""
 
     @property
     def size(self) -> int:
@@ -19,11 +19,11 @@ class Constraint(Protocol):
 
     @property
     def complete(self) -> bool:
-        """The text so far is acceptable as it stands."""
+        """Whether the text so far is acceptable as it stands."""
 
     @property
     def exhausted(self) -> bool:
-        """It is complete and nothing but end-of-sequence may follow, so the choice ends here."""
+        """Whether it is complete and only end-of-sequence may follow, which ends the choice."""
 
     def exhausted_by(self, tokens: Sequence[int]) -> bool:
         """Whether it allows these ordinary tokens, and would then be `exhausted`."""
@@ -50,7 +50,7 @@ class Constraint(Protocol):
 
 
 def follows(constraint: Constraint, tokens: Sequence[int]) -> bool:
-    """Advances it, unless it comes to a token that it does not allow."""
+    """Advances a constraint through tokens, and returns whether it allowed them all."""
     for token in tokens:
         if not constraint.allows(token):
             return False

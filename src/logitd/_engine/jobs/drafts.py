@@ -12,7 +12,7 @@ _CONVINCING_MATCH = 8
 
 
 def look_up(path: Ids, spare: int, misses: int) -> list[int]:
-    """What followed the path's ending when it last occurred earlier in the path.
+    """Drafts tokens by prompt lookup: those that last followed the path's ending in it.
 
     Each recent miss asks for a longer match, so text that copies nothing soon pays nothing. A
     convincing match is worth going beyond the `spare` tokens that cost almost nothing.

@@ -1,4 +1,4 @@
-"""What the service hands to a job that generates, and what it gets back."""
+"""The settings and the outputs of a job that generates."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -33,7 +33,7 @@ class Ending(Enum):
 
 
 class PlaceMeasures(NamedTuple):
-    """Of the whole distribution in a token's place."""
+    """The measures of the whole distribution in a token's place."""
 
     entropy: float
     variance: float
@@ -93,7 +93,7 @@ class Output(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Several in columns, as an object for each would be most of what a wide fork costs."""
+    """Several outputs in columns, as an object for each would dominate a wide fork's cost."""
 
     choices: Sequence[Ids | range] = ()
     tokens: Sequence[tuple[int, ...]] = ()
@@ -114,14 +114,14 @@ class Outputs(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of those that a job emits, which are all alike."""
+        """About how many bytes of memory, given that a job's outputs are all alike."""
         return len(self.tokens) * next(self.rows()).size
 
 
 # Not frozen, as that makes each field a call, and a short request would feel it.
 @dataclass(slots=True, kw_only=True)
 class Generation:
-    """One prompt's generation. `max_tokens` is at least 1, and fits the context."""
+    """The settings of one prompt's generation. `max_tokens` is at least 1, and fits."""
 
     prompt: Ids
     prompt_scored: bool = False
@@ -159,6 +159,11 @@ class Generation:
 
     It is given columns only with `aggregate`.
     """
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """The end-of-sequence and stop tokens, which add no text."""
+        return self.tokenizer.eos_ids + self.stop_tokens
 
     @property
     def measured(self) -> bool:

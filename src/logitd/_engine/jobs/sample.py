@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd._arrays import Floats, Ids
-from logitd._engine.job import Distributions, Job, NextQuery, Query, Steering
-from logitd._engine.jobs.branch import History, Report, Rules, appended, packed
+from logitd._engine.job import Distributions, Job, NextQuery, Query, RowSteering
+from logitd._engine.jobs.branch import History, ReportedLogprobs, SamplingRules, appended, packed
 from logitd._engine.jobs.constraint import Constraint
 from logitd._engine.jobs.drafts import look_up
 from logitd._engine.jobs.generation import Ending, Entry, Generation, Outputs
@@ -29,7 +29,7 @@ _HISTORY_BYTES = 100
 
 
 @dataclass(eq=False, slots=True)
-class _Branch:
+class _SampleBranch:
     history: History
     path: Ids
     """The prompt and the history."""
@@ -39,7 +39,7 @@ class _Branch:
     query: NextQuery | None = None
     cached_next: Sequence[int] = ()
     misses: int = 0
-    report: Report | None = None
+    report: ReportedLogprobs | None = None
     """Of the row that was steered last, as it was before."""
 
 
@@ -55,12 +55,12 @@ class _Draws(NamedTuple):
 class SampleJob(Job):
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self._rules = rules = Rules(generation)
+        self._rules = rules = SamplingRules(generation)
         # A plain greedy choice can be read from a node's summary, without the head.
         reports_more = generation.processed_logprobs or generation.measured
         self._dense = rules.steers or reports_more or not generation.shaping.greedy
-        self._branches: list[_Branch] = []
-        self._forks: list[Iterator[_Branch | None]] = [self._root()]
+        self._branches: list[_SampleBranch] = []
+        self._forks: list[Iterator[_SampleBranch | None]] = [self._root()]
         self._unopened = 1
         self._on_first_token = generation.on_first_token
 
@@ -95,14 +95,14 @@ class SampleJob(Job):
             branch.query = None  # It refers back to the job, and would keep its request in memory.
         self._branches, self._forks = [], []
 
-    def _root(self) -> Iterator[_Branch]:
+    def _root(self) -> Iterator[_SampleBranch]:
         generation = self._generation
         constraints = [constraint.copy() for constraint in generation.constraints]
         choices = np.arange(generation.n, dtype=np.int32)
-        yield _Branch(self._rules.start(), generation.prompt, choices, constraints)
+        yield _SampleBranch(self._rules.start(), generation.prompt, choices, constraints)
 
     def _open_forks(self) -> None:
-        """The newest fork goes first, so the walk is depth first."""
+        """Turns pending forks into branches, the newest first, so the walk is depth first."""
         for _ in range(_CHILDREN_PER_TURN):
             if not self._forks or len(self._branches) >= _MOST_BRANCHES:
                 return
@@ -114,7 +114,7 @@ class SampleJob(Job):
                 self._forks.pop()
         self.wake()
 
-    def _next_query(self, branch: _Branch, spare: int) -> NextQuery:
+    def _next_query(self, branch: _SampleBranch, spare: int) -> NextQuery:
         generation, path = self._generation, branch.path
         room = generation.max_tokens - branch.history.length - 1
         # Forced tokens are sure, so they are worth running however busy the engine is.
@@ -129,7 +129,7 @@ class SampleJob(Job):
             seen = len(tokens)
         else:
             seen = len(path) - 1 if generation.prompt_scored else 0
-        steering = Steering(partial(self._steer, branch), generation.shaping)
+        steering = RowSteering(partial(self._steer, branch), generation.shaping)
         return NextQuery(
             tokens=tokens,
             positions=1 + len(ahead),
@@ -141,7 +141,7 @@ class SampleJob(Job):
             answer=partial(self._advance, branch),
         )
 
-    def _advance(self, branch: _Branch, found: Distributions) -> None:
+    def _advance(self, branch: _SampleBranch, found: Distributions) -> None:
         """Takes tokens for as long as the draws agree with those that were run ahead."""
         query, branch.query = branch.query, None
         assert query
@@ -182,12 +182,12 @@ class SampleJob(Job):
             self._branches.remove(branch)
         branch.sent = self._emit(branch.history, branch.choices, branch.sent)
 
-    def _steer(self, branch: _Branch, row: Floats, log_sum_exp: float) -> None:
+    def _steer(self, branch: _SampleBranch, row: Floats, log_sum_exp: float) -> None:
         if self._generation.logprobs is not None and not self._generation.processed_logprobs:
             branch.report = self._rules.report(row.copy())
         self._rules.steer(row, log_sum_exp, branch.path, branch.constraints)
 
-    def _draw(self, branch: _Branch, found: Distributions, index: int) -> _Draws | None:
+    def _draw(self, branch: _SampleBranch, found: Distributions, index: int) -> _Draws | None:
         generation, rules, choices = self._generation, self._rules, branch.choices
         if found.logprobs is None:
             return self._take_likeliest(branch, found, index)
@@ -210,8 +210,10 @@ class SampleJob(Job):
         entries = report.entries(tokens) if report else [None] * len(tokens)
         return _Draws(tokens, ends, choices, entries)
 
-    def _take_likeliest(self, branch: _Branch, found: Distributions, index: int) -> _Draws | None:
-        """None if the likeliest id has no text, so that whole rows are needed after all."""
+    def _take_likeliest(
+        self, branch: _SampleBranch, found: Distributions, index: int
+    ) -> _Draws | None:
+        """Takes the summary's likeliest token. None if it has no text, and rows are needed."""
         ids, logprobs = found.top_ids[index].tolist(), found.top_logprobs[index].tolist()
         if not self._rules.can_draw(ids[0]):
             self._dense = True
@@ -220,13 +222,13 @@ class SampleJob(Job):
         entry = None if k is None else Entry(logprobs[0], 1, *packed(ids[:k], logprobs[:k]))
         return _Draws(ids[:1], [len(branch.choices)], branch.choices, [entry])
 
-    def _charge(self, branch: _Branch, distinct: int) -> None:
+    def _charge(self, branch: _SampleBranch, distinct: int) -> None:
         if self._generation.aggregate:
             self._rules.charge(distinct + (distinct - 1) * branch.history.length)
         else:
             self._rules.charge(len(branch.choices))
 
-    def _children(self, parent: _Branch, draws: _Draws) -> Iterator[_Branch | None]:
+    def _children(self, parent: _SampleBranch, draws: _Draws) -> Iterator[_SampleBranch | None]:
         """Makes each child only when it is asked for. One that ends at once yields None."""
         begin, constraints = 0, parent.constraints
         for token, end, entry in zip(draws.tokens, draws.ends, draws.entries, strict=True):
@@ -238,14 +240,16 @@ class SampleJob(Job):
             if history.ending:
                 yield None
             else:
-                yield _Branch(history, appended(parent.path, (token,)), choices, constraints, sent)
+                yield _SampleBranch(
+                    history, appended(parent.path, (token,)), choices, constraints, sent
+                )
 
-    def _only_length_is_left(self, branch: _Branch) -> bool:
+    def _only_length_is_left(self, branch: _SampleBranch) -> bool:
         last_step = branch.history.length + 1 == self._generation.max_tokens
         return last_step and not branch.constraints and not branch.history.stops
 
-    def _leaves(self, parent: _Branch, draws: _Draws) -> Iterator[None]:
-        """What `_children` comes to when all must end, made in columns."""
+    def _leaves(self, parent: _SampleBranch, draws: _Draws) -> Iterator[None]:
+        """Emits a fork's children in columns, when all of them must end."""
         generation, ending = self._generation, self._rules.endings.get
         _, tokens, entries, *_ = parent.history.output(parent.choices, parent.sent)
         choices, edges = self._shown(draws.choices), [0, *draws.ends]
@@ -267,13 +271,13 @@ class SampleJob(Job):
             yield from repeat(None, len(last))
 
     def _shown(self, choices: Ids) -> Ids | range:
-        """What an output may keep. A later fork reorders the numbers of a live branch."""
+        """Returns choice numbers that an output may keep, as a fork reorders a live branch's."""
         if self._generation.aggregate:
             return range(len(choices))
         return choices.copy() if self._generation.stream else choices
 
     def _emit(self, history: History, choices: Ids, sent: int) -> int:
-        """Returns how many of the history's tokens have now been sent."""
+        """Emits what is due of a history, and returns how many of its tokens have been sent."""
         if history.ending or (self._generation.stream and history.length > sent):
             self._generation.emit(history.output(self._shown(choices), sent))
             return history.length

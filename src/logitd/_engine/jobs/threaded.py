@@ -1,4 +1,4 @@
-"""A job that may take its time between batches, because it thinks on a thread of its own."""
+"""A job whose own code runs on a separate thread, so that it may be slow."""
 
 import contextlib
 import functools
@@ -21,15 +21,15 @@ SLOW_CALL = 0.010
 """Seconds of CPU in one call of a request's own code, past which its thread gives way."""
 
 # Our own part of a walk holds the GIL, so running many at once gains nothing, and makes the engine
-# and the server wait behind each of them. The patience is for a walk that a grammar holds up.
+# and the server wait behind each of them. The timeout is for a walk that a grammar holds up.
 _one_at_a_time = threading.Lock()
-_PATIENCE = 1.0
+_LOCK_TIMEOUT = 1.0
 
 Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 
-class Question(NamedTuple):
+class ModelQuestion(NamedTuple):
     """Asks for the whole distribution after each of a path's last `positions` tokens."""
 
     tokens: Ids
@@ -37,7 +37,7 @@ class Question(NamedTuple):
     seen: int
 
 
-Walk = Generator[Sequence[Question], Sequence[Distributions], None]
+Walk = Generator[Sequence[ModelQuestion], Sequence[Distributions], None]
 
 
 class ThreadedJob(Job):
@@ -82,7 +82,7 @@ class ThreadedJob(Job):
             self._lock()
 
     def _lock(self) -> None:
-        self._has_lock = _one_at_a_time.acquire(timeout=_PATIENCE)
+        self._has_lock = _one_at_a_time.acquire(timeout=_LOCK_TIMEOUT)
 
     def _unlock(self) -> None:
         if self._has_lock:
@@ -110,11 +110,11 @@ class ThreadedJob(Job):
             self._forget()
 
     def _forget(self) -> None:
-        """All of these refer back to the job, and would keep its request in memory."""
+        """Drops what refers back to the job, and would keep its request in memory."""
         self._walk, self._open = None, {}
         self._deferred.clear()
 
-    def _ask(self, questions: Sequence[Question]) -> None:
+    def _ask(self, questions: Sequence[ModelQuestion]) -> None:
         self._open = {
             index: NextQuery(
                 tokens=tokens,
@@ -141,10 +141,12 @@ class ThreadedJob(Job):
             return
         self._turns.put([self._answers.pop(i) for i in range(len(self._answers))])
         if self._thread is None:
-            self._thread = threading.Thread(target=self._think, name="logitd-program", daemon=True)
+            self._thread = threading.Thread(
+                target=self._run_walk, name="logitd-program", daemon=True
+            )
             self._thread.start()
 
-    def _think(self) -> None:
+    def _run_walk(self) -> None:
         assert self._walk is not None
         with contextlib.closing(self._walk) as walk:
             while (answers := self._turns.get()) is not None:

@@ -21,8 +21,8 @@ def _refuse(message: str) -> RequestError:
     return RequestError(f"`transitions`: {message}", "transitions")
 
 
-class _Table:
-    """What all branches share. State 0 is `other`, and the last is `start`."""
+class _WeightTable:
+    """The states and weights that all branches share. `other` is first, and `start` last."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Transitions:
         weights: Mapping[str, Mapping[str, float | None]],
         vocab_size: int,
     ) -> None:
-        self._table = _Table(states, weights, vocab_size)
+        self._table = _WeightTable(states, weights, vocab_size)
         self._path = [self._table.start]
         self.greatest = self._table.greatest
         """The largest weight in the table."""

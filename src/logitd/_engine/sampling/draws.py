@@ -1,4 +1,4 @@
-"""A draw is a function of a key, a stream and a step, so nothing about it has state."""
+"""The key of a prompt's random draws, which depend only on it, a stream and a step."""
 
 import hashlib
 

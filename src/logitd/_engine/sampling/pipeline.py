@@ -42,7 +42,7 @@ class Adjuster:
 
 
 def shape(row: Floats, shaping: Shaping) -> _native.Distribution:
-    """top_k, top_p, min_p and temperature."""
+    """Applies top_k, top_p, min_p and temperature."""
     return _native.Distribution(*_arguments(row, shaping))
 
 
@@ -58,12 +58,12 @@ def _arguments(row: Floats, shaping: Shaping) -> tuple[Floats, float, int, float
 
 
 def log_total(row: Floats) -> float:
-    """The log of the sum of its exponentials."""
+    """Returns a row's log-sum-exp."""
     return shape(row, Shaping()).log_total
 
 
 def ranks(row: Floats, tokens: list[int]) -> list[int]:
-    """1 for the likeliest token. Ties go to the lower id."""
+    """Ranks tokens in a row, from 1 for the likeliest. Ties go to the lower id."""
     if len(tokens) < _TOKENS_WORTH_SORTING:
         return [_native.rank(row, token) for token in tokens]
     places = np.empty(len(row), np.int32)

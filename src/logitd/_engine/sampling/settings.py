@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Adjustments:
-    """What changes logits before any constraint sees them."""
+    """The bias and the penalties, which apply before any constraint."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     presence_penalty: float = 0.0
@@ -21,7 +21,7 @@ class Adjustments:
 
 @dataclass(frozen=True)
 class Shaping:
-    """What turns the steered logits into the distribution that is drawn from."""
+    """The temperature and the truncation, which apply last, before the draw."""
 
     temperature: float = 1.0
     top_k: int = 0

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from logitd._engine.jobs.search.program import Next, Op
+from logitd._engine.jobs.search.program import Op, PlanEntry
 from logitd._entrypoints.cli.main import new_app
 from logitd._entrypoints.cli.options import with_options
 from logitd._interface.options import Options
@@ -22,7 +22,7 @@ from logitd._reports.terminal import printable, say
 from logitd._tables.saving import check_replaceable, refuse_to_overwrite, save
 
 if TYPE_CHECKING:
-    from logitd._samplers.wasm import Step
+    from logitd._samplers.wasm import StepTrace
 
 Spell = Callable[[Sequence[int]], str]
 
@@ -135,7 +135,7 @@ def _watch(service: Service, body: Json) -> Json:
         raise typer.Exit(1) from None
 
 
-def _lines(step: "Step", spell: Spell) -> Iterator[str]:
+def _lines(step: "StepTrace", spell: Spell) -> Iterator[str]:
     yield f"step {step.number}"
     for index, row in enumerate(step.rows):
         entries = [entry for entry in step.plan.entries if entry.row == index]
@@ -147,7 +147,7 @@ def _lines(step: "Step", spell: Spell) -> Iterator[str]:
         yield f"  log: {printable(line)}"
 
 
-def _action(entry: Next, old_score: float) -> str:
+def _action(entry: PlanEntry, old_score: float) -> str:
     parts = [f"back {entry.back}"] if entry.back else []
     if entry.op == Op.SAMPLE:
         parts.append("sample" if entry.logits is None else "sample from edited logits")

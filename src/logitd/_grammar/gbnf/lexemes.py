@@ -13,8 +13,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from logitd._grammar.gbnf.nodes import (
+    Alternation,
     Characters,
-    Choice,
     Node,
     Repeat,
     Token,
@@ -40,7 +40,7 @@ def _letters(node: Characters) -> int:
 
 
 class _Automaton:
-    """Nondeterministic. It forgets counts, and which use of a rule to return to."""
+    """An NFA for a superset of the language: it forgets counts, and where rules return to."""
 
     def __init__(self, root: Node, lexemes: set[Node], budget: int) -> None:
         self.budget = budget
@@ -78,7 +78,7 @@ class _Automaton:
             self._reads[first] = _letters(node), last, lexeme or node
         elif isinstance(node, Token):  # No lexeme can go on into it, or past it.
             self._reads[first] = 1 << _WHOLE_TOKEN, last, node
-        elif isinstance(node, Choice | Repeat):
+        elif isinstance(node, Alternation | Repeat):
             for start, end in parts:
                 self._edges[first].append(start)
                 self._edges[end].append(last)
@@ -120,7 +120,7 @@ class _Automaton:
         ]
 
     def greedy_lexemes(self) -> set[Node]:
-        """Those that can take a character which another reading needs to start a lexeme with."""
+        """Finds the lexemes that can take a character with which another reading starts one."""
         greedy = set()
         pending = self._successors(self._closure([self._start], set()) & self._reads.keys())
         seen = set(pending)

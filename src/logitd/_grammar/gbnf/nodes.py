@@ -11,15 +11,15 @@ class Node:
 
 
 class Sequence(Node):
-    """With no children, the empty text."""
+    """Its children one after another. With none, the empty text."""
 
 
-class Choice(Node):
-    """With no children, no text at all."""
+class Alternation(Node):
+    """Any one of its children. With none, it matches nothing."""
 
 
-class Rule(Choice):
-    """A named choice."""
+class Rule(Alternation):
+    """A named alternation."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

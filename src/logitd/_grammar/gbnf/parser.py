@@ -4,8 +4,8 @@ import re
 
 from logitd._grammar.errors import GrammarError
 from logitd._grammar.gbnf.nodes import (
+    Alternation,
     Characters,
-    Choice,
     Node,
     Repeat,
     Rule,
@@ -45,8 +45,8 @@ def _all_but(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return rest
 
 
-class _Parser:
-    """A rule runs to the next `name ::=`, so it may be broken over lines anywhere."""
+class _GbnfParser:
+    """Parses GBNF. A rule runs to the next `name ::=`, so it may span lines."""
 
     def __init__(self, text: str, vocabulary: Vocabulary) -> None:
         self._text = text
@@ -120,7 +120,7 @@ class _Parser:
             alternatives = self._alternatives(depth + 1)
             if not self._take(")"):
                 raise self._error("expected ')'")
-            return alternatives[0] if len(alternatives) == 1 else Choice(alternatives)
+            return alternatives[0] if len(alternatives) == 1 else Alternation(alternatives)
         if name := _NAME.match(self._text, self._at):
             rule = self._rule(name[0])
             self._at = name.end()
@@ -197,4 +197,4 @@ class _Parser:
 
 
 def parse(text: str, vocabulary: Vocabulary) -> Rule:
-    return _Parser(text, vocabulary).parse()
+    return _GbnfParser(text, vocabulary).parse()

@@ -3,8 +3,8 @@
 from logitd._grammar import lark
 from logitd._grammar.errors import GrammarError
 from logitd._grammar.gbnf.nodes import (
+    Alternation,
     Characters,
-    Choice,
     Node,
     Repeat,
     Rule,
@@ -20,17 +20,17 @@ def _children_needed_to_match(node: Node) -> int:
             return 0 if node.ranges else 1
         case Repeat():
             return min(node.least, 1)
-        case Choice():
+        case Alternation():
             return 1
     return len(node.children)
 
 
 def _length(node: Node, children: list[int]) -> int:
-    """Of a short text that the node matches, given those of its children."""
+    """Returns the length of a short text that the node matches, given its children's."""
     match node:
         case Repeat():
             return node.least * sum(children)
-        case Choice():
+        case Alternation():
             return min(children)
         case Sequence():
             return sum(children)
@@ -51,9 +51,9 @@ def drop_dead_ends(root: Rule) -> None:
 
 
 def _ends_in_a_group_with(rule: Rule, sequence: Sequence) -> bool:
-    """As in `list ::= item ("," list)?`."""
+    """Whether a sequence ends in a group that recurses, as `list ::= item ("," list)?`."""
     last = sequence.children[-1] if sequence.children else None
-    if not (type(last) is Choice or (isinstance(last, Repeat) and last.most == 1)):
+    if not (type(last) is Alternation or (isinstance(last, Repeat) and last.most == 1)):
         return False
     ends = (way.children[-1:] if isinstance(way, Sequence) else [way] for way in last.children)
     return any(end == [rule] for end in ends)
@@ -63,7 +63,7 @@ def _alternatives(rule: Rule, nodes: list[Node]) -> list[list[Node]]:
     found: list[list[Node]] = []
     pending = list(nodes)
     for node in pending:
-        if type(node) is Choice:
+        if type(node) is Alternation:
             pending += node.children
         elif isinstance(node, Repeat) and (node.least, node.most) == (0, 1):
             pending += [Sequence(), *node.children]
@@ -81,7 +81,7 @@ def recursion_to_loops(root: Rule) -> None:
     for rule in reachable(root):
         if not isinstance(rule, Rule):
             continue
-        before, base, after = Choice(), Choice(), Choice()
+        before, base, after = Alternation(), Alternation(), Alternation()
         for items in _alternatives(rule, rule.children):
             if items and items[-1] is rule:
                 before.children.append(Sequence(items[:-1]))

@@ -3,8 +3,8 @@
 from logitd._grammar import lark
 from logitd._grammar.gbnf.lexemes import choose_lexemes
 from logitd._grammar.gbnf.nodes import (
+    Alternation,
     Characters,
-    Choice,
     Node,
     Repeat,
     Sequence,
@@ -23,8 +23,8 @@ def _pattern(node: Characters) -> str:
     return f"[{''.join(ranges)}]"
 
 
-class _Writer:
-    """All but plain text gets a definition of its own, as Lark limits how deep groups nest."""
+class _LarkWriter:
+    """Writes Lark. All but plain text gets its own definition, as Lark limits nesting."""
 
     def __init__(self, lexemes: set[Node], named: set[int], vocabulary: Vocabulary) -> None:
         self._named = named
@@ -61,12 +61,12 @@ class _Writer:
         if isinstance(node, Repeat):
             most = "" if node.most is None else node.most
             return f"{self._refer(node.children[0], terminal)}{{{node.least},{most}}}"
-        if isinstance(node, Choice):
+        if isinstance(node, Alternation):
             return " | ".join(self._refer(child, terminal) for child in node.children)
         return " ".join(self._refer(child, terminal) for child in node.children) or '""'
 
     def _others(self, token: int) -> str:
-        """llguidance follows only one of the sets that hold a token, so these never overlap."""
+        """Writes any token but this one, as disjoint sets, since llguidance follows only one."""
         singles = sorted(self._named - self._vocabulary.never_inside - {token})
         return " | ".join(["unnamed", *(f"<[{other}]>" for other in singles)])
 
@@ -79,4 +79,4 @@ def to_lark(text: str, vocabulary: Vocabulary) -> str:
     named = {token.id for token in tokens}
     if len(named) * sum(token.negated for token in tokens) > lark.MAX_RULES_AND_GROUPS:
         raise lark.too_many_rules()
-    return _Writer(choose_lexemes(root), named, vocabulary).write(root)
+    return _LarkWriter(choose_lexemes(root), named, vocabulary).write(root)

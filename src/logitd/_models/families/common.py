@@ -35,7 +35,7 @@ def heads(config: Config) -> Heads:
 
 
 def whole_rope(settings: Config, head_size: int) -> Rope:
-    """For the families in which transformers turns all of a head, whatever the config says."""
+    """Reads RoPE for the families in which it turns all of a head, whatever the config says."""
     if settings.number("partial_rotary_factor", 1) != 1:
         settings.refuse("partial_rotary_factor")
     return rope(settings, head_size)
@@ -57,7 +57,7 @@ def attention(config: Config) -> Attention:
 
 
 def layer_kinds(config: Config, known: Collection[str], usual: Callable[[int], str]) -> list[str]:
-    """`usual` gives a layer's kind where the config has no `layer_types`."""
+    """Lists each layer's kind, from `layer_types` or else from `usual`."""
     kinds = config.per_layer("layer_types") or [usual(i) for i in config.layer_numbers()]
     if any(str(kind) not in known for kind in kinds):
         config.refuse("layer_types")
@@ -65,7 +65,7 @@ def layer_kinds(config: Config, known: Collection[str], usual: Callable[[int], s
 
 
 def windows(config: Config, slides: Callable[[int], bool] | None = None) -> list[int]:
-    """For each layer. `slides` says which usually have one, in a family that has windows."""
+    """Lists each layer's window, or 0. `slides` says which layers usually have one."""
     windowed = slides if config.get("sliding_window") is not None else None
     known = (FULL, SLIDING) if slides else (FULL,)
     kinds = layer_kinds(config, known, lambda i: SLIDING if windowed and windowed(i) else FULL)
@@ -103,7 +103,7 @@ def pre_norm_layer(config: Config, mixer: Part, feed_forward: Part) -> list[Bloc
 
 
 def decoder(config: Config, layers: Iterable[Sequence[Block]], far: Rope | None) -> Decoder:
-    """`far` is the RoPE of the layers that see furthest, whose scaling may set the context."""
+    """Makes a decoder. `far` is the RoPE that sees furthest, which may set the context."""
     config.refuse_if_set("use_bidirectional_attention")
     return Decoder(
         vocab_size=config.count("vocab_size"),

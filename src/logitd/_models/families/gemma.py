@@ -40,7 +40,7 @@ _GEMMA3 = _GEMMA | {
 
 
 def _decoder(config: Config, attentions: Sequence[Attention], far: Rope | None) -> Decoder:
-    """Each block has a norm after it as well as before."""
+    """Makes a decoder in which each block has a norm after it as well as before."""
 
     def norm(name: str) -> RmsNorm:
         return common.zero_centred_norm(config, name)

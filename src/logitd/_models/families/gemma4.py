@@ -99,13 +99,13 @@ def _keys_as_values(weights: Weights, heads: Heads, width: int) -> list[Linear]:
 
 
 def _queries_alone(weights: Weights, heads: Heads, width: int) -> list[Linear]:
-    """The published checkpoints keep the tensors of the keys and values that they do not use."""
+    """Takes only the queries, and ignores the unused keys and values that checkpoints keep."""
     weights.ignore("k_proj.weight", "v_proj.weight", "k_norm.weight")
     return [weights.linear("q_proj", heads.query_width, width)]
 
 
 def _heads(config: Config, layer: int, kind: str) -> Heads:
-    """Newer configs list the layers whose heads differ. Older ones describe the global layers."""
+    """Reads a layer's heads, from `per_layer_config` or an older config's global keys."""
     own = {}
     if "per_layer_config" in config.values:
         listed = config.section("per_layer_config")

@@ -30,7 +30,7 @@ _DEFAULTS = common.DEFAULTS | {
 
 
 def _interleaved(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
-    """Stacked, with the outputs of the gate and of `up` in turns."""
+    """Finds stacked experts whose outputs of the gate and of `up` alternate."""
 
     def layers(name: str, inputs: int, outputs: int) -> Iterator[Linear]:
         if f"{name}_blocks" in weights:

@@ -33,7 +33,7 @@ class GgufCheckpoint:
 
     @classmethod
     def fetch(cls, name: str, revision: str | None, files: Sequence[str]) -> Self:
-        """`name` is `owner/repo` or `owner/repo:TAG`, and `files` are the repository's."""
+        """Downloads `owner/repo` or `owner/repo:TAG`, given the repository's `files`."""
         repository, _, tag = name.partition(":")
         first = _choose(repository, tag, model_files(files))
         folder = hub.download(repository, revision, [glob.escape(file) for file in shards(first)])
@@ -69,7 +69,7 @@ def _stem(file: str) -> str:
 
 
 def _choose(repository: str, tag: str, files: Sequence[str]) -> str:
-    """A tag is a whole part of a name, so F16 is not BF16. Of several, the plainest name wins."""
+    """Chooses the plainest name that has the tag as a whole part, so F16 is not BF16."""
     is_given, tag = bool(tag), tag or USUAL_TAG
     pattern = re.compile(rf"(^|[-./]){re.escape(tag)}([-.]|$)", re.IGNORECASE)
     if matching := [file for file in files if pattern.search(file)]:

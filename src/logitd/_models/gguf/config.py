@@ -57,7 +57,7 @@ def _granite(model: Hyperparameters) -> Settings:
 
 
 def _gemma(model: Hyperparameters, model_type: str, period: int, layers_of_27b: int) -> Settings:
-    """No key holds the scale of attention, which in the 27B models is not the usual one."""
+    """Reads Gemma's settings. No key holds the 27B models' unusual scale of attention."""
     scalar = model.width // model.heads if model.layers == layers_of_27b else model.head_size
     return model.like_llama(model_type) | model.windows(period) | {"query_pre_attn_scalar": scalar}
 

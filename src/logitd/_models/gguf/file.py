@@ -33,7 +33,7 @@ _MOST_ENTRIES = 1 << 16
 
 
 def is_gguf(path: Path) -> bool:
-    """By its name or else its content, since some tools store a model under its hash."""
+    """Whether a file is GGUF, by its name or else its content, as some are named by hash."""
     if path.suffix.lower() == ".gguf":
         return not path.is_dir()
     try:
@@ -92,15 +92,15 @@ def _read_shard(path: Path, model: str) -> tuple[Metadata, dict[str, Tensor]]:
             if file.read(4) != _MAGIC:
                 raise ValueError("it does not start with 'GGUF'; is it a Git LFS pointer?")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Header(data).read(path, model)
+                return _HeaderReader(data).read(path, model)
     except OSError as error:
         raise LoadError(f"Cannot read the GGUF file {path}: {error.strerror}.") from error
     except ValueError as error:
         raise LoadError(f"Cannot read the GGUF file {path}: {error}") from error
 
 
-class _Header:
-    """Raises `ValueError` with the cause."""
+class _HeaderReader:
+    """Parses a GGUF header. A fault is a `ValueError` with the cause."""
 
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
@@ -130,7 +130,7 @@ class _Header:
     def _placed(
         self, path: Path, metadata: Metadata, entries: dict[str, tuple[int, str, tuple[int, ...]]]
     ) -> Iterator[Tensor]:
-        """No two tensors share bytes, so the file's size bounds the memory that they take."""
+        """Places the tensors, and refuses overlaps, so the file's size bounds their memory."""
         alignment = metadata.count("general.alignment", 32)
         if alignment.bit_count() != 1:
             metadata.reject("general.alignment", "a power of two")
@@ -200,7 +200,7 @@ class _Header:
         return self._data[start : self._at]
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary has up to a million, so this loop calls as little as it can."""
+        """Reads a list of strings, with few calls, as a vocabulary has up to a million."""
         self._strings_left -= count
         if self._strings_left < 0:
             raise ValueError(f"{self._place} claims {count:,} strings, which is too many")

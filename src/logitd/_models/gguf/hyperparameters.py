@@ -43,7 +43,7 @@ class Hyperparameters:
         return self.keys.count(key, default, most=_MOST_HEAD_SIZE)
 
     def kinds(self, period: int) -> list[str]:
-        """The pattern is a flag for each layer, or the period of the layers with no window."""
+        """Lists each layer's kind, from a flag for each or the period of those with no window."""
         key = "attention.sliding_window_pattern"
         slides: Iterable[int] = self.keys.per_layer(key, self.layers, period)
         if not isinstance(self.keys.get(key), np.ndarray):
@@ -51,7 +51,7 @@ class Hyperparameters:
         return [SLIDING if each and self.window else FULL for each in slides]
 
     def divisors(self, name: str) -> list[float]:
-        """Of RoPE's frequencies, where the converter worked a scaling out."""
+        """Reads the divisors of RoPE's frequencies, where the converter worked a scaling out."""
         tensor = self.tensors[name]
         if len(tensor.shape) != 1 or tensor.shape[0] > _MOST_HEAD_SIZE:
             raise LoadError(f"{name} of {self.keys.model} has the shape {tensor.shape}.")

@@ -27,7 +27,7 @@ class TokenType(IntEnum):
 
 @dataclass(frozen=True)
 class Metadata:
-    """A getter refuses a key that is absent, unless it is given a default."""
+    """A GGUF file's keys. A getter refuses an absent one, unless it is given a default."""
 
     model: str
     values: Mapping[str, Any]

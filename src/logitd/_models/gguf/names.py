@@ -9,7 +9,7 @@ from typing import NamedTuple
 _OUTER = {"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head"}
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     names: Mapping[str, str]
     """Within a layer."""
     outer: Mapping[str, str] = _OUTER
@@ -126,23 +126,23 @@ _QWEN3_5 = {
 }
 
 LAYOUTS = {
-    "gemma2": Layout(_GEMMA, zero_centred=True),
-    "gemma3": Layout(_GEMMA, zero_centred=True),
-    "gemma4": Layout(_GEMMA4, _GEMMA4_OUTER),
-    "gpt-oss": Layout(_GPT_OSS),
-    "gpt2": Layout(_GPT2, _GPT2_OUTER, "h", fused=True, transposed=True),
-    "gptneox": Layout(_NEOX, _NEOX_OUTER, fused=True, qkv_by_head=True),
-    "granite": Layout(_GRANITE, pairs_adjacent=True),
-    "granitemoe": Layout(_GRANITE, pairs_adjacent=True),
-    "lfm2": Layout(_LFM2, _LFM2_OUTER),
-    "llama": Layout(_LLAMA | _MIXTRAL, pairs_adjacent=True),
-    "mistral3": Layout(_LLAMA, pairs_adjacent=True),
-    "olmo2": Layout(_LLAMA | _POST_NORMS),
-    "phi3": Layout(_PHI3, fused=True),
-    "qwen2": Layout(_LLAMA),
-    "qwen3": Layout(_LLAMA),
-    "qwen35": Layout(_QWEN3_5, zero_centred=True, gated_queries=True),
-    "qwen35moe": Layout(_QWEN3_5, zero_centred=True, gated_queries=True),
-    "qwen3moe": Layout(_LLAMA | _experts("mlp.", "gate")),
-    "smollm3": Layout(_LLAMA, pairs_adjacent=True),
+    "gemma2": TensorLayout(_GEMMA, zero_centred=True),
+    "gemma3": TensorLayout(_GEMMA, zero_centred=True),
+    "gemma4": TensorLayout(_GEMMA4, _GEMMA4_OUTER),
+    "gpt-oss": TensorLayout(_GPT_OSS),
+    "gpt2": TensorLayout(_GPT2, _GPT2_OUTER, "h", fused=True, transposed=True),
+    "gptneox": TensorLayout(_NEOX, _NEOX_OUTER, fused=True, qkv_by_head=True),
+    "granite": TensorLayout(_GRANITE, pairs_adjacent=True),
+    "granitemoe": TensorLayout(_GRANITE, pairs_adjacent=True),
+    "lfm2": TensorLayout(_LFM2, _LFM2_OUTER),
+    "llama": TensorLayout(_LLAMA | _MIXTRAL, pairs_adjacent=True),
+    "mistral3": TensorLayout(_LLAMA, pairs_adjacent=True),
+    "olmo2": TensorLayout(_LLAMA | _POST_NORMS),
+    "phi3": TensorLayout(_PHI3, fused=True),
+    "qwen2": TensorLayout(_LLAMA),
+    "qwen3": TensorLayout(_LLAMA),
+    "qwen35": TensorLayout(_QWEN3_5, zero_centred=True, gated_queries=True),
+    "qwen35moe": TensorLayout(_QWEN3_5, zero_centred=True, gated_queries=True),
+    "qwen3moe": TensorLayout(_LLAMA | _experts("mlp.", "gate")),
+    "smollm3": TensorLayout(_LLAMA, pairs_adjacent=True),
 }

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Splits(NamedTuple):
+class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...]
     """Each cuts the pieces that the one before it left."""
     whole_words: bool = False
@@ -41,18 +41,20 @@ _MARKS = r"[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x
 _EAST_ASIAN = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
 
 _BY_NAMES = {
-    "gpt-2 phi-2 granite-docling": Splits((_GPT2,)),
-    "mpt olmo": Splits((_GPT2,), composes=True),
-    "smollm starcoder refact minerva-7b": Splits((_ONE_DIGIT, _GPT2)),
-    "command-r": Splits((_ONE_DIGIT, _GPT2), composes=True),
-    "llama-bpe llama3 llama-v3 falcon3 lfm2": Splits(_like_gpt4(_THREE_DIGITS), True, True),
-    "dbrx smaug-bpe": Splits(_like_gpt4(_THREE_DIGITS)),
-    "qwen2 deepseek-r1-qwen": Splits(_like_gpt4(_ONE_DIGIT), composes=True),
-    "qwen35": Splits(_like_gpt4(_ONE_DIGIT, r"\p{L}\p{M}"), composes=True),
-    "tekken pixtral": Splits(_by_case(_ONE_DIGIT), True, True),
-    "gpt-4o": Splits(_by_case(_THREE_DIGITS, f"(?i:{_SUFFIX})?"), True),
-    "deepseek-coder": Splits((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, _ONE_DIGIT)),
-    "deepseek-llm": Splits(
+    "gpt-2 phi-2 granite-docling": PreTokenizer((_GPT2,)),
+    "mpt olmo": PreTokenizer((_GPT2,), composes=True),
+    "smollm starcoder refact minerva-7b": PreTokenizer((_ONE_DIGIT, _GPT2)),
+    "command-r": PreTokenizer((_ONE_DIGIT, _GPT2), composes=True),
+    "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(_like_gpt4(_THREE_DIGITS), True, True),
+    "dbrx smaug-bpe": PreTokenizer(_like_gpt4(_THREE_DIGITS)),
+    "qwen2 deepseek-r1-qwen": PreTokenizer(_like_gpt4(_ONE_DIGIT), composes=True),
+    "qwen35": PreTokenizer(_like_gpt4(_ONE_DIGIT, r"\p{L}\p{M}"), composes=True),
+    "tekken pixtral": PreTokenizer(_by_case(_ONE_DIGIT), True, True),
+    "gpt-4o": PreTokenizer(_by_case(_THREE_DIGITS, f"(?i:{_SUFFIX})?"), True),
+    "deepseek-coder": PreTokenizer(
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, _ONE_DIGIT)
+    ),
+    "deepseek-llm": PreTokenizer(
         (r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_MARKS}+", r"\s+$", _EAST_ASIAN, r"\p{N}+")
     ),
 }

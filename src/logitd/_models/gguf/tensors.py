@@ -11,7 +11,7 @@ import numpy as np
 from logitd._arrays import Floats
 from logitd._models.gguf.file import GgufFile
 from logitd._models.gguf.metadata import quoted
-from logitd._models.gguf.names import LAYOUTS, Layout
+from logitd._models.gguf.names import LAYOUTS, TensorLayout
 from logitd._models.tensors import STORAGE, Tensor
 from logitd._protocol.errors import LoadError
 
@@ -30,7 +30,7 @@ class _ZeroCentred(Tensor):
 
 
 class _LogRates(Tensor):
-    """The converter stores -exp(A_log)."""
+    """A_log, for which the converter stores -exp(A_log)."""
 
     def floats(self) -> Floats:
         rates = -super().floats()
@@ -60,7 +60,7 @@ class _Renaming:
         self._file, self._config = file, config
         self._model = file.metadata.model
         self._architecture = file.metadata.text("general.architecture")
-        self._layout: Layout = LAYOUTS[self._architecture]
+        self._layout: TensorLayout = LAYOUTS[self._architecture]
         self._expert_tensors = 0
 
     def __iter__(self) -> Named:

@@ -11,9 +11,9 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from logitd._models.gguf.corrections.vocabulary import ENDINGS, corrected_vocabulary
 from logitd._models.gguf.metadata import Metadata, TokenType, quoted
-from logitd._models.gguf.splits import SPLITS, Splits
+from logitd._models.gguf.splits import SPLITS, PreTokenizer
 from logitd._protocol.errors import LoadError
-from logitd._text.tokenizer.loading import Loaded
+from logitd._text.tokenizer.loading import LoadedTokenizer
 from logitd._text.tokenizer.tokenizer import Tokenizer
 
 _ADVICE = "Give the model's own tokenizer with --tokenizer FOLDER_OR_ID."
@@ -38,7 +38,7 @@ def read_templates(metadata: Metadata) -> dict[str, str]:
     return sources | ({"default": metadata.text(key)} if key in metadata else {})
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self._keys = keys = corrected_vocabulary(metadata).below("tokenizer.ggml")
         self._architecture = metadata.get("general.architecture")
@@ -63,7 +63,7 @@ class Vocabulary:
         return [*stated, *usual, *self._listed_ends()]
 
     def _listed_ends(self) -> list[int]:
-        """Ollama keeps those of the generation config."""
+        """Reads the generation config's end-of-sequence tokens, which Ollama keeps."""
         ends = self._keys.get("eos_token_ids", np.arange(0))
         is_ids = isinstance(ends, np.ndarray) and ends.dtype.kind in "iu"
         if not is_ids or not ((ends >= 0) & (ends < len(self.tokens))).all():
@@ -71,7 +71,7 @@ class Vocabulary:
         return list(dict.fromkeys(ends.tolist()))
 
     def _stated(self, *roles: str) -> dict[str, int]:
-        """Some files write "none" as -1, signed or not."""
+        """Reads the ids of named tokens. Some files write "none" as -1, signed or not."""
         ids = {role: self._keys.count(f"{role}_token_id", -1, -1, 2**32 - 1) for role in roles}
         ids = {role: token for role, token in ids.items() if token not in (-1, 2**32 - 1)}
         for role, token in ids.items():
@@ -111,11 +111,11 @@ class Vocabulary:
                 single="bos $A", special_tokens=[("bos", stated["bos"])]
             )
         named = {_NAMED[role]: self.tokens[token] for role, token in stated.items()}
-        return Tokenizer(None, Loaded(pipeline, named), self.eos_ids)
+        return Tokenizer(None, LoadedTokenizer(pipeline, named), self.eos_ids)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        """Of a text that occurs twice, the first. Padding that fills the embedding has none."""
+        """Each text's first id. Padding that fills the embedding has none."""
         ids = dict(zip(self.tokens[::-1], range(len(self.tokens))[::-1], strict=True))
         for token in self.of_kind(TokenType.UNUSED):
             if self.tokens[token] == f"[PAD{token}]":
@@ -124,7 +124,7 @@ class Vocabulary:
         return ids
 
     def _added(self, special: set[int], strips: bool) -> list[AddedToken]:
-        """Phi-3's markers, which `strips` stands for, swallow the whitespace after them."""
+        """Lists the added tokens. With `strips` they swallow later whitespace, as Phi-3's do."""
         special |= {*self.of_kind(TokenType.UNKNOWN, TokenType.CONTROL)}
         added = sorted({*special, *self.of_kind(TokenType.USER_DEFINED)})
         texts = [text for token in added if self._ids.get(text := self.tokens[token]) == token]
@@ -140,7 +140,7 @@ class Vocabulary:
             for text in texts
         ]
 
-    def _byte_level(self, splits: Splits) -> tokenizers.Tokenizer:
+    def _byte_level(self, splits: PreTokenizer) -> tokenizers.Tokenizer:
         model = self._bpe(self._listed_merges(), ignore_merges=splits.whole_words)
         pipeline = tokenizers.Tokenizer(model)
         if self._keys.flag("normalizer.nfc", splits.composes):
@@ -195,7 +195,7 @@ class Vocabulary:
         return [merge.partition(" ")[::2] for merge in merges]
 
     def _merges_by_score(self) -> Merges:
-        """SentencePiece joins the two neighbours that make the piece with the best score."""
+        """Derives merges from SentencePiece's scores, the best piece first."""
         ordinary = self.of_kind(TokenType.NORMAL)
         if sum(len(self.tokens[token]) ** 2 for token in ordinary) > _MOST_CUT_CHARACTERS:
             self._keys.reject("tokens", "short enough to be cut at each character")

@@ -24,7 +24,7 @@ ExpertLayout = Callable[[Weights, int, int, int], Iterator[Expert]]
 def stacked(
     gate_and_up: str = "experts.gate_up_proj", down: str = "experts.down_proj"
 ) -> ExpertLayout:
-    """Two tensors hold them all."""
+    """The layout in which two tensors hold all the experts."""
 
     def layout(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
         first = weights.take(gate_and_up, count, 2 * inner, width).unstack()
@@ -36,7 +36,7 @@ def stacked(
 
 
 def separate(gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> ExpertLayout:
-    """Each has three tensors of its own."""
+    """The layout in which each expert has three tensors of its own."""
 
     def layout(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
         for index in range(count):

@@ -24,7 +24,7 @@ def _convolve(graph: GraphBuilder, name: str, taps: int, x: View, by_token: bool
 
 @dataclass(frozen=True)
 class GatedShortConvolution:
-    """LFM2's. Its inputs are few enough to keep for each token, so a path can fork anywhere."""
+    """LFM2's convolution. Each token keeps its input, so a path can fork anywhere."""
 
     taps: int
 

@@ -135,7 +135,7 @@ def _yarn(settings: Config, periods: Floats, base: float) -> Rope:
 
 
 def _longrope(settings: Config, periods: Floats) -> Rope:
-    """Past the trained context, earlier tokens would turn anew too, so the context ends there."""
+    """Reads LongRoPE up to the trained context, past which earlier tokens would change."""
     factors = settings.get("short_factor")
     numbers = isinstance(factors, list) and all(isinstance(f, int | float) for f in factors)
     if not numbers or len(factors) != len(periods) or min(factors) <= 0:

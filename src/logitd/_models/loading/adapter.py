@@ -61,7 +61,7 @@ def layer_of(module: str) -> int:
 
 
 class Adapter:
-    """Modules are named as in the model that it was trained on, with all their wrappers."""
+    """A PEFT adapter's config and tensors. Modules keep the wrappers in their names."""
 
     def __init__(self, name: str, folder: Path, commit: str | None) -> None:
         self.name, self.folder, self.commit = name, folder, commit
@@ -86,7 +86,7 @@ class Adapter:
 
     @property
     def base_name(self) -> str:
-        """Empty if it does not say."""
+        """The name of its base, or empty if it does not say."""
         return str(self.config.get("base_model_name_or_path") or "")
 
     @property
@@ -130,7 +130,7 @@ class Adapter:
 
     @cached_property
     def digest(self) -> str:
-        """Of what decides its results. That includes the order of patterns: the first one wins."""
+        """A hash of what decides its results, including the order of its patterns."""
         scaling = {key: json.dumps(self.config.get(key)) for key in _SCALING}
         return content_digest(scaling, [self.weight_file])
 
@@ -144,7 +144,7 @@ class Adapter:
         return rank, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
     def check_targets(self, module: str) -> None:
-        """PEFT would drop the tensors of a module that the config leaves out."""
+        """Refuses a module that the config leaves out, whose tensors PEFT would drop."""
         if key := self._left_out_by(module):
             self._reject(f"{key} leaves out {module}, for which it has tensors")
 

@@ -36,7 +36,7 @@ class UnsupportedModelError(LoadError):
 
 @dataclass
 class Checkpoint:
-    """Weights are fetched on first use, so that a refusal does not wait for a download."""
+    """A transformers checkpoint. Weights are fetched on first use, so refusals come early."""
 
     name: str
     folder: Path
@@ -79,7 +79,7 @@ class Checkpoint:
 
     @cached_property
     def digest(self) -> str:
-        """Of the content, so that a copy has the same one and an edit in place does not."""
+        """A hash of the content, so that a copy has the same one and an edit does not."""
         return content_digest(self.config, self.weight_files)
 
 
@@ -127,7 +127,7 @@ def read_config(name: str, folder: Path) -> dict[str, Any]:
 
 
 def small_files(name: str, revision: str | None) -> Path:
-    """Without the hub, a cache will do that has each file whose absence would go unnoticed."""
+    """Fetches all but the weights. Offline, a cache will do if it has all that is read."""
     try:
         return download(name, revision, _SMALL_FILES)
     except LoadError:

@@ -57,7 +57,7 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 
 def _is_zero_from(path: Path, start: int) -> bool:
-    """Read backwards, so that a sound file costs one block."""
+    """Whether a file is zeros from `start` on. It reads backwards, to stop early."""
     with path.open("rb") as file:
         for end in range(file.seek(0, os.SEEK_END), start, -_BLOCK):
             block = file.read(end - file.seek(max(start, end - _BLOCK)))

@@ -11,7 +11,7 @@ from typing import Any
 from logitd._models.gguf.checkpoint import GgufCheckpoint, model_files
 from logitd._models.gguf.file import is_gguf
 from logitd._models.gguf.metadata import quoted
-from logitd._models.gguf.text import Vocabulary, read_templates
+from logitd._models.gguf.text import GgufVocabulary, read_templates
 from logitd._models.loading import hub
 from logitd._models.loading import token_ids as ordinary
 from logitd._models.loading.adapter import CONFIG_NAME, Adapter
@@ -101,7 +101,7 @@ def needs_cpu_backend(model: str, revision: str | None) -> bool:
 
 
 def _base_of(adapter: Adapter) -> AnyCheckpoint:
-    """As in transformers, weights beside it are its base in a folder, but not on the hub.
+    """Finds an adapter's base. Weights beside it count in a folder, but not on the hub.
 
     There they tend to have the adapter merged in already.
     """
@@ -176,7 +176,7 @@ def _whole(checkpoint: GgufCheckpoint) -> GgufCheckpoint:
 
 
 def _model_beside(adapter: Adapter) -> Checkpoint | None:
-    """Many an adapter comes with a copy of its base's config.json, and no weights."""
+    """Finds a model beside an adapter. Many come with a config.json alone, which is no model."""
     name, folder, commit = adapter.name, adapter.folder, adapter.commit
     if not (folder / "config.json").exists():
         return None
@@ -190,7 +190,7 @@ def _model_beside(adapter: Adapter) -> Checkpoint | None:
 
 
 def _files(repository: str, revision: str | None) -> list[str]:
-    """Without the hub, the GGUF models that its cache holds."""
+    """Lists a repository's files, or offline the GGUF models that the cache holds."""
     try:
         return hub.listed_files(repository, revision)
     except LoadError:
@@ -208,8 +208,9 @@ def load_text(
     supplied: str | os.PathLike[str] | None,
     trust_remote_code: bool,
 ) -> tuple[Tokenizer, ChatTemplate]:
-    """A supplied tokenizer brings its template if it has one, and the model's ends still count.
+    """Loads the model's tokenizer and chat template, or those that were supplied.
 
+    A supplied tokenizer brings its template if it has one, and the model's ends still count.
     What was saved with an adapter counts as supplied, as training may have changed it.
     """
     folder = None if supplied is None else _tokenizer_folder(os.fspath(supplied))
@@ -228,7 +229,7 @@ def load_text(
             expected = ordinary.ids_in_folder(own, trust_remote_code)
     else:
         metadata = checkpoint.file.metadata
-        vocabulary = Vocabulary(metadata)
+        vocabulary = GgufVocabulary(metadata)
         sources = sources or read_templates(metadata)
         if folder is None:
             tokenizer = vocabulary.tokenizer()

@@ -98,7 +98,7 @@ def _layers(config: Mapping[str, Any]) -> Any:
 
 
 def _check_embeddings(tensors: Mapping[str, Tensor], adapter: Adapter) -> None:
-    """PEFT puts the saved ones in place of the base's, which changes nothing if they are equal."""
+    """Refuses saved embeddings that differ from the base's, which PEFT would replace."""
     own = {name: tensor for name, tensor in tensors.items() if is_embedding(name)}
     if not own:
         raise LoadError(f"The base of {adapter.name} has no embedding.")

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from logitd._models.gguf.metadata import TokenType
-from logitd._models.gguf.text import Vocabulary
+from logitd._models.gguf.text import GgufVocabulary
 from logitd._protocol.errors import LoadError
 from logitd._text.tokenizer import loading
 from logitd._text.tokenizer.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ def ids_in_folder(folder: Path, trust_remote_code: bool) -> dict[str, int]:
     return {text: token for text, token in ids.items() if token not in added}
 
 
-def ids_in_gguf(vocabulary: Vocabulary) -> dict[str, int]:
+def ids_in_gguf(vocabulary: GgufVocabulary) -> dict[str, int]:
     """The id of each normal token, unless the file has its text twice."""
     texts, counts = vocabulary.tokens, Counter(vocabulary.tokens)
     return {texts[t]: t for t in vocabulary.of_kind(TokenType.NORMAL) if counts[texts[t]] == 1}

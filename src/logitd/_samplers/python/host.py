@@ -15,13 +15,13 @@ from logitd._engine.budget.account import Account
 from logitd._engine.jobs.search import program
 from logitd._engine.jobs.search.program import (
     MakeProgram,
-    Next,
-    Notes,
     Op,
-    Plan,
+    PlanEntry,
     ProgramError,
-    Row,
-    Setup,
+    ProgramNotes,
+    ProgramRow,
+    ProgramSetup,
+    StepPlan,
 )
 from logitd._protocol.errors import RequestError, SamplerRaised
 from logitd._samplers.python.public import Function, Program
@@ -70,32 +70,32 @@ class _Caller:
             raise SamplerRaised(self._raised)
 
 
-class _FunctionHost(program.Program):
+class _FunctionHost(program.SearchProgram):
     field = "sampler"
     only_edits = True
 
-    def __init__(self, function: Function, caller: _Caller, _: Setup) -> None:
+    def __init__(self, function: Function, caller: _Caller, _: ProgramSetup) -> None:
         self._function = function
         self._caller = caller
 
-    def step(self, rows: Sequence[Row]) -> Plan:
-        return Plan([self._entry(index, row) for index, row in enumerate(rows)])
+    def step(self, rows: Sequence[ProgramRow]) -> StepPlan:
+        return StepPlan([self._entry(index, row) for index, row in enumerate(rows)])
 
-    def _entry(self, index: int, row: Row) -> Next:
+    def _entry(self, index: int, row: ProgramRow) -> PlanEntry:
         if row.logits is None:
-            return Next(index, Op.EMIT)
+            return PlanEntry(index, Op.EMIT)
         returned = self._caller.call(self._function, row.tokens.tolist(), row.logits.copy())
         try:
-            return Next(index, Op.SAMPLE, logits=edited_row(returned, row.logits))
+            return PlanEntry(index, Op.SAMPLE, logits=edited_row(returned, row.logits))
         except ValueError as error:
             raise ProgramError(f"returned {error}") from None
 
 
-class _ProgramHost(program.Program):
+class _ProgramHost(program.SearchProgram):
     field = "sampler"
 
     def __init__(
-        self, original: Program, vocabulary: Sequence[bytes], caller: _Caller, setup: Setup
+        self, original: Program, vocabulary: Sequence[bytes], caller: _Caller, setup: ProgramSetup
     ) -> None:
         self._program = original
         self._caller = caller
@@ -111,10 +111,10 @@ class _ProgramHost(program.Program):
         )
 
     @property
-    def notes(self) -> Notes:
-        return Notes("".join(self._context._lines), self._context.result)
+    def notes(self) -> ProgramNotes:
+        return ProgramNotes("".join(self._context._lines), self._context.result)
 
-    def step(self, rows: Sequence[Row]) -> Plan:
+    def step(self, rows: Sequence[ProgramRow]) -> StepPlan:
         context = self._context
         context.step = self._steps
         shown = [self._show(index, row) for index, row in enumerate(rows)]
@@ -124,10 +124,10 @@ class _ProgramHost(program.Program):
             raise ProgramError(f"set hold to {context.hold!r}, which is no number of tokens")
         if not isinstance(context.result, str | None):
             raise ProgramError(f"set result to {described(context.result)}, which is no str")
-        return Plan(self._entries(moves, rows), int(context.hold))
+        return StepPlan(self._entries(moves, rows), int(context.hold))
 
     def _moves(self, rows: list[Program.Row]) -> object:
-        """All that runs the caller's code. One move too many is enough to refuse the step."""
+        """Runs the caller's step, and takes at most one move too many."""
         if not self._steps:
             self._program = copy.copy(self._program)
             self._program.start(self._context)
@@ -136,7 +136,7 @@ class _ProgramHost(program.Program):
             return moves
         return list(itertools.islice(moves, 2 * self._max_rows + 1))
 
-    def _show(self, index: int, shown: Row) -> Program.Row:
+    def _show(self, index: int, shown: ProgramRow) -> Program.Row:
         row = Program.Row()
         row._index, row._shown = index, shown
         row.ids = shown.tokens.tolist()
@@ -146,7 +146,7 @@ class _ProgramHost(program.Program):
         row.state = shown.tag if self._steps else None
         return row
 
-    def _entries(self, moves: object, rows: Sequence[Row]) -> list[Next]:
+    def _entries(self, moves: object, rows: Sequence[ProgramRow]) -> list[PlanEntry]:
         if not isinstance(moves, list):
             raise ProgramError(
                 f"returned {described(moves)} from step, which should yield moves such as "

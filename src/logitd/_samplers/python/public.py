@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from logitd._engine.jobs.search import program
-from logitd._engine.jobs.search.program import Next, Op
+from logitd._engine.jobs.search.program import Op, PlanEntry
 from logitd._samplers.python.rows import edited_row
 
 
@@ -77,8 +77,8 @@ class Program(ABC):
         """What becomes of a row. The methods of `Row` make one, and `step` must yield it."""
 
         __slots__ = ("_entry", "_shown")
-        _entry: Next
-        _shown: program.Row
+        _entry: PlanEntry
+        _shown: program.ProgramRow
 
         def __repr__(self) -> str:
             return f"<logitd.Program.Move of row {self._entry.row}>"
@@ -92,7 +92,7 @@ class Program(ABC):
 
         __slots__ = ("_index", "_shown", "ended", "ids", "logprob", "logprobs", "score", "state")
         _index: int
-        _shown: program.Row
+        _shown: program.ProgramRow
 
         ids: list[int]
         """The generated tokens."""
@@ -119,7 +119,7 @@ class Program(ABC):
                 )
             except ValueError as error:
                 raise ValueError(f"Cannot sample from {error}.") from None
-            return self._move(Next(self._index, Op.SAMPLE, logits=row), score, state)
+            return self._move(PlanEntry(self._index, Op.SAMPLE, logits=row), score, state)
 
         def append(
             self,
@@ -130,7 +130,7 @@ class Program(ABC):
             state: Any = _SAME,
         ) -> Program.Move:
             """Drop `back` tokens, then add ids, or a text that is tokenised on its own."""
-            entry = Next(self._index, Op.TOKENS, self._distance(back))
+            entry = PlanEntry(self._index, Op.TOKENS, self._distance(back))
             if isinstance(tokens, str):
                 tokens.encode()  # Refuses half of a surrogate pair.
                 return self._move(entry._replace(op=Op.TEXT, text=tokens), score, state)
@@ -149,7 +149,7 @@ class Program(ABC):
 
         def emit(self, *, back: int = 0, score: float = _SAME) -> Program.Move:
             """Drop `back` tokens, then hand the row in as a candidate for a choice."""
-            return self._move(Next(self._index, Op.EMIT, self._distance(back)), score, None)
+            return self._move(PlanEntry(self._index, Op.EMIT, self._distance(back)), score, None)
 
         def __repr__(self) -> str:
             names = ("ids", "ended", "logprob", "score", "state")
@@ -161,7 +161,7 @@ class Program(ABC):
                 raise ValueError(f"Cannot go back {back:,} tokens in a row of {length:,}.")
             return back
 
-        def _move(self, entry: Next, score: float, state: Any) -> Program.Move:
+        def _move(self, entry: PlanEntry, score: float, state: Any) -> Program.Move:
             score = float(self.score if score is _SAME else score)
             if not score < math.inf:
                 raise ValueError(f"A score cannot be {score}.")

@@ -6,7 +6,7 @@ from logitd._arrays import Floats
 
 
 def edited_row(given: object, shown: Floats) -> Floats | None:
-    """A float32 copy in which masked tokens stay masked, or None if nothing was changed.
+    """Checks an edited row. Returns a float32 copy with its masks, or None if unchanged.
 
     The message of its `ValueError` names what was given, as in "it returned ...".
     """

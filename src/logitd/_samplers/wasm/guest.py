@@ -26,14 +26,14 @@ _MAX_MESSAGE = 300
 Result = TypeVar("Result")
 
 
-class Compiled(NamedTuple):
+class CompiledModule(NamedTuple):
     """A module whose imports and exports have been checked."""
 
     engine: wasmtime.Engine
     code: wasmtime.Module
 
 
-class Allowance:
+class RequestQuota:
     """What the instances of one request may use between them."""
 
     def __init__(self, limits: Limits, account: Account) -> None:
@@ -65,16 +65,16 @@ class Allowance:
 
 
 class Guest:
-    """Must be closed, whether or not it could start."""
+    """One instance of a module. It must be closed, whether or not it could start."""
 
-    def __init__(self, module: Compiled, allowance: Allowance) -> None:
-        allowance.places.acquire()
-        self._part = allowance.account.part()
+    def __init__(self, module: CompiledModule, quota: RequestQuota) -> None:
+        quota.places.acquire()
+        self._part = quota.account.part()
         self._memory: wasmtime.Memory | None = None
         self._is_slow = False
         self._module = module.code
-        self._allowance = allowance
-        self._limits = allowance.limits
+        self._quota = quota
+        self._limits = quota.limits
         self._store = wasmtime.Store(module.engine)
         self._store.set_limits(
             memory_size=self._limits.max_sampler_memory,
@@ -111,7 +111,7 @@ class Guest:
         return functools.partial(self._run, bind(self._store, self._step, ctx))
 
     def view(self, address: int, size: int, what: str) -> memoryview:
-        """Valid until `close`, as a memory neither moves nor shrinks."""
+        """Returns a checked view, valid until `close`, as a memory neither moves nor shrinks."""
         if size and address + size > len(self.memory):
             assert self._memory
             whole = self._memory.get_buffer_ptr(self._store)
@@ -127,10 +127,10 @@ class Guest:
         self.memory = memoryview(b"")
         self._store.close()
         self._part.close()
-        self._allowance.places.release()
+        self._quota.places.release()
 
     def _run(self, call: Callable[[], Result]) -> Result:
-        """Nothing tells us when a memory grows, so a call holds room for the most that it may."""
+        """Makes a call with room held for the most memory, as nothing reports its growth."""
         most = min(self._limits.max_sampler_memory + _OVERHEAD, self._part.most)
         self._part.resize(most, slow=self._is_slow)
         returned = self._call(call)
@@ -152,7 +152,7 @@ class Guest:
             ) from None
         spent = fuel - self._store.get_fuel()
         self._is_slow = spent > _SLOW_FUEL
-        self._allowance.burn(spent)
+        self._quota.burn(spent)
         return returned
 
     def _cause(self, trap: wasmtime.Trap) -> str:

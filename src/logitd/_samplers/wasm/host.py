@@ -8,58 +8,58 @@ import numpy as np
 
 from logitd._arrays import Floats
 from logitd._engine.jobs.search.program import (
-    Next,
-    Notes,
     Op,
-    Plan,
-    Program,
+    PlanEntry,
     ProgramError,
-    Row,
-    Setup,
+    ProgramNotes,
+    ProgramRow,
+    ProgramSetup,
+    SearchProgram,
+    StepPlan,
 )
 from logitd._samplers.wasm import layout
-from logitd._samplers.wasm.guest import Allowance, Compiled, Guest
-from logitd._samplers.wasm.layout import NEXT, ROW, WORD, Block, Vocabulary
+from logitd._samplers.wasm.guest import CompiledModule, Guest, RequestQuota
+from logitd._samplers.wasm.layout import NEXT, ROW, WORD, BufferLayout, PackedVocabulary
 
 MAX_LOG = 64 * 1024
 MAX_RESULT = 1024 * 1024
 MAX_TEXT = 64 * 1024
 
 
-class Step(NamedTuple):
-    """What a watcher is told."""
+class StepTrace(NamedTuple):
+    """One step's rows, plan and log, as `watch_steps` reports them."""
 
     number: int
-    rows: Sequence[Row]
-    plan: Plan
+    rows: Sequence[ProgramRow]
+    plan: StepPlan
     log: str
 
 
-class WasmProgram(Program):
+class WasmProgram(SearchProgram):
     field = "sampler_wasm"
     holds_gil = False
 
     def __init__(
         self,
-        module: Compiled,
-        vocabulary: Vocabulary,
+        module: CompiledModule,
+        vocabulary: PackedVocabulary,
         args: bytes,
-        allowance: Allowance,
-        watcher: Callable[[Step], None] | None,
-        setup: Setup,
+        quota: RequestQuota,
+        watcher: Callable[[StepTrace], None] | None,
+        setup: ProgramSetup,
     ) -> None:
         self._setup = setup
-        self._allowance = allowance
+        self._quota = quota
         self._watcher = watcher
         self._steps = 0
         self._log = b""
         self._log_size = 0
         self._result: bytes | None = None
-        size = Block(0, setup, vocabulary, args).end + layout.ALIGNMENT
-        self._guest = Guest(module, allowance)
+        size = BufferLayout(0, setup, vocabulary, args).end + layout.ALIGNMENT
+        self._guest = Guest(module, quota)
         try:
             self._guest.start()
-            self._block = Block(self._guest.alloc(size), setup, vocabulary, args)
+            self._block = BufferLayout(self._guest.alloc(size), setup, vocabulary, args)
         except BaseException:
             self.close()
             raise
@@ -67,13 +67,13 @@ class WasmProgram(Program):
         self._call_step = self._guest.stepper(self._block.ctx)
 
     @property
-    def notes(self) -> Notes:
+    def notes(self) -> ProgramNotes:
         dropped = self._log_size - len(self._log)
         notice = f"[{dropped:,} earlier bytes dropped]\n" if dropped else ""
         result = None if self._result is None else self._result.decode(errors="replace")
-        return Notes(notice + self._log.decode(errors="replace"), result)
+        return ProgramNotes(notice + self._log.decode(errors="replace"), result)
 
-    def step(self, rows: Sequence[Row]) -> Plan:
+    def step(self, rows: Sequence[ProgramRow]) -> StepPlan:
         self._write_rows(rows)
         try:
             self._call_step()
@@ -86,7 +86,7 @@ class WasmProgram(Program):
         log = self._read_output()
         plan = self._read_plan(rows)
         if self._watcher:
-            self._watcher(Step(self._steps, rows, plan, log.decode(errors="replace")))
+            self._watcher(StepTrace(self._steps, rows, plan, log.decode(errors="replace")))
         self._steps += 1
         return plan
 
@@ -96,7 +96,7 @@ class WasmProgram(Program):
     def _write(self, address: int, data: bytes | memoryview) -> None:
         self._guest.memory[address : address + len(data)] = data
 
-    def _write_constants(self, vocabulary: Vocabulary, args: bytes) -> None:
+    def _write_constants(self, vocabulary: PackedVocabulary, args: bytes) -> None:
         block, setup = self._block, self._setup
         self._write(block.eos, np.asarray(setup.eos_ids, "<i4").tobytes())
         self._write(block.prompt, setup.prompt.tobytes())
@@ -120,7 +120,7 @@ class WasmProgram(Program):
         )
         self._write(block.ctx, fixed.ljust(layout.CTX_SIZE, b"\0"))
 
-    def _write_rows(self, rows: Sequence[Row]) -> None:
+    def _write_rows(self, rows: Sequence[ProgramRow]) -> None:
         block, memory = self._block, self._guest.memory
         for i, row in enumerate(rows):
             self._write(block.tokens[i], row.tokens.tobytes())
@@ -153,10 +153,10 @@ class WasmProgram(Program):
             )
         if result_size:
             self._result = bytes(self._guest.view(result, result_size, "result"))
-        self._allowance.store(len(self._log) + len(self._result or b"") - held)
+        self._quota.store(len(self._log) + len(self._result or b"") - held)
         return logged
 
-    def _read_plan(self, rows: Sequence[Row]) -> Plan:
+    def _read_plan(self, rows: Sequence[ProgramRow]) -> StepPlan:
         max_rows = self._setup.max_rows
         count, address, hold = layout.CTX_PLAN.unpack_from(
             self._guest.memory, self._block.ctx + layout.PLAN_OFFSET
@@ -174,22 +174,24 @@ class WasmProgram(Program):
             if op == Op.SAMPLE:
                 if row not in edits:
                     edits[row] = self._read_logits(row, rows[row].logits)
-                entries.append(Next(row, Op.SAMPLE, back, logits=edits[row], score=score, tag=tag))
+                entries.append(
+                    PlanEntry(row, Op.SAMPLE, back, logits=edits[row], score=score, tag=tag)
+                )
             elif op == Op.TOKENS:
                 tokens = self._read_tokens(data, size)
-                entries.append(Next(row, Op.TOKENS, back, tokens=tokens, score=score, tag=tag))
+                entries.append(PlanEntry(row, Op.TOKENS, back, tokens=tokens, score=score, tag=tag))
             elif op == Op.TEXT:
                 text = self._read_text(data, size)
-                entries.append(Next(row, Op.TEXT, back, text=text, score=score, tag=tag))
+                entries.append(PlanEntry(row, Op.TEXT, back, text=text, score=score, tag=tag))
             elif op == Op.EMIT:
-                entries.append(Next(row, Op.EMIT, back, score=score, tag=tag))
+                entries.append(PlanEntry(row, Op.EMIT, back, score=score, tag=tag))
             else:
                 raise ProgramError(f"used op {op:,}, and the ops are 0 to 3")
         if count > max_rows and (kept := sum(e.op != Op.EMIT for e in entries)) > max_rows:
             raise ProgramError(
                 f"listed {kept:,} rows, and the limit is {max_rows:,} (--max-sampler-rows)"
             )
-        return Plan(entries, hold)
+        return StepPlan(entries, hold)
 
     def _read_logits(self, row: int, shown: Floats | None) -> Floats | None:
         """The row's logits if the program changed them, with the host's mask put back."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitd._engine.jobs.search.program import Setup
+from logitd._engine.jobs.search.program import ProgramSetup
 
 ALLOC_EXPORT = "sampler_v1_alloc"
 STEP_EXPORT = "sampler_v1_step"
@@ -32,24 +32,26 @@ NEXT = struct.Struct("<5IfI")
 """row, op, back, n, *data, score, tag"""
 
 
-class Vocabulary(NamedTuple):
+class PackedVocabulary(NamedTuple):
     size: int
     offsets: bytes
     text: bytes
 
     @classmethod
-    def pack(cls, token_bytes: list[bytes], size: int) -> "Vocabulary":
-        """A head may have more rows than the tokenizer has tokens. Those have no bytes."""
+    def pack(cls, token_bytes: list[bytes], size: int) -> "PackedVocabulary":
+        """Packs the tokens' bytes. A head's rows beyond the tokenizer's have none."""
         pieces = token_bytes[:size]
         lengths = np.zeros(size + 1, np.int64)
         lengths[1 : len(pieces) + 1] = [len(piece) for piece in pieces]
         return cls(size, lengths.cumsum().astype("<u4").tobytes(), b"".join(pieces))
 
 
-class Block:
+class BufferLayout:
     """The addresses of the host's buffers, in a block that starts at `start`."""
 
-    def __init__(self, start: int, setup: Setup, vocabulary: Vocabulary, args: bytes) -> None:
+    def __init__(
+        self, start: int, setup: ProgramSetup, vocabulary: PackedVocabulary, args: bytes
+    ) -> None:
         self.end = _align(start)
         self.ctx = self._take(CTX_SIZE)
         self.rows = self._take(setup.max_rows * ROW.size)

@@ -15,9 +15,9 @@ from logitd._engine.budget.account import Account
 from logitd._engine.jobs.search.program import MakeProgram, sampler_error
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
-from logitd._samplers.wasm.guest import Allowance, Compiled, describe
-from logitd._samplers.wasm.host import Step, WasmProgram
-from logitd._samplers.wasm.layout import ALLOC_EXPORT, STEP_EXPORT, Vocabulary
+from logitd._samplers.wasm.guest import CompiledModule, RequestQuota, describe
+from logitd._samplers.wasm.host import StepTrace, WasmProgram
+from logitd._samplers.wasm.layout import ALLOC_EXPORT, STEP_EXPORT, PackedVocabulary
 from logitd._text.tokenizer.tokenizer import Tokenizer
 
 CACHED_MODULES = 32
@@ -44,12 +44,12 @@ _SETTINGS = {
     "parallel_compilation": False,
 }
 
-_watcher: ContextVar[Callable[[Step], None] | None] = ContextVar("watcher", default=None)
+_watcher: ContextVar[Callable[[StepTrace], None] | None] = ContextVar("watcher", default=None)
 
 
 @contextlib.contextmanager
-def watch_steps(watcher: Callable[[Step], None]) -> Iterator[None]:
-    """Programs loaded inside this block call `watcher` after each step, from their own thread."""
+def watch_steps(watcher: Callable[[StepTrace], None]) -> Iterator[None]:
+    """Has programs loaded in this block call `watcher` after each step, on their thread."""
     previous = _watcher.set(watcher)
     try:
         yield
@@ -58,10 +58,10 @@ def watch_steps(watcher: Callable[[Step], None]) -> Iterator[None]:
 
 
 class Sandbox:
-    """One for each model. Safe to call from any thread."""
+    """Compiles and caches one model's sampler modules. Safe to call from any thread."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, limits: Limits) -> None:
-        self._vocabulary = Vocabulary.pack(tokenizer.token_bytes, vocab_size)
+        self._vocabulary = PackedVocabulary.pack(tokenizer.token_bytes, vocab_size)
         self._limits = limits
         self._engine = wasmtime.Engine(_config())
         self._modules: OrderedDict[bytes, Future[wasmtime.Module]] = OrderedDict()
@@ -73,10 +73,10 @@ class Sandbox:
             encoded = args.encode()
         except UnicodeEncodeError:
             raise RequestError("sampler_args is not valid Unicode.", "sampler_args") from None
-        allowance = Allowance(self._limits, account)
-        compiled = Compiled(self._engine, self._module(module, account))
+        quota = RequestQuota(self._limits, account)
+        compiled = CompiledModule(self._engine, self._module(module, account))
         return functools.partial(
-            WasmProgram, compiled, self._vocabulary, encoded, allowance, _watcher.get()
+            WasmProgram, compiled, self._vocabulary, encoded, quota, _watcher.get()
         )
 
     def close(self) -> None:

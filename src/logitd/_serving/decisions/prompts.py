@@ -11,7 +11,7 @@ from logitd._protocol.warnings import Warnings
 from logitd._serving.model import Model
 from logitd._text.chat.forms import Thinking
 from logitd._text.chat.turns import BLANK_TURN, Turn
-from logitd._text.tokenizer.continuation import Context
+from logitd._text.tokenizer.continuation import TokenisedContext
 
 _MARK = "LOGITD_QUESTION"
 # It keeps a model from opening with reasoning or a sentence, whatever its template says.
@@ -41,9 +41,11 @@ class Prompts:
         )
         before, after = _frame(model, f"{self._as_text(text)}\n\n" if text else "")
         ids = model.prompt_ids(before, Prefixed.model_construct(), param, warnings)
-        self._start = Context(model.tokenizer, before, ids)
+        self._start = TokenisedContext(model.tokenizer, before, ids)
         self._ending = after + _PREFILL
-        self._end = Context(model.tokenizer, self._ending, model.tokenizer.encode(self._ending))
+        self._end = TokenisedContext(
+            model.tokenizer, self._ending, model.tokenizer.encode(self._ending)
+        )
         self._labels: dict[str, Ids] = {}
 
     def asking(self, question: str, labels: Sequence[str], param: str) -> Prompt:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from logitd import _native
 from logitd._engine.job import Job
-from logitd._engine.jobs.conditional.enumeration import EnumerationJob, Verdict
+from logitd._engine.jobs.conditional.enumeration import EnumerationJob, EnumerationResult
 from logitd._engine.jobs.conditional.particles import Estimate, ParticleJob
 from logitd._engine.jobs.conditional.target import LONGEST_OUTPUT
 from logitd._engine.jobs.generation import Generation
@@ -44,7 +44,7 @@ class Conditioning:
         def keep_estimate(estimate: Estimate) -> None:
             keep(estimate._asdict())
 
-        def keep_verdict(verdict: Verdict) -> None:
+        def keep_verdict(verdict: EnumerationResult) -> None:
             if verdict.listed < generation.n and not verdict.proven:
                 self._warnings.add(
                     "max_nodes_reached",

@@ -14,7 +14,7 @@ from logitd._engine.jobs.group import prefix_order
 from logitd._engine.jobs.sample import SampleJob
 from logitd._engine.jobs.score import ScoreJob
 from logitd._engine.jobs.search.job import SearchJob
-from logitd._engine.jobs.search.program import Notes
+from logitd._engine.jobs.search.program import ProgramNotes
 from logitd._engine.sampling.settings import Adjustments, Shaping
 from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
@@ -170,7 +170,7 @@ class Plan:
         if self._make_program is None:
             return SampleJob(generation)
 
-        def keep_notes(notes: Notes) -> None:
+        def keep_notes(notes: ProgramNotes) -> None:
             keep({"sampler_logs": notes.logs, "sampler_result": notes.result})
 
         return SearchJob(generation, self._make_program, self.model.limits, keep_notes)

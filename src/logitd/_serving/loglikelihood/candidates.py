@@ -13,7 +13,7 @@ from logitd._protocol.warnings import Warnings
 from logitd._serving.model import Model
 from logitd._serving.tools import note_fallback
 from logitd._text.chat.turns import BLANK_TURN, Turn
-from logitd._text.tokenizer.continuation import Context
+from logitd._text.tokenizer.continuation import TokenisedContext
 from logitd._text.tokenizer.display import joined_text
 
 _Split = Callable[[str], tuple[Ids, Ids]]
@@ -81,7 +81,9 @@ class Candidates:
             return whole, lambda text: (whole, tokenizer.encode_fragment(text))
         stem = prompt.rstrip()
         space = prompt[len(stem) :]
-        context = self._context(stem, "prompt") if space else Context(tokenizer, stem, whole)
+        context = (
+            self._context(stem, "prompt") if space else TokenisedContext(tokenizer, stem, whole)
+        )
         return whole, lambda text: (context.ids, context.continuation(space + text))
 
     def _after_messages(self) -> tuple[Ids, _Split]:
@@ -116,8 +118,8 @@ class Candidates:
         endings = (joined_text(model.tokenizer, [end]) for end in model.tokenizer.eos_ids)
         return Turn(render, history, list(filter(None, endings)))
 
-    def _context(self, text: str, param: str) -> Context:
-        return Context(self._model.tokenizer, text, self._prompt_ids(text, param))
+    def _context(self, text: str, param: str) -> TokenisedContext:
+        return TokenisedContext(self._model.tokenizer, text, self._prompt_ids(text, param))
 
     def _prompt_ids(self, prompt: TextOrIds, param: str) -> Ids:
         self._model.refuse_huge([prompt], param)

@@ -167,7 +167,7 @@ def _escaped(text: str) -> str:
 
 
 def write_arguments(notation: Notation | None, arguments: Any) -> str:
-    """For a history whose template writes no calls."""
+    """Writes a call's arguments in a notation, for a template that writes no calls."""
     if notation is None:
         return json.dumps(arguments, ensure_ascii=False)
     members = (

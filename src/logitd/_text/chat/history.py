@@ -11,7 +11,7 @@ import xxhash
 from logitd._text.chat.arguments import write_arguments
 from logitd._text.chat.forms import ID_PATTERN, CallForm
 from logitd._text.chat.known_forms import FALLBACK_FORM
-from logitd._text.chat.probing import REASONING_KEYS, Habits, Message, Tool, as_chunks
+from logitd._text.chat.probing import REASONING_KEYS, Message, TemplateTraits, Tool, as_chunks
 
 _DEFINITIONS = """\
 You can call these functions:
@@ -33,14 +33,14 @@ def _without(message: Message, *keys: str) -> Message:
     return {key: value for key, value in message.items() if key not in keys}
 
 
-def with_thoughts_placed(messages: list[Message], habits: Habits) -> list[Message]:
+def with_thoughts_placed(messages: list[Message], traits: TemplateTraits) -> list[Message]:
     def placed(message: Message) -> Message:
         if not (thought := message.get("reasoning_content")):
             return message
         content = message["content"]
-        if habits.wants_thought_in_content:
+        if traits.wants_thought_in_content:
             return _without(message, *REASONING_KEYS) | {"content": as_chunks(thought, content)}
-        if content and "tool_calls" in message and not habits.takes_thought_and_content_with_calls:
+        if content and "tool_calls" in message and not traits.takes_thought_and_content_with_calls:
             both = dict.fromkeys(REASONING_KEYS, f"{thought}\n\n{content}")
             return message | both | {"content": ""}
         return message
@@ -48,23 +48,23 @@ def with_thoughts_placed(messages: list[Message], habits: Habits) -> list[Messag
     return list(map(placed, messages))
 
 
-def as_template_takes(tools: list[Tool], habits: Habits) -> list[Tool]:
-    if habits.takes_bare_tools:
+def as_template_takes(tools: list[Tool], traits: TemplateTraits) -> list[Tool]:
+    if traits.takes_bare_tools:
         return tools
     blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
     # The keys keep their order, which a template may show.
     return [tool | {"function": tool["function"] | blank | tool["function"]} for tool in tools]
 
 
-def in_own_form(messages: list[Message], form: CallForm, habits: Habits) -> list[Message]:
+def in_own_form(messages: list[Message], form: CallForm, traits: TemplateTraits) -> list[Message]:
     messages = _with_named_results(messages)
     if form.notation:
         messages = list(map(_with_mappings, messages))
-    if not habits.writes_calls:
+    if not traits.writes_calls:
         return [_with_calls_in_content(message, form, "") for message in messages]
-    if not habits.takes_any_id:
+    if not traits.takes_any_id:
         messages = list(map(_with_short_ids, messages))
-    return messages if habits.writes_several_calls else list(_a_call_a_turn(messages))
+    return messages if traits.writes_several_calls else list(_a_call_a_turn(messages))
 
 
 def _with_named_results(messages: list[Message]) -> list[Message]:
@@ -83,7 +83,7 @@ def _calls(message: Message) -> list[dict[str, Any]]:
 
 
 def _with_mappings(message: Message) -> Message:
-    """A notation can write only a mapping, and a call that ran out of tokens left a string."""
+    """Wraps the string that a cut-off call left in a mapping, which a notation needs."""
 
     def mended(call: dict[str, Any]) -> dict[str, Any]:
         function = call["function"]
@@ -96,7 +96,7 @@ def _with_mappings(message: Message) -> Message:
 
 
 def _with_short_ids(message: Message) -> Message:
-    """Mistral's templates insist on nine letters or digits, which other servers' ids are not."""
+    """Hashes call ids to nine letters or digits, on which Mistral's templates insist."""
 
     def short(given: str) -> str:
         fits = re.fullmatch(ID_PATTERN, given)
@@ -109,7 +109,7 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _a_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Parallel calls one after another, each followed by its result."""
+    """Splits parallel calls into turns of one, each followed by its result."""
     turns: list[tuple[Message, list[Message]]] = []
     for message in messages:
         if message["role"] == "tool" and turns:
@@ -152,7 +152,7 @@ def _as_text(message: Message) -> Message:
 def in_fallback_form(
     messages: list[Message], tools: list[Tool], has_system_role: bool
 ) -> list[Message]:
-    """The conversation with definitions, calls and results as plain text."""
+    """Rewrites the conversation with definitions, calls and results as plain text."""
     written: list[Message] = []
     # Results and the user's next words form one turn, as many templates want roles to alternate.
     for from_user, group in groupby(

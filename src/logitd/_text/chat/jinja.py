@@ -27,7 +27,7 @@ class _GenerationTag(Extension):
 
 
 class _PublicNamespace(Namespace):
-    """A template that sets `__html__` or the like could have Python call it outside the sandbox."""
+    """Refuses names such as `__html__`, which Python could call outside the sandbox."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    """The `tojson` filter, without Jinja's sorting and HTML escapes, as models were trained."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

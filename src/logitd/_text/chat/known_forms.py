@@ -1,4 +1,4 @@
-"""What rendering a template cannot show of a model's form. docs/tools.md says how to add to it."""
+"""Known forms of calls and reasoning, which probing cannot learn. See docs/tools.md."""
 
 from logitd._text.chat.forms import CallForm, Notation, Quote, ReasoningForm
 

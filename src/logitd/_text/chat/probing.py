@@ -98,8 +98,8 @@ def _joined(learnt: CallForm, trained: CallForm) -> CallForm:
     )
 
 
-class Habits:
-    """Each is found when first asked for. `endings` are the texts of end-of-sequence tokens."""
+class TemplateTraits:
+    """What a template supports, probed on first use. `endings` spell end-of-sequence."""
 
     def __init__(self, render: Render, source: str, endings: Sequence[str]) -> None:
         self._render = render
@@ -113,7 +113,7 @@ class Habits:
         prompt: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """Empty if the template refuses."""
+        """Renders some messages. The text is empty if the template refuses them."""
         with suppress(Exception):  # A template is a program, and can fail in any way.
             return self._render(messages, tools, prompt, variables or {})
         return ""
@@ -205,7 +205,7 @@ class Habits:
 
     @cached_property
     def calls(self) -> CallForm | None:
-        """None unless it shows definitions and results, and its calls have a form that we know."""
+        """The form of its calls, if it shows definitions and results in a form that we know."""
         if _NAMES[0] not in self._prompt or "probe_result" not in self._answered:
             return None
         trained = [form for cue, form in TRAINED_FORMS if cue in self._prompt]

@@ -23,7 +23,7 @@ def _past_ids(markers: Iterable[str]) -> list[str]:
 
 
 class ReplySplitter(Scanner):
-    """The result does not depend on how the bytes are chunked. `copy.copy` forks a splitter.
+    """Splits a reply into pieces, however its bytes are chunked. `copy.copy` forks it.
 
     Each state is a method that consumes what it can, and returns the next state, or None to wait.
     The text around calls is exactly the form's, because the tool grammar enforces it.
@@ -48,7 +48,7 @@ class ReplySplitter(Scanner):
         return self.pieces
 
     def finish(self) -> list[Piece]:
-        """What was held back in case it began a marker or a character."""
+        """Ends the reply, and returns what was held back as the start of a marker or character."""
         self.finished = True
         return self.feed(b"")
 
@@ -95,7 +95,7 @@ class ReplySplitter(Scanner):
         return self._branch(form.calls.openings, ReplySplitter._name, ReplySplitter._content)
 
     def _call_or_content(self) -> "_State | None":
-        """JSON can start as a call does, so it is one only from its name's end on."""
+        """Tells a call from JSON content, which can start alike, at the end of the name."""
         calls = self._calls
         heads = {
             (opening + name + end).partition(CALL_ID)[0].encode()

@@ -17,7 +17,7 @@ _MARK = re.compile(r"LOGITD_MESSAGE_\d+_")
 
 
 def arranged(messages: list[Message], render: _Render) -> list[Message]:
-    """The messages, changed as little as lets `render` show them all. It tries with marks.
+    """Merges messages as little as lets `render` show them all, which it tests with marks.
 
     What an assistant wrote beside its calls is left to the template, as its reasoning is.
     """
@@ -86,7 +86,7 @@ def _all_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _later_as_user(messages: list[Message]) -> list[Message]:
-    """They keep their place, since an instruction may be meant from there on."""
+    """Makes later instructions the user's, in place, as they may be meant from there on."""
     return messages[:1] + _all_as_user(messages[1:])
 
 
@@ -108,7 +108,7 @@ def _into_last_user(gap: str, messages: list[Message]) -> list[Message]:
 def _merged(
     messages: list[Message], roles: tuple[str, ...] = ("system", "user", "assistant")
 ) -> list[Message]:
-    """Each run of one of these roles as one message. Text cannot follow calls, so they end it."""
+    """Merges each run of one of these roles. Text cannot follow calls, so they end a run."""
     runs: list[list[Message]] = []
     for message in messages:
         last = runs[-1][-1] if runs else {}

@@ -14,7 +14,7 @@ from logitd._protocol.errors import LoadError, RequestError
 from logitd._text.chat import history, roles
 from logitd._text.chat.forms import CallForm, ReplyForm, Thinking
 from logitd._text.chat.known_forms import FALLBACK_FORM
-from logitd._text.chat.probing import QUESTION, REASONING_KEYS, Habits, Message, Tool
+from logitd._text.chat.probing import QUESTION, REASONING_KEYS, Message, TemplateTraits, Tool
 from logitd._text.files import read_settings, read_text
 from logitd._text.tokenizer.markers import Markers
 from logitd._text.tokenizer.tokenizer import Tokenizer
@@ -127,7 +127,9 @@ class _Template:
         self.source = source
         self._tokenizer = tokenizer
         endings = filter(None, (tokenizer.token_bytes[token] for token in tokenizer.eos_ids))
-        self.habits = Habits(self.render, source, [end.decode(errors="replace") for end in endings])
+        self.traits = TemplateTraits(
+            self.render, source, [end.decode(errors="replace") for end in endings]
+        )
 
     @cached_property
     def _compiled(self) -> "jinja2.Template":
@@ -157,11 +159,11 @@ class _Template:
 
     @cached_property
     def turn_markers(self) -> Markers:
-        """Those that open or close a turn."""
-        tokenizer, habits = self._tokenizer, self.habits
+        """The markers that open or close a turn."""
+        tokenizer, traits = self._tokenizer, self.traits
         added, bounds = tokenizer.added_ids, {tokenizer.bos_id, *tokenizer.eos_ids}
-        found = {text for text in added if text.strip() and text in habits.between_turns}
-        before, after = habits.around_results
+        found = {text for text in added if text.strip() and text in traits.between_turns}
+        before, after = traits.around_results
         if not any(text in before for text in found if added[text] not in bounds):
             # A result is then a turn with markers of its own, as Mistral's [TOOL_RESULTS].
             special = (text for text in added if added[text] in tokenizer.special_ids)
@@ -176,45 +178,45 @@ class _Template:
         variables: Mapping[str, Any],
         pace: Callable[[], None] | None = None,
     ) -> tuple[str, CallForm | None]:
-        """Its text, and the form in which any tools and calls are written."""
-        habits = self.habits
+        """Renders a conversation. Returns its text, and the form of any tools and calls in it."""
+        traits = self.traits
 
         def text(turns: list[Message], tools: list[Tool] | None = None) -> str:
-            placed = history.with_thoughts_placed(turns, habits)
+            placed = history.with_thoughts_placed(turns, traits)
             return self.render(placed, tools, prompt, variables, pace)
 
         if not (tools or any(turn["role"] == "tool" or "tool_calls" in turn for turn in turns)):
             return text(turns), None
-        if calls := habits.calls:
-            shown = history.as_template_takes(tools, habits) if tools else None
+        if calls := traits.calls:
+            shown = history.as_template_takes(tools, traits) if tools else None
             try:
-                return text(history.in_own_form(turns, calls, habits), shown), calls
+                return text(history.in_own_form(turns, calls, traits), shown), calls
             except RequestError:
                 raise
             except Exception:
                 # Templates that rewrite a schema fail on some valid ones, which ours can show.
-                if habits.probe([QUESTION], shown, prompt=True):
+                if traits.probe([QUESTION], shown, prompt=True):
                     raise
-        return text(history.in_fallback_form(turns, tools, habits.has_system_role)), FALLBACK_FORM
+        return text(history.in_fallback_form(turns, tools, traits.has_system_role)), FALLBACK_FORM
 
 
-def _thinking(habits: Habits, text: str, prefill: str | None, enabled: bool) -> Thinking:
-    opening, closing = habits.reasoning.opening, habits.reasoning.closing
+def _thinking(traits: TemplateTraits, text: str, prefill: str | None, enabled: bool) -> Thinking:
+    opening, closing = traits.reasoning.opening, traits.reasoning.closing
     if prefill:
         return Thinking.OPEN if prefill.rfind(opening) > prefill.rfind(closing) else Thinking.OVER
-    if prefill is not None and habits.reasoning.headers:
+    if prefill is not None and traits.reasoning.headers:
         return Thinking.OVER
-    if text.endswith(closing) and habits.gap_after_reasoning:
+    if text.endswith(closing) and traits.gap_after_reasoning:
         return Thinking.CLOSING
     if text.rstrip().endswith(closing):
         return Thinking.OVER
     if text.rstrip().endswith(opening):
         return Thinking.OPEN
-    return Thinking.POSSIBLE if enabled and habits.reasons else Thinking.UNEXPECTED
+    return Thinking.POSSIBLE if enabled and traits.reasons else Thinking.UNEXPECTED
 
 
 def _inside_content(form: ReplyForm) -> ReplyForm:
-    """A prefill has passed its message's header, so a call has to end that message first."""
+    """Adapts a form to a prefill, after which a call must first end the open message."""
     calls, reasoning = form.calls, form.reasoning
     if calls and form.calls_are_messages:
         gap = reasoning.closing + reasoning.after
@@ -240,7 +242,7 @@ class ChatTemplate:
         ends = self._tokenizer.eos_ids
         if "default" in self._templates:
             answer = {"role": "assistant", "content": "probe_answer"}
-            text = self._templates["default"].habits.probe([QUESTION, answer])
+            text = self._templates["default"].traits.probe([QUESTION, answer])
             after = self._tokenizer.encode_fragment(text.partition("probe_answer")[2]).tolist()
             ends = (*(token for token in after if token in ends), *ends)
         return ends[0] if ends else None
@@ -251,7 +253,7 @@ class ChatTemplate:
         bos = self._tokenizer.bos_id
         if "default" not in self._templates or bos in self._tokenizer.eos_ids:
             return False
-        text = self._templates["default"].habits.probe([QUESTION], prompt=True)
+        text = self._templates["default"].traits.probe([QUESTION], prompt=True)
         header = text.partition(QUESTION["content"])[2]
         return bos in self._tokenizer.encode_fragment(header).tolist()
 
@@ -260,7 +262,7 @@ class ChatTemplate:
         """The special tokens, and the other added tokens but whitespace that a template writes."""
         tokenizer = self._tokenizer
         always = {tokenizer.bos_id, *tokenizer.eos_ids, *tokenizer.special_ids}
-        written = cache(lambda: "\n".join(each.habits.written for each in self._templates.values()))
+        written = cache(lambda: "\n".join(each.traits.written for each in self._templates.values()))
         return Markers(
             text
             for text, token in tokenizer.added_ids.items()
@@ -287,7 +289,7 @@ class ChatTemplate:
     def starts_with_bos(self) -> bool:
         if "default" not in self._templates:
             return False
-        text = self._templates["default"].habits.probe([QUESTION], prompt=True)
+        text = self._templates["default"].traits.probe([QUESTION], prompt=True)
         return self._tokenizer.bos_id in self._tokenizer.encode_fragment(text)[:1].tolist()
 
     def render(
@@ -303,7 +305,7 @@ class ChatTemplate:
         merge_roles: bool = True,
         pace: Callable[[], None] | None = None,
     ) -> ChatPrompt:
-        """Takes messages and tools in OpenAI's shape. A final assistant message is continued.
+        """Renders messages and tools in OpenAI's shape. A final assistant message is continued.
 
         `pace` is called often, and can stop the work by raising `RequestError`.
         """
@@ -324,7 +326,7 @@ class ChatTemplate:
         if continues:
             turns[-1]["content"] += _END_MARK
 
-        habits = template.habits
+        traits = template.traits
         prompt = add_generation_prompt and not continues
 
         def written(turns: list[Message]) -> tuple[str, CallForm | None]:
@@ -341,15 +343,15 @@ class ChatTemplate:
         if continues:
             text = _cut_at_mark(text)
         form = ReplyForm(
-            _thinking(habits, text, prefill, bool(variables.get("enable_thinking", True))),
+            _thinking(traits, text, prefill, bool(variables.get("enable_thinking", True))),
             calls if tools else None,
-            habits.reasoning,
-            replaces_own=calls is FALLBACK_FORM and habits.knows_tools,
+            traits.reasoning,
+            replaces_own=calls is FALLBACK_FORM and traits.knows_tools,
         )
         return ChatPrompt(text, _inside_content(form) if continues else form)
 
     def _escaped(self, message: Message, template: _Template) -> Message:
-        """An assistant keeps its markers, and an instruction those that make no turn."""
+        """Escapes markers: none of an assistant's, and of an instruction's those of turns."""
         if message["role"] == "assistant":
             return message
         markers = template.turn_markers if message["role"] in roles.INSTRUCTIONS else self.markers

@@ -28,7 +28,7 @@ def _common_start(one: str, other: str) -> str:
     return os.path.commonprefix([one, other])  # noqa: RUF071 - these are no paths
 
 
-class Written(NamedTuple):
+class RenderedTurn(NamedTuple):
     context: str
     text: str
 
@@ -42,24 +42,24 @@ class Turn:
         self._endings = endings
         self._prompt = render(history, True) if history else ""
 
-    def written(self, message: Message) -> Written | None:
-        """A whole message's content and calls. None if they cannot be told from the history."""
+    def written(self, message: Message) -> RenderedTurn | None:
+        """Renders a message's content and calls. None if they cannot be told from the history."""
         content = message.content or message.refusal or ""
         bare = message.model_copy(update={"tool_calls": None})
         if not content and not message.tool_calls:  # Its reasoning is all that there is to score.
             bare = BLANK_TURN
         frame = (self._frame(message) if content else None) or self._frame(bare)
         if frame is None and not message.tool_calls:
-            return Written(self._prompt, content)
+            return RenderedTurn(self._prompt, content)
         return self._located(message, *(frame or (self._prompt, "")))
 
-    def continuing(self, begun: Message) -> tuple[str, Callable[[str], Written]]:
+    def continuing(self, begun: Message) -> tuple[str, Callable[[str], RenderedTurn]]:
         """The context of what follows the content of `begun`, and how each such text is written."""
         prefill = begun.content or begun.refusal or ""
         frame = self._frame(begun, prefill)
         context = frame[0] if frame else self._prompt + prefill
 
-        def write(text: str) -> Written:
+        def write(text: str) -> RenderedTurn:
             found = None
             if frame and _MAY_BE_REWRITTEN.search(text):
                 with suppress(RequestError):
@@ -67,7 +67,7 @@ class Turn:
                     found = self._located(message, *frame)
             if found and found.text and (found.context == context or not prefill):
                 return found
-            return Written(context, text)
+            return RenderedTurn(context, text)
 
         return context, write
 
@@ -79,7 +79,7 @@ class Turn:
             return (before, after) if mark else None
         return None
 
-    def _located(self, message: Message, before: str, after: str) -> Written | None:
+    def _located(self, message: Message, before: str, after: str) -> RenderedTurn | None:
         whole = self._ending_with(message)
         start = len(before)
         if not whole.startswith(before):
@@ -91,10 +91,10 @@ class Turn:
             start = len(_HALF_A_TAG.sub("", shared))
         text = whole[start:]
         if text.endswith(after) and not message.tool_calls:
-            return Written(whole[:start], text.removesuffix(after))
+            return RenderedTurn(whole[:start], text.removesuffix(after))
         for ending in self._endings:
             text = text.partition(ending)[0]
-        return Written(whole[:start], text)
+        return RenderedTurn(whole[:start], text)
 
     def _ending_with(self, message: Message) -> str:
         return self._render([*self._history, message], False)

@@ -1,1 +1,1 @@
-"""Text to ids and back."""
+"""The tokenizer, and what is derived from its vocabulary."""

@@ -9,7 +9,7 @@ from logitd._text.tokenizer.tail import Tail, find_tail
 from logitd._text.tokenizer.tokenizer import Tokenizer
 
 
-class Context:
+class TokenisedContext:
     """A text that continuations follow, and its ids, which may start with a prefix token.
 
     Where one token would span the join, a continuation is tokenised on its own.

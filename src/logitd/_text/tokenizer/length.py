@@ -31,7 +31,7 @@ def _keeps_text(step: Settings) -> bool:
 
 
 class LengthBound:
-    """Knows, for each run of four bytes, the longest token that holds it. That gives two bounds:
+    """Bounds a text's tokens in two ways, by the longest token that holds each run of four bytes:
 
     - A run that no token holds has a boundary in it, and a boundary lies in three runs.
     - A byte whose token has at most n bytes takes up at least 1/n of a token.
@@ -62,7 +62,7 @@ class LengthBound:
         )
 
     def __call__(self, texts: Sequence[str]) -> int:
-        """Of the texts' total, each being encoded on its own."""
+        """Returns a lower bound on the texts' tokens in all, each being encoded on its own."""
         if not self._holds:
             return 0
         if self._composes:

@@ -21,13 +21,13 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-class Loaded(NamedTuple):
+class LoadedTokenizer(NamedTuple):
     pipeline: Tokenizer
     named_tokens: dict[str, str]
     """Such as `bos_token`, for the chat template."""
 
 
-class Steps(NamedTuple):
+class PipelineSteps(NamedTuple):
     """The settings of each step around a pipeline's vocabulary, as tokenizer.json writes them."""
 
     normalizer: list[Settings]
@@ -43,13 +43,13 @@ class Steps(NamedTuple):
         return "▁" in str(self)
 
 
-def steps(pipeline: Tokenizer) -> Steps:
+def steps(pipeline: Tokenizer) -> PipelineSteps:
     # Only a whole tokenizer can be serialised, and one without the vocabulary takes no time.
     shell = Tokenizer(models.BPE())
-    for part in Steps._fields:
+    for part in PipelineSteps._fields:
         setattr(shell, part, getattr(pipeline, part))
     saved = json.loads(shell.to_str())
-    return Steps(*(list(_flattened(saved[part])) for part in Steps._fields))
+    return PipelineSteps(*(list(_flattened(saved[part])) for part in PipelineSteps._fields))
 
 
 def _flattened(step: Settings | None) -> Iterator[Settings]:
@@ -61,7 +61,7 @@ def _flattened(step: Settings | None) -> Iterator[Settings]:
 
 
 def listed_ids(value: Any) -> list[int]:
-    """A config gives a token as an id, a list of ids or null."""
+    """Lists the ids in a config's value, which is an id, a list of ids or null."""
     values = value if isinstance(value, list) else [value]
     return [token for token in values if isinstance(token, int) and token >= 0]
 
@@ -87,8 +87,8 @@ def _settings(folder: Path) -> Settings:
     return settings | special | {"added_tokens_decoder": added}
 
 
-def _read(folder: Path, config: Settings) -> Loaded:
-    """The other files name tokens, and may list more. They change none that the file has."""
+def _read(folder: Path, config: Settings) -> LoadedTokenizer:
+    """Reads tokenizer.json, and adds the tokens that only the other files list."""
     pipeline = Tokenizer.from_file(str(folder / "tokenizer.json"))
     settings = _settings(folder)
     if not settings.keys() & {"bos_token", "eos_token"}:  # As with GPT-2.
@@ -110,10 +110,10 @@ def _read(folder: Path, config: Settings) -> Loaded:
     # A name alone makes no new token: the model could have no embedding for it.
     _add_missing(pipeline, [t for t in specials if pipeline.token_to_id(t.content) is not None])
     pipeline.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    return Loaded(pipeline, {name: token.content for name, token in named.items()})
+    return LoadedTokenizer(pipeline, {name: token.content for name, token in named.items()})
 
 
-def _convert(folder: Path, trust_remote_code: bool) -> Loaded:
+def _convert(folder: Path, trust_remote_code: bool) -> LoadedTokenizer:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
@@ -127,10 +127,10 @@ def _convert(folder: Path, trust_remote_code: bool) -> Loaded:
     if pipeline.get_vocab_size() <= len(pipeline.get_added_tokens_decoder()):
         raise LoadError(f"{folder} has no tokenizer: tokenizer.json is missing.")
     named = tokenizer.special_tokens_map.items()
-    return Loaded(pipeline, {name: text for name, text in named if isinstance(text, str)})
+    return LoadedTokenizer(pipeline, {name: text for name, text in named if isinstance(text, str)})
 
 
-def load(folder: Path, config: Settings, trust_remote_code: bool) -> Loaded:
+def load(folder: Path, config: Settings, trust_remote_code: bool) -> LoadedTokenizer:
     has_file = (folder / "tokenizer.json").is_file()
     try:
         loaded = _read(folder, config) if has_file else _convert(folder, trust_remote_code)

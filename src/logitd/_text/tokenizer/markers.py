@@ -25,7 +25,7 @@ def _branches(texts: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _trie(texts: Sequence[str]) -> str:
-    """A model may have thousands of markers, which a flat pattern would try one by one."""
+    """Writes a pattern for any of the texts as a trie, since there may be thousands."""
     branches = [first + rest for first, rest in _branches(filter(None, texts))]
     if "" in texts:
         branches.append("")
@@ -40,7 +40,7 @@ class Markers:
         self._pattern = re.compile("|".join(starts) or "(?!)")
 
     def escape(self, value: Any) -> Any:
-        """A string, or any JSON value with all its strings and keys."""
+        """Escapes the markers in a string, or in all the strings and keys of a JSON value."""
         if isinstance(value, str):
             return self._pattern.sub(rf"\g<0>{ESCAPE}", value)
         if isinstance(value, dict):

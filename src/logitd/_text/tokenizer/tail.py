@@ -27,7 +27,7 @@ class Tail(NamedTuple):
 
 
 def find_tail(tokenizer: Tokenizer, text: str, ids: Ids) -> Tail | None:
-    """None if the text is short, or no end of it is tokenised as in `ids`, which are its own."""
+    """Finds an end of a text that is tokenised as in its `ids`. None if it is short."""
     if len(text) < 2 * (_CHARACTERS + _STARTS):
         return None
     for length in range(_CHARACTERS, _CHARACTERS + _STARTS):

@@ -114,9 +114,11 @@ def stated_ends(folder: Path) -> list[int]:
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """Encodes and decodes text. Safe to share between threads."""
 
-    def __init__(self, folder: Path | None, loaded: loading.Loaded, ends: Sequence[int]) -> None:
+    def __init__(
+        self, folder: Path | None, loaded: loading.LoadedTokenizer, ends: Sequence[int]
+    ) -> None:
         self.folder = folder
         """None if it came from a GGUF file."""
         self._pipeline, self.named_tokens = loaded
@@ -148,7 +150,7 @@ class Tokenizer:
     def load(
         cls, folder: Path | str, *, trust_remote_code: bool = False, ends: Sequence[int] = ()
     ) -> Self:
-        """`ends` are further end-of-sequence tokens, of a model that is kept elsewhere."""
+        """Loads a folder's tokenizer. `ends` are further end-of-sequence tokens of its model."""
         folder = Path(folder)
         if not folder.is_dir():
             raise LoadError(f"Cannot load a tokenizer from {folder}: it is not a folder.")
@@ -174,16 +176,16 @@ class Tokenizer:
         return self._opening or listed_ids(self.bos_id) or list(self.eos_ids[:1])
 
     def encode(self, text: str, add_bos: bool | None = None) -> Ids:
-        """The ids of a prompt. With None, it gets BOS if the tokenizer adds one or it is empty.
+        """Encodes a prompt. With None, it gets BOS if the tokenizer adds one.
 
         A text that starts with BOS never gets another.
         """
         ids = self._ids(self._pipeline, text)
-        wanted = self.adds_bos or not len(ids) if add_bos is None else add_bos
+        wanted = self.adds_bos if add_bos is None else add_bos
         return self.with_bos(ids) if wanted else ids
 
     def with_bos(self, ids: Ids) -> Ids:
-        """The ids after `start_ids`, unless they start so already."""
+        """Puts `start_ids` before the ids, unless they start so already."""
         start = self.start_ids
         if not start:
             raise RequestError(
@@ -225,7 +227,7 @@ class Tokenizer:
         return np.array(ids, np.int32), spans
 
     def encode_many(self, texts: Sequence[str], offsets: bool) -> list[Encoded]:
-        """Each as `encode(text, add_bos=False)`. Only a lone text may have escaped markers."""
+        """Encodes texts without BOS. Only a lone text may have escaped markers."""
         if len(texts) == 1 and ESCAPE in texts[0]:
             ids, spans = self.encode_with_spans(texts[0])
             starts = np.array([start for start, _ in spans], np.int64)
@@ -299,7 +301,7 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Changes whenever ids, bytes or the end of a sequence may, and with no unused file."""
+        """A hash of all that decides ids, bytes and the end of a sequence, and nothing else."""
         pipeline, path = self._pipeline, self.folder and self.folder / "tokenizer.json"
         added = sorted(
             (token, t.content, t.special, t.lstrip, t.rstrip, t.single_word, t.normalized)

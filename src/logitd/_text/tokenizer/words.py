@@ -13,7 +13,7 @@ Flags = NDArray[np.bool_]
 
 
 class WordEdges(NamedTuple):
-    """Each has a flag for every id of the head."""
+    """Which tokens mark the edges of words, as a flag for every id of the head."""
 
     opens_with_space: Flags
     closes_with_space: Flags
@@ -57,7 +57,7 @@ def spellings_of(character: str, vocabulary: Sequence[bytes]) -> list[Spelling]:
     return found
 
 
-class Words(NamedTuple):
+class WordSpans(NamedTuple):
     """The words of several texts, in order."""
 
     words: list[str]
@@ -67,14 +67,16 @@ class Words(NamedTuple):
     ends: Places
 
 
-def split_words(texts: Sequence[str]) -> Words:
+def split_words(texts: Sequence[str]) -> WordSpans:
     # Every text is followed by a space, so the runs of other characters are the words.
     joined = " ".join([*texts, ""])
     characters = np.frombuffer(joined.encode("utf-32-le"), "<U1")
     edges = np.flatnonzero(np.diff(np.strings.isspace(characters), prepend=True))
     bases = text_bases(texts)
     source = np.searchsorted(bases, edges[::2], "right") - 1
-    return Words(joined.split(), source, edges[::2] - bases[source], edges[1::2] - bases[source])
+    return WordSpans(
+        joined.split(), source, edges[::2] - bases[source], edges[1::2] - bases[source]
+    )
 
 
 def text_bases(texts: Sequence[str]) -> Places:

@@ -1,4 +1,4 @@
-"""What an enumeration has found and has yet to visit, and which of that can change its list."""
+"""The priority queue of an enumeration, with the texts that it has found."""
 
 import heapq
 import itertools
@@ -8,7 +8,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from logitd._engine.jobs.branch import History
-from logitd._engine.jobs.conditional.target import Node
+from logitd._engine.jobs.conditional.target import SearchNode
 from logitd._native import log_add
 
 # The log of the share of a listed probability that is too small to look for.
@@ -28,7 +28,7 @@ class Lead(NamedTuple):
     """The most that their later tokens can add."""
     prefix: bytes
     """All of their texts start with this."""
-    parent: Node
+    parent: SearchNode
     parent_weight: float
     token: int | None
     skipped: int = 0
@@ -41,7 +41,7 @@ class Lead(NamedTuple):
     """The log of its own share of their weight."""
 
 
-class Text(NamedTuple):
+class FoundText(NamedTuple):
     weight: float
     """Of the tokenisations that were found."""
     likeliest: History
@@ -49,14 +49,14 @@ class Text(NamedTuple):
 
 
 class Agenda:
-    """Leads come out heaviest first. `review` sets aside those that cannot change the list."""
+    """Open leads, heaviest first. `review` sets aside those that cannot change the list."""
 
     def __init__(self, n: int) -> None:
         self._n = n
         self._heap: list[tuple[float, int, Lead]] = []
         self._aside: list[Lead] = []
         self._numbers = itertools.count()
-        self.texts: dict[bytes, Text] = {}
+        self.texts: dict[bytes, FoundText] = {}
         self.proven = False
         """As of the last review."""
 
@@ -69,7 +69,7 @@ class Agenda:
 
     @property
     def heaviest(self) -> float:
-        """Of the open leads."""
+        """The weight of the heaviest open lead."""
         return -self._heap[0][0] if self._heap else -math.inf
 
     def push(self, lead: Lead) -> None:
@@ -80,9 +80,9 @@ class Agenda:
 
     def record(self, text: bytes, history: History, lead: Lead) -> None:
         own = lead.weight + lead.share
-        known = self.texts.get(text) or Text(-math.inf, history, own)
+        known = self.texts.get(text) or FoundText(-math.inf, history, own)
         if own > known.likeliest_weight:
-            known = Text(known.weight, history, own)
+            known = FoundText(known.weight, history, own)
         self.texts[text] = known._replace(weight=log_add(known.weight, lead.weight))
 
     def listed(self) -> list[bytes]:
@@ -94,8 +94,9 @@ class Agenda:
         return reduce(log_add, (lead.total + lead.headroom for lead in self._leads()), -math.inf)
 
     def review(self) -> None:
-        """A text can gain only from leads whose prefix it starts with, which bounds each apart.
+        """Sets aside the leads that cannot change the list, and updates `proven`.
 
+        A text can gain only from leads whose prefix it starts with, which bounds each apart.
         Once the list is certain, the leads that stay open are other tokenisations of its texts.
         """
         leads, listed = self._leads(), self.listed()

@@ -9,12 +9,12 @@ import numpy as np
 
 from logitd import _native
 from logitd._engine.jobs.conditional.agenda import Agenda, Lead
-from logitd._engine.jobs.conditional.tails import Tails
+from logitd._engine.jobs.conditional.tails import TailBound
 from logitd._engine.jobs.conditional.target import (
     NODES_AT_ONCE,
-    Node,
-    Step,
-    Target,
+    Expansion,
+    SearchNode,
+    TargetDistribution,
     nothing_satisfies,
 )
 from logitd._engine.jobs.generation import Generation
@@ -43,14 +43,14 @@ _ROUNDING = 1e-6
 _LEAD_BYTES = 700
 
 
-class Verdict(NamedTuple):
+class EnumerationResult(NamedTuple):
     listed: int
     unexplored: float | None
     proven: bool
 
 
 class _Visit(NamedTuple):
-    node: Node
+    node: SearchNode
     weight: float
     skipped: int = 0
     """Its likeliest tokens that are leads already."""
@@ -58,15 +58,15 @@ class _Visit(NamedTuple):
 
 
 class EnumerationJob(ThreadedJob):
-    """Each output's score is the log of its text's weight."""
+    """Enumerates the likeliest outputs. Each one's score is the log of its text's weight."""
 
     def __init__(
-        self, generation: Generation, max_nodes: int, keep: Callable[[Verdict], None]
+        self, generation: Generation, max_nodes: int, keep: Callable[[EnumerationResult], None]
     ) -> None:
         super().__init__()
         self._generation = generation
         self._keep = keep
-        self._target = Target(generation)
+        self._target = TargetDistribution(generation)
         self._agenda = Agenda(generation.n)
         self._gain = self._target.greatest_gain()
         self._max_nodes = max_nodes
@@ -75,9 +75,9 @@ class EnumerationJob(ThreadedJob):
         self._dives: list[Lead] = []
 
     @cached_property
-    def _tails(self) -> Tails:
-        """Making it takes too long for the engine's thread."""
-        return Tails(self._generation)
+    def _tails(self) -> TailBound:
+        """The bound on unlikely tokens, made late as that is too slow for the engine's thread."""
+        return TailBound(self._generation)
 
     @property
     def size(self) -> int:
@@ -110,7 +110,7 @@ class EnumerationJob(ThreadedJob):
             effort += followed + _EFFORT_OF_A_VISIT * len(visits)
             yield from self._visit(visits)
         agenda.review()
-        yield from self._hand_in()
+        yield from self._emit_choices()
 
     def _next_round(self) -> tuple[list[_Visit], int]:
         """The next nodes for the model, and how many leads were followed."""
@@ -128,7 +128,7 @@ class EnumerationJob(ThreadedJob):
         return visits, followed
 
     def _affords(self, lead: Lead) -> bool:
-        """If not, the lead goes back to the agenda."""
+        """Whether the limits allow following a lead. If not, it goes back to the agenda."""
         if lead.token is None:
             affords = self._leads < self._most_leads
         else:
@@ -141,7 +141,7 @@ class EnumerationJob(ThreadedJob):
         return affords
 
     def _follow(self, lead: Lead, diving: bool = False) -> _Visit | None:
-        """None if it ends an output, and so needs no model."""
+        """Returns the node to visit for a lead, or None if the lead ends an output."""
         if lead.token is None:
             return _Visit(lead.parent, lead.parent_weight, lead.skipped)
         node = self._target.child(lead.parent, lead.token, lead.kept)
@@ -165,10 +165,10 @@ class EnumerationJob(ThreadedJob):
             for lead in leads:
                 self._agenda.push(lead)
 
-    def _leads_from(self, visit: _Visit, step: Step) -> list[Lead]:
+    def _leads_from(self, visit: _Visit, step: Expansion) -> list[Lead]:
         """The next slice of a node's tokens, likeliest first, and then the rest as one."""
         node, weight, skipped, _ = visit
-        row, shares = step.row, _pool(step)
+        row, shares = step.row, _merge_cuts(step)
         room = max(self._most_leads - self._leads, _FIRST_SLICE)
         end = min(max(_SLICE_GROWTH * skipped, _FIRST_SLICE), skipped + room)
         tokens, gains = _native.top(row, end)
@@ -193,7 +193,7 @@ class EnumerationJob(ThreadedJob):
             leads.append(Lead(*rest, None, end, width))
         return leads
 
-    def _hand_in(self) -> Walk:
+    def _emit_choices(self) -> Walk:
         agenda, generation = self._agenda, self._generation
         if not agenda.texts and not len(agenda):
             raise nothing_satisfies(
@@ -208,7 +208,7 @@ class EnumerationJob(ThreadedJob):
         for number, text in enumerate(listed):
             output = text.likeliest.output(np.array([number], np.int32))
             self.defer(partial(generation.emit, output._replace(score=text.weight)))
-        self._keep(Verdict(len(listed), self._unexplored(), agenda.proven))
+        self._keep(EnumerationResult(len(listed), self._unexplored(), agenda.proven))
 
     def _unexplored(self) -> float | None:
         if not len(self._agenda):
@@ -222,7 +222,7 @@ class EnumerationJob(ThreadedJob):
         return bound if math.isfinite(bound) else None
 
 
-def _pool(step: Step) -> dict[int, float]:
+def _merge_cuts(step: Expansion) -> dict[int, float]:
     """Gives each cut's weight to its likeliest token. Returns the `share` of each such token.
 
     The tokens of a cut give one text, so no bound has to cover them, and they take one lead.

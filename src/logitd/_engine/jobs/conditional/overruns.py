@@ -32,8 +32,8 @@ class Cut(NamedTuple):
     """If `kept` only ends a character that an earlier token began: which go on with a letter."""
 
 
-class Overruns:
-    """For one grammar, in any of its states. `size` is that of a row."""
+class OverrunFinder:
+    """Finds overruns for one grammar, in any of its states. `size` is that of a row."""
 
     def __init__(
         self, tokenizer: Tokenizer, size: int, grammar: Constraint, ends: Sequence[int]
@@ -67,7 +67,7 @@ class Overruns:
         return cuts
 
 
-class _Table:
+class _CutTable:
     """Every place at which a vocabulary's tokens may be cut."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
@@ -95,17 +95,17 @@ class _Table:
         """Where, in `_order`, the tokens lie that go on from each cut."""
 
     def candidates(self, allowed: NDArray[np.bool_]) -> list[Cut]:
-        """The few that a mask does not rule out: it allows their start, and nothing past them."""
+        """Lists the cuts whose start a mask allows, with nothing past them."""
         begun = np.flatnonzero(allowed[self._firsts])
         counts = np.searchsorted(np.flatnonzero(allowed[self._order]), self._longer[begun])
         return [self._cuts[at] for at in begun[counts[:, 0] == counts[:, 1]].tolist()]
 
 
-_table = lru_cache(maxsize=2)(_Table)
+_table = lru_cache(maxsize=2)(_CutTable)
 
 
 def spelled(tokenizer: Tokenizer, data: bytes) -> tuple[int, ...] | None:
-    """Ordinary tokens for these bytes, each as long as can be. None if it finds none."""
+    """Spells bytes in ordinary tokens, each as long as can be. None if that fails."""
     known, tokens = _tokens_by_spelling(tokenizer), []
     while data:
         size = next((size for size in range(len(data), 0, -1) if data[:size] in known), 0)

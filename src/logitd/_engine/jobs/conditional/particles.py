@@ -13,9 +13,14 @@ import numpy as np
 from logitd import _native
 from logitd._arrays import Doubles
 from logitd._engine.job import Distributions
-from logitd._engine.jobs.conditional.target import NODES_AT_ONCE, Node, Target, nothing_satisfies
+from logitd._engine.jobs.conditional.target import (
+    NODES_AT_ONCE,
+    SearchNode,
+    TargetDistribution,
+    nothing_satisfies,
+)
 from logitd._engine.jobs.generation import Generation
-from logitd._engine.jobs.threaded import Question, ThreadedJob, Walk
+from logitd._engine.jobs.threaded import ModelQuestion, ThreadedJob, Walk
 from logitd._engine.sampling.pipeline import shape
 from logitd._engine.sampling.settings import Shaping
 from logitd._protocol.errors import RequestError
@@ -33,15 +38,15 @@ class Estimate(NamedTuple):
     effective_particles: float
 
 
-class _Branch(NamedTuple):
-    node: Node
+class _ParticleBranch(NamedTuple):
+    node: SearchNode
     particles: int
     weight: float
     """The log of each particle's."""
 
 
 class ParticleJob(ThreadedJob):
-    """The particles may generate `most_tokens` distinct tokens between them."""
+    """Runs sequential Monte Carlo, with at most `most_tokens` distinct tokens in all."""
 
     def __init__(
         self,
@@ -55,7 +60,7 @@ class ParticleJob(ThreadedJob):
         self._particles = particles
         self._most_tokens = most_tokens
         self._keep = keep
-        self._target = Target(generation)
+        self._target = TargetDistribution(generation)
         self._key = self._target.rules.key
         self._tokens = 0
         self._size = 0
@@ -66,7 +71,7 @@ class ParticleJob(ThreadedJob):
         return self._size
 
     def walk(self) -> Walk:
-        branches = [_Branch(self._target.root(), self._particles, 0.0)]
+        branches = [_ParticleBranch(self._target.root(), self._particles, 0.0)]
         for step in range(self._generation.max_tokens):
             branches = yield from self._advance(branches, step)
             if step == 0 and self._generation.on_first_token:
@@ -80,12 +85,12 @@ class ParticleJob(ThreadedJob):
             if all(branch.node.history.ending for branch in branches):
                 break
             branches = self._resampled(branches, step)
-        yield from self._hand_in(branches, step + 1)
+        yield from self._emit_choices(branches, step + 1)
 
     def _advance(
-        self, branches: list[_Branch], step: int
-    ) -> Generator[Sequence[Question], Sequence[Distributions], list[_Branch]]:
-        """Children keep their parents' order, so that neighbours share a prefix in the cache."""
+        self, branches: list[_ParticleBranch], step: int
+    ) -> Generator[Sequence[ModelQuestion], Sequence[Distributions], list[_ParticleBranch]]:
+        """Draws each branch's next tokens, in an order that keeps shared prefixes together."""
         target = self._target
         grown = [branch for branch in branches if branch.node.history.ending]
         live = [branch for branch in branches if not branch.node.history.ending]
@@ -102,7 +107,7 @@ class ParticleJob(ThreadedJob):
                 tokens, counts = proposal.apportion(branch.particles, offset)
                 for token, count, kept in zip(tokens, counts, ways.kept(tokens), strict=True):
                     if node := target.child(branch.node, token, kept):
-                        grown.append(_Branch(node, count, weight))
+                        grown.append(_ParticleBranch(node, count, weight))
                         ended += node.history.ending is not None
                     self._count_token()
                     if self._tokens % _CHILDREN_PER_ROUND == 0:
@@ -111,7 +116,7 @@ class ParticleJob(ThreadedJob):
             self._hold(len(live) + len(grown) - ended, ended)
         return grown
 
-    def _resampled(self, branches: list[_Branch], step: int) -> list[_Branch]:
+    def _resampled(self, branches: list[_ParticleBranch], step: int) -> list[_ParticleBranch]:
         """Gives the particles equal weights again, if the weights have drifted far apart."""
         masses = _masses(branches)
         each = _native.log_sum_exp(masses) - _native.log(self._particles)
@@ -123,9 +128,11 @@ class ParticleJob(ThreadedJob):
             return branches
         offset = _native.uniform(self._key, _RESAMPLING_STREAM, step)
         kept, counts = _by_mass(masses).apportion(self._particles, offset)
-        return [_Branch(branches[i].node, n, each) for i, n in zip(kept, counts, strict=True)]
+        return [
+            _ParticleBranch(branches[i].node, n, each) for i, n in zip(kept, counts, strict=True)
+        ]
 
-    def _hand_in(self, branches: list[_Branch], steps: int) -> Walk:
+    def _emit_choices(self, branches: list[_ParticleBranch], steps: int) -> Walk:
         generation, masses = self._generation, _masses(branches)
         numbers = np.arange(generation.n, dtype=np.int32)
         # These draws need a step that no branch has drawn on.
@@ -158,7 +165,7 @@ class ParticleJob(ThreadedJob):
             )
 
     def _hold(self, live: int, ended: int) -> None:
-        """The size never falls, or the job would have to queue for its memory again."""
+        """Updates the size. It never falls, or the job would queue for its memory again."""
         target, generation = self._target, self._generation
         histories = min(self._tokens, (live + ended) * generation.max_tokens)
         size = target.round_size + live * target.node_size + (live + ended) * _BRANCH_BYTES
@@ -166,13 +173,13 @@ class ParticleJob(ThreadedJob):
         self._size = max(self._size, size)
 
 
-def _masses(branches: list[_Branch]) -> Doubles:
+def _masses(branches: list[_ParticleBranch]) -> Doubles:
     """The log of the weight that each branch's particles have together."""
     return np.array([branch.weight + _native.log(branch.particles) for branch in branches])
 
 
-def _effective(branches: list[_Branch], masses: Doubles) -> float:
-    """The square of the weights' sum, over the sum of their squares."""
+def _effective(branches: list[_ParticleBranch], masses: Doubles) -> float:
+    """The effective sample size: the squared sum of the weights over their sum of squares."""
     top = masses.max()
     weights = np.array([branch.weight for branch in branches]) - top
     log = 2 * _native.log_sum_exp(masses - top) - _native.log_sum_exp(masses - top + weights)

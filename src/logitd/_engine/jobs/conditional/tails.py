@@ -1,4 +1,4 @@
-"""What a node's many unlikely tokens can add to any one text, which is far less than their sum."""
+"""Bounds what a node's many unlikely tokens can add to any one text."""
 
 from collections import Counter
 from functools import lru_cache
@@ -12,18 +12,20 @@ from logitd._engine.sampling.pipeline import log_total
 from logitd._text.tokenizer.tokenizer import Tokenizer
 
 
-class Tails:
-    """Two tokens of one length cannot both continue a text, so only the heavier counts."""
+class TailBound:
+    """Bounds one text's weight far below the sum of a row's tokens.
+
+    Two tokens of one length cannot both continue a text, so only the heavier counts.
+    """
 
     def __init__(self, generation: Generation) -> None:
         stops, opening = generation.stops, b""
         if stops:
             opening = bytes(b for b in range(256) if not stops.start().feed(bytes([b])).safe)
-        ends = generation.tokenizer.eos_ids + generation.stop_tokens
-        self._lengths = _lengths(generation.tokenizer, opening, ends)
+        self._lengths = _lengths(generation.tokenizer, opening, generation.end_ids)
 
     def heaviest_text(self, row: Floats) -> float:
-        """As a log. The node's own text must not end in the start of a stop string."""
+        """Returns the bound, as a log. The node's text must not end in part of a stop string."""
         size = min(len(row), len(self._lengths))
         row, lengths = row[:size], self._lengths[:size]
         heaviest = np.full(int(lengths.max()) + 1, -np.inf, np.float32)

@@ -13,11 +13,11 @@ import numpy as np
 
 from logitd._arrays import Floats
 from logitd._engine.job import Distributions
-from logitd._engine.jobs.branch import History, Rules, appended
-from logitd._engine.jobs.conditional.overruns import Cut, Overruns, spelled
+from logitd._engine.jobs.branch import History, SamplingRules, appended
+from logitd._engine.jobs.conditional.overruns import Cut, OverrunFinder, spelled
 from logitd._engine.jobs.constraint import Constraint, follows
 from logitd._engine.jobs.generation import Ending, Generation
-from logitd._engine.jobs.threaded import Question, Walk
+from logitd._engine.jobs.threaded import ModelQuestion, Walk
 from logitd._engine.jobs.transitions import Transitions
 from logitd._protocol.errors import RequestError
 
@@ -30,14 +30,14 @@ _CUT = (Ending.STOP_STRING, Ending.CONTENT_FILTER)
 _NODE_BYTES = 400
 
 
-class Node(NamedTuple):
+class SearchNode(NamedTuple):
     history: History
     constraints: Sequence[Constraint]
     """None are kept once it has ended."""
 
 
-class Step(NamedTuple):
-    """The ways on from a node."""
+class Expansion(NamedTuple):
+    """The tokens that may follow a node, with their weights."""
 
     row: Floats
     """What each token would add to the weight of its path."""
@@ -56,19 +56,19 @@ def nothing_satisfies(reason: str) -> RequestError:
     return RequestError(reason, code="nothing_to_draw")
 
 
-class Target:
-    """One prompt's target. Its constraints must allow every tokenisation."""
+class TargetDistribution:
+    """Expands and weighs one prompt's paths. Its constraints must allow every tokenisation."""
 
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
-        self.rules = Rules(generation)
+        self.rules = SamplingRules(generation)
         self.horizon = LONGEST_OUTPUT if generation.enough_tokens else generation.max_tokens
         """The length that bounds allow for. Unlike `max_tokens`, no small cache lowers it."""
         self._past_prompt = False
-        self._overruns: Overruns | None = None
+        self._overruns: OverrunFinder | None = None
         tokenizer = generation.tokenizer
         self._token_bytes = tokenizer.token_bytes
-        self._ends = frozenset(tokenizer.eos_ids + generation.stop_tokens)
+        self._ends = frozenset(generation.end_ids)
         self.node_size = _NODE_BYTES + sum(rule.size for rule in generation.constraints)
         """About how many bytes a live node takes."""
         self.round_size = NODES_AT_ONCE * (
@@ -76,12 +76,14 @@ class Target:
         )
         """And the paths and rows of the nodes that are with the engine."""
 
-    def root(self) -> Node:
-        return Node(self.rules.start(), [rule.copy() for rule in self._generation.constraints])
+    def root(self) -> SearchNode:
+        return SearchNode(
+            self.rules.start(), [rule.copy() for rule in self._generation.constraints]
+        )
 
     def steps(
-        self, nodes: Sequence[Node]
-    ) -> Generator[Sequence[Question], Sequence[Distributions], list[Step]]:
+        self, nodes: Sequence[SearchNode]
+    ) -> Generator[Sequence[ModelQuestion], Sequence[Distributions], list[Expansion]]:
         questions = [self._question(node.history) for node in nodes]
         steps = []
         for node, question, found in zip(nodes, questions, (yield questions), strict=True):
@@ -89,14 +91,14 @@ class Target:
             row, grammar = found.logprobs[0], _grammar_among(node.constraints)
             others = [rule for rule in node.constraints if rule is not grammar]
             self.rules.steer(row, found.log_sum_exp[0], question.tokens, others)
-            steps.append(Step(row, self._mask(row, grammar, node.history) if grammar else []))
+            steps.append(Expansion(row, self._mask(row, grammar, node.history) if grammar else []))
         return steps
 
     def _mask(self, row: Floats, grammar: Constraint, history: History) -> list[Cut]:
         """Applies the grammar, but spares the tokens that run past its end."""
         if self._overruns is None:
             tokenizer = self._generation.tokenizer
-            self._overruns = Overruns(tokenizer, len(row), grammar, list(self._ends))
+            self._overruns = OverrunFinder(tokenizer, len(row), grammar, list(self._ends))
         mask = np.zeros_like(row)
         grammar.apply(mask)
         before = b"".join(map(self.spelling, history.tokens()[-3:]))
@@ -104,28 +106,30 @@ class Target:
         row += mask
         return cuts
 
-    def child(self, parent: Node, token: int, kept: int) -> Node | None:
-        """None if the token ends the output outside the grammar, where its weight is zero."""
+    def child(self, parent: SearchNode, token: int, kept: int) -> SearchNode | None:
+        """Appends a token. Returns None if that ends the output outside the grammar."""
         if kept:
             history = self.rules.end_within(parent.history, token, kept)
             if history.ending is Ending.COMPLETE:
-                return Node(history, ())
+                return SearchNode(history, ())
         constraints = [rule.copy() for rule in parent.constraints]
         if not kept:
             history = self.rules.extend(parent.history, token, None, constraints)
         if history.ending is None:
             enough = self._generation.enough_tokens or math.inf
             if history.length < enough or not all(rule.complete for rule in constraints):
-                return Node(history, constraints)
+                return SearchNode(history, constraints)
             history.ending = Ending.LENGTH
         grammar = _grammar_among(constraints)
-        return Node(history, ()) if grammar is None or self._accepts(grammar, history) else None
+        return (
+            SearchNode(history, ()) if grammar is None or self._accepts(grammar, history) else None
+        )
 
     def spelling(self, token: int) -> bytes:
         return b"" if token in self._ends else self._token_bytes[token]
 
     def text(self, history: History) -> bytes:
-        """As the reply would show it, if the output ended here."""
+        """Returns the text as the reply would show it, if the output ended here."""
         data = b"".join(map(self.spelling, history.tokens()))
         return data[: history.stops.cut if history.stops else len(data) - history.overrun]
 
@@ -163,12 +167,12 @@ class Target:
                 for child, entry in zip(children[parent], entries, strict=True):
                     child.entry = entry
 
-    def _question(self, history: History) -> Question:
+    def _question(self, history: History) -> ModelQuestion:
         path = appended(self._generation.prompt, history.tokens())
         if self._past_prompt:
-            return Question(path, 1, len(path))
+            return ModelQuestion(path, 1, len(path))
         self._past_prompt = True
-        return Question(path, 1, len(path) - 1 if self._generation.prompt_scored else 0)
+        return ModelQuestion(path, 1, len(path) - 1 if self._generation.prompt_scored else 0)
 
     def _accepts(self, grammar: Constraint, history: History) -> bool:
         """Whether the text of an ended output is in the language. It uses the grammar up."""
@@ -188,5 +192,5 @@ class Target:
 
 
 def _grammar_among(constraints: Sequence[Constraint]) -> Constraint | None:
-    """A request has one at most."""
+    """Finds the grammar among the constraints. A request has one at most."""
     return next((rule for rule in constraints if not isinstance(rule, Transitions)), None)

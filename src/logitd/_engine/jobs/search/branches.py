@@ -8,34 +8,34 @@ import numpy as np
 
 from logitd import _native
 from logitd._arrays import Floats, Ids
-from logitd._engine.jobs.branch import History, Report, Rules, appended
+from logitd._engine.jobs.branch import History, ReportedLogprobs, SamplingRules, appended
 from logitd._engine.jobs.constraint import Constraint
 from logitd._engine.jobs.generation import Ending, Entry, Generation
-from logitd._engine.jobs.search.program import Ended, Next, Op, ProgramError, Row
+from logitd._engine.jobs.search.program import Op, PlanEntry, ProgramError, ProgramRow, RowStatus
 from logitd._protocol.errors import RequestError
 
 _ENDED = {
-    None: Ended.LIVE,
-    Ending.EOS: Ended.EOS,
-    Ending.STOP_STRING: Ended.STOP,
-    Ending.COMPLETE: Ended.STOP,
-    Ending.LENGTH: Ended.MAX_TOKENS,
-    Ending.CONTENT_FILTER: Ended.CONTENT_FILTER,
+    None: RowStatus.LIVE,
+    Ending.EOS: RowStatus.EOS,
+    Ending.STOP_STRING: RowStatus.STOP,
+    Ending.COMPLETE: RowStatus.STOP,
+    Ending.LENGTH: RowStatus.MAX_TOKENS,
+    Ending.CONTENT_FILTER: RowStatus.CONTENT_FILTER,
 }
 
 
 @dataclass(eq=False, slots=True)
 class NextLogprobs:
-    """What follows a history. Branches with that history share it."""
+    """The logprobs of the token after a history. Branches with that history share them."""
 
     raw: Floats
     steered: Floats
-    report: Report | None
+    report: ReportedLogprobs | None
     distribution: _native.Distribution | None = None
 
 
 @dataclass(eq=False, slots=True)
-class Branch:
+class SearchBranch:
     history: History
     path: Ids
     """The prompt and the history."""
@@ -67,10 +67,10 @@ def ancestor(history: History, length: int) -> History:
     return history
 
 
-class Grower:
-    """Applies one prompt's rules to branches, one at a time."""
+class BranchExtender:
+    """Extends and rewinds a search's branches, under one prompt's sampling rules."""
 
-    def __init__(self, generation: Generation, rules: Rules) -> None:
+    def __init__(self, generation: Generation, rules: SamplingRules) -> None:
         self._generation = generation
         self._rules = rules
         self._start = len(generation.prompt)
@@ -78,17 +78,19 @@ class Grower:
         self._reports_raw = wanted and not generation.processed_logprobs
         self._reports_processed = wanted and generation.processed_logprobs
 
-    def root(self, stream: int) -> Branch:
+    def root(self, stream: int) -> SearchBranch:
         constraints = [constraint.copy() for constraint in self._generation.constraints]
-        return Branch(self._rules.start(), self._generation.prompt, [0.0], constraints, stream)
+        return SearchBranch(
+            self._rules.start(), self._generation.prompt, [0.0], constraints, stream
+        )
 
-    def next_logprobs(self, branch: Branch, raw: Floats, log_sum_exp: float) -> NextLogprobs:
+    def next_logprobs(self, branch: SearchBranch, raw: Floats, log_sum_exp: float) -> NextLogprobs:
         rules = self._rules
         steered = raw.copy() if rules.steers or self._reports_raw else raw
         rules.steer(steered, log_sum_exp, branch.path, branch.constraints)
         return NextLogprobs(raw, steered, self._report(raw))
 
-    def catch_up(self, branch: Branch, rows: Floats) -> None:
+    def catch_up(self, branch: SearchBranch, rows: Floats) -> None:
         """Score the next forced tokens, given the distributions that come before them."""
         nodes, node = [], ancestor(branch.history, branch.scored + len(rows))
         while node.length > branch.scored and node.parent:
@@ -98,8 +100,8 @@ class Grower:
             node.entry = self._forced_entry(node.token, self._report(row))
             branch.sums.append(branch.sums[-1] + float(row[node.token]))
 
-    def show(self, branch: Branch) -> Row:
-        return Row(
+    def show(self, branch: SearchBranch) -> ProgramRow:
+        return ProgramRow(
             branch.path[self._start :],
             branch.next_logprobs.steered if branch.next_logprobs else None,
             _ENDED[branch.history.ending],
@@ -109,7 +111,7 @@ class Grower:
             partial(self._ends_with, branch),
         )
 
-    def grow(self, branch: Branch, entry: Next) -> None:
+    def grow(self, branch: SearchBranch, entry: PlanEntry) -> None:
         """Apply an entry to a branch that nothing else uses."""
         branch.score, branch.tag = entry.score, entry.tag
         if entry.back:
@@ -123,7 +125,7 @@ class Grower:
             self._force(branch, entry.row, tokens[: self._generation.max_tokens].tolist())
         branch.next_logprobs = None
 
-    def _go_back(self, branch: Branch, entry: Next) -> None:
+    def _go_back(self, branch: SearchBranch, entry: PlanEntry) -> None:
         length = branch.history.length - entry.back
         if entry.op == Op.SAMPLE:
             raise ProgramError(f"set back on a SAMPLE of row {entry.row}, where it must be 0")
@@ -138,7 +140,7 @@ class Grower:
         for constraint in branch.constraints:
             constraint.retreat(entry.back)
 
-    def _sample(self, branch: Branch, entry: Next) -> None:
+    def _sample(self, branch: SearchBranch, entry: PlanEntry) -> None:
         rules, next_logprobs = self._rules, branch.next_logprobs
         if next_logprobs is None:
             raise ProgramError(f"sampled row {entry.row}, which has ended")
@@ -161,7 +163,7 @@ class Grower:
         branch.sums.append(branch.sums[-1] + float(next_logprobs.raw[token]))
         branch.path = appended(branch.path, (token,))
 
-    def _force(self, branch: Branch, row: int, tokens: Sequence[int]) -> None:
+    def _force(self, branch: SearchBranch, row: int, tokens: Sequence[int]) -> None:
         if tokens and branch.history.ending:
             raise ProgramError(f"appended to row {row}, which has ended")
         next_logprobs, before = branch.next_logprobs, branch.history.length
@@ -186,18 +188,18 @@ class Grower:
                 break
         branch.path = appended(branch.path, tokens[: branch.history.length - before])
 
-    def _append(self, branch: Branch, token: int, entry: Entry | None) -> None:
+    def _append(self, branch: SearchBranch, token: int, entry: Entry | None) -> None:
         branch.history = self._rules.extend(branch.history, token, entry, branch.constraints)
         branch.draws += 1
 
-    def _ends_with(self, branch: Branch, token: int) -> bool:
+    def _ends_with(self, branch: SearchBranch, token: int) -> bool:
         constraints = [constraint.copy() for constraint in branch.constraints]
         return self._rules.extend(branch.history, token, None, constraints).ending is not None
 
-    def _report(self, raw: Floats) -> Report | None:
+    def _report(self, raw: Floats) -> ReportedLogprobs | None:
         return self._rules.report(raw) if self._reports_raw else None
 
-    def _forced_entry(self, token: int, report: Report | None) -> Entry | None:
+    def _forced_entry(self, token: int, report: ReportedLogprobs | None) -> Entry | None:
         if self._reports_processed:
             certain = np.full(self._generation.logprob_ids.max(initial=token) + 1, -np.inf, "f4")
             certain[token] = 0

@@ -1,18 +1,18 @@
-"""Lets a program choose the branches: beam search, or a request's own sampler."""
+"""The job that runs a search program, step by step."""
 
 import itertools
 from collections.abc import Callable
 from functools import partial
 
 from logitd._engine.jobs.generation import Generation
-from logitd._engine.jobs.search.followers import InOrder, Ranking
+from logitd._engine.jobs.search.collectors import OrderedCollector, RankedCollector
 from logitd._engine.jobs.search.frontier import Frontier
 from logitd._engine.jobs.search.program import (
     MakeProgram,
-    Notes,
-    Program,
     ProgramError,
-    Setup,
+    ProgramNotes,
+    ProgramSetup,
+    SearchProgram,
     sampler_error,
 )
 from logitd._engine.jobs.threaded import ThreadedJob, Walk
@@ -24,14 +24,14 @@ _ROW_BYTES_PER_ID = 16
 
 
 class SearchJob(ThreadedJob):
-    """When it ends well, `keep` is given the program's notes, if it has any."""
+    """Runs a program on one prompt. On success, `keep` is given its notes, if any."""
 
     def __init__(
         self,
         generation: Generation,
         make_program: MakeProgram,
         limits: Limits,
-        keep: Callable[[Notes], None],
+        keep: Callable[[ProgramNotes], None],
     ) -> None:
         super().__init__()
         self._keep = keep
@@ -54,7 +54,7 @@ class SearchJob(ThreadedJob):
         generation, rows = self._generation, self._limits.max_sampler_rows
         frontier = Frontier(generation, rows)
         seed, eos_ids = frontier.rules.key & 0xFFFFFFFF, generation.tokenizer.eos_ids
-        setup = Setup(generation.prompt, seed, eos_ids, generation.max_tokens, rows)
+        setup = ProgramSetup(generation.prompt, seed, eos_ids, generation.max_tokens, rows)
         # The prompt comes first, so that a request that waits for it holds no sandbox.
         yield from frontier.consult_model()
         program, step = None, 0
@@ -63,16 +63,18 @@ class SearchJob(ThreadedJob):
             plan = program.step
             if program.field:
                 plan = partial(self.call_untrusted, plan, holds_gil=program.holds_gil)
-            kind = InOrder if program.only_edits else Ranking
-            follower = kind(frontier, self._limits, self.defer)
+            kind = OrderedCollector if program.only_edits else RankedCollector
+            collector = kind(frontier, self._limits, self.defer)
             for step in itertools.count():
-                follower.follow(plan([frontier.grower.show(branch) for branch in frontier.live]))
+                collector.apply(plan([frontier.extender.show(branch) for branch in frontier.live]))
                 if step == 0 and generation.on_first_token:
                     generation.on_first_token()
                 if not frontier.live:
                     break
                 # It never falls, or a search would have to queue for its memory again.
-                self._size = max(self._size, self._size_of(frontier.distributions, follower.tokens))
+                self._size = max(
+                    self._size, self._size_of(frontier.distributions, collector.tokens)
+                )
                 yield from frontier.consult_model()
             if notes := program.notes:
                 self._keep(notes)
@@ -83,7 +85,7 @@ class SearchJob(ThreadedJob):
                 program.close()
 
 
-def _failure(error: ProgramError, program: Program | None, step: int) -> RequestError:
+def _failure(error: ProgramError, program: SearchProgram | None, step: int) -> RequestError:
     parts = [f"The sampler program failed at step {step}: it {error}."]
     if error.backtrace:
         parts += ["Backtrace:", error.backtrace]

@@ -9,7 +9,7 @@ from logitd._arrays import Floats, Ids
 from logitd._protocol.errors import RequestError
 
 
-class Ended(IntEnum):
+class RowStatus(IntEnum):
     LIVE = 0
     EOS = 1
     STOP = 2
@@ -25,8 +25,8 @@ class Op(IntEnum):
     EMIT = 3
 
 
-class Setup(NamedTuple):
-    """What stays the same from step to step."""
+class ProgramSetup(NamedTuple):
+    """What a program is told once: the prompt, the seed and the limits."""
 
     prompt: Ids
     seed: int
@@ -36,12 +36,12 @@ class Setup(NamedTuple):
     max_rows: int
 
 
-class Row(NamedTuple):
+class ProgramRow(NamedTuple):
     tokens: Ids
     """The generated ones."""
     logits: Floats | None
     """None once the row has ended. Rows with one history share the array, so never write to it."""
-    ended: Ended
+    ended: RowStatus
     logprob: float
     score: float
     tag: Any
@@ -50,7 +50,7 @@ class Row(NamedTuple):
     """Whether appending a token would end the row."""
 
 
-class Next(NamedTuple):
+class PlanEntry(NamedTuple):
     """Drop `back` tokens from a row, then do `op`."""
 
     row: int
@@ -66,8 +66,8 @@ class Next(NamedTuple):
     tag: Any = 0
 
 
-class Plan(NamedTuple):
-    entries: Sequence[Next]
+class StepPlan(NamedTuple):
+    entries: Sequence[PlanEntry]
     hold: int = 0
     """Trailing tokens that a stream keeps back."""
 
@@ -80,7 +80,7 @@ class ProgramError(Exception):
         self.backtrace = backtrace
 
 
-class Notes(NamedTuple):
+class ProgramNotes(NamedTuple):
     """What a program has to say in the reply."""
 
     logs: str
@@ -91,8 +91,8 @@ def sampler_error(message: str, field: str | None) -> RequestError:
     return RequestError(message, field, "sampler_error")
 
 
-class Program(ABC):
-    """Serves one prompt. It is made, stepped and closed on a thread of its own, so it may block."""
+class SearchProgram(ABC):
+    """Chooses one prompt's branches. It lives on a thread of its own, so it may block."""
 
     field: str | None = None
     """The field of the request that its code came in. Code that has one is untrusted."""
@@ -102,15 +102,15 @@ class Program(ABC):
     """It samples each live row and emits each ended one, so no choice depends on another."""
 
     @property
-    def notes(self) -> Notes | None:
+    def notes(self) -> ProgramNotes | None:
         return None
 
     @abstractmethod
-    def step(self, rows: Sequence[Row]) -> Plan:
+    def step(self, rows: Sequence[ProgramRow]) -> StepPlan:
         """List the next rows. Entries name existing rows, and hold no NaN."""
 
     def close(self) -> None:  # noqa: B027 - most programs hold nothing
         """Free what the program holds. `notes` stays readable."""
 
 
-MakeProgram = Callable[[Setup], Program]
+MakeProgram = Callable[[ProgramSetup], SearchProgram]

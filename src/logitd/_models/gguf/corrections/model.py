@@ -214,7 +214,7 @@ def _llama(draft: _Draft) -> None:
 
 
 def _mistral_window(draft: _Draft) -> None:
-    """No converter keeps the window of Mistral 7B v0.1. Later versions have another base."""
+    """Restores the window of Mistral 7B v0.1, which no converter keeps."""
     keys = draft.keys
     if (
         keys.count("context_length") <= _MISTRAL_WINDOW
@@ -245,20 +245,20 @@ def _mistral3(draft: _Draft) -> None:
 
 
 def _olmo(draft: _Draft) -> None:
-    """Ollama puts the config's `attention_factor` under the key of LongRoPE's."""
+    """Moves YaRN's attention factor from LongRoPE's key, where Ollama puts it."""
     scaling = draft.keys.below("rope.scaling")
     if scaling.text("type", "") == "yarn" and "attn_factor" in scaling:
         draft.set("rope.scaling.yarn_attn_factor", draft.drop("rope.scaling.attn_factor"))
 
 
 def _phi3(draft: _Draft) -> None:
-    """The first files of Phi-3-mini-4k and Phi-3-medium-4k lack their window."""
+    """Restores the window that the first files of Phi-3-mini-4k and -medium-4k lack."""
     if draft.keys.count("block_count") in (32, 40) and draft.keys.count("context_length") == 4096:
         draft.fill("attention.sliding_window", 2047)
 
 
 def _qwen3_5(draft: _Draft) -> None:
-    """Ollama, whose name for this tensor tells it, marks a recurrent layer by having no heads."""
+    """Marks the recurrent layers of Ollama's files, where they are those with no heads."""
     heads = draft.keys.get("attention.head_count_kv")
     is_ollamas = any(name.endswith(".ssm_dt") for name in draft.original.tensors)
     if is_ollamas and isinstance(heads, np.ndarray):

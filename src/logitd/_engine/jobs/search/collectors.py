@@ -1,4 +1,4 @@
-"""Follows a program's plans, and makes choices of the rows that it hands in."""
+"""Applies a program's plans, and collects the rows that it emits as choices."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from logitd._engine.jobs.search.branches import Branch, ancestor
+from logitd._engine.jobs.search.branches import SearchBranch, ancestor
 from logitd._engine.jobs.search.frontier import Frontier
-from logitd._engine.jobs.search.program import Op, Plan, ProgramError
+from logitd._engine.jobs.search.program import Op, ProgramError, StepPlan
 from logitd._protocol.limits import EntryBudget, Limits
 
 _LOWEST_SCORE = float(np.finfo(np.float32).min)
@@ -16,32 +16,32 @@ _LOWEST_SCORE = float(np.finfo(np.float32).min)
 Defer = Callable[[Callable[[], None]], None]
 
 
-class Follower(ABC):
+class ChoiceCollector(ABC):
     def __init__(self, frontier: Frontier, limits: Limits, defer: Defer) -> None:
         self._frontier = frontier
         self._generation = frontier.generation
         self._start = len(frontier.generation.prompt)
         self._limits = limits
         self._defer = defer
-        self._emitted: list[Branch] = []
+        self._emitted: list[SearchBranch] = []
         """Handed in, and not yet sent."""
 
     @abstractmethod
-    def follow(self, plan: Plan) -> None:
+    def apply(self, plan: StepPlan) -> None:
         """Make the next branches. If there are none, every choice has been sent."""
 
     @property
     def tokens(self) -> int:
-        """Those of all the branches that are held."""
+        """The number of tokens in all the branches that are held."""
         return sum(branch.history.length for branch in self._frontier.live + self._emitted)
 
     def _count_alternatives(self, tokens: int) -> None:
-        """Rows hold their alternatives in memory, whether or not they will be choices."""
+        """Checks the rows' alternatives against the limit, whether or not they become choices."""
         EntryBudget(self._limits.max_entries).spend(tokens * (self._generation.width - 1))
 
 
-class Ranking(Follower):
-    """The choices are the best rows that were handed in, which only the end can tell."""
+class RankedCollector(ChoiceCollector):
+    """Collects the best emitted rows as the choices, once the search has ended."""
 
     def __init__(self, frontier: Frontier, limits: Limits, defer: Defer) -> None:
         super().__init__(frontier, limits, defer)
@@ -52,7 +52,7 @@ class Ranking(Follower):
         self._charged = 0
         self._sent = 0
 
-    def follow(self, plan: Plan) -> None:
+    def apply(self, plan: StepPlan) -> None:
         frontier = self._frontier
         for entry, branch in zip(plan.entries, frontier.take(plan), strict=True):
             if 0 <= branch.history.length - entry.back < self._sent:
@@ -61,7 +61,7 @@ class Ranking(Follower):
                     "sent. Raise hold"
                 )
             draws = branch.draws
-            frontier.grower.grow(branch, entry)
+            frontier.extender.grow(branch, entry)
             self._appended += branch.draws - draws
             if self._appended > self._most_tokens:
                 raise ProgramError(
@@ -119,8 +119,8 @@ class Ranking(Follower):
             self._sent = length
 
 
-class InOrder(Follower):
-    """For a program that only edits. A row is one choice, and the next choice takes its place.
+class OrderedCollector(ChoiceCollector):
+    """Makes each row one choice, for a program that only edits. The next takes its place.
 
     So `n` may exceed the limit on rows, and every choice streams as it grows.
     """
@@ -130,20 +130,20 @@ class InOrder(Follower):
         self._unstarted = iter(range(len(frontier.live), self._generation.n))
         self._counted: set[tuple[int, ...]] = set()
 
-    def follow(self, plan: Plan) -> None:
+    def apply(self, plan: StepPlan) -> None:
         frontier = self._frontier
         for entry, branch in zip(plan.entries, frontier.take(plan), strict=True):
             if entry.op == Op.EMIT:
                 if (choice := next(self._unstarted, None)) is not None:
-                    frontier.live.append(frontier.grower.root(choice))
+                    frontier.live.append(frontier.extender.root(choice))
                 continue
-            frontier.grower.grow(branch, entry)
+            frontier.extender.grow(branch, entry)
             frontier.live.append(branch)
             if self._generation.stream or branch.history.ending:
                 self._send(branch)
         self._count_alternatives(self.tokens)
 
-    def _send(self, branch: Branch) -> None:
+    def _send(self, branch: SearchBranch) -> None:
         generation, history = self._generation, branch.history
         since = history.length - 1 if generation.stream else 0
         output = history.output(np.array([branch.stream], np.int32), since)

@@ -1,4 +1,4 @@
-"""The order in which jobs get the cache's room, and a place among those that run."""
+"""The queue of jobs: the order in which they get the cache's room, and get to run."""
 
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ _FEW_ANSWERS = 16
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    """A job in the engine."""
+    """A submitted job, with its future and its state in the scheduler."""
 
     job: Job
     future: Future[None]
@@ -26,10 +26,10 @@ class Ticket:
     served: bool = False
     answers: int = 0
     may_be_overtaken: bool = False
-    """It has had an answer since it took its place in the line, and is not brief."""
+    """It has had an answer since it took its place in the queue, and is not brief."""
     overtook: bool = False
     """It has moved up, and is yet to pay for the tokens that this may evict."""
-    thinking: float = 0.0
+    answer_seconds: float = 0.0
     """Seconds that its answers took, halved with each batch."""
     error: BaseException | None = None
 
@@ -40,11 +40,11 @@ class Ticket:
 
     @property
     def place(self) -> float:
-        """Jobs are served in order of this when a batch cannot hold a share for each."""
+        """Its priority, lowest first, for when a batch cannot hold a share for each job."""
         return self.turn - _HEAD_START * ((self.answers < _FEW_ANSWERS) + self.job.brief)
 
 
-class Line:
+class JobQueue:
     """First come, first served, except that a job which is left out may overtake.
 
     It goes ahead of the jobs that have had an answer, so whoever is first always gets one.
@@ -62,7 +62,7 @@ class Line:
         self._credit -= _CREDIT_PER_OVERTAKING_TOKEN * missing
 
     def let_overtake(self, left_out: list[Ticket]) -> None:
-        """Jobs that have never run go first, even on credit. Then the one that waited longest."""
+        """Moves jobs up: those that never ran, even on credit, then the longest waiting."""
         tickets = self.tickets
         front = next(
             (place for place, ticket in enumerate(tickets) if ticket.may_be_overtaken), None
