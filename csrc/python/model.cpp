@@ -60,7 +60,8 @@ void bind_operations(nb::module_& m) {
       .value("IDENTITY", Activation::Identity);
   nb::class_<ClampedSwiglu>(m, "ClampedSwiglu").def(nb::init<float, float>());
   nb::class_<op::Embed>(m, "Embed")
-      .def(nb::init<MatrixRef, bool, float, View>(), "table"_a, "by_position"_a, "scale"_a, "out"_a);
+      .def(nb::init<MatrixRef, bool, float, View>(), "table"_a, "by_position"_a, "scale"_a,
+           "out"_a);
   nb::class_<op::Normalise>(m, "Normalise")
       .def(nb::init<Numbers, Numbers, float, bool, View, View, bool>(), "weight"_a, "bias"_a,
            "epsilon"_a, "centred"_a, "x"_a, "out"_a, "accumulate"_a);
@@ -159,7 +160,8 @@ decltype(Readout::kind) convert(const Head& head, nb::handle from, size_t rows,
                                output<float>(from, "id_logprobs", rows, ids.size()), log_masses};
 }
 
-void read_slots(Network& network, Ids slots, const std::vector<std::pair<size_t, nb::object>>& placed) {
+void read_slots(Network& network, Ids slots,
+                const std::vector<std::pair<size_t, nb::object>>& placed) {
   std::vector<Table> made;
   std::vector<Readout> readouts;
   for (const auto& [first, each] : placed) {

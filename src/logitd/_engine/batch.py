@@ -67,6 +67,8 @@ def head_positions(cache: Cache, query: Query, cached: int) -> int:
 
 
 class ForwardBatch:
+    """Collects one step's segments and readouts, runs them, and answers the queries."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._segments: list[Segment] = []
@@ -96,9 +98,8 @@ class ForwardBatch:
                 slots = slots[:heads]
                 k = max(query.k, cache.k) if query.measures else cache.k
                 reference = query.sink.reference if isinstance(query.sink, DivergenceSink) else None
-                self._order(
-                    Reading(query, slots), _Wanted(k, query.dense, query.measures, reference)
-                )
+                wanted = _Wanted(k, query.dense, query.measures, reference)
+                self._order(Reading(query, slots), wanted)
             else:
                 slots, heads = self._summarise(query, slots, quota)
             return max(ran, heads, 1), Reading(query, slots) if len(slots) else None
