@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
     from logitd._protocol.responses.reply import Response
     from logitd._samplers.python import Program
-    from logitd._scoring.windows import Perplexity
+    from logitd._scoring.totals import Perplexity
 
 __all__ = [
     "ChatCompletion",
@@ -51,7 +51,7 @@ _MODULES = {
     "_protocol.decisions": ("Decision",),
     "_protocol.replies": ("ChatCompletion", "Completion", "Loglikelihood"),
     "_protocol.responses.reply": ("Response",),
-    "_scoring.windows": ("Perplexity",),
+    "_scoring.totals": ("Perplexity",),
     "_samplers.python": ("Program",),
 }
 

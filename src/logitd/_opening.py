@@ -4,13 +4,9 @@ from logitd._interface.options import Options
 from logitd._interface.service import Service
 
 
-def is_remote(model: str) -> bool:
-    return model.lower().startswith(("http://", "https://"))
-
-
 def open_service(options: Options) -> Service:
     """Raises `LoadError`. Each form imports only what it needs, which keeps start-up short."""
-    if is_remote(options.model):
+    if options.is_remote:
         from logitd._remote import RemoteService
 
         return RemoteService(options)

@@ -84,6 +84,14 @@ def results_in(output):
     return set(written), {json.loads(record)["place"] for record in records}
 
 
+def state_of(output):
+    """What a resume file says of its run, apart from what the output held and holds."""
+    state = {}
+    for line in map(json.loads, Path(f"{output}.resume").read_bytes().splitlines()):
+        state |= {} if "place" in line else line
+    return {name: value for name, value in state.items() if name not in ("outputs", "files")}
+
+
 @contextmanager
 def started(*arguments, **settings):
     """A `logitd` process, which is gone afterwards."""
@@ -100,14 +108,12 @@ def started(*arguments, **settings):
 @contextmanager
 def interrupted_after(results):
     """Within this, a run in this process gets Ctrl-C once its journal has so many more results."""
-    add, added = Journal.add, set()
+    add, added = Journal.add, []
 
-    def adding(journal, place, data):
-        if not journal.has(place):
-            if len(added) == results:
-                raise KeyboardInterrupt
-            added.add(place)
-        add(journal, place, data)
+    def adding(journal, record):
+        if len(added) == results:
+            raise KeyboardInterrupt
+        added.append(add(journal, record))
 
     with mock.patch.object(Journal, "add", adding):
         yield

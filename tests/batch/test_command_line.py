@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from logitd._entrypoints.cli.flags import with_options
 from logitd._entrypoints.cli.main import new_app
-from logitd._entrypoints.cli.options import with_options
 from logitd._interface.options import Options
 from logitd._protocol.errors import LoadError
+from logitd._protocol.flags import parse_size
 from logitd._protocol.limits import Limits
-from logitd._protocol.sizes import parse_size
 from logitd._reports.terminal import printable
 from logitd._version import __version__
 from tests.batch.support import on_a_terminal, scored, write

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from logitd._batch.migrations import files
+from logitd._batch.journal import Journal
 from tests.batch.earlier_runs import COMMANDS, write_models
 from tests.batch.support import write
 
@@ -88,7 +88,7 @@ def test_the_prefix_token_outlasts_a_second_interruption(run):
 
 
 def test_a_kill_in_the_middle_of_a_migration_loses_no_sound_line(run, monkeypatch):
-    unseeded, save = Path("replay.jsonl").read_text().splitlines()[1], files._save
+    unseeded, save = Path("replay.jsonl").read_text().splitlines()[1], Journal.rewrite
     saves = []
 
     def dying(*arguments):
@@ -97,7 +97,7 @@ def test_a_kill_in_the_middle_of_a_migration_loses_no_sound_line(run, monkeypatc
         saves.append(save(*arguments))
 
     with monkeypatch.context() as patch:
-        patch.setattr(files, "_save", dying)
+        patch.setattr(Journal, "rewrite", dying)
         assert run("replay.jsonl", "--resume").status != 0
     assert "(4 kept from before)" in run("replay.jsonl", "--resume").err
     assert Path("replay.jsonl").read_text().splitlines()[1] == unseeded

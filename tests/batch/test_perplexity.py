@@ -10,21 +10,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-import logitd._scoring.windows
+from logitd import Perplexity
 from logitd._interface.service import Passage
 from logitd._interface.steps import finish
-from logitd._scoring.windows import Tally, Windows
-from logitd._scoring.windows import perplexity as perplexity_steps
-from tests.batch.support import write
+from logitd._scoring import texts as scorer
+from logitd._scoring.totals import Tally
+from logitd._scoring.windows import Windows
+from tests.batch.support import interrupted_after, write
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import CORPUS
+from tests.tables.support import read_output, same
 
 TEXT = CORPUS[:300] + " “né” 🙂"
 FIGURES = ["tokens", "logprob", "perplexity", "word_perplexity", "bits_per_byte"]
 
 
-def perplexity(*arguments):
-    return finish(perplexity_steps(*arguments))
+def perplexity(service, text, window=None, stride=None):
+    scoring = scorer.Scoring(Windows.choose(service, window, stride))
+    return Perplexity(**finish(scorer.score_texts(service, [text], scoring)).totals()[0])
 
 
 def first_input(position, length, window, stride):
@@ -71,7 +74,7 @@ def test_a_window_may_be_the_whole_context(service):
 
 
 def test_a_long_text_goes_to_the_engine_in_parts_with_the_same_sum(cli, service, monkeypatch):
-    ids = service.encode_document(CORPUS).ids
+    ids = next(service.encode([CORPUS])).ids
     at_once = service.score(list(Windows(16, 1).over(ids)), 0).result()
     expected = math.fsum(value for scores in at_once for value in scores.logprobs.tolist())
     sizes = []
@@ -82,7 +85,7 @@ def test_a_long_text_goes_to_the_engine_in_parts_with_the_same_sum(cli, service,
         return score(self, passages, *more)
 
     monkeypatch.setattr(type(service), "score", counting)
-    monkeypatch.setattr(logitd._scoring.windows, "_PART_BYTES", 100_000)
+    monkeypatch.setattr(scorer, "_PART_BYTES", 100_000)
     Path("in.txt").write_text(CORPUS)
     (report,) = cli("perplexity", "in.txt", "--window", 16, "--stride", 1, "--json").results
     assert report["logprob"] == perplexity(service, CORPUS, 16, 1).logprob == expected
@@ -94,7 +97,7 @@ def test_the_prefix_token_is_chosen_and_named(cli, service, given):
     write("in.jsonl", [{"text": "the sea"}])
     command = ["perplexity", "in.jsonl", "--json", "-o", "out"]
     (report,) = cli(*command, "--prefix-token", given).results
-    ids = np.array([2, *service.encode_document("the sea").ids[1:]], np.int32)
+    ids = np.array([2, *next(service.encode(["the sea"])).ids[1:]], np.int32)
     (scores,) = service.score([Passage(ids, 1)], 0).result()
     for result in report, *report["documents"]:
         assert (result["prefix_token"], result["prefix_token_id"]) == ("<|im_end|>", 2)
@@ -160,8 +163,9 @@ TABLE = "item,sentence\n1,the sea\n"
     ("files", "cause"),
     [
         ({"stim.csv": "item,body\n1,a\n"}, "stim.csv has no column 'sentence'"),
-        ({"stim.json": TABLE}, "stim.json is not one"),
-        ({"stim.json": '[{"sentence": "a"}]'}, "one JSON array"),
+        ({"stim.json": TABLE}, "stim.json is neither an array of objects nor"),
+        ({"stim.json": '[{"sentence": "a"}'}, "not a valid JSON array"),
+        ({"note.txt": "the sea"}, "--lines or --whole"),
     ],
 )
 def test_a_field_that_cannot_be_read_is_refused(cli, files, cause):
@@ -172,24 +176,50 @@ def test_a_field_that_cannot_be_read_is_refused(cli, files, cause):
     assert cause in finished.err
 
 
-def test_a_field_is_read_from_jsonl_under_any_name_and_a_plain_text_is_warned_of(cli):
+def test_a_field_is_read_from_jsonl_under_any_name_and_beside_whole_texts(cli):
     Path("note.txt").write_text("the sea")
-    names = [write("part-0001", [{"body": "the sea"}]), "note.txt"]
-    finished = cli("perplexity", *names, "--field", "body", "-o", "-")
-    line, note = finished.results
-    assert (line["logprob"], "warnings" in line) == (note["logprob"], False)
-    assert [warning["code"] for warning in note["warnings"]] == ["field_unused"]
+    (line,) = cli(
+        "perplexity", write("part-1", [{"body": "the sea"}]), "--field", "body", "-o", "-"
+    ).results
+    names = [write("a.jsonl", [{"body": "the sea"}]), "note.txt"]
+    both = cli("perplexity", *names, "--field", "body", "--whole", "-o", "-").results
+    assert [each["logprob"] for each in both] == [line["logprob"]] * 2
 
 
-def test_a_table_is_scored_as_text_with_a_warning(cli, service):
-    Path("stim.csv").write_text(TABLE)
-    finished = cli("perplexity", "stim.csv", "stim.csv", "--json")
-    (report,) = finished.results
-    (warning,) = report["warnings"]
-    assert (finished.status, warning["code"]) == (0, "table_as_text")
-    assert finished.err.count(warning["message"]) == 1
-    assert report["documents"][1]["warnings"] == [warning]
-    assert report["documents"][1]["logprob"] == perplexity(service, TABLE).logprob
+def test_a_table_is_a_table_unless_it_is_taken_whole(cli, service):
+    Path("t.csv").write_text("id,text\n1,the sea\n2,a ship\n")
+    rows = cli("perplexity", "t.csv", "-o", "-").results
+    assert [row["logprob"] for row in rows] == [
+        perplexity(service, text).logprob for text in ("the sea", "a ship")
+    ]
+    (whole,) = cli("perplexity", "t.csv", "--whole", "-o", "-").results
+    assert whole["logprob"] == perplexity(service, Path("t.csv").read_text()).logprob
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "parquet", "jsonl.zst", "txt"])
+def test_the_output_has_the_format_of_its_name(cli, suffix):
+    write("in.jsonl", [{"id": 1, "kind": "a", "text": "the sea"}, {"id": 2, "text": 7}])
+    lines = cli("perplexity", "in.jsonl", "--keep", "kind,id", "-o", "-").results
+    assert (lines[0]["kind"], lines[1]["status"], "text" in lines[0]) == ("a", 400, False)
+    cli("perplexity", "in.jsonl", "--keep", "kind,id", "-o", f"p.{suffix}")
+    for row, line in zip(read_output(f"p.{suffix}"), lines, strict=True):
+        assert all(same(row[name], line.get(name)) for name in row.keys() | line.keys())
+
+
+def test_the_input_may_be_compressed_before_a_run_is_resumed(cli):
+    write("in.jsonl", [{"text": "the sea"}] * 600)
+    with interrupted_after(2):
+        cli("perplexity", "in.jsonl", "-o", "out")
+    Path("in.jsonl.gz").write_bytes(gzip.compress(Path("in.jsonl").read_bytes()))
+    assert "kept from before" in cli("perplexity", "in.jsonl.gz", "-o", "out", "--resume").err
+    assert Path("out").read_text() == cli("perplexity", "in.jsonl", "-o", "-").out
+
+
+def test_a_text_that_the_cache_cannot_hold_fails_no_other(cli):
+    write("in.jsonl", [{"text": text} for text in ["a", "b", CORPUS * 3, "c", "d"]])
+    for command in "perplexity", "score":
+        results = cli(command, "in.jsonl", "--cache-memory", "100kB", "-o", "-").results
+        assert ["--cache-memory" in row.get("error", "") for row in results] == [0, 0, 1, 0, 0]
 
 
 def test_what_json_forbids_harms_only_a_field_that_is_read(cli, service):
@@ -204,12 +234,12 @@ def test_what_json_forbids_harms_only_a_field_that_is_read(cli, service):
 
 
 def test_the_report_names_what_failed_and_what_was_warned_of(cli):
-    Path("stim.csv").write_text(TABLE)
+    Path("stim.csv").write_text("Stimuli\nid,text\n1,the sea\n")
     Path("latin.txt").write_bytes(b"n\xe9")
     finished = cli("perplexity", "stim.csv", "latin.txt", "--html", "page", "-o", "out")
     assert [row.split()[-1] for row in finished.out.splitlines()] == ["document", "total"]
     assert "latin.txt</b>: Byte 2 is not valid" in Path("page").read_text()
-    assert "stim.csv is scored as one text" in Path("page").read_text()
+    assert "The header of stim.csv is on line 2" in Path("page").read_text()
 
 
 def test_the_report_keeps_markup_as_text(cli):

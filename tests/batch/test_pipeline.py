@@ -38,9 +38,6 @@ class Probe(Work):
     def fail(self, service, error):
         return Outcome(b"%d\n" % error.status, failed=True)
 
-    def is_answered_by(self, result):
-        return False
-
 
 class Crowded(Probe):
     """Is turned away if more than `room` lines are running."""

@@ -55,7 +55,7 @@ def test_a_result_has_its_replys_warnings(cli, tmp_path):
 
 
 def test_only_the_first_few_warnings_of_a_kind_are_printed(cli):
-    names = [write(f"{number}.csv", ["a"]) for number in range(30)]
+    names = [write(f"{number}.csv", ["Title", "id,text", "1,a"]) for number in range(30)]
     finished = cli("perplexity", *names)
     assert finished.err.count("warning:") == 8
 

@@ -4,6 +4,8 @@ import resource
 import signal
 import subprocess
 import sys
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +13,7 @@ import pytest
 
 import logitd._serving.catalog
 from logitd import RequestError
-from logitd._batch import resume
+from logitd._batch import journal
 from logitd._batch.runner import IN_FLIGHT
 from logitd._serving.local import LocalService
 from tests.batch.support import (
@@ -149,16 +151,17 @@ def test_a_damaged_early_result_is_computed_again(cli, submitted):
 
 
 def test_the_resume_file_does_not_grow_with_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(resume, "_MOST_STALE_BYTES", 1000)
-    writer, reader = resume.ResumeFile(tmp_path / "out"), resume.ResumeFile(tmp_path / "out")
-    writer.begin({})
-    for place in range(200):
-        writer.add(place, b"%99d\n" % place)
-        writer.drop(place - 3)
-        assert writer.path.stat().st_size < 3000
-    reader.read_results(197)
-    writer.close()
-    assert reader.early == {place: b"%99d\n" % place for place in (197, 198, 199)}
+    monkeypatch.setattr(journal, "_MOST_STALE_BYTES", 1000)
+    opened = partial(journal.Journal, tmp_path / "out", journal.Keep.EARLY, overwrite=False)
+    with closing(opened(resume=False)) as writer:
+        writer.rewrite({"format": journal.FORMAT}, ())
+        for place in range(200):
+            writer.add(journal.Record(place, 1, b"%99d\n" % place))
+            writer.drop(place - 3)
+            assert writer.path.stat().st_size < 3000
+    writer.output.touch()
+    with closing(opened(resume=True)) as reader:
+        assert list(reader.records()) == [(n, 1, b"%99d\n" % n) for n in (197, 198, 199)]
 
 
 def test_a_run_goes_on_after_an_upgrade_and_each_line_keeps_its_fingerprint(cli, monkeypatch):

@@ -40,8 +40,9 @@ def saved(tmp_path_factory):
 
 def run(service, source):
     requests = RequestFile(source, service.options, timings=False)
+    count = len(list(requests.survey()))
     results = [json.loads(outcome.data) for outcome in run_in_order(service, requests, 16)]
-    assert len(results) == requests.count
+    assert len(results) == count
     return results
 
 

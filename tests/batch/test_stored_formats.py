@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.batch.support import batch, results_in, scored, write
+from tests.batch.support import batch, results_in, scored, state_of, write
 from tests.support.tiny import write_llama
 
 STORED = Path(__file__).parent / "formats"
@@ -40,7 +40,7 @@ def test_a_version_1_output_can_be_compared_and_resumed_with_its_model(cli, othe
     assert f"warning: {name} is from an earlier release" in finished.err
     last = Path("fresh").read_bytes().splitlines(keepends=True)[-1]
     assert Path(name).read_bytes() == b"".join(stored[:-1]) + last
-    assert Path(f"{name}.resume").read_bytes() == Path("fresh.resume").read_bytes()
+    assert state_of(name) == state_of("fresh")
 
 
 def as_version_1(cli, lines):
@@ -48,7 +48,7 @@ def as_version_1(cli, lines):
     write("in", lines)
     cli(*RESUME)
     state = json.loads(Path("out.resume").read_text())
-    del state["identity"]
+    del state["models"], state["rows"], state["outputs"]
     write("out.resume", [state | {"version": 1, "system_fingerprint": "fp_old"}])
 
 

@@ -14,7 +14,7 @@ from logitd._reports.comparison import short_names
 from tests.batch.support import interrupted_after, on_a_terminal, started, write
 from tests.compare.support import SMALL
 from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama
-from tests.tables.support import write_csv
+from tests.tables.support import read_output, same, write_csv
 
 TEXTS = [CORPUS[:400], "", CORPUS[400:]]
 
@@ -58,8 +58,27 @@ def test_a_bad_line_fails_alone(cli, far):
 
 def test_a_table_gives_what_its_lines_do(compare, cli, far):
     write_csv("in.csv", [["ID", "Text"], *enumerate(TEXTS)], delimiter=";")
-    from_table = cli("compare", "in.csv", "--field", "text", "--against", far, "--window", 64)
-    assert from_table.out == compare().out
+    assert cli("compare", "in.csv", "--against", far, "--window", 64).out == compare().out
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "jsonl.gz"])
+def test_the_output_has_the_format_of_its_name(compare, suffix):
+    compare("-o", f"out.{suffix}")
+    for row, line in zip(read_output(f"out.{suffix}"), compare("-o", "-").results, strict=True):
+        if suffix != "jsonl.gz":
+            line |= {f"kl.{name}": value for name, value in line.pop("kl").items()}
+        assert all(same(row[name], value) for name, value in line.items())
+
+
+@pytest.mark.parametrize("done", [4, 7, None])
+def test_documents_that_are_appended_are_the_only_ones_to_run(compare, near, done):
+    flags = ["--against", near, "--json", "-o"]
+    with interrupted_after(done):
+        compare(*flags, "out")
+    write("in.jsonl", [{"id": n, "text": text} for n, text in enumerate([*TEXTS, "a ship"])])
+    resumed, whole = compare(*flags, "out", "--resume"), compare(*flags, "whole")
+    assert sum(map(int, re.findall(r"(\d+) kept", resumed.err))) == (done or 9)
+    assert (resumed.out, Path("out").read_text()) == (whole.out, Path("whole").read_text())
 
 
 @pytest.mark.parametrize("done", [4, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 8))])
@@ -135,7 +154,7 @@ def test_other_vocabularies_are_refused_before_any_model_loads(compare):
     [
         (["--resume"], "--resume needs the file"),
         (["--workers", 2], "--workers needs --ray"),
-        (["-o", "out.gz"], "plain text"),
+        (["-o", "out.xlsx"], "which format"),
         (["-o", "kept"], "kept.states exists"),
         (["--against", "./missing"], "does not exist"),
         (["--against", "http://"], "is a server"),

@@ -13,11 +13,11 @@ from tokenizers import Tokenizer
 import logitd
 from logitd._backends.base import Segment
 from logitd._batch.compare.departures import Departures
-from logitd._batch.compare.spool import Records
-from logitd._batch.compare.statistics import Mean, Quantiles
+from logitd._batch.compare.kl import Mean, Quantiles
 from logitd._batch.compare.works import Compared, Recorded
+from logitd._batch.spool import Spool
 from logitd._engine.job import Scores
-from logitd._scoring import windows as perplexity
+from logitd._scoring import texts as scorer
 from tests.backends.family_cases import CASES
 from tests.compare.support import SMALL, divergence, edited, with_noise
 from tests.gguf.tiny import convert
@@ -87,7 +87,7 @@ def assert_exactly_the_same(found):
 
 @pytest.mark.parametrize(("backend", "stride"), [("cpu", 64), ("cpu", 24), ("torch", 24)])
 def test_figures_are_those_of_float64(tiny_model, near, far, backend, stride, monkeypatch):
-    monkeypatch.setattr(perplexity, "_PART_BYTES", 5000)
+    monkeypatch.setattr(scorer, "_PART_BYTES", 5000)
     options = SMALL | {"backend": backend, "window": 64, "stride": stride}
     found = logitd.compare(tiny_model, [near, far, tiny_model], iter(TEXTS), **options)
     check(found.candidates[0], tiny_model, near, 64, stride)
@@ -219,7 +219,7 @@ def test_quantiles_are_exact(count):
     values = np.exp(random.normal(-8, 6, count)).astype(np.float32)
     values[1::4] = random.choice([0, 1e-3, 1.000001e-3], len(values[1::4]))
     shares = [0, 0.01, 0.25, 0.5, 0.7, 0.99, 1]
-    with closing(Records()) as spool:
+    with closing(Spool()) as spool:
         quantiles = Quantiles(spool)
         for part in np.array_split(values, 7):
             quantiles.add(part)
@@ -234,9 +234,8 @@ def test_the_passages_hold_the_highest_kl_of_all_documents_and_do_not_overlap():
         kl[list(peaks)] = list(peaks.values())
         ids[1:][69:71] = 1, 2
         scores = Scores(kl, ids[1:, None], kl[:, None])
-        recorded = Recorded({"id": name}, ids, scores, None, 0)
-        departures.add(Compared(recorded, scores, None, kl, 0))
-    found = [(e.labels["id"], e.start, e.start + e.peak, len(e.kl)) for e in departures.greatest]
+        departures.add(Compared(Recorded({}, ids, scores, None, 0), scores, None, kl, 0), name)
+    found = [(e.document, e.start, e.start + e.peak, len(e.kl)) for e in departures.greatest]
     # The first would start at 70, in the middle of a character.
     assert found == [
         (0, 71, 100, 42),

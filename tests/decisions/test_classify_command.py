@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from logitd._entrypoints.cli import classify
+from logitd._batch.rows import jobs
 from logitd._interface.steps import finish
 from logitd._protocol.errors import LoadError
 from logitd._scoring.classifier import Classifier
@@ -71,7 +71,7 @@ def test_the_summary_counts_the_rows_that_say_little_and_says_what_to_try(run):
 def test_a_resumed_run_grades_every_row(run, monkeypatch):
     graded = [*QUESTION, "--gold", "label", "--json"]
     whole = run(*graded, "-o", "whole.csv")
-    add = classify._Summary.add
+    add = jobs._Grader.add
 
     def stop_in_the_second_chunk(self, rows, measured):
         if rows[0].line > 1:
@@ -79,7 +79,7 @@ def test_a_resumed_run_grades_every_row(run, monkeypatch):
         add(self, rows, measured)
 
     with monkeypatch.context() as patch:
-        patch.setattr(classify._Summary, "add", stop_in_the_second_chunk)
+        patch.setattr(jobs._Grader, "add", stop_in_the_second_chunk)
         assert run(*graded, "-o", "out.csv").status == 2
     assert run(*ASKED, "--question", "What?", "-o", "out.csv", "--resume").status == 2
     for _ in "unfinished", "finished":

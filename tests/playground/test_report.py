@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from logitd._reports.perplexity import page as report_page
-from logitd._scoring.windows import Tally
+from logitd._scoring.totals import Tally
 from tests.playground.support import (
     MARKUP,
     Panel,
@@ -170,7 +170,7 @@ def test_a_right_to_left_name_leaves_its_error_in_order(page, tmp_path, name):
 
 def test_failures_and_warnings_are_named_as_text(page, tmp_path):
     file = tmp_path / "report.html"
-    parts = report_page("model", Tally(), [], [(FILE, MARKUP)], [f"Odd: {MARKUP}"])
+    parts = report_page("model", Tally(), [], [(FILE, MARKUP)], [{"message": f"Odd: {MARKUP}"}])
     file.write_text("".join(parts), encoding="utf-8")
     page.goto(file.as_uri())
     expect(page.locator(".error li")).to_have_text(f"{FILE}: {MARKUP}")

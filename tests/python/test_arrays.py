@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import logitd
-from logitd._serving import model as models
+from logitd._scoring import texts as models
 from tests.serving.helpers import HELLO, load, refusal
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import VOCAB_SIZE, write_llama

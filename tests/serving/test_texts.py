@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from logitd._interface.steps import finish
-from logitd._protocol.errors import RequestError
+from logitd._reports.passages import surprisals
 from logitd._scoring import texts as scoring
 from logitd._scoring.columns import column_types, table
-from logitd._scoring.windows import Windows, perplexity
+from logitd._scoring.windows import Windows
 from logitd._text.tokenizer.words import split_words
 from tests.serving.helpers import refusal, serve
 from tests.support.reference import GPT2
@@ -33,9 +33,11 @@ TEXTS = [
 UNITS = ("document", "word", "token")
 
 
-def score(service, texts, window=None, stride=None, **settings):
-    windows = Windows.choose(service, window, stride)
-    return finish(scoring.score_texts(service, texts, scoring.Scoring(windows, **settings)))
+def score(service, texts, window=None, stride=None, by="word", **settings):
+    asked = scoring.Scoring(Windows.choose(service, window, stride), **settings)
+    asked = asked if by is None else asked.by(by)
+    scoring.check_scoring(service, asked)
+    return finish(scoring.score_texts(service, texts, asked))
 
 
 def rows(scored, by, number=0, **settings):
@@ -165,17 +167,17 @@ def test_every_measure_matches_float64(kind, tiny_model, tmp_path):
 @pytest.mark.parametrize("window", [None, 5])
 def test_a_document_has_the_bits_of_perplexity(service, window):
     texts = [*TEXTS, "", " ", "<|endoftext|>The sea", "<|endoftext|>"]
-    for by in "document", None:
+    for by in "document", "word":
         scored = score(service, texts, window, by=by)
         for number, text in enumerate(texts):
             found = rows(scored, "document", number)
-            for name, value in finish(perplexity(service, text, window)).model_dump().items():
+            for name, value in score(service, [text], window, by=None).totals()[0].items():
                 assert found[name] == [value] or (value is None and math.isnan(found[name][0]))
 
 
 def test_values_depend_on_neither_the_other_texts_nor_the_parts(service, monkeypatch):
     together = score(service, ["", *TEXTS, " "], 9, 4, top_k=2)
-    monkeypatch.setattr(scoring, "_PART_TOKENS", 1200)
+    monkeypatch.setattr(scoring, "_PART_BYTES", 4800)
     for number, text in enumerate(TEXTS, 1):
         for by in UNITS:
             expected = rows(together, by, number)
@@ -198,7 +200,7 @@ def test_the_end_of_a_long_text_costs_less_than_a_window(service):
 
 
 def test_a_bad_text_fails_alone_and_keeps_its_place(service):
-    texts = ["a b", "\ud800", [VOCAB_SIZE], RequestError("Unread."), "c"]
+    texts = ["a b", "\ud800", [VOCAB_SIZE], [-1], "c"]
     scored = score(service, texts)
     assert sorted(scored.errors) == [1, 2, 3]
     assert "surrogate" in scored.errors[1].message
@@ -303,17 +305,17 @@ def test_offsets_are_in_the_text_as_it_was_given(tmp_path, write, text, starts, 
         scored = score(service, [text])
     assert scored.offsets.tolist() == starts
     assert rows(scored, "word")["tokens"] == counts
-    assert "".join(piece for piece, _ in scored.pieces(0)) == text
+    assert "".join(piece.text for piece in surprisals(scored.excerpt(0, 99))) == text
     assert bool(scored.warnings) == ("\x04" in text)
 
 
 def test_pieces_split_no_character(service):
     scored = score(service, ["é👩‍🔬 the", ""])
-    pieces = scored.pieces(0)
-    assert [piece for piece, _ in pieces] == ["é", "👩‍🔬", " the"]
-    assert sum(logprob for _, logprob in pieces) == pytest.approx(scored.logprobs.sum())
-    assert scored.pieces(0, limit=1) == pieces[:1]
-    assert scored.pieces(1) == []
+    bits = surprisals(scored.excerpt(0, 99))
+    assert [piece.text for piece in bits] == ["é", "👩‍🔬", " the"]
+    assert sum(bits.values()) == pytest.approx(-scored.logprobs.sum() / math.log(2))
+    assert list(surprisals(scored.excerpt(0, 1)).items()) == list(bits.items())[:1]
+    assert surprisals(scored.excerpt(1, 99)) == {}
 
 
 @given(st.lists(st.text("a é\n\0\x1c\x85\xa0\u200b\u3000🙂", max_size=8), max_size=4))

@@ -8,17 +8,20 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from logitd._batch.rows.corpus import Corpus
+from logitd._tables.corpus import Corpus
+from logitd._tables.readers.base import TableOptions
 from logitd._tables.source import Source
 
 FORMATS = ["jsonl", "jsonl.gz", "jsonl.zst", "csv", "tsv", "parquet"]
 
 
-def read_rows(path, field="text"):
+def read_rows(path, **options):
     """The corpus of one file, and its rows."""
-    with closing(Source(str(path))) as source:
-        corpus = Corpus([source], field, 8 << 20, all_cells=True)
-        return corpus, list(corpus.rows())
+    with closing(Source(str(path), options.get("encoding"))) as source:
+        corpus = Corpus([source], TableOptions(**options), 8 << 20)
+        count, rows = len(list(corpus.survey())), list(corpus.rows())
+        assert count == len(rows)
+        return corpus, rows
 
 
 def write_csv(path, rows, **dialect):

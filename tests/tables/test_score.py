@@ -14,7 +14,7 @@ import pyarrow.parquet
 import pytest
 
 import logitd
-from logitd._batch.rows import batches
+from logitd._tables import parquet_writer, writers
 from tests.batch.support import write
 from tests.compare.support import SMALL
 from tests.support.tiny import CORPUS
@@ -70,9 +70,7 @@ def test_a_document_has_the_fields_of_perplexity_which_reads_tables_too(cli):
     assert all(row.items() > line.items() for row, line in zip(rows, lines, strict=True))
     again = cli("perplexity", "in.parquet", "--field", "body", "-o", "-").results
     assert again == [line | {"file": "in.parquet"} for line in lines]
-    warned = cli("perplexity", "in.csv", "--field", "body", "-o", "lines.csv").err
-    assert "lines.csv will hold plain JSONL" in warned
-    assert "Name its text's column: --field" in cli("perplexity", "in.parquet").err
+    assert "has no column 'text'" in cli("perplexity", "in.parquet").err
 
 
 def test_the_types_of_parquet_pass_through(cli):
@@ -84,6 +82,8 @@ def test_the_types_of_parquet_pass_through(cli):
         "money": [decimal.Decimal("12345678901234567890.10"), None],
         "day": [datetime.date(2024, 1, 31), None],
         "moment": pyarrow.array([1_700_000_000_123_456_789, None], "timestamp[ns]"),
+        "local": pyarrow.array([1_700_000_000_000, None], pyarrow.timestamp("ms", "Asia/Kolkata")),
+        "took": pyarrow.array([90, None], "duration[s]"),
         "blob": [b"\xff\0\\", b""],
         "tags": [["a, 'b'", None, "NULL"], []],
         "meta": [{"x": 1.5, 'a "b"': "\n"}, None],
@@ -97,7 +97,58 @@ def test_the_types_of_parquet_pass_through(cli):
     first, second = read_output("out.jsonl")
     assert (first["large"], first["day"], second["single"]) == (2**64 - 1, "2024-01-31", None)
     assert (first["tags"], first["meta"]) == (columns["tags"][0], columns["meta"][0])
-    assert read_output("out.csv")[0]["money"] == "12345678901234567890.10"
+    assert (first["moment"], first["local"]) == (
+        "2023-11-14 22:13:20.123456789",
+        "2023-11-15 03:43:20+05:30",
+    )
+    first, second = read_output("out.csv")
+    assert (first["money"], second["single"]) == ("12345678901234567890.10", "Infinity")
+
+
+@pytest.mark.parametrize(("unit", "time"), [("ns", 1_700_000_000_123_456_789), ("us", 25 * 10**16)])
+def test_an_int96_time_keeps_its_nanoseconds_or_its_distant_year(cli, unit, time):
+    table = pyarrow.table({"text": ["a"], "at": pyarrow.array([time], pyarrow.timestamp(unit))})
+    pyarrow.parquet.write_table(table, "in.parquet", use_deprecated_int96_timestamps=True)
+    cli("score", "in.parquet", "-o", "out.parquet")
+    assert pyarrow.parquet.read_table("out.parquet")["at"] == table["at"]
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
+def test_only_the_columns_to_keep_pass_through(cli, name):
+    columns = {"a": ["1"], "text": ["the sea"], "B": ["2"], "c": ["3"]}
+    write_csv("in.csv", zip(*([name, *cells] for name, cells in columns.items()), strict=True))
+    pyarrow.parquet.write_table(pyarrow.table(columns), "in.parquet")
+    (row,) = cli("score", name, "--keep", "b, a").results
+    assert list(row.items())[:3] == [("B", "2"), ("a", "1"), ("file", name)]
+    assert cli("score", name, "--keep", "text", "--by", "word").results[1]["text"] == "the sea"
+    assert list(cli("score", name, "--keep", "", "--by", "word").results[0])[:2] == ["file", "line"]
+    assert "no column 'd'. It has" in cli("score", name, "--keep", "d").err
+
+
+def test_a_folder_gives_its_text_files_in_order_of_name(cli):
+    Path("texts/deeper").mkdir(parents=True)
+    files = {
+        "b.txt": b"a ship",
+        "a": b"the sea",
+        ".hidden": b"a",
+        "p.png": b"\x89PNG\0",
+        "m.csv": b"n",
+    }
+    for name, data in files.items():
+        Path("texts", name).write_bytes(data)
+    for _ in range(2):
+        finished = cli("score", "texts", "-o", "texts/out", "--resume")
+        assert [row["id"] for row in read_output("texts/out")] == ["texts/a", "texts/b.txt"]
+        assert "of another kind: 3, from 'texts/deeper'" in finished.err
+    assert "no text files" in cli("score", "texts/deeper").err
+
+
+def test_classify_asks_what_a_text_of_several_lines_is(cli):
+    Path("in.txt").write_text("the sea\n\na ship\n")
+    command = ["classify", "in.txt", "--labels", "a,the", "--prompt", "{text} and"]
+    assert "Pass --lines" in cli(*command).err
+    assert [row["text"] for row in cli(*command, "--lines").results] == ["the sea", "a ship"]
+    assert [row["id"] for row in cli(*command, "--whole").results] == ["in.txt"]
 
 
 def test_the_types_of_jsonl_pass_through(cli):
@@ -147,7 +198,8 @@ def test_formulas_are_guarded_and_numbers_are_not(cli):
 
 
 def test_batches_join_in_order_even_where_all_of_one_failed(cli, monkeypatch):
-    monkeypatch.setattr(batches, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(writers, "_PART_BYTES", 99_999)
+    monkeypatch.setattr(parquet_writer, "_ROW_GROUP_BYTES", 1)
     write("in.jsonl", [{"n": n, "text": "a" if 256 <= n < 2900 else None} for n in range(3000)])
     cli("score", "in.jsonl", "--by", "token", "--top-k", 1, "-o", "o.parquet")
     assert [
@@ -173,6 +225,7 @@ def test_no_rows_give_a_table_of_no_rows(cli):
         (["--min-k", 0.5, "--by", "word"], "needs --by document"),
         (["--prefix-token", "two tokens", "-o", "new.csv"], "--prefix-token"),
         (["-o", "o.xlsx"], "which format"),
+        (["-o", "o.parqet"], "which format"),
         (["-o", "o.parquet", "--raw-csv"], "always exact"),
         (["-o", "in.csv", "--overwrite"], "overwrite the input"),
         (["-o", "link.csv", "--resume"], "overwrite the input"),
@@ -232,17 +285,14 @@ def test_a_terminal_gets_coloured_text_and_a_table(cli, monkeypatch):
     assert ("48;5;" in shown, "in bits" in shown, "top_ids" in shown) == (False, False, True)
 
 
-@pytest.mark.slow
-def test_a_pipe_may_hold_a_table_and_duckdb_is_imported_only_for_one(cli):
-    script = "import atexit, sys; atexit.register(lambda: print('duckdb' in sys.modules))\n"
-    command = [
-        sys.executable,
-        "-c",
-        script + "from logitd._entrypoints.cli.main import main; main()",
-        "score",
-        "-",
-    ]
-    for data, flags in ('{"text": "a"}', []), ("id;text\n1;a", ["--field", "text"]):
-        done = subprocess.run(command + flags, input=data, capture_output=True, text=True)
-        row, imported = done.stdout.splitlines()
-        assert (json.loads(row)["text"], imported) == ("a", str(bool(flags)))
+@pytest.mark.parametrize(
+    ("data", "flags"),
+    [('{"text": "a"}', []), ("id,text\n1,a", []), ("id;body\n1;a", ["--field", "body"])],
+)
+def test_a_pipe_may_hold_a_table_and_only_parquet_needs_arrow(cli, data, flags):
+    script = "import atexit, sys; atexit.register(lambda: print('pyarrow' in sys.modules))\n"
+    script += "from logitd._entrypoints.cli.main import main; main()"
+    command = [sys.executable, "-c", script, "score", "-", *flags]
+    done = subprocess.run(command, input=data, capture_output=True, text=True)
+    row, imported = done.stdout.splitlines()
+    assert ("a" in json.loads(row).values(), imported) == (True, "False")

@@ -10,16 +10,11 @@ _MOST_BYTES = 64 << 20
 class Backlog:
     """Holds results by their place in the output, until all those before them have come."""
 
-    def __init__(
-        self, due: int = 0, on_early: Callable[[int, bytes], None] = lambda place, data: None
-    ) -> None:
-        self.due = due
-        self._on_early = on_early
+    def __init__(self, on_arrival: Callable[[int, Outcome], None] = lambda *_: None) -> None:
+        self.due = 0
+        self._on_arrival = on_arrival
         self._held: dict[int, Outcome] = {}
         self._bytes = 0
-
-    def __len__(self) -> int:
-        return len(self._held)
 
     @property
     def is_full(self) -> bool:
@@ -28,13 +23,17 @@ class Backlog:
 
     def add(self, place: int, outcome: Outcome) -> None:
         self._held[place] = outcome
-        self._bytes += len(outcome.data)
-        if place != self.due and not outcome.kept:
-            self._on_early(place, outcome.data)
+        self._bytes += _size(outcome)
+        self._on_arrival(place, outcome)
 
     def release(self) -> Iterator[Outcome]:
         while self.due in self._held:
             outcome = self._held.pop(self.due)
-            self._bytes -= len(outcome.data)
+            self._bytes -= _size(outcome)
             self.due += 1
             yield outcome
+
+
+def _size(outcome: Outcome) -> int:
+    """Its detail holds the same numbers again."""
+    return len(outcome.data) * (1 if outcome.detail is None else 2)

@@ -1,247 +1,240 @@
-"""An output that is made from a journal of results, in any format, and can be resumed.
+"""`OUT.resume`, which says what made OUT and holds the results that a resumed run needs.
 
-The journal is `OUT.resume`. It has a heading, then each result as it arrives, and once the output
-is whole, only the heading, the models and a closing record.
+Its first line is the run's state. Each later one is a result, or fields that update the state.
 """
 
-import hashlib
 import json
+import logging
 import os
-from array import array
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from enum import Enum, auto
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import orjson
 
-from logitd._batch import resume as state
-from logitd._batch.backlog import Backlog
-from logitd._batch.output import check_output, lock
-from logitd._batch.runner import Numbered, Runner
 from logitd._batch.work import Outcome, Work
 from logitd._interface.service import Json
-from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
-from logitd._tables.saving import Inputs, check_replaceable, is_stream, save, write_all
+from logitd._tables.saving import Draft, check_replaceable, lock, write_all, writing_to
+
+FORMAT = "logitd-resume"
+VERSION = 4
+
+_RECORD = re.compile(rb'\{"place":(\d+),(?:"rows":(\d+),)?"result":')
+_MOST_STALE_BYTES = 16 << 20
+
+logger = logging.getLogger("logitd")
 
 
-def _digest(path: Path) -> str | None:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+class Keep(Enum):
+    """Which results a journal holds."""
+
+    EARLY = auto()
+    """Those that came before their turn. The output's lines are the others."""
+    UNFINISHED = auto()
+    """All, until the output is whole. New rows are then added to that."""
+    ALL = auto()
+    """All, since the run's figures are made from them."""
+
+
+class Record(NamedTuple):
+    place: int
+    span: int
+    data: bytes
+
+    def line(self) -> bytes:
+        rows = b'"rows":%d,' % self.span * (self.span > 1)
+        opening = b'{"place":%d,%b"result":' % (self.place, rows)
+        return b"".join([opening, memoryview(self.data)[:-1], b"}\n"])
+
+
+def journal_path(output: Path) -> Path:
+    return Path(f"{output}.resume")
+
+
+def cannot_resume(output: Path, problem: str) -> LoadError:
+    return LoadError(
+        f"Cannot resume {output}: {problem}. Pass --overwrite to start again, or name another "
+        "output."
+    )
+
+
+def recalled(work: Work, data: bytes) -> Outcome | None:
+    """The outcome that was stored as `data`. None if that is damaged, or another work's."""
+    with suppress(orjson.JSONDecodeError):
+        record = orjson.loads(data)
+        if isinstance(record, dict) and (outcome := work.recall(data, record)):
+            return outcome._replace(kept=True)
     return None
 
 
-def whole_records(file: IO[bytes]) -> Iterator[tuple[bytes, Json]]:
-    """Each line with its content, up to one that a kill or a power cut tore."""
-    with suppress(orjson.JSONDecodeError):
-        for line in file:
-            yield line, orjson.loads(line if line.endswith(b"\n") else b"")
-
-
 class Journal:
-    """Whatever can be refused without a model is refused on creation, which changes nothing.
+    """Creating it locks the output against other runs, and changes nothing."""
 
-    A `growing` output gets its lines by `write`, as the run goes. Any other appears at `finish`.
-    """
-
-    def __init__(
-        self, output: Path, inputs: Inputs, *, resume: bool, overwrite: bool, growing: bool
-    ) -> None:
-        check_output(output, inputs, resume=resume, overwrite=overwrite)
-        self.output = output
-        self.path = state.resume_path(output)
-        self.growing = growing
-        self.resumable = not is_stream(output)
-        self.has_progressed = False
-        """Whether this run has added results, and has not finished."""
-        self._files = ExitStack()
-        self._file: IO[bytes] | None = None
-        self._lines: IO[bytes] | None = None
-        self._size = 0
-        self._offsets = array("q")
-        self._models: list[Json] = []
-        self.is_resumed = self.resumable and self._is_to_be_resumed(resume, overwrite)
-
-    def begin(self, settings: Json) -> Json | None:
-        """`settings` must be the same when resuming. Returns the summary, if the run is over."""
-        if not self.resumable:
-            return None
-        if self.is_resumed:
-            heading = state.check_settings(self.output, state.heading(self.output), settings)
-        self._file = self._files.enter_context(self.path.open("a+b"))
-        lock(self._file.fileno(), self.output)
-        if self.is_resumed:
-            return self._take_up(heading)
-        if self.growing and self.output.exists():
-            # First, so that a kill never leaves one run's lines beside another's journal.
-            os.truncate(self.output, 0)
-        self._file.truncate(0)
-        replaced = None if self.growing else _digest(self.output)
-        heading = {"format": state.FORMAT, "version": state.VERSION, **settings}
-        heading["replaces"] = replaced
-        self._append(json.dumps(heading).encode() + b"\n")
-        return None
-
-    def use_model(self, number: int, runner: Runner) -> None:
-        """Records the run's nth model, or refuses one that is not as recorded."""
-        if number < len(self._models):
-            state.check_model(self.output, self._models[number], runner)
-        else:
-            self._models.append(state.model_state(runner.model))
-            self._append(wire.dumps({"model": self._models[-1]}) + b"\n")
-
-    @property
-    def has_results(self) -> bool:
-        return bool(self._offsets)
-
-    def has(self, place: int) -> bool:
-        return place < len(self._offsets) and self._offsets[place] > 0
-
-    def add(self, place: int, data: bytes) -> None:
-        if self._file is not None and not self.has(place):
-            offset = self._size
-            self._append(state.record_of(place, data))
-            self._index(place, offset)
-            self.has_progressed = True
-
-    def result(self, place: int) -> bytes:
-        assert self._file is not None
-        self._file.seek(self._offsets[place])
-        return state.parse_record(self._file.readline())[1]
-
-    def write(self, lines: bytes) -> None:
-        """Adds to a growing output what it does not have from before."""
-        file = self._growing_file()
-        kept = file.read(len(lines)) if self.resumable else b""
-        if not lines.startswith(kept):
-            raise self._changed()
+    def __init__(self, output: Path, keep: Keep, *, resume: bool, overwrite: bool) -> None:
+        self.output, self.path, self.keep = output, journal_path(output), keep
+        self.state: Json = {}
+        """Empty unless the run is resumed, or has begun."""
+        self._index: dict[int, tuple[int, int, int]] = {}
+        """The span, offset and length of the results that may be read again, by their place."""
+        self._size = self._stale_bytes = 0
+        self._is_full = False
+        mark = f'"{FORMAT}"'.encode()
+        check_replaceable(output, "output", b"", overwrite=True)
+        check_replaceable(self.path, "resume file", mark, overwrite=True)
+        self._file: IO[bytes] = self.path.open("a+b", buffering=0)
         try:
-            write_all(file.fileno(), lines[len(kept) :])
-        except OSError as error:
-            raise LoadError(f"Cannot write to {self.output}: {error.strerror}.") from None
+            lock(self._file.fileno(), output)
+            if not _is_at(self._file, self.path):  # Its run replaced it before letting go.
+                raise LoadError(f"Another run is writing to {output}.")
+        except LoadError:
+            self._file.close()
+            raise
+        try:
+            if output.exists() and not (resume or overwrite):
+                raise LoadError(f"{output} exists. Pass --resume to go on with it, or --overwrite.")
+            has_output = resume and output.exists() and output.stat().st_size > 0
+            check_replaceable(self.path, "resume file", mark, overwrite=overwrite or has_output)
+            self.is_resumed = not overwrite and self._load(resume, has_output)
+        except BaseException:
+            self.close()
+            raise
 
-    def finish(self, summary: Json, pieces: Iterable[bytes] = ()) -> None:
-        """`pieces` are the whole of an output that is not growing."""
-        closing_record = b""
+    def check(self, settings: Json) -> None:
+        """Refuse to resume under other settings."""
+        saved = self.state
+        changed = [name for name in settings if saved.get(name, settings[name]) != settings[name]]
+        if "command" in changed:
+            problem = f"it was made by logitd {saved['command']}"
+        elif changed:
+            problem = ", and ".join(
+                f"{name} was {json.dumps(saved[name])} and is now {json.dumps(settings[name])}"
+                for name in changed
+            )
+        else:
+            return
+        raise cannot_resume(self.output, problem)
 
-        def conclude(digest: str | None) -> None:
-            nonlocal closing_record
-            closing_record = wire.dumps({"finished": summary, "output": digest}) + b"\n"
-            self._append(closing_record)
+    def update(self, fields: Json) -> None:
+        if changed := {name: new for name, new in fields.items() if self.state.get(name) != new}:
+            self._append(json.dumps(changed).encode() + b"\n")
+            self.state |= changed
 
-        def digested() -> Iterator[bytes]:
-            digest = hashlib.sha256()
-            for piece in pieces:
-                digest.update(piece)
-                yield piece
-            # Before the output takes its name, so that no kill leaves it unaccounted for.
-            conclude(digest.hexdigest())
+    def span_at(self, place: int) -> int | None:
+        """The rows of the result that is kept for a place, if there is one."""
+        return self._index[place][0] if place in self._index else None
 
-        if not self.growing:
-            save(self.output, digested())
-        elif (file := self._growing_file()) and self.resumable:
-            if file.read(1):
-                raise self._changed()
-            os.fsync(file.fileno())
-            conclude(_digest(self.output))
-        if self._file is not None:
-            self._file.seek(0)
-            models = (wire.dumps({"model": model}) + b"\n" for model in self._models)
-            save(self.path, [self._file.readline(), *models, closing_record])
-        self.has_progressed = False
+    def result(self, place: int) -> bytes | None:
+        if place not in self._index:
+            return None
+        _, offset, length = self._index[place]
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(offset)
+            return file.read(length) + b"\n"
+
+    def records(self) -> Iterator[Record]:
+        for place, (span, *_) in list(self._index.items()):
+            yield Record(place, span, self.result(place) or b"")
+
+    def updates(self) -> Iterator[Json]:
+        """The lines that make up the state."""
+        return (fields for _, line in self._lines() if (fields := _fields(line)))
+
+    def add(self, record: Record) -> None:
+        if self.keep is not Keep.EARLY:
+            self._append(record.line())
+        elif not self._is_full:
+            try:
+                offset, line = self._size, record.line()
+                self._append(line)
+                self._note(offset, line)
+                if self._stale_bytes > max(_MOST_STALE_BYTES, self._size // 2):
+                    self.rewrite(self.state, self.records())
+            except LoadError:
+                # The output may still have room, and it is what counts.
+                self._is_full = True
+                logger.warning("Cannot add to %s, so --resume may have more to do.", self.path)
+
+    def drop(self, place: int) -> None:
+        """Forget an early result that the output now has."""
+        self._stale_bytes += self._index.pop(place, (0, 0, 0))[2]
+
+    def rewrite(self, state: Json, records: Iterable[Record]) -> None:
+        """Replace all that it holds, at once."""
+        with writing_to(self.path), closing(Draft(self.path)) as draft:
+            draft.file.write(json.dumps(state).encode() + b"\n")
+            draft.file.writelines(record.line() for record in records)
+            draft.publish()
+            # The copy keeps the draft's lock.
+            file = open(os.dup(draft.file.fileno()), "r+b", buffering=0)  # noqa: SIM115
+        self._file.close()
+        self._file = file
+        self._read()
 
     def close(self) -> None:
-        self._files.close()
+        if self._stale_bytes:
+            with suppress(LoadError):
+                self.rewrite(self.state, self.records())
+        if not os.fstat(self._file.fileno()).st_size:
+            self.path.unlink(missing_ok=True)  # It was only the lock.
+        self._file.close()
 
-    def _is_to_be_resumed(self, resume: bool, overwrite: bool) -> bool:
-        check_replaceable(self.output, "output", b"", overwrite=True)
-        if resume and self.output.exists() and self.output.stat().st_size:
-            return True
-        check_replaceable(self.path, "resume file", state.MARK, overwrite=overwrite)
-        has_results = False
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
-            has_results = any(map(state.RECORD.fullmatch, file))
-        if has_results and not (resume or overwrite):
+    def _load(self, resume: bool, has_output: bool) -> bool:
+        self._read()
+        is_stopped = bool(self._index) and not self.state.get("finished")
+        is_stopped &= self.keep is not Keep.EARLY or self.output.exists()
+        if is_stopped and not resume:
             raise LoadError(
                 f"{self.path} holds the results of a run that was stopped. Pass --resume to go on "
                 "with it, or --overwrite."
             )
-        return resume and has_results
+        if not (has_output or is_stopped):
+            self.state, self._index = {}, {}
+        elif self.state.get("format") != FORMAT:
+            problem = f"{self.path}, which says what made it, is missing or damaged"
+            raise cannot_resume(self.output, problem)
+        return has_output or is_stopped
 
-    def _take_up(self, heading: Json) -> Json | None:
-        assert self._file is not None
-        self._file.seek(0)
-        self._size = len(self._file.readline())
-        finished: Json = {}
-        for line, record in whole_records(self._file):
-            if "place" in record:
-                self._index(record["place"], self._size)
-            elif "model" in record:
-                self._models.append(record["model"])
-            else:
-                finished = record
-            self._size += len(line)
-        found = _digest(self.output)
-        if finished and finished["output"] == found:
-            summary: Json = finished["finished"]
-            return summary
-        if not self.growing and found not in (None, heading["replaces"]):
-            raise self._changed()
-        self._file.truncate(self._size)
-        # A new reader, whose buffer has none of what was cut off.
-        self._file = self._files.enter_context(self.path.open("a+b"))
-        return None
+    def _read(self) -> None:
+        self.state, self._index = {}, {}
+        self._size = self._stale_bytes = 0
+        for offset, line in self._lines():
+            self._size = offset + len(line)
+            if not self._note(offset, line):
+                self.state |= _fields(line)
 
-    def _growing_file(self) -> IO[bytes]:
-        if self._lines is None:
-            mode = "a+b" if self.resumable else "wb"
-            self._lines = self._files.enter_context(self.output.open(mode, buffering=0))
-            if self.resumable:
-                self._lines.seek(0)
-        return self._lines
+    def _lines(self) -> Iterator[tuple[int, bytes]]:
+        """Each with its offset, less a last one that a kill or a full disk cut short."""
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            offset = file.seek(0)
+            for line in file:
+                if line.endswith(b"\n"):
+                    yield offset, line
+                offset += len(line)
 
-    def _index(self, place: int, offset: int) -> None:
-        self._offsets.extend([0] * (place + 1 - len(self._offsets)))
-        self._offsets[place] = offset
+    def _note(self, offset: int, line: bytes) -> bool:
+        if found := _RECORD.match(line):
+            length = len(line) - found.end() - len(b"}\n")
+            self._index[int(found[1])] = int(found[2] or 1), offset + found.end(), length
+        return bool(found)
 
     def _append(self, line: bytes) -> None:
-        if self._file is None:
-            return
-        try:
+        with writing_to(self.path):
+            if self._file.seek(0, os.SEEK_END) != self._size:
+                self._file.seek(self._file.truncate(self._size))
             write_all(self._file.fileno(), line)
-        except OSError as error:
-            raise LoadError(f"Cannot write to {self.path}: {error.strerror}.") from None
         self._size += len(line)
 
-    def _changed(self) -> LoadError:
-        return state.cannot_resume(self.output, "it is not as this run would have left it")
+
+def _fields(line: bytes) -> Json:
+    with suppress(ValueError):
+        if not _RECORD.match(line) and isinstance(fields := json.loads(line), dict):
+            return fields
+    return {}
 
 
-def outcomes(
-    runner: Runner, works: Iterable[Work], journal: Journal | None, first: int = 0
-) -> Generator[Outcome, None, None]:
-    """One for each work, in order: from the journal if it is there, and otherwise into it.
-
-    The works have the places from `first` on.
-    """
-    if journal is None:
-        yield from runner.run(enumerate(works), Backlog())
-        return
-    works, place = iter(works), first
-    while journal.has(place) and next(works, None) is not None:
-        yield Outcome(journal.result(place), kept=True)
-        place += 1
-    backlog = Backlog(place, journal.add)
-    with closing(runner.run(_lacking(enumerate(works, place), journal, backlog), backlog)) as run:
-        for due, outcome in enumerate(run, place):
-            journal.add(due, outcome.data)
-            yield outcome
-
-
-def _lacking(works: Numbered, journal: Journal, backlog: Backlog) -> Numbered:
-    for place, work in works:
-        if journal.has(place):
-            backlog.add(place, Outcome(journal.result(place), kept=True))
-        else:
-            yield place, work
+def _is_at(file: IO[bytes], path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())

@@ -1,157 +1,126 @@
-"""An output file that holds only whole lines, and can be resumed after any interruption."""
+"""Where a run's bytes go: to a stream, to a file that grows, or to one that appears whole."""
 
-import fcntl
-import logging
+import hashlib
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from logitd._batch.backlog import Backlog
-from logitd._batch.resume import (
-    MARK,
-    ResumeFile,
-    cannot_resume,
-    check_model,
-    check_settings,
-    heading,
-    model_state,
-    resume_path,
-)
-from logitd._batch.runner import Numbered, Runner
-from logitd._batch.work import Outcome, Work
+from logitd._batch.journal import cannot_resume
 from logitd._interface.service import Json
-from logitd._protocol.errors import LoadError, RequestError
-from logitd._tables import compression
-from logitd._tables.saving import (
-    Inputs,
-    check_replaceable,
-    is_stream,
-    refuse_to_overwrite,
-    write_all,
-)
-from logitd._tables.source import Line
-
-logger = logging.getLogger("logitd")
+from logitd._protocol.errors import LoadError
+from logitd._tables.saving import Draft, write_all, writing_to
 
 
-def check_output(path: Path, inputs: Inputs, *, resume: bool, overwrite: bool) -> None:
-    for target in path, resume_path(path):
-        refuse_to_overwrite(target, inputs)
-    if resume and overwrite:
-        raise LoadError("--resume keeps the output and --overwrite replaces it. Pass one.")
-    if path.is_dir():
-        raise LoadError(f"{path} is a folder. Name a file for the output.")
-    if not path.parent.is_dir():
-        raise LoadError(f"There is no folder {path.parent} for the output.")
-    if resume and is_stream(path):
-        raise LoadError(f"{path} is not a regular file, so it cannot be resumed.")
-    if path.is_file() and not (resume or overwrite):
-        raise LoadError(f"{path} exists. Pass --resume to go on with it, or --overwrite.")
+def contents(path: Path, size: int | None = None) -> Json:
+    """Identify a file, or its first `size` bytes."""
+    digest, done = hashlib.sha256(), 0
+    with path.open("rb") as file:
+        while data := file.read(1 << 20 if size is None else min(size - done, 1 << 20)):
+            digest.update(data)
+            done += len(data)
+    return {"bytes": done, "sha256": digest.hexdigest()}
 
 
-def check_is_plain(path: Path) -> None:
-    if path.suffix == ".gz":
-        raise LoadError(f"The output is plain text, so that it can be resumed: not {path}.")
-    if path.suffix.lower() in (*compression.SUFFIXES, ".csv", ".tsv", ".parquet"):
-        logger.warning("%s will hold plain JSONL, whatever its name says.", path)
+def as_found(path: Path) -> list[Json]:
+    """Give the `outputs` of a journal under which the file, if it has anything, may be replaced."""
+    return [contents(path) | {"rows": 0}] if path.exists() and path.stat().st_size else []
 
 
-def lock(descriptor: int, output: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise LoadError(f"Another run is writing to {output}.") from None
-    except OSError:
-        pass  # Some network file systems have no locks.
+def changed(output: Path) -> LoadError:
+    return cannot_resume(output, "it is not as this run would have left it")
 
 
-class OutputFile:
-    """Whatever can be refused is refused on creation, and nothing is changed until `begin` ends."""
+def misplaced(output: Path, place: int) -> LoadError:
+    problem = f"line {place + 1:,} of {output} is not the result that belongs there"
+    return cannot_resume(output, f"{problem}. Delete from that line on, and resume")
 
-    def __init__(self, path: Path, inputs: Inputs, *, resume: bool, overwrite: bool) -> None:
-        self.output = path
-        self.resume_file = ResumeFile(path)
-        self._resume = resume and path.exists()
-        self._descriptor: int | None = None
-        self._size = self._lines = 0
-        self.resumable = not is_stream(path)
-        check_is_plain(path)
-        check_output(path, inputs, resume=resume, overwrite=overwrite)
-        if self.resumable and not (self._resume and path.stat().st_size):
-            check_replaceable(self.resume_file.path, "resume file", MARK, overwrite=overwrite)
 
-    @property
-    def is_resumed(self) -> bool:
-        return self._resume and bool(self.output.stat().st_size or self.resume_file.has_results)
+class Output(io.RawIOBase):
+    """A file to the writers of tables. Closing it does nothing, since the run has the last word."""
 
-    def begin(self, settings: Json, runner: Runner, works: Iterator[Work]) -> Iterator[Json]:
-        """Yield the results that the output has, and take their works out of `works`.
+    def __init__(self, name: object, write: Callable[[bytes], object]) -> None:
+        self._name, self._write = name, write
+        self._written = 0
 
-        `settings` is what must not change between a run and its resumption, besides the model.
-        """
-        self._descriptor = os.open(self.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        if not self.resumable:
-            return
-        lock(self._descriptor, self.output)
-        if self.is_resumed:
-            saved = check_settings(self.output, heading(self.output), settings)
-            check_model(self.output, saved, runner)
-            for _, data in kept_lines(self.output, works):
-                self._lines += 1
-                self._size += len(data)
-                yield _parsed(data)
-            self.resume_file.read_results(self._lines)
-        # In this order, a kill never leaves one run's lines beside another's state.
-        os.ftruncate(self._descriptor, self._size)
-        os.fsync(self._descriptor)
-        self.resume_file.begin(settings | model_state(runner.model))
+    def writable(self) -> bool:
+        return True
 
-    def unanswered(self, works: Numbered, backlog: Backlog) -> Numbered:
-        """Leaves out the works whose results wait in the resume file, and adds those instead."""
-        early = self.resume_file.early
-        for place, work in works:
-            if place in early and work.is_answered_by(_parsed(early[place])):
-                backlog.add(place, Outcome(early[place], kept=True))
-            else:
-                yield place, work
+    def tell(self) -> int:
+        return self._written
 
-    def write(self, line: bytes) -> None:
-        assert self._descriptor is not None
+    def write(self, data: Any) -> int:
+        with writing_to(self._name):
+            self._write(data := bytes(data))
+        self._written += len(data)
+        return len(data)
+
+    def finish(self, note: Callable[[Path], None]) -> None:
+        """Make it whole. `note` gets a file's path before anyone can take that for the output."""
+
+    def release(self) -> None:
+        """Let go of the file, whole or not."""
+
+
+class WholeFile(Output):
+    """Any earlier file stays until this one is whole."""
+
+    def __init__(self, path: Path) -> None:
+        with writing_to(path):
+            self._draft = Draft(path)
+        super().__init__(path, self._draft.file.write)
+
+    def finish(self, note: Callable[[Path], None]) -> None:
+        with writing_to(self._name):
+            self._draft.file.flush()
+            note(self._draft.path)
+            self._draft.publish()
+
+    def release(self) -> None:
+        self._draft.close()
+
+
+class GrowingFile(Output):
+    """Holds only whole lines. What it has from `start` on is checked, and not written again."""
+
+    def __init__(self, path: Path, start: int = 0) -> None:
+        super().__init__(path, self._add)
+        self._path = path
+        with writing_to(path):
+            self._file = path.open("a+b", buffering=0)
+        self._end, self._size = start, self._file.seek(0, os.SEEK_END)
+
+    def lines(self) -> Iterator[bytes]:
+        """Yield the lines that it has, and then drop a last one that was cut short."""
+        whole = 0
+        with self._path.open("rb") as file:
+            for line in file:
+                if line.endswith(b"\n"):
+                    whole += len(line)
+                    yield line
+        self._size = self._file.truncate(whole)
+
+    def finish(self, note: Callable[[Path], None]) -> None:
+        if self._end < self._size:
+            raise changed(self._path)
+        with writing_to(self._path):
+            os.fsync(self._file.fileno())
+        note(self._path)
+
+    def release(self) -> None:
+        self._file.close()
+
+    def _add(self, lines: bytes) -> None:
+        kept = os.pread(self._file.fileno(), min(len(lines), self._size - self._end), self._end)
+        if not lines.startswith(kept):
+            raise changed(self._path)
         try:
-            write_all(self._descriptor, line)
-        except OSError as error:
+            write_all(self._file.fileno(), lines[len(kept) :])
+        except OSError:
             with suppress(OSError):
-                os.ftruncate(self._descriptor, self._size)
-            raise LoadError(f"Cannot write to {self.output}: {error.strerror}.") from None
-        self.resume_file.drop(self._lines)
-        self._size += len(line)
-        self._lines += 1
-
-    def close(self) -> None:
-        self.resume_file.close()
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-
-
-def kept_lines(output: Path, works: Iterator[Work]) -> Iterator[tuple[Work, bytes]]:
-    """The output's whole lines, each with its work, which it takes out of `works`."""
-    with output.open("rb") as file:
-        for number, data in enumerate(file, 1):
-            if not data.endswith(b"\n"):
-                break
-            if (work := next(works, None)) is None or not work.is_answered_by(_parsed(data)):
-                raise cannot_resume(
-                    output,
-                    f"line {number:,} of {output} is not the result that belongs there. Delete "
-                    "from that line on, and resume",
-                )
-            yield work, data
-
-
-def _parsed(data: bytes) -> Json:
-    try:
-        return Line(0, data).parse()
-    except RequestError:
-        return {}
+                self._file.truncate(self._size)
+            raise
+        self._end += len(lines)
+        self._size = max(self._size, self._end)

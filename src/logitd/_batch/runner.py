@@ -15,8 +15,9 @@ from logitd._batch.retries import Patience, attempt
 from logitd._batch.work import Outcome, Work
 from logitd._interface.options import Options
 from logitd._interface.outage import OutageError
-from logitd._interface.service import Call, Service
+from logitd._interface.service import Call, Result, Service
 from logitd._interface.steps import Steps
+from logitd._opening import open_service
 from logitd._protocol.errors import LoadError, RequestError
 
 IN_FLIGHT = 128
@@ -52,15 +53,13 @@ class Runner(Protocol):
     def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:
         """Add an outcome for each work to the backlog, and yield what that releases."""
 
+    def apply(self, function: Callable[[Service], Result]) -> Result:
+        """Call a function on the service, wherever that is. It and its result may be pickled."""
+
     def activity(self) -> str:
         """A few words that show progress within a long line. Any thread may call it."""
 
     def close(self) -> None: ...
-
-
-def run_one(runner: Runner, work: Work) -> Outcome:
-    (outcome,) = runner.run([(0, work)], Backlog())
-    return outcome
 
 
 def for_batches(options: Options) -> Options:
@@ -86,8 +85,6 @@ class LocalRunner:
 
     @classmethod
     def open(cls, options: Options, in_flight: int = IN_FLIGHT) -> "LocalRunner":
-        from logitd._opening import open_service
-
         service = open_service(for_batches(options))
         return cls(service, max(min(in_flight, options.limits.max_queue_depth), 1))
 
@@ -111,6 +108,9 @@ class LocalRunner:
                 yield from backlog.release()
         finally:
             flight.cancel()
+
+    def apply(self, function: Callable[[Service], Result]) -> Result:
+        return function(self._service)
 
     def activity(self) -> str:
         computed = self._service.stats().get("tokens_computed")

@@ -1,4 +1,4 @@
-"""One line of a batch run, and what comes of it."""
+"""A unit of a batch run, and what comes of it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 
 from logitd._interface.service import Json, Service
 from logitd._interface.steps import Steps
-from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 
 
 class Outcome(NamedTuple):
     data: bytes
-    """The output line, with its newline."""
-    failed: bool = False
+    """A line of JSON, which is what the journal keeps."""
+    failed: int = 0
+    """How many of the work's rows did."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     reused_tokens: int = 0
     warnings: Sequence[Json] = ()
     detail: Any = None
+    """The result itself, for the job that made the work."""
     kept: bool = False
     """An earlier run made it."""
 
@@ -26,11 +27,15 @@ class Outcome(NamedTuple):
 class Work(ABC):
     """It can be pickled, so that another process may run it."""
 
-    prompt: bytes
-    """Lines for which this starts alike are expected to share tokens."""
-    size: int
+    place: int = 0
+    """What the journal knows it by."""
+    span: int = 1
+    """The rows of input that it covers."""
+    prompt: bytes = b""
+    """Works for which this starts alike are expected to share tokens."""
+    size: int = 0
     """Bytes of input."""
-    memory: int
+    memory: int = 0
     """A guess at the bytes that it holds while it runs."""
 
     @abstractmethod
@@ -40,29 +45,15 @@ class Work(ABC):
     @abstractmethod
     def fail(self, service: Service, error: RequestError) -> Outcome: ...
 
-    def is_answered_by(self, result: Json) -> bool:
-        """Whether a line of an earlier run's output is this line's. A journal never asks."""
-        return False
+    def recall(self, data: bytes, record: Json) -> Outcome | None:
+        """Rebuild an outcome from its data, parsed as `record`. None if that is another work's."""
+        return None
 
     def returned(self, outcome: Outcome) -> Outcome:
-        """Gets, in its own process, the outcome of a copy that another process ran."""
+        """Take, in the work's own process, the outcome of a copy that another process ran."""
         return outcome
 
-    def repeating(self, result: Json) -> "Work":
-        """This work, with whatever was left to chance set as it was for `result`."""
-        return self
 
-
-def failure(labels: Json, error: RequestError) -> Outcome:
-    """The outcome of a document that could not be scored."""
-    result = labels | {"error": error.message, "status": error.status, "code": error.code}
-    return Outcome(wire.dumps(result) + b"\n", failed=True)
-
-
-def reply_in(result: Json) -> Json:
-    """The part of an output line that has its choices and warnings."""
-    return (result.get("response") or {}).get("body") or result
-
-
-def status_of(result: Json) -> int:
-    return int((result.get("response") or {}).get("status_code") or result.get("status", 200))
+def error_fields(error: RequestError) -> Json:
+    """What a line of results has in place of its findings."""
+    return {"error": error.message, "status": error.status, "code": error.code}

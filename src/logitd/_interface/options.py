@@ -1,11 +1,12 @@
-"""How a service is set up. Each field is a flag, a `LOGITD_*` variable and a keyword of `load`."""
+"""How a service is set up. Each `Flag` is also a `LOGITD_*` variable and a keyword of `load`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from logitd._protocol.errors import LoadError
+from logitd._protocol.flags import Flag
 from logitd._protocol.limits import Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,24 +16,42 @@ UNNAMED = ""
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    model: str = DEFAULT_MODEL
-    """A hub id, a folder, a GGUF file, a LoRA adapter or the URL of another server."""
-    adapter: Mapping[str, str | Path] | None = None
-    """LoRA adapters to serve beside the model, by name. Each is a hub id or a folder."""
-    tokenizer: str | Path | None = None
-    """A hub id or a folder, in place of the model's own."""
-    revision: str | None = None
-    backend: str = "auto"
-    device: str | None = None
-    dtype: str | None = None
-    threads: int | None = None
-    cache_memory: int | None = None
-    """Bytes."""
-    max_context: int | None = None
-    draft: bool = True
-    trust_remote_code: bool = False
-    content_filter: Path | None = None
-    ignore_unknown_fields: bool = False
+    model: Annotated[
+        str,
+        Flag("A hub id, a folder, a GGUF file, a LoRA adapter, or another server's URL.", "MODEL"),
+    ] = DEFAULT_MODEL
+    adapter: Annotated[
+        Mapping[str, str | Path] | None,
+        Flag(
+            "Put a LoRA adapter on the model. With NAME, a request's model chooses it. Repeatable.",
+            "[NAME=]PATH",
+        ),
+    ] = None
+    tokenizer: Annotated[
+        str | Path | None, Flag("Use this tokenizer for the model.", "FOLDER_OR_ID")
+    ] = None
+    revision: Annotated[str | None, Flag("A branch, tag or commit on the hub.", "REVISION")] = None
+    backend: Annotated[Literal["auto", "cpu", "torch"], Flag("What runs the model.")] = "auto"
+    device: Annotated[str | None, Flag("For torch: cpu, cuda, cuda:1, mps.", "DEVICE")] = None
+    dtype: Annotated[str | None, Flag("float32 or bfloat16; on torch also float16.", "DTYPE")] = (
+        None
+    )
+    threads: Annotated[int | None, Flag("CPU threads. By default, one a core.", "N")] = None
+    cache_memory: Annotated[
+        int | None,
+        Flag(
+            "Memory for cached tokens, such as 512MB. By default, a share of what is free.", "SIZE"
+        ),
+    ] = None
+    max_context: Annotated[int | None, Flag("Use less than the model's context.", "N")] = None
+    draft: Annotated[bool, Flag("Guess tokens ahead to decode faster, with the same output.")] = (
+        True
+    )
+    trust_remote_code: Annotated[bool, Flag("Let code from the model's repository run.")] = False
+    content_filter: Annotated[
+        Path | None, Flag("Phrases, one a line, that cut generated text short.", "FILE")
+    ] = None
+    ignore_unknown_fields: Annotated[bool, Flag("Accept request fields that are unknown.")] = False
     limits: Limits = field(default_factory=Limits)
 
     fair: bool = True
@@ -48,6 +67,10 @@ class Options:
     """Values for the fields that a chat body leaves out."""
     score_completions: bool = False
     """Score every completions body, and join text parts, as Apple's server does."""
+
+    @property
+    def is_remote(self) -> bool:
+        return self.model.lower().startswith(("http://", "https://"))
 
     @property
     def applied_adapter(self) -> str | Path | None:

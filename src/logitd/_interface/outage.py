@@ -1,4 +1,4 @@
-"""The failures of a remote engine that may pass."""
+"""Failures that are the engine's, and say nothing of the request."""
 
 from logitd._protocol.errors import RequestError
 
@@ -12,3 +12,8 @@ class OutageError(RequestError):
         """The engine is away or busy. Otherwise it may be this one request that it fails on."""
         self.retry_after = retry_after
         """Seconds before another attempt can help."""
+
+
+def is_the_engines(error: RequestError) -> bool:
+    """Whether the engine is away, busy, cancelled or gone."""
+    return isinstance(error, OutageError) or error.status in (429, 499, 503)

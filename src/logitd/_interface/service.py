@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
-from logitd._arrays import Ids
+from logitd._arrays import Ids, Places
 from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account, Budget
 from logitd._engine.job import Scores, Sink
 from logitd._interface.options import Options
+from logitd._interface.vocabulary import Vocabulary
 from logitd._protocol import decisions, requests
+from logitd._protocol.errors import RequestError
 from logitd._protocol.wire import in_pieces
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
+Text = str | list[int]
 
 # With or without a host, Azure's prefixes, /v1, the outer slashes and a query.
 _SPELLING = re.compile(
@@ -130,6 +133,7 @@ class Passage(NamedTuple):
 class Document(NamedTuple):
     """A text of any length, ready to be scored."""
 
+    text: str
     ids: Ids
     """The prefix token, which is not scored, and then the text's."""
     prefix_token: str
@@ -137,6 +141,8 @@ class Document(NamedTuple):
     scored_bytes: int
     """How many of the text's UTF-8 bytes `ids[1:]` stand for."""
     warnings: list[Json]
+    offsets: Places | None = None
+    """The character in which each of `ids[1:]` starts, if that was asked for."""
 
     def labels(self) -> Json:
         """What a result says besides its figures."""
@@ -193,15 +199,19 @@ class Service(ABC):
         """
 
     @abstractmethod
-    def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
-        """The text's ids after the prefix token, which by default is the model's own."""
+    def encode(
+        self, texts: Sequence[Text], prefix_token: str | int | None = None, offsets: bool = False
+    ) -> Iterator[Document | RequestError]:
+        """Tokenise each text after the prefix token, which by default is the model's own."""
 
     @abstractmethod
     def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
         """`value.join(pieces)` as a prompt in which the value stays text, or a refusal."""
 
+    @property
     @abstractmethod
-    def token_bytes(self, token: int) -> bytes: ...
+    def vocabulary(self) -> Vocabulary:
+        """Raises `RequestError` on a remote engine."""
 
     @abstractmethod
     def stats(self) -> Json:

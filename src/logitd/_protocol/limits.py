@@ -1,8 +1,10 @@
 """What one request may ask for, and what all may hold."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from logitd._protocol.errors import RequestError
+from logitd._protocol.flags import Flag
 
 MIB = 1 << 20
 MAX_NESTING = 128
@@ -13,20 +15,19 @@ _REQUEST_MEMORY = 10**9
 
 @dataclass(frozen=True)
 class Limits:
-    """Each field is also a flag: `max_prompts` is `--max-prompts`."""
-
-    max_body_size: int = 64 * MIB
-    max_prompts: int = 65_536
-    max_entries: int = 8_000_000
-    max_queue_depth: int = 1_024
-    max_grammar_size: int = MIB
-    max_nodes: int = 65_536
-    max_sampler_size: int = 2 * MIB
-    max_sampler_memory: int = 256 * MIB
-    max_sampler_rows: int = 64
-    max_sampler_fuel: int = 500_000_000
-    request_memory: int | None = None
-    """Bytes for all requests together."""
+    request_memory: Annotated[
+        int | None, Flag("Memory that all requests share. By default 1GB.", "SIZE")
+    ] = None
+    max_body_size: Annotated[int, Flag("Largest request body or input line.", "SIZE")] = 64 * MIB
+    max_prompts: Annotated[int, Flag("Prompts or continuations in a request.", "N")] = 65_536
+    max_entries: Annotated[int, Flag("Tokens x choices x (1 + logprobs) a reply.", "N")] = 8_000_000
+    max_queue_depth: Annotated[int, Flag("Requests that may wait.", "N", least=0)] = 1_024
+    max_grammar_size: Annotated[int, Flag("Largest grammar or schema.", "SIZE")] = MIB
+    max_nodes: Annotated[int, Flag("The most that `enumerate` may visit a prompt.", "N")] = 65_536
+    max_sampler_size: Annotated[int, Flag("Largest sampler program.", "SIZE")] = 2 * MIB
+    max_sampler_memory: Annotated[int, Flag("Memory of a sampler program.", "SIZE")] = 256 * MIB
+    max_sampler_rows: Annotated[int, Flag("Rows of a sampler program or a beam.", "N")] = 64
+    max_sampler_fuel: Annotated[int, Flag("Fuel for a sampler program's step.", "N")] = 500_000_000
 
     @property
     def memory_budget(self) -> int:

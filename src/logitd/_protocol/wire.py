@@ -33,12 +33,14 @@ def loads(data: bytes | bytearray, *, depth_checked: bool = False) -> object:
         ) from None
 
 
-def dumps(value: object, *, newline: bool = False) -> bytes:
+def dumps(
+    value: object, *, newline: bool = False, default: Callable[[Any], Any] | None = None
+) -> bytes:
     """One line, even to readers that also end lines where Unicode does.
 
     `newline` ends it, and spares a long line the copy that adding one would make.
     """
-    data = orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE if newline else None)
+    data = orjson.dumps(value, default, orjson.OPT_APPEND_NEWLINE if newline else None)
     if not data.isascii():
         for raw, escaped in _LINE_ENDS.items():
             data = data.replace(raw, escaped)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ from logitd._interface.service import (
     Result,
     Route,
     Service,
+    Text,
 )
+from logitd._interface.vocabulary import Vocabulary
 from logitd._protocol import requests
 from logitd._protocol.errors import LoadError, RequestError, queue_full
 from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
@@ -118,13 +120,20 @@ class RemoteService(Service):
         sink: Sink | None = None,
         measures: Measures | None = None,
     ) -> Call[list[Scores]]:
-        if k or sink or measures:  # A reply spells its alternatives out, and has no ids for them.
+        # A reply spells its alternatives out, and has no ids for them.
+        if k or sink or measures:
             raise outgoing.needs_logits(None)
         return self._start(lambda _: self._score(passages), bounded=False)
 
-    def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
-        if not self._engine.is_logitd:
-            raise _no_tokenizer()
+    def encode(
+        self, texts: Sequence[Text], prefix_token: str | int | None = None, offsets: bool = False
+    ) -> Iterator[Document]:
+        for text in texts:
+            if offsets or not (isinstance(text, str) and self._engine.is_logitd):
+                raise _no_tokenizer()
+            yield self._document(text, prefix_token)
+
+    def _document(self, text: str, prefix_token: str | int | None) -> Document:
         if self._engine.keeper.card.window_start is None:
             raise unsupported(
                 None,
@@ -142,7 +151,8 @@ class RemoteService(Service):
             if len(start.ids) == 1:
                 tokens, size = tokens[1:], size - len(start.prefix_token.encode())
         ids = np.array([start.ids[0], *tokens], np.int32)
-        return Document(ids, start.prefix_token, size, start.warnings + reply.get("warnings", []))
+        warnings = start.warnings + reply.get("warnings", [])
+        return Document(text, ids, start.prefix_token, size, warnings)
 
     def _prefixed(self, tokens: list[int], prefix_token: str | int | None) -> Document:
         body: Json = {"add_bos": True} if prefix_token is None else {"prefix_token": prefix_token}
@@ -150,7 +160,7 @@ class RemoteService(Service):
         reply = self._ask(Route.COMPLETIONS, body | {"return_token_ids": True})
         choice = reply["choices"][0]
         ids = np.array(choice["prompt_token_ids"], np.int32)
-        return Document(ids, choice["logprobs"]["tokens"][0], 0, reply.get("warnings", []))
+        return Document("", ids, choice["logprobs"]["tokens"][0], 0, reply.get("warnings", []))
 
     def _ask(self, route: Route, body: Json) -> Json:
         return self._start(lambda _: self._engine.post(route, body), bounded=False).result()
@@ -162,7 +172,8 @@ class RemoteService(Service):
             self._wait_for(checking)
         return value.join(pieces)
 
-    def token_bytes(self, token: int) -> bytes:
+    @property
+    def vocabulary(self) -> Vocabulary:
         raise _no_tokenizer()
 
     def stats(self) -> Json:
@@ -260,5 +271,7 @@ class RemoteService(Service):
 
 def _no_tokenizer() -> RequestError:
     return unsupported(
-        None, "This needs the model's tokenizer, which the remote engine does not share."
+        None,
+        "This needs the model's tokenizer or whole distributions, which the remote engine does "
+        "not share. Load the model itself.",
     )

@@ -7,13 +7,15 @@ from html import escape
 from itertools import takewhile
 
 from logitd._batch.compare.departures import Departure
-from logitd._batch.compare.run import Findings, Run
-from logitd._batch.documents import document_name
+from logitd._batch.compare.job import FileComparison
+from logitd._batch.compare.passes import Findings
 from logitd._interface.service import Json
 from logitd._reports import figures as table
 from logitd._reports import html as markup
 from logitd._reports import plots
 from logitd._reports.figures import kl_text
+from logitd._reports.passages import pieces
+from logitd._text.tokenizer.display import OffsetCounter
 
 _TITLE = "Comparison with "
 MARK = f"<title>{_TITLE}".encode()
@@ -29,12 +31,12 @@ _TERMS = {
     "same top": "How often both models have the same likeliest next token.",
     "size": "The size of the files that hold the weights.",
 }
-_DEEPEST_SHADE = 13
 _PARTS = re.compile(r"(?=[-/:.])|(?<=[-/:.])")
 
 
-def page(run: Run, failed: Sequence[tuple[str, str]], warnings: Sequence[str]) -> Iterator[str]:
-    figures = run.figures()
+def page(job: FileComparison, warnings: Sequence[Json]) -> Iterator[str]:
+    figures, run, unlisted = job.figures, job.passes, job.failed - len(job.failures)
+    failed = [*job.failures, *[(f"{unlisted:,} more", "see -o")][:unlisted]]
     yield markup.opening(_TITLE + figures["reference"], "_reports/comparison.css")
     yield '<header>\n<h1>Comparison</h1>\n<p class="faint lead">'
     yield f"How far each model departs from <b>{markup.isolated(figures['reference'])}</b>, "
@@ -117,7 +119,7 @@ def _departures(departures: Sequence[Departure], vocabulary: list[bytes]) -> Ite
 
 
 def _shade(nats: float, largest: float) -> float:
-    return _DEEPEST_SHADE * math.sqrt(min(nats / largest, 1))
+    return markup.DEEPEST_BITS * math.sqrt(min(nats / largest, 1))
 
 
 class _Excerpt:
@@ -128,18 +130,21 @@ class _Excerpt:
 
     def html(self, largest: float) -> Iterator[str]:
         departure, peak = self._departure, self._departure.peak
-        pieces = [self._vocabulary[token] for token in departure.ids]
+        spelt = [self._vocabulary[token] for token in departure.ids]
+        text, offsets = b"".join(spelt).decode(errors="replace"), map(OffsetCounter().add, spelt)
         yield '<figure class="card departure"><div class="passage" dir="auto">'
-        for cluster in markup.clusters(pieces):
-            text = b"".join(pieces[cluster.start : cluster.stop]).decode(errors="replace")
-            place = max(cluster, key=departure.kl.__getitem__)
-            shade = _shade(departure.kl[place], largest)
-            yield markup.token(text, shade, self._popup(place), " data-peak" * (peak in cluster))
+        for piece in pieces(text, list(offsets)):
+            place = max(piece.tokens, key=departure.kl.__getitem__)
+            shade, mark = (
+                _shade(departure.kl[place], largest),
+                " data-peak" * (peak in piece.tokens),
+            )
+            yield markup.token(piece, shade, self._popup(place), mark)
         # The caption needs neither a pointer nor an eye for colour.
         yield f"</div>\n<figcaption><b>KL {kl_text(departure.kl[peak])}</b> at "
         yield f"<code>{escape(self._name(departure.ids[peak]))}</code>, token "
         yield f"{departure.start + peak + 1:,} of "
-        yield f"{markup.isolated(document_name(departure.labels))}."
+        yield f"{markup.isolated(departure.document)}."
         for model, scores in self._models.items():
             expected = self._name(scores.top_ids[peak, 0])
             yield f" The {model} expected <code>{escape(expected)}</code>"

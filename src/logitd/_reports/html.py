@@ -1,11 +1,15 @@
-"""What the HTML reports share: their opening, their style, and how they show tokens."""
+"""What the pages and notebooks share: their opening, their style, and how they show tokens."""
 
-import codecs
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from importlib import resources
-from itertools import pairwise
+from pathlib import Path
+
+from logitd._interface.service import Json
+from logitd._reports.passages import Piece
+from logitd._tables.saving import save
 
 PERPLEXITY = (
     "How surprised the model is by the text, as if it chose among so many equally likely tokens "
@@ -13,6 +17,10 @@ PERPLEXITY = (
 )
 
 _STYLES = ("_entrypoints/http/static/theme.css", "_reports/report.css")
+DEEPEST_BITS = 13
+"""The surprisal that gets the deepest shade, as in the stylesheet."""
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -27,6 +35,10 @@ def opening(title: str, *own_styles: str) -> str:
     return f"{_HEAD}<title>{escape(title)}</title>\n<style>\n{style}</style>\n"
 
 
+def save_page(path: Path, parts: Iterable[str]) -> None:
+    save(path, (part.encode(errors="replace") for part in parts))
+
+
 def isolated(text: str) -> str:
     """A user's text as HTML, where its direction cannot reorder what stands beside it."""
     return f"<bdi>{escape(text)}</bdi>"
@@ -38,26 +50,28 @@ def glossary(terms: Mapping[str, str]) -> str:
     return f'<dl class="terms">{"".join(lines)}</dl>\n'
 
 
-def problems(failed: Sequence[tuple[str, str]], warnings: Sequence[str]) -> Iterator[str]:
+def problems(failed: Sequence[tuple[str, str]], warnings: Sequence[Json]) -> Iterator[str]:
     if failed:
         yield '<div class="error card"><strong>Failed, and left out of these figures</strong><ul>'
         for name, error in failed:
             yield f'<li><b dir="auto">{escape(name)}</b>: {escape(error)}'
         yield "</ul></div>\n"
-    yield from (f'<p class="warning card">{escape(message)}</p>\n' for message in warnings)
+    yield from (f'<p class="warning card">{escape(each["message"])}</p>\n' for each in warnings)
 
 
-def token(text: str, bits: float, popup: str, attributes: str = "") -> str:
-    """A piece of a passage, as deeply shaded as a surprisal of so many bits."""
-    kind = "token breaks" if text.startswith(("\n", "\r\n")) else "token"
-    # As in the playground, a word's leading space stays outside the shade.
-    space = " " if text.startswith(" ") and text[1:2].strip() else ""
+def token(piece: Piece, bits: float, popup: str, attributes: str = "", inline: bool = False) -> str:
+    """Shade a piece as deeply as a surprisal of so many bits. `inline` needs no stylesheet."""
+    space, text = piece.parts
+    text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
     # A browser would read a bare carriage return as a second line break.
-    shown = escape(text.removeprefix(space)).replace("\r", "&#13;").replace("\0", "␀")
-    return (
-        f'{space}<span{attributes} class="{kind}" style="--bits:{bits:.2f}" '
-        f'data-top="{escape(popup)}">{shown}</span>'
-    )
+    shown = escape(text).replace("\r", "&#13;")
+    if inline:
+        shade = f"background:rgba(240,138,36,{0.62 * min(bits / DEEPEST_BITS, 1):.2f})"
+        attributes, shown = f' style="{shade}" title="{escape(popup)}"', shown.replace("\n", "↵\n")
+    else:
+        kind = "token breaks" if text.startswith(("\n", "\r\n")) else "token"
+        attributes += f' class="{kind}" style="--bits:{bits:.2f}" data-top="{escape(popup)}"'
+    return f"{space}<span{attributes}>{shown}</span>"
 
 
 def odds_line(sign: str, logprob: float, name: str) -> str:
@@ -78,22 +92,3 @@ def token_name(token: int, data: bytes) -> str:
     """A token with its spaces, control characters and partial characters made visible."""
     text = data.decode(errors="backslashreplace").replace(" ", "␣")
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) or f"token_id:{token}"
-
-
-def clusters(pieces: Sequence[bytes]) -> list[range]:
-    """The shortest runs of tokens that split no character, as a reader counts characters."""
-    import regex  # type: ignore[import-untyped]  # Late, so that other commands start sooner.
-
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    text, length = [], 0
-    offsets = {}
-    for place, piece in enumerate(pieces):
-        unfinished, _ = decoder.getstate()
-        if not unfinished:
-            offsets[place] = length
-        text.append(decoder.decode(piece))
-        length += len(text[-1])
-    whole = "".join(text) + decoder.decode(b"", final=True)
-    breaks = {grapheme.start() for grapheme in regex.finditer(r"\X", whole)} | {len(whole)}
-    starts = [place for place, offset in offsets.items() if offset in breaks]
-    return [range(*ends) for ends in pairwise([*starts, len(pieces)])]

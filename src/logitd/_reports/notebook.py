@@ -1,17 +1,16 @@
 """Scored texts as a notebook shows them. Styles are inline, so none reaches the other cells."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from html import escape
 
 from logitd._protocol.replies import ReplyWarning
+from logitd._reports.html import token
+from logitd._reports.passages import surprisals
 from logitd._scoring.scored import ScoredTexts
 
 _MOST_TEXTS = 20
 _MOST_CHARACTERS = 6000
-_DEEPEST_BITS = 13
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PASSAGE = (
     "white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.7;text-align:start;"
     "unicode-bidi:plaintext"
@@ -42,12 +41,10 @@ def html(scored: ScoredTexts, numbers: Sequence[int], warnings: Sequence[ReplyWa
 
 def _text(scored: ScoredTexts, number: int, limit: int) -> Iterator[str]:
     yield f'<div dir="auto" style="{_PASSAGE}">'
-    for piece, logprob in scored.pieces(number, limit):
-        bits = abs(logprob) / math.log(2)
-        shade = f"background:rgba(240,138,36,{0.62 * min(bits / _DEEPEST_BITS, 1):.2f})"
-        visible = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], piece).replace("\n", "↵\n")
-        yield f'<span style="{shade}" title="{bits:.1f} bits">{escape(visible)}</span>'
-    rest = len(scored.texts[number]) - limit
+    excerpt = scored.excerpt(number, limit)
+    for piece, bits in surprisals(excerpt).items():
+        yield token(piece, bits, f"{bits:.1f} bits", inline=True)
+    rest = excerpt.rest
     yield "…</div>" if rest > 0 else "</div>"
     yield _note(figures(scored, number) + f", {count(rest, 'more character')}" * (rest > 0))
 

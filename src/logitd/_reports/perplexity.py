@@ -1,16 +1,16 @@
 """The page that `logitd perplexity --html` writes: one file, with no script and nothing fetched."""
 
 import heapq
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from html import escape
-from typing import NamedTuple
 
-from logitd._arrays import Ids
-from logitd._engine.job import Scores
+from logitd._interface.service import Json
 from logitd._reports import html as markup
-from logitd._scoring.windows import Tally
+from logitd._reports.passages import Piece, surprisals
+from logitd._scoring.scored import Excerpt
+from logitd._scoring.totals import Tally
 
+MARK = b"<title>Perplexity under "
 ALTERNATIVES = 5
 """How many of the likeliest tokens the report wants at each place."""
 
@@ -35,22 +35,12 @@ _LEGEND = "".join(
 )
 
 
-class ScoredDocument(NamedTuple):
-    name: str
-    tally: Tally
-    ids: Ids
-    scores: Scores
-    """A row for each of `ids`."""
-    spellings: Mapping[int, bytes]
-    """The bytes of every id in `ids` and `scores.top_ids`."""
-
-
 def page(
     model: str,
     total: Tally,
-    documents: Sequence[ScoredDocument],
+    documents: Sequence[tuple[str, Tally, Excerpt]],
     failed: Sequence[tuple[str, str]],
-    warnings: Sequence[str],
+    warnings: Sequence[Json],
 ) -> Iterator[str]:
     """`documents` leaves out the empty ones, and those `failed`, each a name and its error."""
     yield markup.opening(f"Perplexity under {model}")
@@ -60,11 +50,11 @@ def page(
     yield from markup.problems(failed, warnings)
     yield f'<p class="legend">Probability{_LEGEND}'
     yield "<span>Point at a token to see its alternatives.</span></p>\n</header>\n<main>\n"
-    for number, document in enumerate(documents):
-        yield f"<section>\n<h2>{markup.isolated(document.name)}</h2>\n"
+    for number, (name, tally, excerpt) in enumerate(documents):
+        yield f"<section>\n<h2>{markup.isolated(name)}</h2>\n"
         if len(documents) > 1:
-            yield _figures(document.tally)
-        yield from _Passage(document, number).html()
+            yield _figures(tally)
+        yield from _Passage(excerpt, number).html()
         yield "</section>\n"
     yield "</main>\n"
 
@@ -86,24 +76,19 @@ def _figure(value: float | None) -> str:
     return f"{value:,.3f}" if abs(value) < 1e9 else f"{value:.3e}"
 
 
-def _bits(logprob: float) -> float:
-    return min(abs(logprob) / math.log(2), 9999)
-
-
 class _Passage:
     """A document's shaded text, under a table of its greatest surprises."""
 
-    def __init__(self, document: ScoredDocument, number: int) -> None:
-        self._ids: list[int] = document.ids.tolist()
-        self._scores = document.scores
-        self._logprobs: list[float] = document.scores.logprobs.tolist()
-        self._names = {
-            token: markup.token_name(token, data) for token, data in document.spellings.items()
-        }
-        self._pieces = [document.spellings[token] for token in self._ids]
-        self._clusters = markup.clusters(self._pieces)
-        surprises = heapq.nlargest(_SURPRISES, self._clusters, key=self._bits)
-        self._anchors = {cluster: f"d{number}-t{cluster.start}" for cluster in surprises}
+    def __init__(self, excerpt: Excerpt, number: int) -> None:
+        self._scores = excerpt
+        self._ids: list[int] = excerpt.ids.tolist()
+        self._logprobs: list[float] = excerpt.logprobs.tolist()
+        spelt = excerpt.token_bytes.items()
+        self._names = {token: markup.token_name(token, data) for token, data in spelt}
+        self._bits = surprisals(excerpt)
+        self._pieces = [piece for piece in self._bits if piece.tokens]
+        surprises = heapq.nlargest(_SURPRISES, self._pieces, key=self._bits.__getitem__)
+        self._anchors = {piece: f"d{number}-t{piece.tokens.start}" for piece in surprises}
 
     def html(self) -> Iterator[str]:
         # The table needs neither a pointer nor an eye for colour.
@@ -111,52 +96,40 @@ class _Passage:
         yield '<th>After<th>Token<th class="number">Bits<th>The model expected<tbody>\n'
         yield from map(self._row, self._anchors)
         yield '</table></details>\n<div class="passage card" dir="auto">'
-        yield from map(self._span, self._clusters)
+        for piece in self._pieces:
+            anchor = f' id="{self._anchors[piece]}"' if piece in self._anchors else ""
+            yield markup.token(piece, self._bits[piece], self._popup(piece), anchor)
         yield "</div>\n"
 
-    def _text(self, places: range) -> str:
-        return b"".join(self._pieces[places.start : places.stop]).decode(errors="replace")
-
-    def _bits(self, places: range) -> float:
-        return _bits(sum(self._logprobs[places.start : places.stop]))
-
-    def _row(self, cluster: range) -> str:
-        first, place = cluster.start, self._clusters.index(cluster)
-        context = "".join(map(self._text, self._clusters[max(place - _CONTEXT, 0) : place]))
+    def _row(self, piece: Piece) -> str:
+        first, place = piece.tokens.start, self._pieces.index(piece)
+        context = "".join(each.text for each in self._pieces[max(place - _CONTEXT, 0) : place])
         name = self._names[self._ids[first]]
-        if len(cluster) > 1:
-            text = self._text(cluster)
+        if len(piece.tokens) > 1:
             # Escapes would take an emoji apart, but what has no visible part needs them.
-            is_visible = any(map(str.isprintable, text.strip()))
-            name = (
-                text.replace(" ", "␣")
-                if is_visible
-                else markup.token_name(self._ids[first], text.encode())
-            )
+            name = piece.text.replace(" ", "␣")
+            if not any(map(str.isprintable, piece.text.strip())):
+                name = markup.token_name(self._ids[first], piece.text.encode())
         expected = self._names[self._scores.top_ids[first, 0]]
         return (
             f'<tr><td class="faint">{markup.isolated(context)}'
-            f'<td><a href="#{self._anchors[cluster]}"><code>{escape(name)}</code></a>'
-            f'<td class="number">{self._bits(cluster):.1f}'
+            f'<td><a href="#{self._anchors[piece]}"><code>{escape(name)}</code></a>'
+            f'<td class="number">{self._bits[piece]:.1f}'
             f"<td><code>{escape(expected)}</code> "
             f"{escape(markup.percent(self._scores.top_logprobs[first, 0]))}\n"
         )
 
-    def _span(self, cluster: range) -> str:
-        anchor = f' id="{self._anchors[cluster]}"' if cluster in self._anchors else ""
-        return markup.token(self._text(cluster), self._bits(cluster), self._popup(cluster), anchor)
-
-    def _popup(self, cluster: range) -> str:
-        """The alternatives to a cluster's first token, and what each further token adds."""
-        first, *further = cluster
+    def _popup(self, piece: Piece) -> str:
+        """List the alternatives to a piece's first token, and what each further token adds."""
+        first, *further = piece.tokens
         token = self._ids[first]
         top_ids, top_logprobs = self._scores.top_ids[first], self._scores.top_logprobs[first]
         top = dict(zip(top_ids.tolist(), top_logprobs.tolist(), strict=True))
         top[token] = self._logprobs[first]
-        lines = [f"{self._bits(cluster):.1f} bits"]
+        lines = [f"{self._bits[piece]:.1f} bits"]
         lines += (self._line("▸" if other == token else " ", other, top[other]) for other in top)
         if further:
-            lines[0] += f" in {len(cluster)} tokens"
+            lines[0] += f" in {len(piece.tokens)} tokens"
             lines += (self._line("+", self._ids[place], self._logprobs[place]) for place in further)
         return "\n".join(lines)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from typing import NamedTuple
 
-from logitd._batch.compare.run import SPREAD
+from logitd._batch.compare.passes import SPREAD
 from logitd._reports.figures import kl_text, size_text
 
 _MOST_DECADES = 9

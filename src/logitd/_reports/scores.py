@@ -2,16 +2,18 @@
 
 import math
 from bisect import bisect
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from logitd._batch.rows.chunks import Measured
-from logitd._batch.rows.inputs import Row
 from logitd._interface.service import Json
+from logitd._protocol.errors import RequestError
+from logitd._reports.passages import surprisals
 from logitd._reports.terminal import printable, say
-from logitd._scoring.scored import Unit
-from logitd._scoring.windows import Tally
+from logitd._scoring.scored import Excerpt, Unit
+from logitd._scoring.totals import Tally
+from logitd._tables.cells import as_text
+from logitd._tables.readers.base import Row
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -34,51 +36,39 @@ _COLUMNS: dict[Unit, tuple[str, ...]] = {
 
 class _Shown(NamedTuple):
     label: str
-    pieces: list[tuple[str, float | None]]
-    rest: int
-    """Characters that are left out."""
-    error: str | None
+    text: Excerpt | RequestError
 
 
 class View:
     """Keeps what it will show of a run's chunks, and their total."""
 
-    def __init__(self, by: Unit, count: int) -> None:
-        self._by, self._count = by, count
+    def __init__(self, by: Unit) -> None:
+        self._by = by
         self._texts: list[_Shown] = []
         self._rows: list[Json] = []
-        self._all_rows = 0
+        self._all_rows, self._is_cut = 0, False
         self._total = Tally()
-        if count > _SHOWN_TEXTS:
-            say(f"This will show {_SHOWN_TEXTS} of the {count:,} texts. To keep all, pass -o OUT.")
 
     def add(self, rows: list[Row], measured: Measured) -> None:
         source, columns = measured.source, measured.columns
         self._all_rows += len(source)
-        if self._by == "document":
-            totals = (
-                columns[name].sum().item() for name in ("tokens", "logprob", "words", "bytes")
-            )
-            self._total += Tally(*totals)
-        # The detail has an item for each text that could be read.
-        details: Iterator[list[tuple[str, float | None]]] = iter(measured.detail or ())
+        if self._by == "document" and len(source):
+            self._total += Tally(*(columns[name].sum().item() for name in Tally.__match_args__))
+        if len(self._texts) <= _SHOWN_TEXTS < len(self._texts) + len(rows) and not self._is_cut:
+            self._is_cut = True
+            say(f"This will show the first {_SHOWN_TEXTS} texts. To keep all, pass -o OUT.")
         for number, row in enumerate(rows[: _SHOWN_TEXTS - len(self._texts)]):
-            label = row.cell_text("id") or (f"{row.file}:{row.line}" if self._count == 1 else "")
-            label = printable(label or str(len(self._texts) + 1))
+            label = printable(as_text(row.cells.get("id")) or str(len(self._texts) + 1))
             if len(label) > _LONGEST_LABEL:
                 label = f"…{label[1 - _LONGEST_LABEL :]}"
-            pieces = next(details, []) if isinstance(row.text, str) else []
-            rest = max(row.characters - SHOWN_CHARACTERS, 0)
-            error = measured.errors.get(number)
-            self._texts.append(_Shown(label, pieces, rest, error.message if error else None))
+            self._texts.append(
+                _Shown(label, measured.errors.get(number) or measured.excerpts[number])
+            )
             for place in (source == number).nonzero()[0][: _SHOWN_ROWS - len(self._rows)]:
                 values = {
                     n: columns[n][place : place + 1].tolist()[0] for n in self._names(columns)
                 }
                 self._rows.append({"": label} | values)
-
-    def figures(self) -> Json:
-        return {}
 
     def show(self) -> None:
         from rich.console import Console
@@ -107,18 +97,18 @@ class View:
         grid = Table.grid(padding=(0, 2))
         grid.add_column(justify="right", style="dim", no_wrap=True)
         grid.add_column(overflow="fold")
-        for label, pieces, rest, error in self._texts:
-            text = Text(f"failed: {printable(error)}", "italic") if error else Text()
-            for piece, logprob in pieces:
-                # JSON has null for minus infinity.
-                bits = math.inf if logprob is None else -logprob / math.log(2)
-                # As in the playground, a word's leading space stays outside the shade.
-                space = " " if piece.startswith(" ") and piece.strip() else ""
-                shown = printable(piece.removeprefix(space).replace("\r\n", "\n"), multiline=True)
+        for label, excerpt in self._texts:
+            if isinstance(excerpt, RequestError):
+                grid.add_row(Text(label), Text(f"failed: {printable(excerpt.message)}", "italic"))
+                continue
+            text = Text()
+            for piece, bits in surprisals(excerpt).items():
+                space, rest = piece.parts
+                shown = printable(rest.replace("\r\n", "\n"), multiline=True)
                 text.append(space).append(shown, _SHADES[bisect(_BITS, bits)])
             text.rstrip()
-            if rest and not error:
-                text.append(f" … {rest:,} more characters", "dim")
+            if excerpt.rest:
+                text.append(f" … {excerpt.rest:,} more characters", "dim")
             grid.add_row(Text(label), text)
         return grid
 
@@ -132,7 +122,7 @@ class View:
             table.add_column(name, justify=justify, overflow="fold", style="" if name else "dim")
         for row in self._rows:
             table.add_row(*(Text(_cell(name, value)) for name, value in row.items()))
-        if self._by == "document" and self._count > 1:
+        if self._by == "document" and len(self._texts) > 1:
             total = {"": "all"} | self._total.figures()
             cells = (_cell(name, total.get(name, "")) for name in self._rows[0])
             table.add_row(*cells, style="bold")

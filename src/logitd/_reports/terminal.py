@@ -5,8 +5,6 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 # Control characters, line separators, the marks that reorder text, and lone surrogates.
 _UNSAFE = "\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
@@ -60,39 +58,3 @@ def log_to_stderr(level: int = logging.INFO) -> None:
     logger.handlers = [_LogHandler()]
     logger.setLevel(level)
     logger.propagate = False
-
-
-@contextmanager
-def progress_bar(
-    unit: str, *, wanted: bool = True, note: Callable[[], str] = str
-) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields `show(done, total)`. It draws only if standard error is a terminal.
-
-    `note` is called, on another thread, for the text at the end of each redrawn line.
-    """
-    if not (wanted and sys.stderr.isatty()):
-        yield lambda done, total: None
-        return
-
-    from rich import progress
-    from rich.console import Console
-    from rich.text import Text
-
-    class Note(progress.ProgressColumn):
-        def render(self, task: progress.Task) -> Text:
-            return Text(note())
-
-    with progress.Progress(
-        progress.BarColumn(20),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn(unit),
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-        Note(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-    ) as bar:
-        task = bar.add_task(unit, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)

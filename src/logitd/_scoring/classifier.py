@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitd._arrays import Doubles
-from logitd._interface.outage import OutageError
+from logitd._interface.outage import is_the_engines
 from logitd._interface.service import Call, Json, Route, Service
 from logitd._interface.steps import Steps, finish, result_of
 from logitd._protocol.decisions import MAX_OPTIONS
@@ -26,8 +26,6 @@ UNINFORMATIVE = "uninformative"
 _IN_FLIGHT = 32
 # No space belongs between a label and whitespace, or a bracket or quotation mark that opens.
 _OPEN_END = re.compile(r"""(\s|[(\[{<“]|[\s:=(\[{]["'`])\Z""")
-# The engine is busy, cancelled or gone, which says nothing of the text.
-_NOT_THE_TEXTS = (429, 499, 503)
 _EMPTY = {
     "code": "empty_text",
     "message": "A text is empty, so its label shows only which one the model favours.",
@@ -121,6 +119,11 @@ class Classifier(ABC):
     @abstractmethod
     def _read(self, reply: Json) -> _Reading: ...
 
+    def settings(self) -> Json:
+        """Give all that decides its results, apart from the model."""
+        names = "question", "prompt", "orderings", "join", "parse_special"
+        return {"labels": list(self.labels)} | {name: getattr(self, name, None) for name in names}
+
     def check(self, service: Service) -> None:
         """Refuses what would fail for every text."""
         for error in finish(self.run(service, ["a"])).errors.values():
@@ -187,7 +190,7 @@ class Classifier(ABC):
 
 
 def _note(error: RequestError, number: int, done: Labelled) -> None:
-    if isinstance(error, OutageError) or error.status in _NOT_THE_TEXTS or error.param == "model":
+    if is_the_engines(error) or error.param == "model":
         raise error
     # The caller wrote no request, and knows none of its fields.
     message = error.message.replace("`input`", "The text").replace("`questions[0]`", "the question")

@@ -4,7 +4,6 @@ A value depends on its own text alone: sums are exact, or run through the tokens
 """
 
 import math
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,22 +11,26 @@ from numpy.typing import NDArray
 
 from logitd._arrays import Doubles, Floats, Places
 from logitd._scoring.scored import ScoredTexts, Unit
-from logitd._scoring.windows import Tally
 from logitd._text.tokenizer.words import split_words, text_bases
 
 DEFAULT_MIN_K = 0.2
 
+TOTAL_TYPES: dict[str, type] = {
+    "tokens": np.int64,
+    "logprob": np.float64,
+    "perplexity": np.float64,
+    "word_perplexity": np.float64,
+    "bits_per_byte": np.float64,
+    "words": np.int64,
+    "bytes": np.int64,
+    "prefix_token": object,
+    "prefix_token_id": np.int32,
+}
+"""The columns of a document that need no measures."""
+
 _TYPES: dict[Unit, dict[str, type]] = {
     "document": {
-        "tokens": np.int64,
-        "logprob": np.float64,
-        "perplexity": np.float64,
-        "word_perplexity": np.float64,
-        "bits_per_byte": np.float64,
-        "words": np.int64,
-        "bytes": np.int64,
-        "prefix_token": object,
-        "prefix_token_id": np.int32,
+        **TOTAL_TYPES,
         "mean_entropy": np.float64,
         "min_k": np.float64,
         "min_k_plus_plus": np.float64,
@@ -87,14 +90,9 @@ def _positions(source: Places) -> Places:
 
 
 def _documents(scored: ScoredTexts, share: float) -> _Columns:
-    spans, sizes = list(pairwise(scored.bounds.tolist())), scored.scored_bytes.tolist()
-    figures = [
-        Tally.of(text, size, scored.logprobs[start:end]).figures()
-        for text, size, (start, end) in zip(scored.texts, sizes, spans, strict=True)
-    ]
-    return {name: [each[name] for each in figures] for name in Tally().figures()} | {
-        "prefix_token": scored.named(scored.prefix_ids),
-        "prefix_token_id": scored.prefix_ids,
+    assert scored.entropy is not None
+    totals = scored.totals()
+    return {name: [each[name] for each in totals] for name in TOTAL_TYPES} | {
         "mean_entropy": _means(scored.sources(), scored.entropy, len(scored)),
         "min_k": _mean_of_lowest(scored, scored.logprobs, share),
         "min_k_plus_plus": _mean_of_lowest(scored, _standardised(scored), share),
@@ -115,6 +113,8 @@ def _mean_of_lowest(scored: ScoredTexts, values: Floats | Doubles, share: float)
 
 
 def _standardised(scored: ScoredTexts) -> Doubles:
+    assert scored.entropy is not None
+    assert scored.variance is not None
     excess = scored.logprobs.astype(np.float64) + scored.entropy
     with np.errstate(divide="ignore", invalid="ignore"):
         scores: Doubles = excess / np.sqrt(scored.variance, dtype=np.float64)
@@ -127,6 +127,7 @@ def _words(scored: ScoredTexts) -> tuple[Places, _Columns]:
     """A token belongs to the word that it starts in, or else to the next, if there is one."""
     assert scored.offsets is not None
     assert scored.edges is not None
+    assert scored.entropy is not None
     words, bases, source = split_words(scored.texts), text_bases(scored.texts), scored.sources()
     owners = np.searchsorted(
         bases[words.source] + words.ends, bases[source] + scored.offsets, "right"
@@ -156,7 +157,7 @@ def _words(scored: ScoredTexts) -> tuple[Places, _Columns]:
 def _tokens(scored: ScoredTexts) -> tuple[Places, _Columns]:
     assert scored.offsets is not None
     return scored.sources(), {
-        "token": scored.named(scored.ids),
+        "token": scored.token_names(),
         "token_id": scored.ids,
         "start": scored.offsets,
         "logprob": scored.logprobs,

@@ -22,7 +22,7 @@ class Grades:
     """Running totals, whose size does not grow with the rows."""
 
     def __init__(self, labels: Sequence[str]) -> None:
-        self._labels = labels
+        self.labels = labels
         keys = Counter(map(_loosely, labels))
         self._by_key = {_loosely(label): label for label in labels if keys[_loosely(label)] == 1}
         self._confusion = {gold: dict.fromkeys(labels, 0) for gold in labels}
@@ -44,7 +44,7 @@ class Grades:
         else:
             self._confusion[known][label] += 1
             # As in scikit-learn, one impossible label does not make the loss infinite.
-            chance = max(probabilities[self._labels.index(known)], sys.float_info.epsilon)
+            chance = max(probabilities[self.labels.index(known)], sys.float_info.epsilon)
             self._loss -= math.log(chance)
             confidence = max(probabilities)
             self._excess[min(int(confidence * _BINS), _BINS - 1)] += confidence - (label == known)

@@ -1,44 +1,17 @@
-"""Rolling-window perplexity: every token of a text is scored exactly once."""
+"""Cuts a text's tokens into rolling windows, in which each is scored exactly once."""
 
-import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import NamedTuple, Protocol, Self
+from typing import Annotated, NamedTuple, Protocol, Self
 
 import numpy as np
-from pydantic import Field
 
-from logitd._arrays import Floats, Ids
-from logitd._backends.readouts import Measures
-from logitd._engine.job import Scores, Sink
-from logitd._interface.service import Json, Passage, Service
-from logitd._interface.steps import Steps, result_of
+from logitd._arrays import Ids
+from logitd._interface.service import Json, Passage
 from logitd._protocol.errors import RequestError, past_context
-from logitd._protocol.replies import Reply, ReplyWarning
+from logitd._protocol.flags import Flag
 
 DEFAULT_WINDOW = 2048
-
-# A text's windows go to the engine a part at a time, since it may have one for every token.
-_PART_BYTES = 2 << 20
-_WINDOW_OVERHEAD = 2048
-_WORD = re.compile(r"\S+")
-
-
-class Perplexity(Reply):
-    """A ratio is None where it is undefined, or too large for a float."""
-
-    tokens: int
-    logprob: float = Field(description="The sum over the tokens.")
-    perplexity: float | None
-    word_perplexity: float | None
-    bits_per_byte: float | None
-    words: int = Field(description="Split on whitespace.")
-    bytes: int = Field(description="Those that were scored, as UTF-8.")
-    prefix_token: str | None = Field(None, description="What the first token is scored after.")
-    prefix_token_id: int | None = None
-    warnings: list[ReplyWarning] | None = None
 
 
 class Windowed(Protocol):
@@ -87,6 +60,9 @@ class Windows(NamedTuple):
             )
         return cls(window, min(stride, window - len(start)), start)
 
+    def fields(self) -> Json:
+        return {"window": self.size, "stride": self.stride}
+
     def over(self, ids: Ids) -> Iterator[Passage]:
         """Passages that between them predict each of `ids[1:]` once, in order."""
         scored, last = 0, len(ids) - 1
@@ -102,89 +78,21 @@ class Windows(NamedTuple):
             return ids
         return np.concatenate([np.array(self.start, np.int32), ids[len(self.start) - size :]])
 
-    def score(
-        self,
-        service: Service,
-        ids: Ids,
-        k: int = 0,
-        sink: Sink | None = None,
-        measures: Measures | None = None,
-    ) -> Steps[Scores]:
-        """The scores of `ids[1:]`, with the k likeliest tokens at each."""
-        passages = self.over(ids)
-        parts = []
-        while part := list(islice(passages, max(_PART_BYTES // self._window_bytes, 1))):
-            scores = yield from result_of(service.score(part, k, sink, measures))
-            parts.append(Scores.joined(scores))
-            sink = sink and sink.after(len(parts[-1].logprobs))
-        return Scores.joined(parts) if parts else Scores.of_nothing(k, measures)
-
-    def memory(self, tokens: int) -> int:
-        """About what the windows of a text take while it is scored."""
-        later = max(tokens - self.size, 0) // self.stride
-        return min(later * self._window_bytes, _PART_BYTES)
-
-    @property
-    def _window_bytes(self) -> int:
-        return _WINDOW_OVERHEAD + 4 * self.size
-
 
 @dataclass(frozen=True)
-class Tally:
-    """What the ratios are made of. Tallies add up, which pools their tokens."""
+class Windowing:
+    """How the user asks for a text to be cut and started."""
 
-    tokens: int = 0
-    logprob: float = 0.0
-    words: int = 0
-    bytes: int = 0
+    window: Annotated[
+        int | None, Flag("Tokens in a window. By default the context, at most 2048.", "N")
+    ] = None
+    stride: Annotated[
+        int | None, Flag("Tokens that a later window predicts. By default all that it can.", "N")
+    ] = None
+    prefix_token: Annotated[
+        str | int | None,
+        Flag("What each text starts from. By default BOS or the document separator.", "TEXT|ID"),
+    ] = None
 
-    @classmethod
-    def of(cls, text: str, scored_bytes: int, logprobs: Floats) -> Self:
-        words = sum(1 for _ in _WORD.finditer(text))
-        return cls(len(logprobs), math.fsum(logprobs), words, scored_bytes)
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(
-            self.tokens + other.tokens,
-            self.logprob + other.logprob,
-            self.words + other.words,
-            self.bytes + other.bytes,
-        )
-
-    def figures(self) -> Json:
-        """The fields of `Perplexity`."""
-        return {
-            "tokens": self.tokens,
-            "logprob": self.logprob,
-            "perplexity": self._perplexity_over(self.tokens),
-            "word_perplexity": self._perplexity_over(self.words),
-            "bits_per_byte": -self.logprob / math.log(2) / self.bytes if self.bytes else None,
-            "words": self.words,
-            "bytes": self.bytes,
-        }
-
-    def _perplexity_over(self, count: int) -> float | None:
-        try:
-            return math.exp(-self.logprob / count)
-        except (ZeroDivisionError, OverflowError):
-            return None
-
-
-def perplexity(
-    service: Service,
-    text: str,
-    window: int | None = None,
-    stride: int | None = None,
-    prefix_token: str | int | None = None,
-) -> Steps[Perplexity]:
-    if not isinstance(text, str):
-        raise RequestError(f"The text must be a string, not {type(text).__name__}.", "text")
-    windows = Windows.choose(service, window, stride)
-    identity = service.identity
-    document = service.encode_document(text, prefix_token)
-    scores = yield from windows.score(service, document.ids)
-    if service.identity != identity:
-        message = "The remote engine changed its model while this text was being scored."
-        raise RequestError(message, code="remote_error", status=502)
-    tally = Tally.of(text, document.scored_bytes, scores.logprobs)
-    return Perplexity(**tally.figures(), **document.labels())
+    def windows(self, model: Windowed) -> Windows:
+        return Windows.choose(model, self.window, self.stride)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitd._arrays import Floats, Ids, Places
+from logitd._arrays import Floats, Ids
 from logitd._backends.readouts import Measures
 from logitd._engine.job import Scores
-from logitd._interface.service import Passage
+from logitd._interface.service import Document, Passage
+from logitd._interface.vocabulary import Vocabulary
 from logitd._scoring.shares import log_of_sum
 from logitd._scoring.windows import Windows
-from logitd._serving.model import Model
 from logitd._text.tokenizer.words import Spelling
 
 _ENDING_CONTEXT = 128
@@ -25,24 +25,17 @@ class Pass(NamedTuple):
 
     passages: Iterator[Passage]
     k: int
-    measures: Measures
+    measures: Measures | None
 
 
-class Tokenised(NamedTuple):
-    text: str
-    ids: Ids
-    """The prefix token, and then the text's."""
-    offsets: Places
-    """The character in which each of `ids[1:]` starts."""
-
-
-def split_spaces(model: Model, text: Tokenised) -> dict[int, str]:
-    """The whitespace characters that take several tokens here, by the number of their first."""
+def split_spaces(vocabulary: Vocabulary, text: Document) -> dict[int, str]:
+    """Find the whitespace characters that take several tokens, by the number of their first."""
+    assert text.offsets is not None
     found = {}
     for space in _WIDE_SPACE.finditer(text.text):
         number = int(np.searchsorted(text.offsets, space.start()))
         if number < len(text.offsets) and text.offsets[number] == space.start():
-            spelling, whole = model.spellings[text.ids[number + 1]], space[0].encode()
+            spelling, whole = vocabulary.spellings[text.ids[number + 1]], space[0].encode()
             if spelling not in (b"", whole) and whole.startswith(spelling):
                 found[number] = space[0]
     return found
@@ -51,35 +44,36 @@ def split_spaces(model: Model, text: Tokenised) -> dict[int, str]:
 class WordEnds:
     """Scores texts with one more row each, for the place after the last token."""
 
-    def __init__(self, model: Model, windows: Windows, texts: Sequence[Tokenised]) -> None:
-        self._model, self._windows, self._texts = model, windows, texts
+    def __init__(self, vocabulary: Vocabulary, windows: Windows, texts: Sequence[Document]) -> None:
+        self._edges, self._windows, self._texts = vocabulary.word_edges, windows, texts
         counts = np.array([len(text.ids) - 1 for text in texts], np.int64)
         ids = np.concatenate([np.empty(0, np.int32), *(text.ids[1:] for text in texts)])
         self._rows = np.arange(len(ids)) + np.arange(len(counts)).repeat(counts)
         self._firsts = np.cumsum(counts + 1) - counts - 1
         # The model chooses to end a word only where the whitespace opens the next token.
         self._chosen = np.ones(len(ids) + len(counts), np.bool_)
-        self._chosen[self._rows] = model.word_edges.opens_with_space[ids]
+        self._chosen[self._rows] = self._edges.opens_with_space[ids]
         self._spellings: dict[int, list[Spelling]] = {}
         for number, text in enumerate(texts):
-            if spaces := split_spaces(model, text):
+            if spaces := split_spaces(vocabulary, text):
                 self._chosen[self._firsts[number] + list(spaces)] = True
                 distinct = sorted(set(spaces.values()))
-                self._spellings[number] = [s for c in distinct for s in model.spellings_of(c)]
-        self._chosen[self._rows + 1] &= ~model.word_edges.closes_with_space[ids]
+                self._spellings[number] = [s for c in distinct for s in vocabulary.spellings_of(c)]
+        self._chosen[self._rows + 1] &= ~self._edges.closes_with_space[ids]
         self._lasts = {s.rest: s.lasts for some in self._spellings.values() for s in some}
         prefixes = np.array([text.ids[0] for text in texts], np.int32)
         self._prefixes, self._prefix_of = np.unique(prefixes, return_inverse=True)
 
     def passes(self, k: int) -> list[Pass]:
         """The texts; a first word with no space, after each prefix; and split whitespace."""
-        model = self._model
+        edges = self._edges.ends_word, self._edges.starts_text
+        ending, starting = (Measures(sets=[np.flatnonzero(e).astype(np.int32)]) for e in edges)
         texts = (passage for text in self._texts for passage in self._with_ending(text.ids))
         starts = (Passage(prefix.repeat(2), 1) for prefix in self._prefixes)
         ahead = (self._ahead(context, spelling) for _, context, spelling in self._forks())
         return [
-            Pass(texts, k, model.word_measures),
-            Pass(starts, 0, model.start_measures),
+            Pass(texts, k, ending),
+            Pass(starts, 0, starting),
             Pass(ahead, 0, Measures(sets=list(self._lasts.values()))),
         ]
 

@@ -8,6 +8,7 @@ import xxhash
 
 from logitd._backends.base import Backend
 from logitd._interface.options import Options
+from logitd._interface.vocabulary import Vocabulary
 from logitd._models.loading.adapter import Adapter
 from logitd._models.loading.locate import AdaptedCheckpoint, Located, adapt, load_text, locate
 from logitd._protocol.errors import LoadError
@@ -92,7 +93,6 @@ class Sources:
                 identity=identity,
                 adapter=adapter,
                 pinned_prefix=options.pinned_prefix,
-                vocab_size=size,
                 max_context=max_context,
                 full_context=options.max_context or backend.max_context,
                 limits=limits,
@@ -100,7 +100,7 @@ class Sources:
                 template=template,
                 content_filter=content_filter,
                 steering=twin.steering if twin else Steering(tokenizer, size, limits),
-                twin=twin,
+                vocabulary=twin.vocabulary if twin else Vocabulary(tokenizer, size),
             )
             models.append(model)
         adapters = {model.name: model for model in models[1:]}
@@ -123,9 +123,8 @@ class Served(NamedTuple):
         return self.adapters[name]
 
     def close(self) -> None:
-        for model in (self.main, *self.adapters.values()):
-            if not model.twin:
-                model.steering.close()
+        for steering in {model.steering for model in (self.main, *self.adapters.values())}:
+            steering.close()
 
 
 def joint_identity(identities: dict[str, str]) -> str:

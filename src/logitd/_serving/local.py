@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from logitd._backends.machine import usable_cores
@@ -22,8 +22,10 @@ from logitd._interface.service import (
     Route,
     ServedAdapter,
     Service,
+    Text,
     Timing,
 )
+from logitd._interface.vocabulary import Vocabulary
 from logitd._models.loading.locate import Located, load_text, locate
 from logitd._protocol import requests, validation
 from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
@@ -33,6 +35,7 @@ from logitd._scoring.windows import Windows
 from logitd._serving.call import EngineCall, ReadyCall, request_error
 from logitd._serving.catalog import Sources
 from logitd._serving.decisions import DecisionTask, SystemOneTask
+from logitd._serving.documents import encode_documents
 from logitd._serving.generation.chat import ChatStyle
 from logitd._serving.generation.choices import Style
 from logitd._serving.generation.completions import CompletionStyle
@@ -141,15 +144,17 @@ class LocalService(Service):
         task = PassageTask(self.model, passages, k, sink, measures)
         return EngineCall(task, self._engine, timing, unlimited)
 
-    def encode_document(self, text: str, prefix_token: str | int | None = None) -> Document:
-        return self.model.document(text, prefix_token)
+    def encode(
+        self, texts: Sequence[Text], prefix_token: str | int | None = None, offsets: bool = False
+    ) -> Iterator[Document | RequestError]:
+        return encode_documents(self.model, texts, prefix_token, offsets)
 
     def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
         return self.named(model).template.markers.fill(pieces, value)
 
-    def token_bytes(self, token: int) -> bytes:
-        tokenizer = self.model.tokenizer
-        return tokenizer.token_bytes[token] if token < tokenizer.size else b""
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.model.vocabulary
 
     def close_but_for_head(self) -> Head:
         """Free all of the model but its head. No request may be in progress."""

@@ -3,15 +3,14 @@
 import random
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
 from logitd._arrays import Ids
-from logitd._backends.machine import free_memory
-from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account
-from logitd._interface.service import Document, Json, Service
+from logitd._interface.service import Json
+from logitd._interface.vocabulary import Vocabulary
 from logitd._protocol.errors import RequestError, past_context
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import Limits
@@ -24,10 +23,8 @@ from logitd._serving.steering import Steering
 from logitd._text.chat.template import ChatPrompt, ChatTemplate
 from logitd._text.prefix import default_prefix
 from logitd._text.stops import ContentFilter
-from logitd._text.tokenizer.display import joined_bytes, token_names
 from logitd._text.tokenizer.tokenizer import Tokenizer
 from logitd._text.tokenizer.vocabulary import describe_dropped
-from logitd._text.tokenizer.words import Spelling, WordEdges, spellings_of, word_edges
 
 # Ordinary text has three to five. A text this much longer than the context is tried by its start.
 _MANY_CHARACTERS_A_TOKEN = 16
@@ -37,7 +34,6 @@ _MOST_NAMED = 8
 _LONG_CHAT = 256
 # As a Python number, and as JSON.
 _LISTED_ID_BYTES = 64
-_SURELY_FREE = 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,53 +45,17 @@ class Model:
     """Its number in the backend, or 0 for none."""
     pinned_prefix: int | None
     """The prefix token with which a resumed run began, in place of the default."""
-    vocab_size: int
     max_context: int
     full_context: int
     """What `max_context` would be with a large enough cache."""
     limits: Limits
     tokenizer: Tokenizer
+    vocabulary: Vocabulary
     template: ChatTemplate
     content_filter: ContentFilter | None
     steering: Steering
-    twin: "Model | None"
-    """An earlier model with the same tokenizer, whose tables this one shares."""
     chance: random.Random = field(default_factory=random.Random)
     """For ids and fresh seeds. Asking the system each time would give up the GIL."""
-
-    @cached_property
-    def names(self) -> list[str]:
-        """How each id is shown in logprobs."""
-        return self.twin.names if self.twin else token_names(self.tokenizer, self.vocab_size)
-
-    @cached_property
-    def spellings(self) -> list[bytes]:
-        """What each id adds to generated text."""
-        if self.twin:
-            return self.twin.spellings
-        spellings = self.tokenizer.token_bytes + [b""] * (self.vocab_size - self.tokenizer.size)
-        for token in self.tokenizer.eos_ids:
-            spellings[token] = b""
-        return spellings
-
-    @cached_property
-    def word_edges(self) -> WordEdges:
-        return self.twin.word_edges if self.twin else word_edges(self.tokenizer, self.vocab_size)
-
-    @cached_property
-    def spellings_of(self) -> Callable[[str], list[Spelling]]:
-        """The ways to write a whitespace character in several tokens."""
-        return cache(partial(spellings_of, vocabulary=self.spellings[: self.vocab_size]))
-
-    @cached_property
-    def word_measures(self) -> Measures:
-        """With the mass of the tokens that end a word."""
-        return Measures(sets=[np.flatnonzero(self.word_edges.ends_word).astype(np.int32)])
-
-    @cached_property
-    def start_measures(self) -> Measures:
-        """With the mass of the tokens that start a text with no space."""
-        return Measures(sets=[np.flatnonzero(self.word_edges.starts_text).astype(np.int32)])
 
     @cached_property
     def prefix_ids(self) -> list[int]:
@@ -118,9 +78,9 @@ class Model:
         else:
             ids = self.ids(prompt, param)
         if request.prefix_token is not None or request.add_bos:
-            ids = self._prefixed(ids, request.prefix_token)
+            ids = self.prefixed(ids, request.prefix_token)
         elif request.add_bos is None and not len(ids):
-            ids = self._prefixed(ids, None)
+            ids = self.prefixed(ids, None)
         elif request.add_bos is None and isinstance(prompt, str) and self.tokenizer.adds_bos:
             ids = self.tokenizer.with_bos(ids)
         if not len(ids):
@@ -130,21 +90,6 @@ class Model:
         if len(ids) > self.max_context:
             raise self.too_long(f"`{param}` has {len(ids)} tokens", param)
         return ids
-
-    def document(self, text: str, prefix_token: str | int | None) -> Document:
-        return self.document_of(encode_long(self.tokenizer, text).ids, text, prefix_token)
-
-    def document_of(self, own: Ids, text: str | None, prefix_token: str | int | None) -> Document:
-        """Given a text's own ids, and the text unless they came without one."""
-        warnings = Warnings()
-        ids = self._prefixed(own, prefix_token)
-        if text is None:
-            size = len(joined_bytes(self.tokenizer, own))
-        else:
-            size = len(text.encode()) - self.note_dropped(text, warnings)
-        if len(ids) == len(own):  # The text brought its own BOS, which is not scored.
-            size -= len(self.tokenizer.token_bytes[ids[0]])
-        return Document(ids, self.names[ids[0]], size, warnings.field().get("warnings", []))
 
     def tokenized(self, text: str, add_special_tokens: bool, account: Account) -> Json:
         """The reply of `/tokenize`."""
@@ -173,9 +118,9 @@ class Model:
             token = self.prefix_ids[0]
         else:
             return {}
-        return {"prefix_token": self.names[token], "prefix_token_id": token}
+        return {"prefix_token": self.vocabulary.names[token], "prefix_token_id": token}
 
-    def _prefixed(self, ids: Ids, prefix_token: str | int | None) -> Ids:
+    def prefixed(self, ids: Ids, prefix_token: str | int | None) -> Ids:
         """A text that brings its own prefix gets no second one, unless that is ordinary text."""
         prefix = self.prefix_ids if prefix_token is None else [self.prefix_id(prefix_token)]
         is_marker = prefix_token is None or prefix[0] in self.tokenizer.special_ids
@@ -203,16 +148,16 @@ class Model:
 
     def check_ids(self, tokens: Sequence[int], param: str) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < self.vocab_size:
+            if not 0 <= token < self.vocabulary.size:
                 raise RequestError(
                     f"`{param}` holds the token id {token}, and this model's ids run from 0 to "
-                    f"{self.vocab_size - 1}.",
+                    f"{self.vocabulary.size - 1}.",
                     param,
                 )
 
     def embeddable(self, ids: Ids, param: str) -> Ids:
         """A tokenizer can have added tokens for which the model has no embedding."""
-        if self.tokenizer.size > self.vocab_size:
+        if self.tokenizer.size > self.vocabulary.size:
             self.check_ids(ids.tolist(), param)
         return ids
 
@@ -300,30 +245,6 @@ class Model:
         fewest += max(said, self.fewest_tokens(texts, self.max_context - fewest))
         if fewest > self.max_context + 1:
             raise self.too_long(f"`messages` has at least {fewest} tokens", "messages")
-
-
-def local_model(service: Service) -> Model:
-    """The main model of a service that runs it in this process."""
-    model = getattr(service, "model", None)
-    if not isinstance(model, Model):
-        raise RequestError(
-            "This needs the model's vocabulary and whole distributions, which a remote engine "
-            "does not share. Load the model itself.",
-            code="unsupported",
-            status=501,
-        )
-    return model
-
-
-def check_fits(size: int, what: str, param: str) -> None:
-    """Refuses a result of so many bytes before it is computed, if memory could not hold it."""
-    if size > _SURELY_FREE and size > (free := free_memory()):
-        raise RequestError(
-            f"{what} would take {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
-            "Ask for less at a time.",
-            param,
-            "too_many_entries",
-        )
 
 
 def tool_definitions(request: Conversation) -> list[Json]:

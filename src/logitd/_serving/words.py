@@ -17,6 +17,7 @@ from logitd._protocol.requests import WordsRequest
 from logitd._scoring.columns import table
 from logitd._scoring.texts import Scoring, TextScorer
 from logitd._scoring.windows import Windows
+from logitd._serving.documents import encode_documents
 from logitd._serving.model import Model
 from logitd._serving.task import Emit, Event, Task, envelope, finite, is_brief, usage
 
@@ -31,8 +32,8 @@ class WordsTask(Task[Json]):
         self.model = model
         model.refuse_huge([request.text], "text")
         with account.borrowing(model.tokenising_size([request.text])):
-            scoring = Scoring(windows, request.prefix_token, by="word")
-            self._scorer = TextScorer(model, [request.text], scoring)
+            documents = encode_documents(model, [request.text], request.prefix_token, offsets=True)
+            self._scorer = TextScorer(documents, Scoring(windows).by("word"), model.vocabulary)
         for error in self._scorer.errors.values():
             raise error
         if (tokens := self._scorer.tokens) > model.max_context:
@@ -63,12 +64,10 @@ class WordsTask(Task[Json]):
         words = [
             dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
         ]
-        prefix, tokens = int(scored.prefix_ids[0]), self._scorer.tokens + 1
+        tokens = self._scorer.tokens + 1
         return {
             **envelope(self.model, "words", "words"),
-            "prefix_token": self.model.names[prefix],
-            "prefix_token_id": prefix,
-            **({"warnings": scored.warnings[0]} if scored.warnings else {}),
+            **self._scorer.documents[0].labels(),
             "words": words,
             "usage": usage(tokens, 0, min(reused, tokens)),
         }

@@ -4,7 +4,6 @@ import gzip
 import io
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import IO, cast
 
@@ -38,12 +37,8 @@ def decompressed(file: io.BufferedReader) -> IO[bytes]:
     return file
 
 
-def compressed(pieces: Iterable[bytes], suffix: str) -> Iterator[bytes]:
-    """As they are, unless the suffix is that of a compression."""
-    if suffix.lower() not in SUFFIXES:
-        yield from pieces
-        return
-    is_gzip = suffix.lower() == ".gz"
-    compressor = zlib.compressobj(wbits=16 + zlib.MAX_WBITS) if is_gzip else zstd.ZstdCompressor()
-    yield from map(compressor.compress, pieces)
-    yield compressor.flush()
+def compressing(file: IO[bytes], suffix: str) -> IO[bytes]:
+    """Wrap a file for writing, if the suffix is that of a compression."""
+    if suffix == ".gz":
+        return cast(IO[bytes], gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0))
+    return cast(IO[bytes], zstd.ZstdFile(file, "wb")) if suffix in SUFFIXES else file

@@ -1,11 +1,12 @@
 """Writes files so that nothing is lost: not an input, and not what a failed write would replace."""
 
+import fcntl
 import os
 import shutil
 import stat
-import uuid
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from logitd._protocol.errors import LoadError
@@ -45,16 +46,25 @@ def check_replaceable(path: Path, kind: str, mark: bytes, *, overwrite: bool) ->
             )
 
 
+@contextmanager
+def writing_to(name: object) -> Iterator[None]:
+    """Name the file in the message of a failed write."""
+    try:
+        yield
+    except OSError as error:
+        raise LoadError(f"Cannot write to {name}: {error.strerror}.") from None
+
+
 def save(path: Path, pieces: Iterable[bytes]) -> None:
     """Afterwards the file has all of the pieces, or is as it was."""
-    try:
+    with writing_to(path):
         if is_stream(path):
             with path.open("wb") as stream:
                 stream.writelines(pieces)
-        else:
-            _replace(path.resolve(), pieces)
-    except OSError as error:
-        raise LoadError(f"Cannot write to {path}: {error.strerror}.") from None
+            return
+        with closing(Draft(path)) as draft:
+            draft.file.writelines(pieces)
+            draft.publish()
 
 
 def is_stream(path: Path) -> bool:
@@ -62,18 +72,49 @@ def is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def _replace(path: Path, pieces: Iterable[bytes]) -> None:
-    draft = path.with_name(f".logitd-{uuid.uuid4().hex}.tmp")
+def lock(descriptor: int, output: Path) -> None:
     try:
-        with draft.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise LoadError(f"Another run is writing to {output}.") from None
+    except OSError:
+        pass  # Some network file systems have no locks.
+
+
+class Draft:
+    """A file that takes another's place once it is whole.
+
+    Its name follows from the other's, so that the next run removes one that a kill has left.
+    """
+
+    def __init__(self, target: Path) -> None:
+        self._target = target.resolve()
+        self.path = self.discard_for(target)
+        self.file = self.path.open("x+b")
+        lock(self.file.fileno(), target)
+        with suppress(OSError):  # There may be no such file, and some file systems have no modes.
+            shutil.copymode(self._target, self.path)
+
+    @staticmethod
+    def discard_for(target: Path) -> Path:
+        """Remove any draft of the target that no run is writing, and return its path."""
+        target = target.resolve()
+        path = target.with_name(f".logitd-{zlib.crc32(os.fsencode(target.name)):08x}.tmp")
+        with suppress(FileNotFoundError), path.open("rb") as stale:
+            lock(stale.fileno(), target)
+            path.unlink()
+        return path
+
+    def publish(self) -> None:
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        self.path = self.path.replace(self._target)
+
+    def close(self) -> None:
+        if self.path != self._target:
+            self.path.unlink(missing_ok=True)
+        with suppress(OSError):  # What a full disk left in the buffer.
+            self.file.close()
 
 
 def write_all(descriptor: int, data: bytes) -> None:

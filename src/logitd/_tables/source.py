@@ -4,13 +4,12 @@ import io
 import json
 import os
 import re
-import shutil
 import stat
 import tempfile
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, cast
 
 import orjson
 
@@ -19,18 +18,20 @@ from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.limits import MAX_NESTING
 from logitd._tables import compression
+from logitd._tables.saving import write_all, writing_to
 from logitd._text.files import as_text
 
 STANDARD_STREAM = "-"
 PARQUET = b"PAR1\x15"
+ZIP = b"PK\x03\x04"
 
 _OTHER_FORMATS = {
     b"\xfd7zXZ": "xz",
     b"BZh91AY": "bzip2",
-    b"PK\x03\x04": "zip",
+    ZIP: "zip",
     PARQUET: "Parquet",
 }
-_STARTS_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(\{|$)")
+_STARTS_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(\{|\]?$)")
 _STARTS_OBJECT = re.compile(rb'\{\s*["}]')
 # orjson reads an integer of more than 64 bits as a float.
 _LONG_NUMBER = re.compile(rb"\d{19}")
@@ -42,9 +43,9 @@ def json_name(value: object) -> str:
     return "an object" if isinstance(value, dict) else _JSON_NAMES.get(type(value), "a number")
 
 
-def check_utf8(data: bytes) -> None:
+def decoded(data: bytes) -> str:
     try:
-        data.decode()
+        return data.decode()
     except UnicodeDecodeError as error:
         raise RequestError(
             f"Byte {error.start + 1:,} is not valid UTF-8. Save the file as UTF-8.",
@@ -52,16 +53,16 @@ def check_utf8(data: bytes) -> None:
         ) from None
 
 
-def _writable(value: Any, depth: int = 0) -> Any:
-    """What `json.loads` gave, which may be more than orjson writes."""
+def writable(value: Any, depth: int = 0) -> Any:
+    """Make what `json.loads` gave fit for orjson to write."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if depth == MAX_NESTING or (isinstance(value, int) and not -(2**63) <= value < 2**63):
         return orjson.Fragment(json.dumps(value))
     if isinstance(value, list):
-        return [_writable(each, depth + 1) for each in value]
+        return [writable(each, depth + 1) for each in value]
     if isinstance(value, dict):
-        return {_writable(name): _writable(each, depth + 1) for name, each in value.items()}
+        return {writable(name): writable(each, depth + 1) for name, each in value.items()}
     return value
 
 
@@ -82,34 +83,28 @@ class Line(NamedTuple):
         try:
             value = wire.loads(self.data)
         except RequestError:
-            check_utf8(self.data)
+            decoded(self.data)
             raise
         if not isinstance(value, dict):
             raise RequestError(f"A line must be a JSON object, and this is {json_name(value)}.")
         return value
 
-    def parse_only(self, names: Container[str]) -> Json:
-        """Other fields may hold what Python writes and JSON forbids, such as NaN."""
+    def parse_exactly(self, strict: Container[str] = ()) -> Json:
+        """Keep every digit of an integer. Fields but the `strict` may hold what JSON forbids."""
         try:
-            return self.parse()
+            fields = self.parse()
+            if not _LONG_NUMBER.search(self.data):
+                return fields
         except RequestError as error:
             if error.code != "invalid_json":
                 raise
             try:
                 fields = json.loads(self.data, parse_constant=lambda _: None)
-                wanted = {name: value if name in names else None for name, value in fields.items()}
+                wanted = {name: cell if name in strict else None for name, cell in fields.items()}
             except (AttributeError, RecursionError, ValueError):
                 raise error from None
-        return Line(self.number, json.dumps(wanted).encode()).parse()
-
-    def parse_exactly(self, strict: Container[str] = ()) -> Json:
-        """As `parse_only`, but with every field, and every digit of an integer."""
-        if not _LONG_NUMBER.search(self.data):
-            with suppress(RequestError):
-                return self.parse()
-        self.parse_only(strict)
-        fields: Json = _writable(json.loads(self.data))
-        return fields
+            Line(self.number, json.dumps(wanted).encode()).parse()
+        return cast(Json, writable(json.loads(self.data)))
 
 
 class Source:
@@ -119,25 +114,21 @@ class Source:
     may name more of them than a process can open.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, encoding: str | None = None) -> None:
+        self.path, self.encoding = path, encoding
         self.name = "standard input" if path == STANDARD_STREAM else path
         self._copy: IO[bytes] | None = None
         with self._open_original() as file:
             self.status = os.fstat(file.fileno())
             if path == STANDARD_STREAM or not stat.S_ISREG(self.status.st_mode):
-                self._copy = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as self
-                shutil.copyfileobj(file, self._copy)
-                self._copy.flush()
+                self._copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - closed with self
+                with writing_to(f"a copy of {self.name} in {tempfile.gettempdir()} (TMPDIR)"):
+                    while data := file.read(1 << 20):
+                        write_all(self._copy.fileno(), data)
 
     def close(self) -> None:
         if self._copy is not None:
             self._copy.close()
-
-    def read(self) -> bytes:
-        """The whole text, as UTF-8 with LF."""
-        with self.open_text() as text:
-            return _encode(text.read())
 
     def lines(self, limit: int) -> Iterator[Line]:
         """The lines that are not blank or a comment. None is held beyond `limit` bytes."""
@@ -153,29 +144,30 @@ class Source:
                 line = line.lstrip("\ufeff").strip()
                 if line.startswith("#") or not (line or too_long):
                     continue
-                data = _encode(line)
+                data = as_utf8(line)
                 if too_long or len(data) > limit:
                     yield Line(number, data[:1024], limit)
                 else:
                     yield Line(number, data)
 
-    def starts_with_object(self, limit: int) -> bool:
-        """Also true of an empty file. It looks past a first line that may be damaged."""
+    def starts_as_json(self, limit: int) -> bool:
+        """Whether it holds objects, or nothing. It looks past a first line that may be damaged."""
         lines = list(islice(self.lines(limit), 2))
-        return not lines or any(_STARTS_OBJECT.match(line.data) for line in lines)
+        starts = [_STARTS_OBJECT.match(line.data) for line in lines]
+        return not lines or any(starts) or lines[0].data == b"{" or self.is_json_array(limit)
+
+    def is_json_array(self, limit: int) -> bool:
+        first, second, *_ = *islice(self.lines(limit), 2), None, None
+        if first is None or not _STARTS_ARRAY_OF_OBJECTS.match(first.data):
+            return False
+        return not (second and _is_json(first.data))
 
     def check_is_jsonl(self, limit: int) -> None:
         """Refuse JSON in another layout with one message, rather than an error for every line."""
-        first, second, *_ = *islice(self.lines(limit), 2), None, None
-        if first is None:
-            return
-        is_whole = False
-        with suppress(RequestError):
-            wire.loads(first.data)
-            is_whole = True
-        if _STARTS_ARRAY_OF_OBJECTS.match(first.data) and not (is_whole and second):
+        head = [line.data for line in islice(self.lines(limit), 2)]
+        if self.is_json_array(limit):
             layout, remedy = "is one JSON array", "jq -c '.[]'"
-        elif not is_whole and first.data[:1] == b"{" and second and second.data[:1] in b'",}':
+        elif head[1:] and head[0][:1] == b"{" and head[1][:1] in b'",}' and not _is_json(head[0]):
             layout, remedy = "is pretty-printed JSON", "jq -c ."
         else:
             return
@@ -206,9 +198,12 @@ class Source:
                 file.seek(0)
                 self._check_is_text(head)
                 # Bad bytes are kept, so that they fail their own line and no other.
-                text = as_text(file, newline)
+                try:
+                    text = as_text(file, newline, self.encoding)
+                except LookupError:
+                    raise LoadError(f"--encoding {self.encoding} is no known encoding.") from None
                 yield text
-            except (*compression.ERRORS, UnicodeDecodeError) as error:
+            except (*compression.ERRORS, UnicodeError) as error:
                 raise LoadError(f"{self.name} is damaged or cut short: {error}.") from None
 
     def _open_original(self) -> io.BufferedReader:
@@ -227,7 +222,15 @@ class Source:
             raise LoadError(f"{self.name} changed while it was being read.")
 
 
-def _encode(text: str) -> bytes:
+def _is_json(data: bytes) -> bool:
+    with suppress(RequestError):
+        wire.loads(data)
+        return True
+    return False
+
+
+def as_utf8(text: str) -> bytes:
+    """Encode what `open_text` gave. Bytes that it could not decode stay invalid."""
     try:
         return text.encode(errors="surrogateescape")
     except UnicodeEncodeError:

@@ -11,11 +11,15 @@ from logitd._protocol.errors import LoadError
 _BAD_BYTE = re.compile("[\0\ud800-\udfff]")
 
 
-def as_text(file: IO[bytes], newline: str | None = None) -> io.TextIOWrapper:
-    """UTF-8, UTF-16 or UTF-32, by default with LF ending its lines. Bad bytes become surrogates."""
-    encoding = json.detect_encoding(file.read(4))
+def as_text(
+    file: IO[bytes], newline: str | None = None, encoding: str | None = None
+) -> io.TextIOWrapper:
+    """Decode a file, by default as UTF-8, -16 or -32, and with LF. Bad bytes become surrogates."""
+    unicode = json.detect_encoding(file.read(4))
     file.seek(0)
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    # Its decoders drop a byte-order mark, which outranks a name that was meant for other files.
+    encoding = unicode if encoding is None or unicode != "utf-8" else encoding
+    errors = "surrogateescape" if unicode.startswith("utf-8") else "surrogatepass"
     return io.TextIOWrapper(file, encoding, errors, newline)
 
 

@@ -1,1 +1,1 @@
-"""Measures how far models depart from a reference, by KL over the whole vocabulary."""
+"""The job of `compare`: how far models depart from a reference, by KL divergence."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from logitd._arrays import Floats, Ids
 from logitd._batch.compare.works import Compared
 from logitd._engine.job import Scores
-from logitd._interface.service import Json
 
 _KEPT = 5
 _BEFORE = 30
@@ -16,7 +15,7 @@ _SHOWN = -1
 class Departure(NamedTuple):
     """The tokens around one with a high KL. Each array has a row for each."""
 
-    labels: Json
+    document: str
     start: int
     """The place in its document of the first."""
     peak: int
@@ -32,7 +31,7 @@ class Departures:
         self.greatest: list[Departure] = []
         self._vocabulary = vocabulary
 
-    def add(self, document: Compared) -> None:
+    def add(self, document: Compared, name: str) -> None:
         kl = document.kl.copy()
         while kl.max(initial=0) > self._threshold:
             peak = int(kl.argmax())
@@ -42,7 +41,7 @@ class Departures:
             while end < min(peak + 1 + _AFTER, len(kl)) and kl[end] != _SHOWN:
                 end += 1
             kl[start:end] = _SHOWN
-            self.greatest.append(self._excerpt(document, start, peak, end))
+            self.greatest.append(self._excerpt(document, name, start, peak, end))
             self.greatest.sort(key=lambda each: -each.kl[each.peak])
             del self.greatest[_KEPT:]
 
@@ -50,7 +49,7 @@ class Departures:
     def _threshold(self) -> float:
         return min(e.kl[e.peak] for e in self.greatest) if len(self.greatest) == _KEPT else 0
 
-    def _excerpt(self, document: Compared, start: int, peak: int, end: int) -> Departure:
+    def _excerpt(self, document: Compared, name: str, start: int, peak: int, end: int) -> Departure:
         ids = document.recorded.ids[1:]
         while start < peak and self._is_mid_character(ids[start]):
             start += 1
@@ -62,9 +61,7 @@ class Departures:
             for scores in (document.recorded.scores, document.scores)
         )
         ids, kl = ids[start:end].copy(), document.kl[start:end].copy()
-        return Departure(
-            document.recorded.labels, start, peak - start, ids, kl, reference, candidate
-        )
+        return Departure(name, start, peak - start, ids, kl, reference, candidate)
 
     def _is_mid_character(self, token: int) -> bool:
         return b"\x80" <= self._vocabulary[token] < b"\xc0"

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from logitd._interface.options import UNNAMED, Options
 from logitd._models.loading.locate import Located
-from logitd._opening import is_remote
 from logitd._protocol.errors import LoadError
 from logitd._serving.local import find_model
 
 
-class Entrant(NamedTuple):
+class Contender(NamedTuple):
     options: Options
     bytes: int
     """Of the files that hold its weights."""
@@ -25,8 +24,8 @@ class Entrant(NamedTuple):
 
 
 class Models(NamedTuple):
-    reference: Entrant
-    candidates: list[Entrant]
+    reference: Contender
+    candidates: list[Contender]
     vocabulary: list[bytes]
     """What each id spells, for every row of the head."""
     has_twin: bool
@@ -37,7 +36,7 @@ def survey(options: Options, candidates: Sequence[str]) -> Models:
     """Find and check the models. `options` are the reference's."""
     everyone = _everyone(options, candidates)
     for each in everyone:
-        if is_remote(each.model):
+        if each.is_remote:
             raise LoadError(
                 f"{each.model} is a server, and a comparison needs the whole of each "
                 "distribution, which no server sends. Give a local model."
@@ -56,7 +55,7 @@ def survey(options: Options, candidates: Sequence[str]) -> Models:
     # Last, as this may download them.
     files = [[file.resolve() for file in each.weight_files] for each in checkpoints]
     sizes = (sum(file.stat().st_size for file in each) for each in files)
-    first, *others = map(Entrant, everyone, sizes)
+    first, *others = map(Contender, everyone, sizes)
     return Models(first, others, vocabulary, has_twin=files[0] in files[1:])
 
 

@@ -1,7 +1,6 @@
-"""A document's two kinds of turn on the batch runner: under the reference, and a candidate.
+"""A document's two kinds of work: under the reference, and under a candidate.
 
-An outcome's data is a record for the journal, or else the line of a failure. Its detail
-spares reading that record back, which takes several times a long document's memory.
+An outcome's detail is a `Recorded` or a `Found`, or else the fields of a failure.
 """
 
 from collections.abc import Callable
@@ -13,20 +12,22 @@ import numpy as np
 
 from logitd._arrays import Floats, Ids
 from logitd._backends.readouts import Head
-from logitd._batch.compare.spool import Rows
-from logitd._batch.compare.statistics import document_figures
-from logitd._batch.documents import Document
+from logitd._batch.compare.kl import document_figures
+from logitd._batch.compare.states import States
 from logitd._batch.packing import packed, unpacked
-from logitd._batch.work import Outcome, Work, failure
+from logitd._batch.work import Outcome, Work, error_fields
 from logitd._engine.job import DivergenceSink, HiddenStateSink, Scores
 from logitd._interface.options import Options
-from logitd._interface.service import Json, Service
+from logitd._interface.service import Document, Json, Service
 from logitd._interface.steps import Steps
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._scoring.windows import Tally, Windows
+from logitd._scoring.texts import Scoring, score_passages
+from logitd._scoring.totals import Tally
 from logitd._serving.local import LocalService
 
+# For its text, its ids and its scores.
+_MEMORY_PER_CHARACTER = 8
 # For its ids, and two models' scores.
 _MEMORY_PER_TOKEN = 48
 # A guess, which keeps small the parcels that bring hidden states back from a worker.
@@ -40,6 +41,10 @@ def _record_of(scores: Scores) -> Json:
 
 def _scores_in(record: Json) -> Scores:
     return Scores(*(unpacked(record[name]) for name in _SCORES))
+
+
+def _failure(fields: Json) -> Outcome:
+    return Outcome(wire.dumps(fields, newline=True), failed=1, detail=fields)
 
 
 class CandidateService(LocalService):
@@ -57,17 +62,21 @@ class Recorded(NamedTuple):
     scores: Scores
     tally: Tally
     first_row: int
+    checksum: int = 0
+    """Of its hidden states."""
 
-    def record(self, checksum: int) -> bytes:
-        """`checksum` is that of its hidden states."""
-        fields = {"labels": self.labels, "ids": packed(self.ids), **_record_of(self.scores)}
-        fields |= {"tally": astuple(self.tally), "first_row": self.first_row, "checksum": checksum}
-        return wire.dumps(fields, newline=True)
+    def outcome(self, data: bytes | None = None) -> Outcome:
+        if data is None:
+            fields = self._asdict() | {"ids": packed(self.ids), "tally": astuple(self.tally)}
+            del fields["scores"]
+            data = wire.dumps(fields | _record_of(self.scores), newline=True)
+        warnings = self.labels.get("warnings", ())
+        return Outcome(data, prompt_tokens=self.tally.tokens, warnings=warnings, detail=self)
 
     @classmethod
     def from_record(cls, record: Json) -> Self:
-        ids, tally = unpacked(record["ids"]), Tally(*record["tally"])
-        return cls(record["labels"], ids, _scores_in(record), tally, record["first_row"])
+        ids, scores, tally = unpacked(record["ids"]), _scores_in(record), Tally(*record["tally"])
+        return cls(record["labels"], ids, scores, tally, record["first_row"], record["checksum"])
 
 
 class Found(NamedTuple):
@@ -111,12 +120,15 @@ def ratios(tally: Tally, reference: Tally, agreed: int) -> Json:
 
 
 class Recording(Work):
-    def __init__(self, document: Document, windows: Windows, states: Rows, travels: bool) -> None:
-        self.prompt, self.size = document.prompt, document.size
-        self.memory = document.memory + travels * _STATES_PER_BYTE * len(self.prompt)
-        self._document = document
-        self._windows = windows
-        self._states: Rows | None = states
+    def __init__(
+        self, place: int, text: str | RequestError, scoring: Scoring, states: States, travels: bool
+    ) -> None:
+        self.place, self._text, self._scoring = place, text, scoring
+        self.prompt = text.encode() if isinstance(text, str) else b""
+        self.size = size = len(self.prompt)
+        self.memory = (_MEMORY_PER_CHARACTER + travels * _STATES_PER_BYTE) * size
+        self.memory += scoring.memory(size)
+        self._states: States | None = states
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process sends the hidden states back in its outcome."""
@@ -125,7 +137,7 @@ class Recording(Work):
     def run(self, service: Service) -> Steps[Outcome]:
         if self._states is not None:
             return self._outcome((yield from self._score(service, self._states)), self._states)
-        with closing(Rows()) as own:
+        with closing(States()) as own:
             recorded = yield from self._score(service, own)
             return Outcome(b"", detail=(recorded, own.read(0, recorded.tally.tokens)))
 
@@ -141,20 +153,27 @@ class Recording(Work):
     def fail(self, service: Service, error: RequestError) -> Outcome:
         if error.code == "cannot_record":
             raise LoadError(error.message)
-        return self._document.fail(service, error)
+        return _failure(error_fields(error))
 
-    def _score(self, service: Service, states: Rows) -> Steps[Recorded]:
-        encoded = self._document.encode(service)
-        sink = HiddenStateSink(write=states.write, first=states.claim(len(encoded.ids) - 1))
-        scores = yield from self._windows.score(service, encoded.ids, 1, sink)
-        tally = Tally.of(self.prompt.decode(), encoded.scored_bytes, scores.logprobs)
-        labels = self._document.labels | encoded.labels()
-        return Recorded(labels, encoded.ids, scores, tally, sink.first)
+    def recall(self, data: bytes, record: Json) -> Outcome | None:
+        if "error" in record:
+            return _failure(record)
+        return Recorded.from_record(record).outcome(data) if isinstance(self._text, str) else None
 
-    def _outcome(self, recorded: Recorded, states: Rows) -> Outcome:
-        tokens = recorded.tally.tokens
-        checksum = states.checksum(recorded.first_row, tokens)
-        return Outcome(recorded.record(checksum), prompt_tokens=tokens, detail=recorded)
+    def _score(self, service: Service, states: States) -> Steps[Recorded]:
+        text, scoring = self._text, self._scoring
+        (document,) = service.encode([text], scoring.prefix_token) if type(text) is str else [text]
+        if not isinstance(document, Document):
+            raise cast(RequestError, document)
+        sink = HiddenStateSink(write=states.write, first=states.claim(len(document.ids) - 1))
+        passages = scoring.windows.over(document.ids)
+        scores = yield from score_passages(service, passages, 1, sink=sink)
+        tally = Tally.of(document.text, document.scored_bytes, scores.logprobs)
+        return Recorded(document.labels(), document.ids, scores, tally, sink.first)
+
+    def _outcome(self, recorded: Recorded, states: States) -> Outcome:
+        checksum = states.checksum(recorded.first_row, recorded.tally.tokens)
+        return recorded._replace(checksum=checksum).outcome()
 
 
 class _Carried(NamedTuple):
@@ -171,24 +190,29 @@ class Comparing(Work):
     """Runs on a `CandidateService`."""
 
     def __init__(
-        self, recorded: Recorded, windows: Windows, states: Rows, model: str, travels: bool
+        self,
+        place: int,
+        recorded: Recorded,
+        scoring: Scoring,
+        states: States,
+        model: str,
+        travels: bool,
     ) -> None:
-        self.prompt = recorded.ids[: windows.size].tobytes()
-        self.size = recorded.ids.nbytes
-        self.memory = _MEMORY_PER_TOKEN * len(recorded.ids) + windows.memory(len(recorded.ids))
-        self.memory += travels * 4 * states.width * len(recorded.ids)
-        self._recorded = recorded
-        self._windows = windows
+        self.place, self.recorded, self._windows = place, recorded, scoring.windows
+        tokens, self.size = len(recorded.ids), recorded.ids.nbytes
+        self.prompt = recorded.ids[: scoring.windows.size].tobytes()
+        self.memory = (_MEMORY_PER_TOKEN + travels * 4 * states.width) * tokens
+        self.memory += scoring.memory(tokens)
         self._read: Callable[[int, int], Floats] = states.read
         self._labels = recorded.labels | {"model": model}
 
     def __getstate__(self) -> dict[str, Any]:
-        first = self._recorded.first_row
-        carried = _Carried(first, self._read(first, self._recorded.tally.tokens))
+        first = self.recorded.first_row
+        carried = _Carried(first, self._read(first, self.recorded.tally.tokens))
         return vars(self) | {"_read": carried.read}
 
     def run(self, service: Service) -> Steps[Outcome]:
-        recorded = self._recorded
+        recorded = self.recorded
         kl = np.empty(recorded.tally.tokens, np.float32)
 
         def write(row: int, values: Floats) -> None:
@@ -200,7 +224,8 @@ class Comparing(Work):
             reference=cast(CandidateService, service).reference,
             hidden_states=self._read,
         )
-        scores = yield from self._windows.score(service, recorded.ids, 1, sink)
+        passages = self._windows.over(recorded.ids)
+        scores = yield from score_passages(service, passages, 1, sink=sink)
         if not (np.isfinite(kl).all() and np.isfinite(scores.logprobs).all()):
             message = "KL is not finite: this model rules out a token that the reference allows."
             raise RequestError(message, code="non_finite_logits")
@@ -211,21 +236,28 @@ class Comparing(Work):
         return Outcome(found.record(), prompt_tokens=tally.tokens, detail=found)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
-        return failure(self._labels, error)
+        return _failure(self._labels | error_fields(error))
+
+    def recall(self, data: bytes, record: Json) -> Outcome:
+        return (
+            _failure(record)
+            if "error" in record
+            else Outcome(data, detail=Found.from_record(record))
+        )
 
 
 class Failed(Work):
     """A document that the reference could not score, and so fails for every candidate."""
 
-    prompt, size, memory = b"", 0, 0
-
-    def __init__(self, result: Json, model: str) -> None:
-        self._result = result
-        self._model = model
+    def __init__(self, place: int, failure: Json, model: str) -> None:
+        self.place, self._outcome = place, _failure(failure | {"model": model})
 
     def run(self, service: Service) -> Steps[Outcome]:
-        result = self._result
-        raise RequestError(result["error"], code=result["code"], status=result["status"])
+        yield from ()
+        return self._outcome
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
-        return failure(self._result | {"model": self._model}, error)
+        return self._outcome
+
+    def recall(self, data: bytes, record: Json) -> Outcome:
+        return self._outcome

@@ -17,7 +17,7 @@ LISTED_DIFFERENCES = 20
 
 
 @dataclass
-class Comparison(Changes):
+class Diff(Changes):
     """Its fields are those of `logitd diff --json`."""
 
     matched: int = 0
@@ -55,9 +55,9 @@ class Comparison(Changes):
             del self.differences[LISTED_DIFFERENCES:]
 
 
-def compare(a: Source, b: Source, tolerance: float, *, flips: bool = False) -> Comparison:
+def compare(a: Source, b: Source, tolerance: float, *, flips: bool = False) -> Diff:
     """Only lines whose partner has not come yet are held, so files in one order cost nothing."""
-    comparison = Comparison(tolerance, flips=flips)
+    comparison = Diff(tolerance, flips=flips)
     unmatched: tuple[dict[bytes, deque[Result]], ...] = {}, {}
     for pair in zip_longest(_read_results(a), _read_results(b)):
         for side, result in enumerate(pair):

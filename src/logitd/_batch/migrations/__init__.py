@@ -1,1 +1,6 @@
-"""Brings the resume files of earlier releases up to date, so that a run can go on."""
+"""Brings the resume files of earlier releases up to date. Nothing else knows their formats."""
+
+from logitd._batch.migrations.files import Job, migrate
+from logitd._batch.migrations.models import is_same_model, pinned_prefix
+
+__all__ = ["Job", "is_same_model", "migrate", "pinned_prefix"]

@@ -1,187 +1,225 @@
-"""Rewrites an earlier release's resume file, without the results that are outdated."""
+"""Rewrites an earlier release's resume file, without the results that are outdated.
 
-import json
+In versions 1 and 2, of `replay` and `perplexity`, the output's lines were the results. Version 3
+was a journal that numbered its chunks, or a comparison's documents model by model.
+"""
+
+import hashlib
 import logging
 import os
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from dataclasses import replace
-from itertools import chain, islice
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
+import numpy as np
 import orjson
 
-from logitd._batch import resume
-from logitd._batch.backlog import Backlog
-from logitd._batch.journal import Journal, whole_records
-from logitd._batch.migrations.identity import is_same_model
-from logitd._batch.migrations.outdated import Check, has_later_windows
-from logitd._batch.migrations.witnesses import Witnesses
-from logitd._batch.output import OutputFile, kept_lines, lock
+from logitd._batch.journal import Journal, Record, cannot_resume, recalled
+from logitd._batch.migrations.models import is_same_model
+from logitd._batch.migrations.outdated import has_later_windows, outdated_among
+from logitd._batch.migrations.spot_check import SpotCheck
+from logitd._batch.output import as_found, misplaced
+from logitd._batch.replay.results import status_of
+from logitd._batch.rows.chunks import Chunk, Measured, Spans
 from logitd._batch.runner import Runner
-from logitd._batch.work import Work, status_of
-from logitd._interface.options import Options
+from logitd._batch.work import Work
 from logitd._interface.service import Json
-from logitd._opening import is_remote
+from logitd._protocol import wire
+from logitd._protocol.errors import RequestError
 from logitd._scoring.windows import Windows
-from logitd._serving.local import find_model
-from logitd._tables.saving import save
-from logitd._text.prefix import default_prefix
+from logitd._tables.corpus import Corpus
+from logitd._tables.readers.grid import Grid
+
+_CHECKED_AT_ONCE = 64
 
 logger = logging.getLogger("logitd")
 
 
-def with_earlier_prefix(options: Options, output: OutputFile | Journal | None) -> Options:
-    """The options under which a run goes on with the default prefix token that it began with."""
-    saved = resume.heading(output.output) if output is not None and output.is_resumed else None
-    if saved is None:
-        return options
-    if saved.get("version") not in (1, 2, 3):
-        return replace(options, pinned_prefix=saved.get("pinned_prefix"))
-    if is_remote(options.model):
-        return replace(options, pinned_prefix=saved.get("prefix_token_id"))
-    _, tokenizer, template = find_model(options)
-    before, now = tokenizer.start_ids[:1], default_prefix(tokenizer, template)[:1]
-    was_chosen = saved.get("command") == "score" and saved["prefix_token"] is not None
-    if before in ([], now) or was_chosen or saved.get("prefix_token_id", before[0]) != before[0]:
-        return options
-    logger.warning(
-        "This run began when the default prefix token was %s, and keeps it. A new run has %s.",
-        tokenizer.decode(before),
-        tokenizer.decode(now),
+class Job(NamedTuple):
+    """What a migration needs of the job that is resumed."""
+
+    works: Callable[[Spans], Iterator[Work]]
+    corpus: Corpus | None = None
+
+
+def migrate(journal: Journal, state: Json, runner: Runner, job: Job) -> None:
+    """`state` is a new run's. Raises `LoadError`, and changes nothing, if this was another run."""
+    saved, command = journal.state, state["command"]
+    has_lines = command in ("replay", "perplexity")
+    if saved.get("version") not in ((1, 2) if has_lines else (3,)):
+        return
+    settings = {name: state[name] for name in state if name not in ("version", "input")}
+    if "stride" in saved:
+        # A stride was not lowered for the BOS of later windows.
+        lowered = min(saved["stride"], saved["window"] - len(runner.model.window_start))
+        settings["stride"] = saved["stride"] if lowered == state["stride"] else state["stride"]
+    journal.check(settings)
+    if all(digest != saved.get("input") for digest in _digests(state, job.corpus)):
+        problem = "the input has changed, or is read otherwise than by the release that began it"
+        raise cannot_resume(journal.output, problem)
+    models = [fields["model"] for fields in journal.updates() if "model" in fields]
+    first = saved if has_lines else models[0] if models else state["models"][0]
+    is_same = is_same_model(first, runner)
+    what = (
+        f"the fingerprint was {first['system_fingerprint']} and is now {runner.model.fingerprint}"
     )
-    return replace(options, pinned_prefix=before[0])
-
-
-def migrate_lines(file: OutputFile, settings: Json, runner: Runner, works: Iterator[Work]) -> None:
-    """Cuts the output at its first outdated line. The sound ones after it wait beside it."""
-    output = file.output
-    saved = resume.heading(output) if file.is_resumed else None
-    if saved is None or saved.get("version") not in (1, 2):
-        return
-    with output.open("r+b") as lines:
-        lock(lines.fileno(), output)
-        heading = _updated(output, saved, settings, runner)
-        is_certain = saved["version"] > 1 and is_same_model(saved, runner) is not None
-        if is_certain:
-            resume.check_model(output, saved, runner)
-        early = dict(resume.records(file.resume_file.path))
-        written = enumerate(kept_lines(output, works))
-        count, outdated, witnesses = 0, set[int](), Witnesses()
-        for place, work, data, is_outdated in _checked(runner, written):
-            count = place + 1
-            # Version 1 took an engine's outage for a line's own failure.
-            if is_outdated or (saved["version"] == 1 and status_of(orjson.loads(data)) == 502):
-                outdated.add(place)
-            elif not is_certain:
-                witnesses.consider(work, orjson.loads(data))
-        if not is_certain:
-            witnesses.check(output, saved, runner)
-        later = islice(enumerate(works, count), max(max(early, default=0) + 1 - count, 0))
-        waiting = ((place, (work, early[place])) for place, work in later if place in early)
-        outdated.update(place for place, *_, stale in _checked(runner, waiting) if stale)
-
-        cut = min(outdated | {count})
-        size = sum(map(len, islice(lines, cut)))
-        moved = chain(enumerate(islice(lines, count - cut), cut), sorted(early.items()))
-        sound = {place: data for place, data in moved if place >= cut and place not in outdated}
-        # In this order, a kill loses no sound line, and leaves none under the wrong heading.
-        _save(output, saved, map(resume.record_of, sound, sound.values()))
-        lines.truncate(size)
-        os.fsync(lines.fileno())
-        heading |= resume.model_state(runner.model)
-        _save(output, heading, map(resume.record_of, sound, sound.values()))
-    _report(output, len(outdated))
-
-
-def migrate_journal(
-    journal: Journal, settings: Json, runner: Runner, works: Iterator[Work] | None
-) -> None:
-    """Leaves the outdated records out. Those of a comparison are judged without their works."""
-    output = journal.output
-    saved = resume.heading(output) if journal.is_resumed else None
-    if saved is None or saved.get("version") != 3:
-        return
-    with journal.path.open("rb") as file:
-        lock(file.fileno(), output)
-        heading = _updated(output, saved, settings, runner)
-        offsets, notes = _index(file)
-        for note in notes[:1]:
-            resume.check_model(output, orjson.loads(note)["model"], runner)
-
-        def result(place: int) -> bytes:
-            file.seek(offsets[place])
-            return resume.parse_record(file.readline())[1]
-
-        if works is None:
-            windows = Windows(heading["window"], heading["stride"], runner.model.window_start)
-            outdated = {p for p in offsets if has_later_windows(windows, _tokens(result(p)))}
-        else:
-            begun = islice(enumerate(works), max(offsets, default=-1) + 1)
-            kept = ((place, (work, result(place))) for place, work in begun if place in offsets)
-            outdated = {place for place, *_, stale in _checked(runner, kept) if stale}
-        if outdated and journal.growing and output.exists():
-            os.truncate(output, 0)  # It is written again from the journal.
-        models = [note for note in notes if note.startswith(b'{"model"')]
-        sound = (resume.record_of(p, result(p)) for p in offsets if p not in outdated)
-        _save(output, heading, chain(models, sound, [] if outdated else notes[len(models) :]))
-    _report(output, len(outdated))
-
-
-def _updated(output: Path, saved: Json, settings: Json, runner: Runner) -> Json:
-    """The new heading. Raises `LoadError` if the run had other settings."""
-    heading = saved | {"version": resume.VERSION}
-    if "stride" in saved and "window" in saved:
-        heading["stride"] = min(saved["stride"], saved["window"] - len(runner.model.window_start))
-    resume.check_settings(output, heading, settings)
-    return heading | settings
-
-
-def _checked(
-    runner: Runner, kept: Iterable[tuple[int, tuple[Work, bytes]]]
-) -> Iterator[tuple[int, Work, bytes, bool]]:
-    """Each place with its work, its kept result, and whether that is outdated."""
-    waiting: deque[tuple[int, Work, bytes]] = deque()
-
-    def checks() -> Iterator[Work]:
-        for place, (work, data) in kept:
-            waiting.append((place, work, data))
-            yield Check(work, data)
-
-    with closing(runner.run(enumerate(checks()), Backlog())) as outcomes:
-        for outcome in outcomes:
-            yield *waiting.popleft(), outcome.failed
-
-
-def _index(file: IO[bytes]) -> tuple[dict[int, int], list[bytes]]:
-    """Where each place's record starts, and the journal's other lines."""
-    offsets, notes, offset = {}, [], len(file.readline())
-    for line, record in whole_records(file):
-        if "place" in record:
-            offsets[record["place"]] = offset
-        else:
-            notes.append(line)
-        offset += len(line)
-    return offsets, notes
-
-
-def _tokens(data: bytes) -> int:
-    """Of a document in a comparison, under the reference or a candidate."""
-    record = orjson.loads(data)
-    return int(record["tally"][0] if "tally" in record else record.get("row", {}).get("tokens", 0))
-
-
-def _save(output: Path, heading: Json, lines: Iterable[bytes]) -> None:
-    save(resume.resume_path(output), chain([json.dumps(heading).encode() + b"\n"], lines))
-
-
-def _report(output: Path, count: int) -> None:
-    if count:
+    if is_same is False or (is_same is None and not has_lines):
+        problem = "the model or its options have changed, or the arithmetic that runs it"
+        raise cannot_resume(journal.output, f"{problem} ({what})")
+    state = state | {"models": state["models"] + models[1:], "outputs": []}
+    if has_lines:
+        outdated = _migrate_lines(journal, state, runner, job, None if is_same else what)
+    else:
+        outdated = _migrate_journal(journal, state, runner, job)
+    if outdated:
         logger.warning(
             "%s is from an earlier release. Kept results that this one corrects are computed "
             "again: %d.",
-            output,
-            count,
+            journal.output,
+            outdated,
         )
+
+
+def _digests(state: Json, corpus: Corpus | None) -> Iterator[str]:
+    """A delimited file had its own digest within the input's, over cells with their padding."""
+    yield state["input"]
+    digest = hashlib.sha256()
+    for file in corpus.inputs if corpus else ():
+        if not isinstance(file, Grid):
+            for piece in file.survey():
+                digest.update(piece)
+            continue
+        own, header = hashlib.sha256(), file.header
+        for first, *rest in file.records():
+            is_bare = [not {header.delimiter, '"', "\n"} & set(cell) for cell in rest]
+            pads = (" " * (header.is_padded and each) for each in is_bare)
+            own.update(wire.dumps([first, *map(str.__add__, pads, rest)]))
+        digest.update(own.digest())
+    yield digest.hexdigest()
+
+
+def _migrate_lines(
+    journal: Journal, state: Json, runner: Runner, job: Job, doubt: str | None
+) -> int:
+    output, check, outdated = journal.output, SpotCheck(), set[int]()
+    written = 0
+    for work, data, is_written in _kept_lines(journal, job):
+        written += is_written
+        # Version 1 took an engine's outage for a line's own failure.
+        if journal.state["version"] == 1 and status_of(orjson.loads(data)) == 502:
+            outdated.add(work.place)
+    kept = ((work, _converted(work, data)) for work, data, _ in _kept_lines(journal, job))
+    outdated |= _outdated(runner, kept)
+    if doubt is not None:
+        for work, data, _ in _kept_lines(journal, job):
+            if work.place not in outdated:
+                check.consider(work, orjson.loads(data))
+        if not check.passes(runner):
+            problem = f"its lines do not compute to the same values again, and {doubt}"
+            raise cannot_resume(output, problem)
+        logger.warning(
+            "%s is from an earlier release, which did not record all that ran it. Going on, as "
+            "the kept results that were checked agree with this model.",
+            output,
+        )
+    # A replay's output stays, up to its first outdated line. A perplexity's is written again.
+    cut = min(outdated | {written}) if state["command"] == "replay" else 0
+    sound = (
+        Record(work.place, 1, _converted(work, data))
+        for work, data, _ in _kept_lines(journal, job)
+        if work.place >= cut and work.place not in outdated
+    )
+    if state["command"] == "perplexity":
+        journal.rewrite(state | {"outputs": as_found(output)}, sound)
+        return len(outdated)
+    # In this order, a kill loses no sound line, and leaves none under the wrong heading.
+    journal.rewrite(journal.state, sound)
+    with output.open("r+b") as lines:
+        lines.truncate(sum(map(len, islice(lines, cut))))
+        os.fsync(lines.fileno())
+    journal.rewrite(state, journal.records())
+    return len(outdated)
+
+
+def _kept_lines(journal: Journal, job: Job) -> Iterator[tuple[Work, bytes, bool]]:
+    """Yield each work that has a result, with that, and whether the output has it."""
+    with journal.output.open("a+b") as file:
+        file.seek(0)
+        for work in job.works(lambda place: 1):
+            if (data := file.readline()).endswith(b"\n"):
+                if not _answers(work, data):
+                    raise misplaced(journal.output, work.place)
+                yield work, data, True
+            elif (early := journal.result(work.place)) and _answers(work, early):
+                yield work, early, False
+
+
+def _answers(work: Work, data: bytes) -> bool:
+    if not isinstance(work, Chunk):
+        return recalled(work, data) is not None
+    try:
+        line = orjson.loads(data)
+        return bool(line["line"] == work.rows[0].line and ("error" in line or line["bytes"] >= 0))
+    except (KeyError, TypeError, ValueError):
+        return False
+
+
+def _converted(work: Work, data: bytes) -> bytes:
+    """Make a chunk's result of a line that `perplexity` wrote."""
+    if not isinstance(work, Chunk):
+        return data
+    line = {k: v for k, v in orjson.loads(data).items() if k not in ("file", "line", "id")}
+    if "error" in line:
+        error = RequestError(line["error"], None, line["code"], line["status"])
+        return Measured(errors={0: error}).encoded()
+    warnings = {0: line["warnings"]} if "warnings" in line else {}
+    columns = {"totals": np.array([line], object)}
+    return Measured(np.zeros(1, np.int64), columns, {}, warnings, line["tokens"]).encoded()
+
+
+def _migrate_journal(journal: Journal, state: Json, runner: Runner, job: Job) -> int:
+    saved, found = journal.state, as_found(journal.output)
+    if found and found[0]["sha256"] == saved.get("output"):
+        whole = found[0] | {"rows": state["rows"], "summary": saved["finished"]}
+        journal.rewrite(state | {"outputs": [whole], "finished": True}, ())
+        return 0
+    if found and found[0]["sha256"] != saved.get("replaces"):
+        with journal.output.open("rb") as file:
+            # Only JSONL was written before the end. It is written again from the journal.
+            found = found if b'{"'.startswith(file.read(2)) else []
+    if state["command"] == "compare":
+        windows = Windows(state["window"], state["stride"], runner.model.window_start)
+        count, models = state["rows"], 1 + len(state["against"])
+        kept = {place: place % count * models + place // count for place, *_ in journal.records()}
+        outdated = {
+            kept[place]
+            for place, _, data in journal.records()
+            if has_later_windows(windows, _tokens(data))
+        }
+        records = (Record(kept[place], 1, data) for place, _, data in journal.records())
+    else:
+
+        def chunks() -> Iterator[tuple[Work, bytes]]:
+            for number, work in enumerate(job.works(lambda place: None)):
+                if (data := journal.result(number)) and recalled(work, data):
+                    yield work, data
+
+        outdated = _outdated(runner, chunks())
+        records = (Record(work.place, work.span, data) for work, data in chunks())
+    sound = (record for record in records if record.place not in outdated)
+    journal.rewrite(state | {"outputs": found}, sound)
+    return len(outdated)
+
+
+def _outdated(runner: Runner, kept: Iterator[tuple[Work, bytes]]) -> set[int]:
+    places = set()
+    while some := list(islice(kept, _CHECKED_AT_ONCE)):
+        places.update(runner.apply(partial(outdated_among, some)))
+    return places
+
+
+def _tokens(data: bytes) -> int:
+    """Count a document's tokens in a comparison, under the reference or a candidate."""
+    record = orjson.loads(data)
+    return int(record["tally"][0] if "tally" in record else record.get("row", {}).get("tokens", 0))

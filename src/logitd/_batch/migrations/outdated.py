@@ -4,24 +4,22 @@ from collections.abc import Sequence
 
 import orjson
 
-from logitd._batch.documents import Document
 from logitd._batch.replay.requests import Request
+from logitd._batch.replay.results import reply_in, status_of
 from logitd._batch.rows.chunks import Chunk, Measured
-from logitd._batch.rows.labels import Labels
-from logitd._batch.rows.scores import Scores
-from logitd._batch.work import Outcome, Work, reply_in, status_of
-from logitd._interface.service import Json, Route, Service
-from logitd._interface.steps import Steps
+from logitd._batch.rows.measures import Labels, Scores
+from logitd._batch.work import Work
+from logitd._interface.service import Document, Json, Route, Service
 from logitd._protocol import requests
 from logitd._protocol.errors import RequestError
 from logitd._protocol.responses.request import ResponseRequest
 from logitd._scoring.classifier import PLACE, ByPrompt, Classifier
 from logitd._scoring.coverage import LEAST_COVERAGE, overlap
-from logitd._scoring.texts import Scoring, TextScorer
+from logitd._scoring.texts import Scoring
 from logitd._scoring.windows import Windows
 from logitd._scoring.word_ends import split_spaces
 from logitd._serving.local import LocalService
-from logitd._serving.model import Model, local_model
+from logitd._serving.model import Model
 from logitd._serving.responses.request import as_chat
 from logitd._serving.responses.tools import Toolbox
 from logitd._text.scripts import is_unspaced
@@ -29,34 +27,31 @@ from logitd._text.scripts import is_unspaced
 _NEW_FIELDS = ("add_generation_prompt", "cache_salt", "parse_special", "raw")
 
 
-class Check(Work):
-    """Its outcome has failed if the work's kept result is outdated. No model runs for it."""
+def outdated_among(kept: Sequence[tuple[Work, bytes]], service: Service) -> list[int]:
+    """Give the places of the works whose kept results are outdated. No model runs for it."""
+    return [work.place for work, data in kept if _is_outdated(service, work, orjson.loads(data))]
 
-    prompt = b""
 
-    def __init__(self, work: Work, kept: bytes) -> None:
-        self._work, self._kept = work, kept
-        self.size = self.memory = work.size + len(kept)
-
-    def run(self, service: Service) -> Steps[Outcome]:
-        yield from ()
-        match work := self._work:
-            case Request(refusal=None):
-                outdated = _of_request(service, work.route, work.body, orjson.loads(self._kept))
-            case Document():
-                tokens = orjson.loads(self._kept).get("tokens", 0)
-                outdated = has_later_windows(work.scoring.windows, tokens)
-            case Chunk(measure=Scores(scoring=scoring)):
-                outdated = _of_scores(local_model(service), scoring, list(work.texts.values()))
-            case Chunk(measure=Labels(classifier=classifier)):
-                texts = list(work.texts.values())
-                outdated = _of_labels(service, classifier, texts, Measured.decode(self._kept))
-            case _:
-                outdated = False
-        return Outcome(b"", failed=outdated)
-
-    def fail(self, service: Service, error: RequestError) -> Outcome:
-        return Outcome(b"", failed=True)
+def _is_outdated(service: Service, work: Work, record: Json) -> bool:
+    if isinstance(work, Request):
+        return work.refusal is None and _of_request(service, work.route, work.body, record)
+    assert isinstance(work, Chunk)
+    kept, texts = Measured.decode(record), list(work.texts.values())
+    # Rows of another width than the header's were padded or trimmed.
+    ragged = {number for number, error in kept.errors.items() if error.code == "ragged_row"}
+    if not ragged <= work.unread.keys() <= kept.errors.keys():
+        return True
+    try:
+        match work.measure:
+            case Scores(by=None, scoring=scoring):
+                return has_later_windows(scoring.windows, kept.tokens)
+            case Scores(scoring=scoring):
+                return _of_scores(service, scoring, texts)
+            case Labels(classifier=classifier):
+                return _of_labels(service, classifier, texts, kept)
+    except RequestError:
+        pass
+    return True
 
 
 def has_later_windows(windows: Windows, tokens: int) -> bool:
@@ -64,13 +59,13 @@ def has_later_windows(windows: Windows, tokens: int) -> bool:
     return bool(windows.start) and tokens > windows.size
 
 
-def _of_scores(model: Model, scoring: Scoring, texts: Sequence[str]) -> bool:
-    by_word = scoring.by == "word"
+def _of_scores(service: Service, scoring: Scoring, texts: Sequence[str]) -> bool:
     return any(
         # By word, the place after the last token is scored too.
-        has_later_windows(scoring.windows, len(text.ids) - 1 + by_word)
-        or (by_word and bool(split_spaces(model, text)))
-        for text in TextScorer(model, texts, scoring).texts
+        has_later_windows(scoring.windows, len(text.ids) - 1 + scoring.words)
+        or (scoring.words and bool(split_spaces(service.vocabulary, text)))
+        for text in service.encode(texts, scoring.prefix_token, scoring.offsets)
+        if isinstance(text, Document)
     )
 
 

@@ -4,11 +4,11 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from logitd._backends.machine import usable_cores
 from logitd._batch.backlog import Backlog
@@ -25,9 +25,9 @@ from logitd._batch.runner import (
 )
 from logitd._batch.work import Outcome, Work
 from logitd._interface.options import Options
+from logitd._interface.service import Result, Service
 from logitd._models.loading.locate import needs_cpu_backend
-from logitd._opening import is_remote
-from logitd._protocol.errors import LoadError, LogitdError
+from logitd._protocol.errors import LoadError, LogitdError, RequestError
 
 # A worker runs two parcels at once, so that one fills the batches while the other ends.
 _PARCELS_AT_ONCE = 2
@@ -65,6 +65,12 @@ class _Worker:
                 f"{expected}. Pin --revision, --backend and --max-context."
             )
         return list(self._loaded().run(enumerate(works), Backlog()))
+
+    def apply(self, function: Callable[[Service], Result]) -> Result | RequestError:
+        try:
+            return self._loaded().apply(function)
+        except RequestError as error:
+            return error.bare()
 
     def _loaded(self) -> LocalRunner:
         if isinstance(self._runner, LogitdError):
@@ -111,6 +117,13 @@ class RayRunner:
                 counts[number] -= 1
                 for place, outcome in zip(parcel, self._ray.get(reference), strict=True):
                     backlog.add(place, parcel[place].returned(outcome))
+
+    def apply(self, function: Callable[[Service], Result]) -> Result:
+        with self._plain_errors():
+            result = self._ray.get(self._workers[0].apply.remote(function))
+        if isinstance(result, RequestError):
+            raise result
+        return cast(Result, result)
 
     def activity(self) -> str:
         return ""
@@ -164,7 +177,7 @@ def _can_use_gpu(options: Options) -> bool:
         options.backend != "cpu"
         and options.device in (None, "auto", "cuda")
         and not options.adapter
-        and not is_remote(options.model)
+        and not options.is_remote
         and not needs_cpu_backend(options.model, options.revision)
     )
 

@@ -1,6 +1,5 @@
 """The lines of a replay file, our own and OpenAI Batch's, and the result that each gets."""
 
-import copy
 import hashlib
 import sqlite3
 from abc import abstractmethod
@@ -11,8 +10,8 @@ from typing import Any
 import orjson
 
 from logitd._batch.replay import bodies
-from logitd._batch.replay.results import CARRIED_FIELDS, timeless, token_counts
-from logitd._batch.work import Outcome, Work, reply_in
+from logitd._batch.replay.results import CARRIED_FIELDS, reply_in, status_of, timeless, token_counts
+from logitd._batch.work import Outcome, Work, error_fields
 from logitd._interface.options import Options
 from logitd._interface.service import Call, Json, Route, Service, Timing
 from logitd._interface.steps import Steps, result_of
@@ -41,28 +40,30 @@ _BARE_BODIES = {
 
 
 class RequestFile:
-    """One pass counts and hashes the lines. A second gives them in order of `t`."""
+    """After `survey`, it gives the requests in order of `t`."""
 
     def __init__(self, source: Source, options: Options, *, timings: bool) -> None:
         self._source = source
         self._options = options
         self._timings = timings
         source.check_is_jsonl(options.limits.max_body_size)
-        digest = hashlib.sha256()
-        self.count = 0
         self._in_order = True
+
+    def survey(self) -> Iterator[bytes]:
+        """Yield what identifies each line."""
         latest = float("-inf")
         for line in self._lines():
-            digest.update(b"%d %b\n" % (line.number, line.data))
-            self.count += 1
             moment = _moment(line)
             self._in_order &= moment >= latest
             latest = moment
-        self.digest = digest.hexdigest()
+            yield b"%d %b\n" % (line.number, line.data)
 
     def __iter__(self) -> Iterator[Work]:
-        for line in self._lines() if self._in_order else _sorted_on_disk(self._lines()):
-            yield read_request(line, self._options, timings=self._timings)
+        lines = self._lines() if self._in_order else _sorted_on_disk(self._lines())
+        for place, line in enumerate(lines):
+            request = read_request(line, self._options, timings=self._timings)
+            request.place = place
+            yield request
 
     def _lines(self) -> Iterator[Line]:
         return self._source.lines(self._options.limits.max_body_size)
@@ -146,11 +147,15 @@ class Request(Work):
         reply = yield from result_of(call)
         return self._finish(service, call, reply)
 
-    def repeating(self, result: Json) -> Work:
-        again = copy.copy(self)
-        if (seed := reply_in(result).get("seed")) is not None:
-            again.body = self.body | {"seed": seed}
-        return again
+    def recall(self, data: bytes, record: Json) -> Outcome | None:
+        if not self._is_answered_by(record):
+            return None
+        return Outcome(
+            data, status_of(record) != 200, warnings=reply_in(record).get("warnings") or ()
+        )
+
+    @abstractmethod
+    def _is_answered_by(self, result: Json) -> bool: ...
 
     def _echo(self) -> Json:
         return {} if self.metadata is None else {"metadata": orjson.Fragment(self.metadata)}
@@ -201,10 +206,10 @@ class _OwnRequest(Request):
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
         result = self._labels | self._echo()
-        result |= {"error": error.message, "status": error.status, "code": error.code}
+        result |= error_fields(error)
         return _outcome(result | self._accounts(service, {}, False, Timing(0.0)), None)
 
-    def is_answered_by(self, result: Json) -> bool:
+    def _is_answered_by(self, result: Json) -> bool:
         return result.get("line") == self._number
 
     def _accounts(self, service: Service, reply: Json, streamed: bool, timing: Timing) -> Json:
@@ -262,7 +267,7 @@ class _BatchRequest(Request):
     def fail(self, service: Service, error: RequestError) -> Outcome:
         return _outcome(self._result(error.status, error_body(error)), None)
 
-    def is_answered_by(self, result: Json) -> bool:
+    def _is_answered_by(self, result: Json) -> bool:
         return result.get("id") == f"batch_req_{self._tag}"
 
     def _result(self, status: int, body: Json) -> Json:

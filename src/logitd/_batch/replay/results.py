@@ -25,6 +25,15 @@ def _carried_fields() -> list[str]:
 CARRIED_FIELDS = _carried_fields()
 
 
+def reply_in(result: Json) -> Json:
+    """The part of a result that has its choices and warnings."""
+    return (result.get("response") or {}).get("body") or result
+
+
+def status_of(result: Json) -> int:
+    return int((result.get("response") or {}).get("status_code") or result.get("status", 200))
+
+
 def token_counts(reply: Json) -> tuple[int, int, int]:
     """Prompt, completion and reused tokens. A remote engine may leave any of them out."""
     usage = reply.get("usage") or {}

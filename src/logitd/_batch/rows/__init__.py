@@ -1,1 +1,1 @@
-"""Texts in rows: reading them from files of any format, and writing them with added columns."""
+"""The jobs that add columns to rows of texts: `score`, `classify` and `perplexity`."""

@@ -1,25 +1,27 @@
 """A run of rows as one work, since a short row costs less to compute than to schedule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 
 from logitd._arrays import Places
 from logitd._batch.packing import packed, unpacked
-from logitd._batch.rows.inputs import Row
-from logitd._batch.runner import Runner, run_one
 from logitd._batch.work import Outcome, Work
+from logitd._interface.outage import is_the_engines
 from logitd._interface.service import Json, Service
 from logitd._interface.steps import Steps
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
+from logitd._scoring.scored import Excerpt
+from logitd._tables.readers.base import Row
 
-CHUNK_CHARACTERS = 16 << 10
+Spans = Callable[[int], int | None]
+"""Given a row's number, the rows of the kept chunk that starts there, if one does."""
 
+_CHUNK_CHARACTERS = 16 << 10
 _CHUNK_BYTES = 1 << 20
 # A row's Python objects, which count towards how far the runner reads ahead.
 _ROW_OVERHEAD = 256
@@ -29,15 +31,42 @@ _MEMORY_PER_CHARACTER = 32
 class Measured(NamedTuple):
     """The columns for some texts. Each text has any number of rows in them."""
 
-    source: Places
+    source: Places = np.empty(0, np.int64)
     """The number of each row's text, ascending."""
-    columns: Mapping[str, NDArray[Any]]
+    columns: Mapping[str, NDArray[Any]] = {}
     """Strings are objects, a missing number is NaN, and a list has a second axis."""
     errors: Mapping[int, RequestError] = {}
     warnings: Mapping[int, Sequence[Json]] = {}
     tokens: int = 0
-    detail: Any = None
-    """Any JSON, for the command's own use."""
+    excerpts: Mapping[int, Excerpt] = {}
+    """For a view. The journal does not keep them."""
+
+    def renumbered(self, numbers: Sequence[int]) -> Self:
+        """Give text i the number `numbers[i]`, and leave out the rows of those that failed."""
+        kept: Any = ~np.isin(self.source, list(self.errors)) if self.errors else slice(None)
+        return type(self)(
+            np.array(numbers)[self.source[kept]],
+            {name: values[kept] for name, values in self.columns.items()},
+            {numbers[text]: each for text, each in self.errors.items()},
+            {numbers[text]: each for text, each in self.warnings.items()},
+            self.tokens,
+            {numbers[text]: each for text, each in self.excerpts.items()},
+        )
+
+    def followed_by(self, later: Self) -> Self:
+        columns = self.columns if len(self.source) else later.columns
+        if len(self.source) and len(later.source):
+            columns = {
+                name: np.concatenate([columns[name], later.columns[name]]) for name in columns
+            }
+        return type(self)(
+            np.concatenate([self.source, later.source]),
+            columns,
+            {**self.errors, **later.errors},
+            {**self.warnings, **later.warnings},
+            self.tokens + later.tokens,
+            {**self.excerpts, **later.excerpts},
+        )
 
     def encoded(self) -> bytes:
         record = {
@@ -46,115 +75,98 @@ class Measured(NamedTuple):
             "errors": [[n, e.message, e.code, e.status] for n, e in self.errors.items()],
             "warnings": list(self.warnings.items()),
             "tokens": self.tokens,
-            "detail": self.detail,
         }
-        return wire.dumps(record) + b"\n"
+        return wire.dumps(record, newline=True)
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
-        record = orjson.loads(data)
+    def decode(cls, record: Json) -> Self:
         return cls(
             unpacked(record["source"]),
             {name: unpacked(values) for name, values in record["columns"].items()},
             {n: RequestError(message, None, *kind) for n, message, *kind in record["errors"]},
             dict(record["warnings"]),
             record["tokens"],
-            record["detail"],
         )
 
 
 class Measure(ABC):
-    """What a command computes for its texts. It can be pickled, for another process to run."""
+    """What a job computes for its texts. It can be pickled, for another process to run."""
 
-    columns: Mapping[str, np.dtype[Any]]
-    lists: Sequence[str] = ()
-    """The columns that have a second axis."""
     chunk_rows = 256
-    keeps_text = True
-    """Whether a row of the output repeats its text."""
-    like_perplexity = False
-    """Whether it always has `file`, `line` and `warnings`."""
-
-    def check(self, service: Service) -> None:  # noqa: B027 - optional
-        """Raise `RequestError` for what would fail every text."""
 
     @abstractmethod
-    def run(self, service: Service, texts: list[str]) -> Steps[Measured]:
-        """A `RequestError` fails them all, unless the runner can try again, as after an outage."""
+    def check(self, service: Service) -> Json:
+        """Raise `RequestError` for what would fail every text. Returns what all of them share."""
 
+    @abstractmethod
+    def run(self, service: Service, texts: list[str]) -> Steps[Measured]: ...
 
-def chunks(rows: Iterable[Row], most: int) -> Iterator[list[Row]]:
-    """A journal holds results by chunk, so the same rows must always be cut alike."""
-    chunk: list[Row] = []
-    characters = size = 0
-    for row in rows:
-        chunk.append(row)
-        characters += row.characters
-        size += row.size
-        if len(chunk) == most or characters >= CHUNK_CHARACTERS or size >= _CHUNK_BYTES:
-            yield chunk
-            chunk, characters, size = [], 0, 0
-    if chunk:
-        yield chunk
+    def memory(self, characters: int) -> int:
+        return _MEMORY_PER_CHARACTER * characters
 
 
 class Chunk(Work):
-    """Its outcome is an encoded `Measured`, in which a failed text has no rows."""
+    """Its outcome's detail is a `Measured`, in which a failed text has no rows."""
 
-    prompt = b""
-
-    def __init__(self, rows: Sequence[Row], measure: Measure) -> None:
-        self.measure = measure
+    def __init__(self, place: int, rows: list[Row], measure: Measure) -> None:
+        self.place, self.span = place, len(rows)
+        self.rows, self.measure = rows, measure
         self.texts = {n: row.text for n, row in enumerate(rows) if isinstance(row.text, str)}
-        self._errors = {n: row.text for n, row in enumerate(rows) if not isinstance(row.text, str)}
-        self._warnings = {n: row.warnings for n, row in enumerate(rows) if row.warnings}
+        self.unread = {n: row.text for n, row in enumerate(rows) if not isinstance(row.text, str)}
         self.size = sum(row.size + _ROW_OVERHEAD for row in rows)
-        self.memory = _MEMORY_PER_CHARACTER * sum(map(len, self.texts.values()))
+        self.memory = measure.memory(sum(map(len, self.texts.values())))
+        if len(rows) == 1:
+            self.prompt = self.texts.get(0, "")[:_CHUNK_CHARACTERS].encode()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process needs only the texts."""
+        return vars(self) | {"rows": []}
 
     def run(self, service: Service) -> Steps[Outcome]:
-        if not self.texts:
-            return self._nothing({})
-        measured = yield from self.measure.run(service, list(self.texts.values()))
-        numbers = list(self.texts)
-        warnings = dict(self._warnings)
-        for text, more in measured.warnings.items():
-            warnings[numbers[text]] = [*warnings.get(numbers[text], ()), *more]
-        kept = ~np.isin(measured.source, list(measured.errors))
-        whole = measured._replace(
-            source=np.array(numbers)[measured.source[kept]],
-            columns={name: measured.columns[name][kept] for name in self.measure.columns},
-            errors=self._errors | {numbers[text]: error for text, error in measured.errors.items()},
-            warnings=warnings,
+        measured = (
+            (yield from self._measure(service, list(self.texts))) if self.texts else Measured()
         )
-        return Outcome(whole.encoded())
+        measured = measured.followed_by(Measured(errors=self.unread))
+        return _outcome(measured.encoded(), measured)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
-        return self._nothing(dict.fromkeys(self.texts, error))
+        measured = Measured(errors=self.unread | dict.fromkeys(self.texts, error.bare()))
+        return _outcome(measured.encoded(), measured)
 
-    def _nothing(self, errors: dict[int, RequestError]) -> Outcome:
-        columns = {
-            name: np.empty((0, 0) if name in self.measure.lists else 0, kind)
-            for name, kind in self.measure.columns.items()
-        }
-        return Outcome(Measured(np.empty(0, np.int64), columns, self._errors | errors).encoded())
+    def recall(self, data: bytes, record: Json) -> Outcome:
+        return _outcome(data, Measured.decode(record))
 
-
-class _Check(Work):
-    prompt, size, memory = b"", 0, 0
-
-    def __init__(self, measure: Measure) -> None:
-        self.measure = measure
-
-    def run(self, service: Service) -> Steps[Outcome]:
-        self.measure.check(service)
-        yield from ()
-        return Outcome(b"")
-
-    def fail(self, service: Service, error: RequestError) -> Outcome:
-        return Outcome(b"", failed=True, detail=error.bare())
+    def _measure(self, service: Service, numbers: list[int]) -> Steps[Measured]:
+        """Halving finds a text that fails the others with it, so that it fails alone."""
+        try:
+            found = yield from self.measure.run(service, [self.texts[n] for n in numbers])
+        except RequestError as error:
+            if is_the_engines(error) or service.failure is not None:
+                raise
+            if len(numbers) == 1:
+                return Measured(errors={numbers[0]: error.bare()})
+        else:
+            return found.renumbered(numbers)
+        first = yield from self._measure(service, numbers[: len(numbers) // 2])
+        return first.followed_by((yield from self._measure(service, numbers[len(numbers) // 2 :])))
 
 
-def check(measure: Measure, runner: Runner) -> None:
-    """Raises `RequestError` if the runner's model cannot give the measure at all."""
-    if (outcome := run_one(runner, _Check(measure))).failed:
-        raise outcome.detail
+def _outcome(data: bytes, measured: Measured) -> Outcome:
+    warnings = [each for some in measured.warnings.values() for each in some]
+    return Outcome(data, len(measured.errors), measured.tokens, warnings=warnings, detail=measured)
+
+
+def chunks(rows: Iterable[Row], measure: Measure, spans: Spans, first: int = 0) -> Iterator[Chunk]:
+    """Cut the rows, of which the first has that number, where any kept chunks were cut."""
+    some: list[Row] = []
+    characters = size = 0
+    for row in rows:
+        some.append(row)
+        characters, size = characters + row.characters, size + row.size
+        is_full = characters >= _CHUNK_CHARACTERS or size >= _CHUNK_BYTES
+        is_full = is_full or len(some) == measure.chunk_rows or spans(first + len(some)) is not None
+        if is_full if (kept := spans(first)) is None else len(some) == kept:
+            yield Chunk(first, some, measure)
+            first, some, characters, size = first + len(some), [], 0, 0
+    if some:
+        yield Chunk(first, some, measure)

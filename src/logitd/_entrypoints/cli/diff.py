@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from logitd._batch.diff.comparison import Comparison, compare
+from logitd._batch.diff.comparison import Diff, compare
 from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
@@ -43,7 +43,7 @@ def diff(
     raise typer.Exit(0 if comparison.same else 1)
 
 
-def _print_table(found: Comparison, flips: bool) -> None:
+def _print_table(found: Diff, flips: bool) -> None:
     largest = _change(found.largest_change)
     if found.largest_change_at:
         largest += f" at {_place(found.largest_change_at)}"

@@ -8,8 +8,8 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Option
 
+from logitd._entrypoints.cli.flags import with_options
 from logitd._entrypoints.cli.main import new_app, run
-from logitd._entrypoints.cli.options import with_options
 from logitd._entrypoints.cli.serve import ApiKey, Host, Origins, Port
 from logitd._entrypoints.http.settings import ServerSettings
 from logitd._interface.options import Options
@@ -95,10 +95,13 @@ def llm_server(
         ),
     )
     if replay is not None:
-        from logitd._entrypoints.cli.replay import run_replay
+        from logitd._batch.options import RunOptions
+        from logitd._batch.replay.job import replay_file
+        from logitd._entrypoints.cli.running import running
 
         pace: dict[str, Any] = {} if replay_concurrent else {"in_flight": 1}
-        run_replay(replay, replay_output, options, overwrite=True, **pace)
+        with running(RunOptions(output=replay_output, overwrite=True), prints_rows=True) as batch:
+            replay_file(batch, replay, options, **pace)
     else:
         from logitd._entrypoints.http import server
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from logitd._engine.jobs.search.program import Op, PlanEntry
+from logitd._entrypoints.cli.flags import with_options
 from logitd._entrypoints.cli.main import new_app
-from logitd._entrypoints.cli.options import with_options
 from logitd._interface.options import Options
 from logitd._interface.service import Json, Route, Service
 from logitd._protocol.errors import LoadError, RequestError, missing_extra
@@ -118,7 +118,7 @@ def _watch(service: Service, body: Json) -> Json:
     from logitd._samplers.wasm import watch_steps
 
     def spell(tokens: Sequence[int]) -> str:
-        text = b"".join(service.token_bytes(int(token)) for token in tokens[-_SHOWN_TOKENS:])
+        text = b"".join(service.vocabulary.token_bytes[each] for each in tokens[-_SHOWN_TOKENS:])
         elided = "..." if len(tokens) > _SHOWN_TOKENS else ""
         return elided + _quote(text.decode(errors="backslashreplace"))
 

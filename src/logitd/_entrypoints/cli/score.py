@@ -5,22 +5,23 @@ from typing import Annotated
 
 import typer
 
-from logitd._batch.rows.scores import Scores
-from logitd._entrypoints.cli import bulk, perplexity, rows
-from logitd._entrypoints.cli.options import with_options
+from logitd._batch.options import RunOptions
+from logitd._batch.rows.jobs import score_files
+from logitd._batch.rows.table import Files
+from logitd._entrypoints.cli import flags
+from logitd._entrypoints.cli.running import exit_status, running
 from logitd._interface.options import Options
 from logitd._protocol.errors import LoadError
 from logitd._reports.scores import SHOWN_CHARACTERS, View
 from logitd._scoring.columns import DEFAULT_MIN_K
 from logitd._scoring.scored import Unit
-from logitd._scoring.texts import Scoring
-from logitd._scoring.windows import Windows
+from logitd._scoring.windows import Windowing
+from logitd._tables.readers.base import TableOptions
 
 
-@with_options
+@flags.with_options
 def score(
-    files: rows.FilesArgument,
-    field: rows.FieldFlag = None,
+    files: flags.Files,
     by: Annotated[Unit, typer.Option(help="What a row of the output stands for.")] = "document",
     top_k: Annotated[
         int, typer.Option(min=0, metavar="K", help="By token, list the K likeliest in each place.")
@@ -33,52 +34,25 @@ def score(
             show_default=str(DEFAULT_MIN_K),
         ),
     ] = None,
-    window: perplexity.WindowFlag = None,
-    stride: perplexity.StrideFlag = None,
-    prefix_token: perplexity.PrefixTokenFlag = None,
-    output: rows.OutputFlag = None,
-    raw_csv: rows.RawCsvFlag = False,
-    resume: bulk.ResumeFlag = False,
-    overwrite: bulk.OverwriteFlag = False,
-    ray: bulk.RayFlag = None,
-    workers: bulk.WorkersFlag = None,
     *,
+    table: TableOptions,
+    windowing: Windowing,
+    batch: RunOptions,
     options: Options,
 ) -> None:
     """Add logprobs, surprisal and entropy to a table of texts, by document, word or token."""
-    options = options.with_adapter_applied()
     if top_k and by != "token":
         raise LoadError("--top-k lists the alternatives to a token, so it needs --by token.")
     if min_k is not None and by != "document":
         raise LoadError("--min-k is a figure of a whole text, so it needs --by document.")
     if min_k is not None and not 0 < min_k <= 1:
         raise LoadError(f"--min-k is a share, above 0 and at most 1, such as 0.2: not {min_k:g}.")
-    share = min_k or DEFAULT_MIN_K
-    with rows.Run(
-        files,
-        field,
-        output,
-        options,
-        resume=resume,
-        overwrite=overwrite,
-        raw_csv=raw_csv,
-        ray=ray,
-        workers=workers,
-    ) as run:
-        view = View(by, run.corpus.count) if output is None and sys.stdout.isatty() else None
-        windows = Windows.choose(run.runner.model, window, stride)
-        scoring = Scoring(windows, perplexity.text_or_id(prefix_token), top_k)
-        settings = {
-            "command": "score",
-            "by": by,
-            "top_k": top_k,
-            "min_k": share,
-            "window": windows.size,
-            "stride": windows.stride,
-            "prefix_token": scoring.prefix_token,
-        }
-        measure = Scores(scoring, by, share, SHOWN_CHARACTERS if view else 0)
-        finished = run.to_end(measure, settings, view, to_stdout=view is None)
-    if view is not None:
+    is_shown = batch.output is None and sys.stdout.isatty()
+    with running(batch, prints_rows=not is_shown) as run:
+        view = View(by)
+        watching = (SHOWN_CHARACTERS, view.add) if is_shown else ()
+        asked = windowing, by, top_k, min_k or DEFAULT_MIN_K
+        score_files(run, Files(files, table), options.with_adapter_applied(), *asked, *watching)
+    if is_shown:
         view.show()
-    raise typer.Exit(1 if finished.failed else 0)
+    raise exit_status(run.summary.failed)

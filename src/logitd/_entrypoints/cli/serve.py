@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from logitd._entrypoints.cli.options import with_options
+from logitd._entrypoints.cli.flags import with_options
 from logitd._entrypoints.http.settings import ServerSettings
 from logitd._interface.options import Options
 

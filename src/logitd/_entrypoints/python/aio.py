@@ -1,33 +1,42 @@
-"""`lm.aio`: the model's calls for an event loop."""
+"""`lm.aio`: the calls for an event loop. Their work runs on a thread, and their waits hold none."""
 
-from collections.abc import AsyncGenerator, Iterable
-from typing import Unpack, overload
+import asyncio
+import functools
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Unpack, cast, overload
 
-from logitd._arrays import Floats
-from logitd._entrypoints.python.awaiting import Driver
-from logitd._entrypoints.python.calls import Calls, Chunk
+from logitd._entrypoints.python.calls import Calls, Chunk, as_method
 from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChunk
-from logitd._entrypoints.python.classifications import Classifications
 from logitd._entrypoints.python.keywords import (
-    ChatKeywords,
-    CompletionKeywords,
-    DecisionKeywords,
-    LoglikelihoodKeywords,
     Messages,
-    ModelKeyword,
-    Object,
     Prompts,
-    ResponseKeywords,
     StreamKeywords,
-    TextOrIds,
-    TokenizeKeywords,
     spelled_out,
 )
-from logitd._entrypoints.python.scores import TextScores
-from logitd._protocol.decisions import Decision
-from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
-from logitd._protocol.responses.reply import Response
-from logitd._scoring.windows import Perplexity
+from logitd._interface.service import Call, Json, Result
+from logitd._interface.steps import Steps
+
+_LOOPS_AT_ONCE = 16
+_Arguments = ParamSpec("_Arguments")
+
+
+class _Ended(NamedTuple):
+    """A future cannot carry StopIteration."""
+
+    value: Any
+
+
+def _awaitable(
+    call: Callable[Concatenate[Calls, _Arguments], Steps[Result]],
+) -> Callable[Concatenate["AsyncLanguageModel", _Arguments], Coroutine[Any, Any, Result]]:
+    async def method(
+        self: "AsyncLanguageModel", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> Result:
+        return await self._finish(call(self._calls, *args, **kwargs))
+
+    return as_method(method, call, "AsyncLanguageModel")
 
 
 class AsyncLanguageModel:
@@ -38,57 +47,22 @@ class AsyncLanguageModel:
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
-        self._driver = Driver(calls)
+        self._workers = ThreadPoolExecutor(thread_name_prefix="logitd-aio")
+        # Gathering more calls than the queue holds should make them wait, and not fail.
+        depth = max(calls.service.options.limits.max_queue_depth, 1)
+        self._turns = functools.lru_cache(_LOOPS_AT_ONCE)(lambda loop: asyncio.Semaphore(depth))
 
-    async def score(
-        self,
-        texts: str | Iterable[TextOrIds],
-        top_k: int = 0,
-        window: int | None = None,
-        stride: int | None = None,
-        prefix_token: str | int | None = None,
-    ) -> TextScores:
-        """Score every token of some texts, as `LanguageModel.score`."""
-        steps = self._calls.score(texts, top_k, window, stride, prefix_token)
-        return await self._driver.finish(steps)
-
-    async def perplexity(
-        self,
-        text: str,
-        window: int | None = None,
-        stride: int | None = None,
-        prefix_token: str | int | None = None,
-    ) -> Perplexity:
-        """The totals of one text of any length, as `LanguageModel.perplexity`."""
-        return await self._driver.finish(self._calls.perplexity(text, window, stride, prefix_token))
-
-    async def logprobs(self, text_or_ids: TextOrIds) -> Floats:
-        """The whole distribution after each token, as `LanguageModel.logprobs`."""
-        return await self._driver.finish(self._calls.logprobs(text_or_ids))
-
-    @spelled_out
-    async def loglikelihood(
-        self,
-        prompt: TextOrIds | Messages | None = None,
-        continuations: Iterable[TextOrIds] | None = None,
-        **fields: Unpack[LoglikelihoodKeywords],
-    ) -> Loglikelihood:
-        """Score candidate continuations, as `LanguageModel.loglikelihood`."""
-        return await self._driver.finish(self._calls.loglikelihood(prompt, continuations, fields))
-
-    @spelled_out
-    async def complete(
-        self, prompt: Prompts | None = None, **fields: Unpack[CompletionKeywords]
-    ) -> Completion:
-        """Continue a prompt, or each of several, as `LanguageModel.complete`."""
-        return await self._driver.finish(self._calls.complete(prompt, fields))
-
-    @spelled_out
-    async def chat(
-        self, messages: Messages | None = None, **fields: Unpack[ChatKeywords]
-    ) -> ChatCompletion:
-        """Answer messages, as `LanguageModel.chat`."""
-        return await self._driver.finish(self._calls.chat(messages, fields))
+    score = _awaitable(Calls.score)
+    perplexity = _awaitable(Calls.perplexity)
+    logprobs = _awaitable(Calls.logprobs)
+    loglikelihood = _awaitable(Calls.loglikelihood)
+    complete = _awaitable(Calls.complete)
+    chat = _awaitable(Calls.chat)
+    respond = _awaitable(Calls.respond)
+    decide = _awaitable(Calls.decide)
+    classify = _awaitable(Calls.classify)
+    tokenize = _awaitable(Calls.tokenize)
+    detokenize = _awaitable(Calls.detokenize)
 
     @overload
     def stream(
@@ -103,50 +77,63 @@ class AsyncLanguageModel:
         self, prompt: Prompts | Messages | None = None, **fields: Unpack[StreamKeywords]
     ) -> AsyncGenerator[Chunk, None]:
         """The chunks of `LanguageModel.stream`, for `async for`. The request starts with that."""
-        return self._driver.chunks(self._calls.stream(prompt, fields))
+        return self._chunks(self._calls.stream(prompt, fields))
 
-    @spelled_out
-    async def respond(
-        self, input: str | Iterable[Object] | None = None, **fields: Unpack[ResponseKeywords]
-    ) -> Response:
-        """Answer a text or a list of items, as `LanguageModel.respond`."""
-        return await self._driver.finish(self._calls.respond(input, fields))
+    async def _finish(self, steps: Steps[Result]) -> Result:
+        async with self._turns(asyncio.get_running_loop()):
+            with self._advancing(steps) as advance:
+                while not isinstance(call := await advance(), _Ended):
+                    news = _watch(call)
+                    while not call.finished:
+                        await news.wait()
+                        news.clear()
+                return cast(Result, call.value)
 
-    @spelled_out
-    async def decide(
-        self,
-        input: str | Messages | None = None,
-        questions: Iterable[Object] | None = None,
-        **fields: Unpack[DecisionKeywords],
-    ) -> Decision:
-        """Read the odds of each answer to some questions, as `LanguageModel.decide`."""
-        return await self._driver.finish(self._calls.decide(input, questions, fields))
+    async def _chunks(
+        self, items: Generator[Call[Json] | Chunk, None, None]
+    ) -> AsyncGenerator[Chunk, None]:
+        with self._advancing(items) as advance:
+            news = _watch(await advance())
+            while not isinstance(item := await advance(), _Ended):
+                if isinstance(item, Call):
+                    await news.wait()
+                    news.clear()
+                else:
+                    yield item
 
-    async def classify(
-        self,
-        texts: str | Iterable[str],
-        labels: Iterable[str],
-        *,
-        question: str | None = None,
-        prompt: str | None = None,
-        orderings: int | None = None,
-        model: str | None = None,
-        join: str | None = None,
-        parse_special: bool = False,
-    ) -> Classifications:
-        """Give each text one of the labels, as `LanguageModel.classify`."""
-        fields = {"question": question, "prompt": prompt, "orderings": orderings, "model": model}
-        writing = {"join": join, "parse_special": parse_special}
-        return await self._driver.finish(self._calls.classify(texts, labels, fields | writing))
+    @contextmanager
+    def _advancing(
+        self, steps: Generator[Any, None, Any]
+    ) -> Iterator[Callable[[], asyncio.Future[Any]]]:
+        self._calls.check_process()
+        step: Future[Any] | None = None
 
-    @spelled_out
-    async def tokenize(
-        self, prompt: str | Messages | None = None, **fields: Unpack[TokenizeKeywords]
-    ) -> list[int]:
-        """The ids of a text or of messages, as `LanguageModel.tokenize`."""
-        return await self._driver.finish(self._calls.tokenize(prompt, fields))
+        def advance() -> asyncio.Future[Any]:
+            nonlocal step
+            step = self._workers.submit(_next, steps)
+            return asyncio.wrap_future(step)
 
-    @spelled_out
-    async def detokenize(self, ids: Iterable[int], **fields: Unpack[ModelKeyword]) -> str:
-        """The text of some ids, as `LanguageModel.detokenize`."""
-        return await self._driver.finish(self._calls.detokenize(ids, fields))
+        try:
+            yield advance
+        finally:
+            # Closing cancels the work, but a generator cannot be closed while a thread runs it.
+            if step is not None:
+                step.add_done_callback(lambda _: steps.close())
+
+
+def _next(steps: Generator[Any, None, Any]) -> Any:
+    try:
+        return next(steps)
+    except StopIteration as end:
+        return _Ended(end.value)
+
+
+def _watch(call: Call[Any]) -> asyncio.Event:
+    loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # The loop has closed, which must not fail the engine.
+            loop.call_soon_threadsafe(news.set)
+
+    call.watch(wake)
+    return news

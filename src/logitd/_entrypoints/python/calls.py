@@ -1,9 +1,11 @@
-"""Every call, once, as steps that a thread or an event loop can drive."""
+"""Declares each call once, as steps that a thread or an event loop can drive."""
 
+import functools
+import inspect
 import os
 import weakref
-from collections.abc import Generator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast, get_args
 
 import numpy as np
 
@@ -12,6 +14,20 @@ from logitd._engine.job import WholeRowSink
 from logitd._entrypoints.python import inputs
 from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChunk
 from logitd._entrypoints.python.classifications import Classification, Classifications, classified
+from logitd._entrypoints.python.keywords import (
+    ChatKeywords,
+    CompletionKeywords,
+    DecisionKeywords,
+    LoglikelihoodKeywords,
+    Messages,
+    ModelKeyword,
+    Object,
+    Prompts,
+    ResponseKeywords,
+    TextOrIds,
+    TokenizeKeywords,
+    spelled_out,
+)
 from logitd._entrypoints.python.scores import TextScores
 from logitd._entrypoints.python.warn import warn
 from logitd._interface.service import Call, Json, Passage, Route, Service
@@ -22,9 +38,12 @@ from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood, Tokenized
 from logitd._protocol.responses.reply import Response
 from logitd._scoring.classifier import Classifier
-from logitd._scoring.texts import Scoring, refuse_first, score_texts
-from logitd._scoring.windows import Perplexity, Windows, perplexity
-from logitd._serving.model import check_fits, local_model
+from logitd._scoring.texts import Scoring, check_fits, check_scoring, refuse_first, score_texts
+from logitd._scoring.totals import Perplexity
+from logitd._scoring.windows import Windows
+
+if TYPE_CHECKING:
+    from logitd._serving.local import LocalService
 
 Chunk = CompletionChunk | ChatCompletionChunk
 Fields = Mapping[str, Any]
@@ -34,6 +53,7 @@ LOAD_IN_WORKER = (
 )
 
 _CLASSIFIED_AT_ONCE = 256
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _Reply = TypeVar("_Reply", Completion, ChatCompletion, Response, Decision, Loglikelihood, Tokenized)
 
 
@@ -53,51 +73,169 @@ class Calls:
                 + LOAD_IN_WORKER
             )
 
-    def complete(self, prompt: object, fields: Fields) -> Steps[Completion]:
-        return self._typed(Route.COMPLETIONS, {"prompt": prompt, **fields}, Completion)
-
-    def chat(self, messages: object, fields: Fields) -> Steps[ChatCompletion]:
-        return self._typed(Route.CHAT, {"messages": messages, **fields}, ChatCompletion)
-
-    def respond(self, input: object, fields: Fields) -> Steps[Response]:
-        return self._typed(Route.RESPONSES, {"input": input, **fields}, Response)
-
-    def decide(self, input: object, questions: object, fields: Fields) -> Steps[Decision]:
-        body = {"input": input, "questions": questions, **fields}
-        return self._typed(Route.DECISIONS, body, Decision)
-
-    def loglikelihood(
-        self, prompt: object, continuations: object, fields: Fields
-    ) -> Steps[Loglikelihood]:
-        body = {"prompt": prompt, "continuations": continuations, **fields}
-        return self._typed(Route.LOGLIKELIHOOD, body, Loglikelihood)
-
-    def perplexity(
-        self, text: str, window: int | None, stride: int | None, prefix_token: str | int | None
-    ) -> Steps[Perplexity]:
-        settings = map(inputs.listed, (window, stride, prefix_token))
-        result = yield from perplexity(self.service, text, *settings)
-        warn(result.warnings)
-        return result
-
     def score(
         self,
-        texts: object,
-        top_k: int,
-        window: int | None,
-        stride: int | None,
-        prefix_token: str | int | None,
+        texts: str | Iterable[TextOrIds],
+        top_k: int = 0,
+        window: int | None = None,
+        stride: int | None = None,
+        prefix_token: str | int | None = None,
     ) -> Steps[TextScores]:
+        """Score every token of some texts, of any length, in shared batches.
+
+        Each item of the result has a text's `tokens`, and arrays of their `ids`, `offsets`,
+        `logprobs`, `rank`, `entropy` and `variance`. Its `to_pandas` gives a row for each
+        document, word or token.
+
+        Args:
+            texts: A string, or strings or lists of ids in a list, a Series or any iterable.
+            top_k: How many of the likeliest tokens to keep in each place.
+            window: The tokens that the model sees at once: by default its context, up to 2,048.
+            stride: The tokens that each later window predicts: by default as many as it can.
+            prefix_token: What the first token is scored after: by default BOS, or the document
+                separator where there is none or it opens a chat turn.
+        """
         windows = Windows.choose(self.service, *map(inputs.listed, (window, stride)))
-        scoring = Scoring(windows, prefix_token, inputs.listed(top_k))
+        scoring = Scoring(windows, prefix_token, inputs.listed(top_k)).by("word")
         items = inputs.texts_or_ids(texts)
+        check_scoring(self.service, scoring)
         scored = yield from score_texts(self.service, items, scoring, strict=True)
         results = TextScores(scored, inputs.index_of(texts))
         warn(results.warnings if scored.warnings else ())
         return results
 
-    def classify(self, texts: object, labels: object, fields: Fields) -> Steps[Classifications]:
-        classifier = Classifier.of(inputs.strings(labels, "labels"), **inputs.as_sent(fields))
+    def perplexity(
+        self,
+        text: str,
+        window: int | None = None,
+        stride: int | None = None,
+        prefix_token: str | int | None = None,
+    ) -> Steps[Perplexity]:
+        """The totals of one text of any length, whose tokens are scored as by `score`."""
+        if not isinstance(text, str):
+            raise RequestError(f"The text must be a string, not {type(text).__name__}.", "text")
+        windows = Windows.choose(self.service, *map(inputs.listed, (window, stride)))
+        scoring = Scoring(windows, inputs.listed(prefix_token))
+        scored = yield from score_texts(self.service, [text], scoring)
+        for error in scored.errors.values():
+            raise error
+        result = Perplexity(**scored.totals()[0])
+        warn(result.warnings)
+        return result
+
+    def logprobs(self, text_or_ids: TextOrIds) -> Steps[Floats]:
+        """Whole distributions: float32, tokens x vocabulary. Row i is for what follows token i.
+
+        A text's tokens are those of `tokenize`. They must fit in the context.
+        """
+        size, name = self.service.vocabulary.size, "text_or_ids"
+        model = cast("LocalService", self.service).model
+        given = inputs.text_or_ids(text_or_ids, name)
+        model.refuse_huge([given], name)
+        if isinstance(given, str):
+            given = yield from self.tokenize(given)
+        ids = model.ids(given, name)
+        if len(ids) > model.max_context:
+            raise model.too_long(f"It has {len(ids)} tokens", name)
+        check_fits(4 * len(ids) * size, f"The rows of {len(ids):,} tokens", name)
+        rows = np.empty((len(ids), size), np.float32)
+
+        def write(first: int, some: Floats) -> None:
+            rows[first : first + len(some)] = some
+
+        # A passage ends with a token to score, and any will do.
+        passage = Passage(np.concatenate([ids, ids[:1]]), 1)
+        yield from result_of(self.service.score([passage], 0, WholeRowSink(write=write)))
+        return rows
+
+    @spelled_out
+    def loglikelihood(
+        self,
+        prompt: TextOrIds | Messages | None = None,
+        continuations: Iterable[TextOrIds] | None = None,
+        **fields: Unpack[LoglikelihoodKeywords],
+    ) -> Steps[Loglikelihood]:
+        """Score candidate continuations of a prompt or of messages, as `POST /v1/loglikelihood`.
+
+        Each choice has its `logprob`, and its `probability` among the candidates. With messages
+        and no continuations, each assistant turn is scored.
+        """
+        body = {"prompt": prompt, "continuations": continuations, **fields}
+        return self._typed(Route.LOGLIKELIHOOD, body, Loglikelihood)
+
+    @spelled_out
+    def complete(
+        self, prompt: Prompts | None = None, **fields: Unpack[CompletionKeywords]
+    ) -> Steps[Completion]:
+        """Continue a string or a list of ids, or each of several, as `POST /v1/completions`.
+
+        The text is `reply.choices[0].text`, and has at most 16 tokens unless `max_tokens` is given.
+        """
+        return self._typed(Route.COMPLETIONS, {"prompt": prompt, **fields}, Completion)
+
+    @spelled_out
+    def chat(
+        self, messages: Messages | None = None, **fields: Unpack[ChatKeywords]
+    ) -> Steps[ChatCompletion]:
+        """Answer messages such as `{"role": "user", "content": "Hi"}`, as `/v1/chat/completions`.
+
+        The answer is `reply.choices[0].message`, which can be appended to the messages as it is.
+        """
+        return self._typed(Route.CHAT, {"messages": messages, **fields}, ChatCompletion)
+
+    @spelled_out
+    def respond(
+        self, input: str | Iterable[Object] | None = None, **fields: Unpack[ResponseKeywords]
+    ) -> Steps[Response]:
+        """Answer a text or a list of items, as `POST /v1/responses`. Nothing is stored.
+
+        The text is `reply.output_text`, and the items of `reply.output` can join the next input.
+        """
+        return self._typed(Route.RESPONSES, {"input": input, **fields}, Response)
+
+    @spelled_out
+    def decide(
+        self,
+        input: str | Messages | None = None,
+        questions: Iterable[Object] | None = None,
+        **fields: Unpack[DecisionKeywords],
+    ) -> Steps[Decision]:
+        """Read the odds of each answer to some questions about a text, as `POST /v1/decisions`.
+
+        A question has `instructions` and a `type`: "predicate", "choice" with `choices`, or
+        "score" with `levels`.
+        """
+        body = {"input": input, "questions": questions, **fields}
+        return self._typed(Route.DECISIONS, body, Decision)
+
+    def classify(
+        self,
+        texts: str | Iterable[str],
+        labels: Iterable[str],
+        *,
+        question: str | None = None,
+        prompt: str | None = None,
+        orderings: int | None = None,
+        model: str | None = None,
+        join: str | None = None,
+        parse_special: bool = False,
+    ) -> Steps[Classifications]:
+        """Give each text one of the labels, with every label's probability.
+
+        Args:
+            texts: A string, or strings in a list, a Series or any iterable.
+            labels: From 2 to 255 of them.
+            question: For a chat model, which is asked it as by `decide`.
+            prompt: For a base model, in its place: what the labels continue, with `{text}` in it.
+            orderings: With a question, in how many rotations the labels are listed.
+            model: The name of an adapter that `load` was given.
+            join: What goes between a prompt and a label: by default a space, where the script
+                is written with them.
+            parse_special: Read markers such as `<|im_end|>` in the texts as tokens.
+        """
+        asked = {"question": question, "prompt": prompt, "orderings": orderings, "model": model}
+        sent = inputs.as_sent(asked | {"join": join, "parse_special": parse_special})
+        classifier = Classifier.of(inputs.strings(labels, "labels"), **sent)
         given, items = inputs.strings(texts, "texts"), list[Classification]()
         # A part at a time, so that a text that fails does so before all the rest have run.
         for first in range(0, len(given), _CLASSIFIED_AT_ONCE):
@@ -109,31 +247,17 @@ class Calls:
         warn(results.warnings)
         return results
 
-    def logprobs(self, text_or_ids: object) -> Steps[Floats]:
-        model, name = local_model(self.service), "text_or_ids"
-        given = inputs.text_or_ids(text_or_ids, name)
-        model.refuse_huge([given], name)
-        if isinstance(given, str):
-            given = yield from self.tokenize(given, {})
-        ids = model.ids(given, name)
-        if len(ids) > model.max_context:
-            raise model.too_long(f"It has {len(ids)} tokens", name)
-        check_fits(4 * len(ids) * model.vocab_size, f"The rows of {len(ids):,} tokens", name)
-        rows = np.empty((len(ids), model.vocab_size), np.float32)
-
-        def write(first: int, some: Floats) -> None:
-            rows[first : first + len(some)] = some
-
-        # A passage ends with a token to score, and any will do.
-        passage = Passage(np.concatenate([ids, ids[:1]]), 1)
-        yield from result_of(self.service.score([passage], 0, WholeRowSink(write=write)))
-        return rows
-
-    def tokenize(self, prompt: object, fields: Fields) -> Steps[list[int]]:
+    @spelled_out
+    def tokenize(
+        self, prompt: str | Messages | None = None, **fields: Unpack[TokenizeKeywords]
+    ) -> Steps[list[int]]:
+        """The ids of a text, with BOS if the tokenizer adds one, or of templated messages."""
         reply = yield from self._typed(Route.TOKENIZE, {"prompt": prompt, **fields}, Tokenized)
         return reply.tokens
 
-    def detokenize(self, ids: object, fields: Fields) -> Steps[str]:
+    @spelled_out
+    def detokenize(self, ids: Iterable[int], **fields: Unpack[ModelKeyword]) -> Steps[str]:
+        """The text of some ids, special tokens included. Broken UTF-8 becomes U+FFFD."""
         reply = yield from self._ask(Route.DETOKENIZE, {"tokens": ids, **fields})
         return str(reply["prompt"])
 
@@ -175,6 +299,17 @@ class Calls:
         if route in (Route.LOGLIKELIHOOD, Route.TOKENIZE):
             sent = inputs.with_messages_named(sent)
         return (yield from result_of(self.service.submit(route, sent)))
+
+
+def as_method(method: _Method, call: Callable[..., Any], owner: str) -> _Method:
+    """Give a method that drives a call the name, the docstring and the signature of that call."""
+    signature = inspect.signature(call)
+    *_, result = get_args(signature.return_annotation)
+    functools.update_wrapper(method, call, ("__name__", "__doc__"), ())
+    method.__qualname__ = f"{owner}.{call.__name__}"
+    method.__annotations__ = call.__annotations__ | {"return": result}
+    vars(method)["__signature__"] = signature.replace(return_annotation=result)
+    return method
 
 
 def _close(service: Service, process: int) -> None:

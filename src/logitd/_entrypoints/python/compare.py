@@ -1,24 +1,17 @@
 """`logitd.compare`, and its result."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from functools import partial
 from typing import Any
 
 from pydantic import Field
 
-from logitd._batch.compare.models import survey
-from logitd._batch.compare.run import Run
-from logitd._batch.documents import Document, Scoring
-from logitd._batch.runner import Runner
-from logitd._batch.work import Outcome
+from logitd._batch.compare.job import compare_texts
 from logitd._entrypoints.python import make_options
 from logitd._entrypoints.python.warn import warn
 from logitd._protocol.errors import RequestError
 from logitd._protocol.replies import Reply, ReplyWarning
-from logitd._protocol.warnings import Warnings
+from logitd._scoring.windows import Windowing
 
 ModelName = str | os.PathLike[str]
 
@@ -77,23 +70,12 @@ def compare(
         candidates = [candidates]
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         texts = [texts]
-    models = survey(make_options(_name(reference), **options), list(map(_name, candidates)))
-    warnings = Warnings()
-
-    def follow(runner: Runner, outcomes: Iterator[Outcome]) -> None:
-        for outcome in outcomes:
-            if outcome.failed:
-                line = json.loads(outcome.data)
-                message = f"{runner.model.name}, texts[{line['index']}]: {line['error']}"
-                raise RequestError(message, "texts", line["code"], line["status"])
-            for warning in outcome.warnings:
-                warnings.add(warning["code"], warning["message"])
-
-    with closing(Run(models)) as run:
-        run.record(partial(_documents, texts), window, stride, prefix_token, follow)
-        for _ in models.candidates:
-            run.compare_next(follow)
-        comparison = Comparison.model_validate(run.figures() | warnings.field())
+    settings, windowing = (
+        make_options(_name(reference), **options),
+        Windowing(window, stride, prefix_token),
+    )
+    figures = compare_texts(settings, list(map(_name, candidates)), _checked(texts), windowing)
+    comparison = Comparison.model_validate(figures)
     warn(comparison.warnings)
     return comparison
 
@@ -106,15 +88,13 @@ def _name(model: ModelName) -> str:
     return os.fspath(model)
 
 
-def _documents(texts: Iterable[str], scoring: Scoring) -> Iterator[Document]:
+def _checked(texts: Iterable[str]) -> Iterator[str]:
     for index, text in enumerate(texts):
         if not isinstance(text, str):
             message = f"texts[{index}] must be a string, not {type(text).__name__}."
             raise RequestError(message, "texts")
         try:
-            data = text.encode()
+            text.encode()
         except UnicodeEncodeError:
             raise RequestError(f"texts[{index}] holds a lone surrogate.", "texts") from None
-        document = Document({"index": index}, len(data), scoring)
-        document.prompt = data
-        yield document
+        yield str(text)

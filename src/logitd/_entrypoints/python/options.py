@@ -1,6 +1,5 @@
 """The keywords of `load`."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,20 +9,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from logitd._interface.options import DEFAULT_MODEL, UNNAMED, Options
 from logitd._protocol.errors import LoadError
+from logitd._protocol.flags import flags_of, parse_size
 from logitd._protocol.limits import Limits
-from logitd._protocol.sizes import parse_size
 from logitd._protocol.validation import near_spelling
 
 Size = int | str | None
 """Bytes, or a text such as "512MB"."""
 
-_LLM_SERVER_ONLY = {"served_name", "max_active", "chat_defaults", "score_completions"}
-_LIMITS = {field.name: field.type for field in dataclasses.fields(Limits)}
-OPTIONS: dict[str, Any] = _LIMITS | {
-    field.name: field.type
-    for field in dataclasses.fields(Options)
-    if field.name not in {"model", "limits", "fair", "pinned_prefix", *_LLM_SERVER_ONLY}
-}
+_LIMITS = flags_of(Limits)
+OPTIONS = {name: each for name, each in (flags_of(Options) | _LIMITS).items() if name != "model"}
 
 
 class LoadKeywords(TypedDict, total=False):
@@ -76,15 +70,15 @@ def _option(name: str, value: object) -> Any:
         meant = near_spelling(name, OPTIONS)
         advice = f"Did you mean {meant}?" if meant else f"It takes {', '.join(OPTIONS)}."
         raise LoadError(f"load has no option {name}. {advice}")
-    if name.endswith(("_memory", "_size")) and isinstance(value, str):
+    kind, flag = OPTIONS[name]
+    if flag.metavar == "SIZE" and isinstance(value, str):
         value = parse_size(value)
     if name == "adapter" and isinstance(value, str | Path):
         value = {UNNAMED: value}
     try:
-        value = TypeAdapter(OPTIONS[name]).validate_python(value)
+        value = TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
         raise LoadError(f"{name} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
-    least = 0 if name == "max_queue_depth" else 1
-    if type(value) is int and value < least:
-        raise LoadError(f"{name} should be at least {least}, not {value}.")
+    if type(value) is int and value < flag.least:
+        raise LoadError(f"{name} should be at least {flag.least}, not {value}.")
     return value

@@ -22,11 +22,12 @@ class ScoredText:
     """One text. Each array has an entry for every scored token, which the prefix token is not."""
 
     def __init__(self, scored: ScoredTexts) -> None:
-        assert scored.offsets is not None
+        assert scored.offsets is not None and scored.rank is not None  # noqa: PT018
+        assert scored.entropy is not None and scored.variance is not None  # noqa: PT018
         self._scored = scored
         self.text: str = scored.texts[0]
         """As it was given, or what its ids spell."""
-        self.tokens: list[str] = scored.named(scored.ids)
+        self.tokens: list[str] = scored.token_names()
         """Named as in a reply's `logprobs`."""
         self.ids: Ids = scored.ids
         self.offsets: Places = scored.offsets

@@ -125,7 +125,7 @@ class ChatStyle(Style):
         shown = {
             "token": self._names[token],
             "logprob": entry.logprob,
-            "bytes": list(self.model.spellings[token]),
+            "bytes": list(self.model.vocabulary.spellings[token]),
             "rank": entry.rank,
             "top_logprobs": self._last_top[1],
         }
@@ -135,7 +135,7 @@ class ChatStyle(Style):
         return shown
 
     def _alternatives(self, entry: Entry) -> list[Json]:
-        names, spellings = self._names, self.model.spellings
+        names, spellings = self._names, self.model.vocabulary.spellings
         listed = list(zip(count(1), entry.top_ids, entry.top_logprobs))
         if measures := entry.measures:
             ids, logprobs = self.plan.request.logprob_token_ids, finite(measures.id_logprobs)

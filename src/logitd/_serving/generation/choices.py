@@ -67,7 +67,7 @@ class Style(ABC):
         """The field, in vLLM's shape, or nothing if it was not asked for."""
         if (k := self.reporting.prompt_alternatives) is None:
             return {}
-        names, places = self.plan.model.names, list[Json | None]([None])
+        names, places = self.plan.model.vocabulary.names, list[Json | None]([None])
         if (scores := self.scores.get(prompt)) is not None:
             tokens = self.plan.prompts[prompt][1:].tolist()
             own = zip(tokens, finite(scores.logprobs), scores.rank.tolist(), strict=True)
@@ -95,7 +95,7 @@ class Style(ABC):
             return None
         if plan.reporting.alternatives is not None or plan.stops is not None or self._stop_tokens:
             return None
-        spell, join = plan.model.spellings.__getitem__, b"".join
+        spell, join = plan.model.vocabulary.spellings.__getitem__, b"".join
         if any(outputs.overruns):
             return [self.released(each)[2].decode("utf-8", "replace") for each in outputs.rows()]
         return [join(map(spell, tokens)).decode("utf-8", "replace") for tokens in outputs.tokens]

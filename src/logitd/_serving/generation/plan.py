@@ -116,7 +116,7 @@ class Plan:
     @cached_property
     def spellings(self) -> list[bytes]:
         """What each id adds to the reply's text."""
-        spellings = self.model.spellings
+        spellings = self.model.vocabulary.spellings
         if self.request.stop_token_ids:
             spellings = spellings.copy()
             for token in self.request.stop_token_ids:

@@ -1,7 +1,5 @@
 """What a reply shows of each token, and how many entries that comes to."""
 
-from functools import lru_cache
-
 import numpy as np
 
 from logitd._backends.readouts import Measures
@@ -17,9 +15,9 @@ class Reporting:
         self._model, self._request = model, request
         self._is_chat = isinstance(request, ChatRequest)
         for name in "top_logprobs" if self._is_chat else "logprobs", "prompt_logprobs":
-            if (k := getattr(request, name) or 0) > model.vocab_size:
+            if (k := getattr(request, name) or 0) > model.vocabulary.size:
                 raise RequestError(
-                    f"`{name}` is {k}, and the model has {model.vocab_size} tokens.", name
+                    f"`{name}` is {k}, and the model has {model.vocabulary.size} tokens.", name
                 )
         model.check_ids(request.logprob_token_ids, "logprob_token_ids")
         self.ids = np.array(request.logprob_token_ids, np.int32)
@@ -28,7 +26,7 @@ class Reporting:
         self.width = 1 + (self.alternatives or 0) + len(request.measures) + len(self.ids)
         """Entries for each token."""
         k = request.prompt_logprobs
-        self.prompt_alternatives = k = model.vocab_size if k == -1 else k
+        self.prompt_alternatives = k = model.vocabulary.size if k == -1 else k
         self._prompt_width = 0 if k is None else 1 + k
 
         # One job serves both `echo` and `prompt_logprobs`.
@@ -42,7 +40,7 @@ class Reporting:
     def names(self) -> list[str]:
         """How each id is shown in `logprobs`."""
         as_ids = self._request.return_tokens_as_token_ids
-        return _id_names(self._model.vocab_size) if as_ids else self._model.names
+        return self._model.vocabulary.id_names if as_ids else self._model.vocabulary.names
 
     @property
     def drawn_alternatives(self) -> int | None:
@@ -59,8 +57,3 @@ class Reporting:
     def shared_entries(self, tokens: int) -> int:
         """What the reply has of such a prompt apart from its choices."""
         return tokens * self._prompt_width if self._is_chat else 0
-
-
-@lru_cache(maxsize=2)
-def _id_names(vocab_size: int) -> list[str]:
-    return [f"token_id:{token}" for token in range(vocab_size)]

@@ -48,7 +48,7 @@ class PassageTask(Task[list[Scores]]):
             model.check_ids([int(ids.min()), int(ids.max())], "measures")
         self.model = model
         self._passages = passages
-        self._k = min(k, model.vocab_size)
+        self._k = min(k, model.vocabulary.size)
         self._sink = sink
         self._measures = measures
 
@@ -155,7 +155,7 @@ class LoglikelihoodTask(Task[Json]):
             yield ScoreJob(path, len(context), 1, partial(emit, number))
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
-        scores, names = _scores_by_number(events), self.model.names
+        scores, names = _scores_by_number(events), self.model.vocabulary.names
         choices: list[Json] = []
         for number, candidate in enumerate(self._candidates):
             tokens, logprobs = candidate.tokens.tolist(), finite(scores[number].logprobs)

@@ -1,0 +1,136 @@
+"""The input and the output of a job on rows of texts. All such jobs share these rules."""
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from itertools import islice
+from typing import IO, NamedTuple, cast
+
+from logitd._batch import migrations
+from logitd._batch.journal import Keep, cannot_resume
+from logitd._batch.rows.chunks import Chunk, Measure, Measured, Spans, chunks
+from logitd._batch.run import Run
+from logitd._batch.runner import Runner
+from logitd._batch.summary import Summary
+from logitd._interface.options import Options
+from logitd._interface.service import Json
+from logitd._tables.corpus import Corpus
+from logitd._tables.folders import input_files
+from logitd._tables.layout import Column, Layout
+from logitd._tables.readers.base import Row, TableOptions, comma_separated
+from logitd._tables.source import Source
+from logitd._tables.writers import Format, Writer
+
+
+class Files(NamedTuple):
+    paths: Sequence[str]
+    options: TableOptions
+
+
+class Table:
+    """Creating it checks the run's files, and reads the input through.
+
+    Unless --keep names others, the columns in `passed` go to the output, or with None, all.
+    """
+
+    layout: Layout
+
+    def __init__(
+        self,
+        run: Run,
+        files: Files,
+        models: Sequence[Options],
+        keep: Keep,
+        *,
+        passed: Sequence[str] | None = None,
+        needed: Sequence[str] = (),
+        refuses_lines: bool = False,
+    ) -> None:
+        self._run, self._options, self._keep = run, files.options, keep
+        self.format = Format(run.options.file, raw_csv=files.options.raw_csv)
+        paths, warnings = input_files(files.paths, files.options)
+        sources = [run.enter_context(closing(Source(p, files.options.encoding))) for p in paths]
+        run.check_files(sources, models, keep, is_growing=self.format.is_growing)
+        self.chosen = None
+        """The columns that --keep names."""
+        if files.options.keep is not None:
+            passed = self.chosen = comma_separated(files.options.keep, "--keep")
+        wanted = None if passed is None else [*passed, *needed]
+        limit = models[0].limits.max_body_size
+        self.corpus = Corpus(sources, files.options, limit, wanted, refuses_lines=refuses_lines)
+        run.survey(self.corpus.survey())
+        run.display.warn([*warnings, *self.corpus.warnings])
+        if self.chosen is None:
+            self.passed = [name for name in self.corpus.columns if passed is None or name in passed]
+        else:
+            self.passed = list(dict.fromkeys(map(self.corpus.column, self.chosen)))
+
+    def begin(
+        self,
+        settings: Json,
+        runner: Runner,
+        columns: Mapping[str, Column],
+        job: migrations.Job,
+        *,
+        reorders: bool = False,
+    ) -> None:
+        """As `Run.begin`, for an output that has these columns besides the input's."""
+        run, corpus = self._run, self.corpus
+        self.layout = Layout(corpus, self.passed, columns)
+        flags = {"field": corpus.field, "keep": self.chosen, "raw_csv": self._options.raw_csv}
+        run.begin(settings | flags, runner, job._replace(corpus=corpus), reorders=reorders)
+        if run.journal is not None and self.format.is_growing:
+            # The input may have been compressed or moved, and the lines that are there name it.
+            for file, name in zip(corpus.inputs, run.journal.state.get("files", ()), strict=False):
+                file.name = name
+            run.journal.update({"files": [file.name for file in corpus.inputs]})
+
+    @property
+    def stored(self) -> Json | None:
+        """The summary of an earlier run, if that left nothing to do."""
+        destination = self._run.destination
+        return destination.whole["summary"] if destination and destination.is_finished else None
+
+    @cached_property
+    def writer(self) -> Writer:
+        run, earlier = self._run, None
+        if self._written["rows"] and not self.format.is_growing and self.stored is None:
+            earlier = run.options.file
+            if self._written["summary"].get("columns", self.layout.names) != self.layout.names:
+                assert earlier is not None
+                problem = "the new rows have other columns, so put them in a file of their own"
+                raise cannot_resume(earlier, problem)
+        writer = self.format.writer(cast(IO[bytes], run.output), self.layout, earlier)
+        run.callback(writer.abandon)
+        return writer
+
+    def measured(
+        self, runner: Runner, measure: Measure, unit: str
+    ) -> Generator[tuple[list[Row], Measured], None, None]:
+        """Yield each chunk that the output lacks, with its results."""
+        run, first = self._run, self._written["rows"]
+        summary = Summary(unit, first, self._written.get("summary", {}).get("failed", 0), first)
+        spans = run.journal.span_at if run.journal else lambda place: None
+        works = chunks(islice(self.corpus.rows(), first, None), measure, spans, first)
+        self.writer  # noqa: B018 - what it refuses is refused before anything runs
+        with closing(run.outcomes(runner, works, summary)) as ended:
+            for chunk, outcome in ended:
+                assert isinstance(chunk, Chunk)
+                yield chunk.rows, outcome.detail
+
+    def job_of(self, measure: Measure) -> migrations.Job:
+        def works(spans: Spans) -> Iterator[Chunk]:
+            return chunks(self.corpus.rows(), measure, spans)
+
+        return migrations.Job(works)
+
+    def finish(self, summary: Json) -> None:
+        if self.stored is None:
+            self.writer.finish()
+        self._run.finish(summary | {"columns": self.layout.names})
+
+    @property
+    def _written(self) -> Json:
+        """What the output has and the journal does not."""
+        destination = self._run.destination
+        return destination.whole if destination and self._keep is Keep.UNFINISHED else {"rows": 0}

@@ -1,0 +1,97 @@
+"""Writes Parquet, a row group at a time."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from logitd._protocol.errors import LoadError
+from logitd._tables.arrow import CellType, array_of, arrow_type, type_of, widened
+from logitd._tables.layout import Batch, Layout
+from logitd._tables.writers import Writer, parts
+
+_ROW_GROUP_BYTES = 16 << 20
+# Each array takes some memory besides its values.
+_ARRAY_BYTES = 512
+
+
+class ParquetWriter(Writer):
+    def __init__(self, file: IO[bytes], layout: Layout, earlier: Path | None) -> None:
+        types = _passed_types(layout)
+        for name, (kind, is_list) in layout.own.items():
+            item = pa.string() if kind.hasobject else pa.from_numpy_dtype(kind)
+            types[name] = pa.list_(item) if is_list else item
+        self._schema = pa.schema(types)
+        self._writer = pq.ParquetWriter(file, self._schema)
+        self._waiting: list[pa.RecordBatch] = []
+        self._bytes = 0
+        if earlier is not None:
+            with earlier.open("rb") as rows, pq.ParquetFile(rows) as stored:
+                if stored.schema_arrow != self._schema:
+                    self.abandon()
+                    raise LoadError(
+                        f"The new rows change the type of a column of {earlier}. Pass --overwrite "
+                        "to start again, or put them in a file of their own."
+                    )
+                for group in range(stored.num_row_groups):
+                    self._writer.write_table(stored.read_row_group(group))
+
+    def write(self, batch: Batch) -> None:
+        for source, measures, is_filler in parts(batch, len(self._schema)):
+            records = batch.records[source[0] : source[-1] + 1]
+            repeats = pa.array(source - source[0])
+            arrays = [
+                _array(measures[name], kind, is_filler)
+                if name in measures
+                else array_of([record.get(name) for record in records], kind).take(repeats)
+                for name, kind in zip(self._schema.names, self._schema.types, strict=True)
+            ]
+            self._waiting.append(pa.record_batch(arrays, schema=self._schema))
+            self._bytes += self._waiting[-1].get_total_buffer_size() + _ARRAY_BYTES * len(arrays)
+            if self._bytes >= _ROW_GROUP_BYTES:
+                self._flush()
+
+    def finish(self) -> None:
+        self._flush()
+        self._writer.close()
+
+    def abandon(self) -> None:
+        with suppress(LoadError, OSError, pa.ArrowException):
+            self._writer.close()
+        self._writer.is_open = False  # Or it would try again when it is collected.
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self._writer.write_table(pa.Table.from_batches(self._waiting))
+        self._waiting, self._bytes = [], 0
+
+
+def _passed_types(layout: Layout) -> dict[str, pa.DataType]:
+    """Find a type for each input column that holds its cells in every file."""
+    corpus = layout.corpus
+    types: dict[str, CellType] = dict.fromkeys(layout.renamed)
+    for file in corpus.inputs:
+        declared = {name: kind for name, kind in corpus.columns_of(file).items() if name in types}
+        # Even if a row that fails has something else there, the text's column holds strings.
+        unknown = [n for n, kind in declared.items() if kind is None and n != corpus.text_column]
+        for name, kind in declared.items():
+            if kind is str or (kind is not None and kind != pa.null()):
+                types[name] = widened(types[name], pa.string() if kind is str else kind)
+        for row in corpus.rows_of(file) if unknown else ():
+            for name in unknown:
+                types[name] = widened(types[name], type_of(row.cells.get(name)))
+    return {layout.renamed[name]: arrow_type(kind) for name, kind in types.items()}
+
+
+def _array(values: NDArray[Any], kind: pa.DataType, is_filler: NDArray[np.bool_]) -> pa.Array:
+    if values.ndim > 1:
+        flat = pa.FixedSizeListArray.from_arrays(
+            values.ravel(), values.shape[1], mask=pa.array(is_filler)
+        )
+        return flat.cast(kind)
+    is_missing = is_filler | (np.isnan(values) if values.dtype.kind == "f" else False)
+    return pa.array(values, kind, mask=is_missing)

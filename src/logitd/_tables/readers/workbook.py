@@ -1,0 +1,50 @@
+"""Reads a sheet of a workbook, with each cell as the text that a CSV file would have."""
+
+import datetime
+from collections.abc import Iterator
+
+from python_calamine import CalamineError, CalamineWorkbook, CellError
+
+from logitd._protocol.errors import LoadError
+from logitd._tables.readers.base import TableOptions
+from logitd._tables.readers.grid import Grid, header_readings
+from logitd._tables.readers.header import Record
+from logitd._tables.source import Source
+
+
+class WorkbookInput(Grid):
+    takes = ("field", "no_header", "sheet")
+
+    def __init__(self, source: Source, reading: TableOptions) -> None:
+        try:
+            with source.open_bytes() as file, CalamineWorkbook.from_filelike(file) as book:
+                name = book.sheet_names[0] if reading.sheet is None else reading.sheet
+                if name not in book.sheet_names:
+                    listed = ", ".join(map(repr, book.sheet_names))
+                    raise LoadError(f"{source.name} has no sheet {name!r}. It has {listed}.")
+                sheet = book.get_sheet_by_name(name)
+        except CalamineError as error:
+            raise LoadError(
+                f"Cannot read {source.name} as a workbook: {error}. It may be damaged, locked with "
+                "a password, or another kind of file."
+            ) from None
+        # Without a header, a column's number must be the one that the sheet shows.
+        rows = sheet.to_python(skip_empty_area=not reading.no_header, preserve_errors=True)
+        self._rows = [list(map(_text, row)) for row in rows]
+        super().__init__(source, reading, header_readings(enumerate(self._rows), "\t"))
+
+    def _records(self) -> Iterator[Record]:
+        return iter(self._rows[self.header.line :])
+
+
+def _text(cell: object) -> str:
+    match cell:
+        case bool():
+            return str(cell).upper()
+        case float() if cell.is_integer() and abs(cell) < 1e16:
+            return str(int(cell))  # A sheet has no integers.
+        case CellError():
+            return cell.value
+        case datetime.datetime() if cell.time() == datetime.time():
+            return str(cell.date())
+    return str(cell)
