@@ -105,7 +105,9 @@ def test_fewer_lines_run_at_once_when_their_replies_are_large(service, line, tog
 
 
 def test_a_line_that_is_crowded_out_runs_again_among_fewer(service, monkeypatch):
-    monkeypatch.setattr(pipeline._Flight, "advance", only_when_waiting(pipeline._Flight.advance))
+    monkeypatch.setattr(
+        pipeline._InFlight, "advance", only_when_waiting(pipeline._InFlight.advance)
+    )
     log = []
     outcomes = run_in_order(service, [Crowded(number, log) for number in range(200)], 128)
     assert [int(outcome.data) for outcome in outcomes] == list(range(200))
@@ -120,7 +122,7 @@ def only_when_waiting(advance):
 def test_a_line_that_never_gets_memory_stops_the_run(service, monkeypatch):
     monkeypatch.setattr(Crowded, "room", 0)
     monkeypatch.setattr(retries, "_PAUSE", 0.001)
-    monkeypatch.setattr(retries, "_PATIENCE", 0.05)
+    monkeypatch.setattr(retries, "_RETRY_SECONDS", 0.05)
     with pytest.raises(LoadError, match="memory is full"):
         next(run_in_order(service, [Crowded(0, [])], 4))
 

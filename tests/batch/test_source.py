@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from logitd._batch.replay.requests import RequestFile
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._tables.compression import zstd
-from logitd._tables.source import Source
+from logitd._tables.source import InputFile
 from tests.batch.support import batch, jsonl, run_in_order, scored
 
 LIMIT = 1 << 20
@@ -33,7 +33,7 @@ def saved(tmp_path_factory):
 
     def save(data):
         path.write_bytes(data)
-        return Source(str(path))
+        return InputFile(str(path))
 
     return save
 

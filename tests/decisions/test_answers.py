@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 from logitd._interface.service import Route
-from logitd._serving.decisions.question import Option, Question
+from logitd._serving.decisions.question import AnswerOption, Question
 from logitd._serving.decisions.verdict import Verdict
 from tests.decisions.helpers import CALM, CHATML, TEXT, answer, choice, decide, masses, odds, score
 from tests.lora.support import write_adapter
@@ -260,7 +260,7 @@ def test_an_adapter_answers_under_its_name(roomy_model, tmp_path):
 )
 def test_an_answer_is_uninformative_if_it_follows_position_or_has_no_mass(kind, readings, flaw):
     """Each reading is by position, and the second lists the options backwards."""
-    question = Question(kind, "?", [Option(f"x{n}") for n in range(len(readings[0]))], "q")
+    question = Question(kind, "?", [AnswerOption(f"x{n}") for n in range(len(readings[0]))], "q")
     logprobs = np.log(readings).tolist()
     verdict = Verdict.of(question, list(zip(question.orderings(None), logprobs, strict=True)))
     assert ("uninformative" in verdict.fields()) == (flaw is not None)

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from logitd._grammar import gbnf
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._protocol.errors import RequestError
 from tests.grammar.walks import accepts, allowed, can_produce, check_retreats, random_walk
 from tests.support.tiny import EOS
@@ -24,7 +24,7 @@ ws     ::= ([ \t\n] ws)?
 
 
 def as_lark(text, tokenizer):
-    return gbnf.to_lark(text, Vocabulary(tokenizer, tokenizer.size)).splitlines()
+    return gbnf.to_lark(text, GrammarVocabulary(tokenizer, tokenizer.size)).splitlines()
 
 
 def joined(left, right):

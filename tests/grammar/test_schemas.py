@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._protocol.errors import RequestError
 from logitd._protocol.warnings import Warnings
 from logitd._text.chat.forms import ReplyForm
@@ -183,7 +183,7 @@ def test_random_schemas_let_out_only_valid_values(grammars, tokenizer, block):
 def test_masks_are_llguidances_own_where_it_is_right(grammars, tokenizer, schema):
     """A seed's draws depend on the mask, so it must not move between releases."""
     options = {"x-guidance": {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}}
-    theirs = LLTokenizer(TokenizerWrapper(Vocabulary(tokenizer, tokenizer.size)))
+    theirs = LLTokenizer(TokenizerWrapper(GrammarVocabulary(tokenizer, tokenizer.size)))
     for seed in range(4):
         rng, constraint = random.Random(seed), grammars.json_schema(schema, "p")
         reference = LLMatcher(theirs, f"start: %json {json.dumps(schema | options)}")

@@ -4,6 +4,9 @@ import httpx
 import pytest
 
 import logitd
+from logitd._interface.options import Options
+from logitd._interface.service import Route
+from logitd._opening import open_service
 from logitd._protocol.errors import RequestError
 from logitd._protocol.streams import fold
 from tests.lora.support import write_adapter
@@ -117,3 +120,19 @@ def test_perplexity_has_the_local_bits(engine, model):
     assert found[0] == found[1]
     with pytest.raises(RequestError, match="closed"):
         lm.complete(prompt="a")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_llm_server_scores_a_completion_alike_on_either_engine(model, engine, stream):
+    body = {"prompt": [5, 6, 7], "max_tokens": 9, "stream": stream}
+    replies = []
+    for name in str(engine.base_url), str(model):
+        options = Options(model=name, score_completions=True, cache_memory=16 << 20)
+        with open_service(options) as service:
+            replies.append(service.submit(Route.COMPLETIONS, body).result())
+    remote, local = replies
+    assert remote["choices"] == local["choices"]
+    assert (remote["choices"][0]["finish_reason"], remote["usage"]["completion_tokens"]) == (
+        "stop",
+        0,
+    )

@@ -66,7 +66,7 @@ def test_the_run_stops_with_no_failed_line_and_resume_finishes_it(
 ):
     go_away(engine, answer)
     with monkeypatch.context() as patch:
-        patch.setattr(retries, "_PATIENCE", 0.05)
+        patch.setattr(retries, "_RETRY_SECONDS", 0.05)
         stopped = replay()
     assert stopped.status == 2
     assert "go on with --resume" in stopped.err

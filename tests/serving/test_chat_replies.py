@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from logitd._engine.jobs.generation import Ending, Entry, Output
 from logitd._protocol.requests import ChatRequest, parse
-from logitd._serving.generation.chat import ChatStyle
+from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.generation.task import GeneratingTask
 from tests.serving.helpers import HELLO, folded
 from tests.support.tiny import EOS
@@ -32,7 +32,7 @@ def output(tokens, ending):
 def task(service, **fields):
     body = {"messages": HELLO, "tools": TOOLS, "top_logprobs": 1, **fields}
     account = service.budget.open(waits=False)
-    return GeneratingTask(ChatStyle(service.model, parse(ChatRequest, body), account))
+    return GeneratingTask(PreparedRequest(service.model, parse(ChatRequest, body), account))
 
 
 def test_a_reply_is_split_into_reasoning_content_and_calls(service, encode):

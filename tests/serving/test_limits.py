@@ -5,8 +5,8 @@ import pytest
 from logitd._entrypoints.python import make_options
 from logitd._interface.service import Route
 from logitd._opening import open_service
-from logitd._serving.generation.completions import CompletionStyle
-from logitd._serving.generation.plan import Plan
+from logitd._serving.generation.completions import CompletionFormatter
+from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.steering import Steering
 from logitd._text.tokenizer.tokenizer import Tokenizer
 from tests.serving.helpers import HELLO, SCORE, SMALL, ask, load, read_stream, refusal, serve
@@ -119,7 +119,8 @@ def test_closing_fails_the_requests_in_progress_and_later_ones(tiny_model):
 
 
 @pytest.mark.parametrize(
-    "broken", [(Steering, "grammar"), (Plan, "_generation"), (CompletionStyle, "_piece")]
+    "broken",
+    [(Steering, "grammar"), (PreparedRequest, "_generation"), (CompletionFormatter, "_piece")],
 )
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_fault_fails_one_request_only(service, monkeypatch, caplog, broken, streamed):

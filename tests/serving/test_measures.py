@@ -133,7 +133,7 @@ def test_prompt_logprobs_have_vllms_shape(service, tiny_model, k):
             assert place[str(token)] == {
                 "logprob": pytest.approx(row[token], abs=1e-4),
                 "rank": 1 + order.index(token),
-                "decoded_token": service.model.names[token],
+                "decoded_token": service.model.vocabulary.names[token],
             }
 
 

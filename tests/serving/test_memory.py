@@ -159,7 +159,7 @@ def test_a_request_is_freed_without_the_garbage_collector(service, fields, cance
     gc.disable()
     try:
         call = service.submit(Route.COMPLETIONS, body | fields)
-        request = weakref.ref(call._task.plan.request)
+        request = weakref.ref(call._task.prepared.request)
         if cancelled:
             wait_for(lambda task=call._task: task.first_token)
             # As a client's departure does: the job meets the account's error, or is cancelled.

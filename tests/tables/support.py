@@ -10,14 +10,14 @@ import pyarrow.parquet
 
 from logitd._tables.corpus import Corpus
 from logitd._tables.readers.base import TableOptions
-from logitd._tables.source import Source
+from logitd._tables.source import InputFile
 
 FORMATS = ["jsonl", "jsonl.gz", "jsonl.zst", "csv", "tsv", "parquet"]
 
 
 def read_rows(path, **options):
     """The corpus of one file, and its rows."""
-    with closing(Source(str(path), options.get("encoding"))) as source:
+    with closing(InputFile(str(path), options.get("encoding"))) as source:
         corpus = Corpus([source], TableOptions(**options), 8 << 20)
         count, rows = len(list(corpus.survey())), list(corpus.rows())
         assert count == len(rows)

@@ -12,9 +12,9 @@ from unittest import mock
 import pytest
 
 from logitd._batch.destination import Destination
-from logitd._batch.rows.measures import Scores
+from logitd._batch.rows.measures import ScoreMeasure
 from logitd._batch.runner import LocalRunner
-from logitd._tables.saving import Draft
+from logitd._tables.saving import PendingFile
 from tests.batch.support import WORDS, interrupted_after, started, wait_for_size, write
 from tests.support.tiny import write_llama
 from tests.tables.support import FORMATS, read_output, write_csv
@@ -30,7 +30,7 @@ def write_rows(count):
 @pytest.fixture
 def score(cli, monkeypatch):
     """On ten chunks."""
-    monkeypatch.setattr(Scores, "chunk_rows", 4)
+    monkeypatch.setattr(ScoreMeasure, "chunk_rows", 4)
     write_rows(40)
     return lambda *flags: cli(*SCORE, *flags)
 
@@ -105,7 +105,7 @@ def test_an_earlier_table_stays_until_its_successor_is_whole(score, monkeypatch)
 
 
 def test_a_stop_just_after_the_table_appears_loses_nothing(score, monkeypatch):
-    publish = Draft.publish
+    publish = PendingFile.publish
 
     def publish_and_stop(draft):
         publish(draft)
@@ -113,7 +113,7 @@ def test_a_stop_just_after_the_table_appears_loses_nothing(score, monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Draft, "publish", publish_and_stop)
+        patch.setattr(PendingFile, "publish", publish_and_stop)
         assert score("out.csv").status == 130
     assert "(40 kept from before)" in score("out.csv", "--resume").err
 

@@ -10,7 +10,7 @@ from logitd._batch import migrations
 from logitd._batch.journal import FORMAT, VERSION, Journal, Keep, cannot_resume, recalled
 from logitd._batch.output import (
     GrowingFile,
-    Output,
+    OutputStream,
     WholeFile,
     as_found,
     changed,
@@ -20,7 +20,7 @@ from logitd._batch.output import (
 from logitd._batch.runner import Runner
 from logitd._batch.work import Outcome, Work
 from logitd._interface.service import Json
-from logitd._tables.saving import Draft
+from logitd._tables.saving import PendingFile
 from logitd._version import __version__
 
 logger = logging.getLogger("logitd")
@@ -50,8 +50,8 @@ class Destination:
         return count
 
     def begin(
-        self, settings: Json, runner: Runner, job: migrations.Job, *, reorders: bool
-    ) -> Output:
+        self, settings: Json, runner: Runner, job: migrations.ResumedJob, *, reorders: bool
+    ) -> OutputStream:
         """Open the output. With `reorders`, new rows of input do not only add to its end."""
         journal = self.journal
         state = {"format": FORMAT, "version": VERSION, **settings, **self._input}
@@ -106,7 +106,7 @@ class Destination:
             raise misplaced(self.path, work.place)
         return outcome
 
-    def finish(self, output: Output, summary: Json) -> None:
+    def finish(self, output: OutputStream, summary: Json) -> None:
         journal = self.journal
 
         def note(path: Path) -> None:
@@ -121,10 +121,10 @@ class Destination:
             latest = journal.state["outputs"][-1:]
             journal.rewrite(journal.state | {"outputs": latest, "finished": True}, ())
 
-    def _resumed(self, may_replace: bool) -> Output:
+    def _resumed(self, may_replace: bool) -> OutputStream:
         journal, size = self.journal, self.path.stat().st_size if self.path.exists() else 0
         for path in self.path, journal.path:
-            Draft.discard_for(path)
+            PendingFile.discard_for(path)
         is_added_to = self.is_growing and journal.keep is Keep.UNFINISHED
         for whole in reversed(journal.state["outputs"]):
             is_fit = whole["bytes"] == size or (is_added_to and whole["rows"] and size)
@@ -134,7 +134,7 @@ class Destination:
         if self.is_finished:
             if size != self.whole["bytes"]:
                 raise changed(self.path)
-            return Output(self.path, len)
+            return OutputStream(self.path, len)
         if is_added_to and self.whole["rows"]:
             return GrowingFile(self.path, self.whole["bytes"])
         if "bytes" not in self.whole and size:

@@ -18,7 +18,7 @@ import orjson
 from logitd._batch.work import Outcome, Work
 from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError
-from logitd._tables.saving import Draft, check_replaceable, lock, write_all, writing_to
+from logitd._tables.saving import PendingFile, check_replaceable, lock, write_all, writing_to
 
 FORMAT = "logitd-resume"
 VERSION = 4
@@ -164,7 +164,7 @@ class Journal:
 
     def rewrite(self, state: Json, records: Iterable[Record]) -> None:
         """Replace all that it holds, at once."""
-        with writing_to(self.path), closing(Draft(self.path)) as draft:
+        with writing_to(self.path), closing(PendingFile(self.path)) as draft:
             draft.file.write(json.dumps(state).encode() + b"\n")
             draft.file.writelines(record.line() for record in records)
             draft.publish()

@@ -11,7 +11,7 @@ from logitd._interface.options import Options
 from logitd._protocol.errors import LoadError
 from logitd._protocol.flags import Flag
 from logitd._tables.saving import Inputs, is_stream
-from logitd._tables.source import STANDARD_STREAM, Source
+from logitd._tables.source import STANDARD_STREAM, InputFile
 
 _MODEL_FILES = ("*.safetensors*", "*.bin", "*.jinja", "*config.json", "tokenizer.*")
 
@@ -53,7 +53,7 @@ class RunOptions:
             raise LoadError(f"{path} is not a regular file, so it cannot be resumed.")
 
 
-def inputs_of(sources: Sequence[Source], models: Sequence[Options]) -> Inputs:
+def inputs_of(sources: Sequence[InputFile], models: Sequence[Options]) -> Inputs:
     """List all that a run reads, and so must not write."""
     inputs = {source.name: source.status for source in sources}
     paths = [options.content_filter for options in models if options.content_filter]

@@ -11,7 +11,7 @@ from typing import Any
 from logitd._batch.journal import cannot_resume
 from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError
-from logitd._tables.saving import Draft, write_all, writing_to
+from logitd._tables.saving import PendingFile, write_all, writing_to
 
 
 def contents(path: Path, size: int | None = None) -> Json:
@@ -38,7 +38,7 @@ def misplaced(output: Path, place: int) -> LoadError:
     return cannot_resume(output, f"{problem}. Delete from that line on, and resume")
 
 
-class Output(io.RawIOBase):
+class OutputStream(io.RawIOBase):
     """A file to the writers of tables. Closing it does nothing, since the run has the last word."""
 
     def __init__(self, name: object, write: Callable[[bytes], object]) -> None:
@@ -64,12 +64,12 @@ class Output(io.RawIOBase):
         """Let go of the file, whole or not."""
 
 
-class WholeFile(Output):
+class WholeFile(OutputStream):
     """Any earlier file stays until this one is whole."""
 
     def __init__(self, path: Path) -> None:
         with writing_to(path):
-            self._draft = Draft(path)
+            self._draft = PendingFile(path)
         super().__init__(path, self._draft.file.write)
 
     def finish(self, note: Callable[[Path], None]) -> None:
@@ -82,7 +82,7 @@ class WholeFile(Output):
         self._draft.close()
 
 
-class GrowingFile(Output):
+class GrowingFile(OutputStream):
     """Holds only whole lines. What it has from `start` on is checked, and not written again."""
 
     def __init__(self, path: Path, start: int = 0) -> None:

@@ -10,7 +10,7 @@ from logitd._interface.steps import Steps, result_of
 from logitd._protocol.errors import LoadError, RequestError
 
 # With the attempts that come before and after it, this stays under a minute.
-_PATIENCE = 40.0
+_RETRY_SECONDS = 40.0
 _PAUSE = 1.0
 _STRIKES = 3
 _PROBES: dict[Route, Json] = {
@@ -21,7 +21,7 @@ _PROBES: dict[Route, Json] = {
 logger = logging.getLogger("logitd")
 
 
-class Patience:
+class RetryBudget:
     """How long a run goes on trying while nothing succeeds."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Patience:
         now = time.monotonic()
         self._failures += 1
         if self._failures == 1:
-            self._deadline = now + _PATIENCE
+            self._deadline = now + _RETRY_SECONDS
         elif self._failures == 2:
             logger.info("%s Trying again.", error.message)
         wait = error.retry_after if isinstance(error, OutageError) and error.certain else 0
@@ -46,31 +46,31 @@ class Patience:
         if self._next_try > self._deadline:
             raise LoadError(error.message)
 
-    def restore(self) -> None:
+    def reset(self) -> None:
         self._failures = 0
 
 
-def attempt(work: Work, service: Service, patience: Patience) -> Steps[Outcome]:
+def attempt(work: Work, service: Service, budget: RetryBudget) -> Steps[Outcome]:
     """Raises `OutageError` unless the engine fails on this line each time, and answers others."""
     for _ in range(_STRIKES):
         try:
             return (yield from work.run(service))
         except OutageError as error:
-            patience.spend(error)
-            if error.certain or not (yield from _answers(service, patience)):
+            budget.spend(error)
+            if error.certain or not (yield from _answers(service, budget)):
                 raise
-            patience.restore()
+            budget.reset()
             fault = RequestError(error.message, error.param, error.code, error.status)
     raise fault
 
 
-def _answers(service: Service, patience: Patience) -> Steps[bool]:
+def _answers(service: Service, budget: RetryBudget) -> Steps[bool]:
     """Some engines have only one of the two routes."""
     for route, body in _PROBES.items():
         try:
             yield from result_of(service.submit(route, body))
         except OutageError as error:
-            patience.spend(error)
+            budget.spend(error)
         except RequestError:
             return True  # A refusal is an answer.
         else:

@@ -13,15 +13,15 @@ from logitd._batch.backlog import Backlog
 from logitd._batch.destination import Destination
 from logitd._batch.journal import Journal, Keep, Record, journal_path
 from logitd._batch.options import RunOptions, inputs_of
-from logitd._batch.output import Output
+from logitd._batch.output import OutputStream
 from logitd._batch.runner import LocalRunner, Numbered, Opener, Runner
-from logitd._batch.summary import Display, Summary
+from logitd._batch.summary import Display, RunSummary
 from logitd._batch.work import Outcome, Work
 from logitd._interface.options import Options
 from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError
 from logitd._tables.saving import check_replaceable, is_stream, refuse_to_overwrite, write_all
-from logitd._tables.source import Source
+from logitd._tables.source import InputFile
 
 # Kept results wait in memory for the works before them, so only this much is read ahead.
 _KEPT_BYTES = 8 << 20
@@ -49,13 +49,18 @@ class Run(ExitStack[Any]):
         self.destination: Destination | None = None
         """None unless the output is a regular file."""
         self.count: int | None = None
-        self.output = Output("standard output", display.write)
-        self.summary = Summary("row")
+        self.output = OutputStream("standard output", display.write)
+        self.summary = RunSummary("row")
         """Of the latest `outcomes`."""
         self._has_progressed = False
 
     def check_files(
-        self, sources: Sequence[Source], models: Sequence[Options], keep: Keep, *, is_growing: bool
+        self,
+        sources: Sequence[InputFile],
+        models: Sequence[Options],
+        keep: Keep,
+        *,
+        is_growing: bool,
     ) -> None:
         options, inputs = self.options, inputs_of(sources, models)
         options.check()
@@ -72,7 +77,7 @@ class Run(ExitStack[Any]):
             taken.append(side.path)
         if path is not None and is_stream(path):
             stream = self.enter_context(path.open("wb"))
-            self.output = Output(path, partial(write_all, stream.fileno()))
+            self.output = OutputStream(path, partial(write_all, stream.fileno()))
         elif path is not None:
             journal = Journal(path, keep, resume=options.resume, overwrite=options.overwrite)
             self.callback(journal.close)
@@ -100,7 +105,7 @@ class Run(ExitStack[Any]):
         return RayRunner(options, self.options.ray, self.options.workers, opener)
 
     def begin(
-        self, settings: Json, runner: Runner, job: migrations.Job, *, reorders: bool = False
+        self, settings: Json, runner: Runner, job: migrations.ResumedJob, *, reorders: bool = False
     ) -> None:
         """`settings` are what a resumed run must share, besides its input and its model."""
         if self.destination is not None:
@@ -110,7 +115,7 @@ class Run(ExitStack[Any]):
             self.callback(self.output.release)
 
     def outcomes(
-        self, runner: Runner, works: Iterable[Work], summary: Summary
+        self, runner: Runner, works: Iterable[Work], summary: RunSummary
     ) -> Generator[tuple[Work, Outcome], None, None]:
         """Yield each work with its outcome, in order, and add that to the summary."""
         self.summary, started = summary, time.perf_counter()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from logitd._batch.backlog import Backlog
 from logitd._batch.prefixes import run_order
-from logitd._batch.retries import Patience, attempt
+from logitd._batch.retries import RetryBudget, attempt
 from logitd._batch.work import Outcome, Work
 from logitd._interface.options import Options
 from logitd._interface.outage import OutageError
@@ -35,7 +35,7 @@ Numbered = Iterable[tuple[int, Work]]
 """Works with their places in the output, in that order."""
 
 
-class Served(NamedTuple):
+class ModelInfo(NamedTuple):
     """The model, as it was when the run began."""
 
     name: str
@@ -48,7 +48,7 @@ class Served(NamedTuple):
 
 
 class Runner(Protocol):
-    model: Served
+    model: ModelInfo
 
     def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:
         """Add an outcome for each work to the backlog, and yield what that releases."""
@@ -73,7 +73,7 @@ class LocalRunner:
     def __init__(self, service: Service, in_flight: int = IN_FLIGHT) -> None:
         self._service = service
         self._in_flight = in_flight
-        self.model = Served(
+        self.model = ModelInfo(
             service.model_name,
             service.fingerprint,
             service.identity,
@@ -89,7 +89,7 @@ class LocalRunner:
         return cls(service, max(min(in_flight, options.limits.max_queue_depth), 1))
 
     def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:
-        flight = _Flight(self._service, self.model.identity, self._in_flight, backlog)
+        flight = _InFlight(self._service, self.model.identity, self._in_flight, backlog)
         try:
             for window in windows(works):
                 yield from backlog.release()
@@ -145,7 +145,7 @@ class _Running:
     call: Call[Any] | None = None
 
 
-class _Flight:
+class _InFlight:
     """The lines that have started and have no outcome yet, by their place in the output."""
 
     def __init__(self, service: Service, identity: str, limit: int, backlog: Backlog) -> None:
@@ -157,7 +157,7 @@ class _Flight:
         self._running: dict[int, _Running] = {}
         self._bytes = self._memory = 0
         self._again: dict[int, Work] = {}
-        self._patience = Patience()
+        self._retries = RetryBudget()
         self._woken: SimpleQueue[int] = SimpleQueue()
 
     @property
@@ -168,7 +168,7 @@ class _Flight:
         return not self._again and self._fits(work)
 
     def start(self, place: int, work: Work) -> None:
-        self._running[place] = _Running(work, attempt(work, self._service, self._patience))
+        self._running[place] = _Running(work, attempt(work, self._service, self._retries))
         self._bytes += work.size
         self._memory += work.memory
         self._step(place)
@@ -180,7 +180,7 @@ class _Flight:
             return
         with suppress(Empty):
             while wait or not self._woken.empty():
-                pause = self._patience.pause
+                pause = self._retries.pause
                 place = self._woken.get(timeout=pause if pause or not self._running else None)
                 if place in self._running and self._step(place):
                     return
@@ -191,7 +191,7 @@ class _Flight:
 
     def _fits(self, work: Work) -> bool:
         count = len(self._running)
-        return not self._patience.pause and (
+        return not self._retries.pause and (
             count == 0
             or (
                 count + 1 <= self._limit
@@ -207,7 +207,7 @@ class _Flight:
             call = next(line.steps)
         except StopIteration as end:
             self._land(place)
-            self._patience.restore()
+            self._retries.reset()
             # Slowly, since each step too far costs the work of a line.
             self._limit = min(self._limit + 0.25 / self._limit, self._highest_limit)
             self._backlog.add(place, end.value)
@@ -241,8 +241,8 @@ class _Flight:
             if not self._running:
                 # Another of a Ray worker's parcels can hold the memory for as long as it runs.
                 if self._service.stats()["active"]:
-                    self._patience.restore()
-                self._patience.spend(error)
+                    self._retries.reset()
+                self._retries.spend(error)
         else:
             self._backlog.add(place, work.fail(self._service, error))
 

@@ -41,7 +41,7 @@ class Display:
 
 
 @dataclass
-class Summary:
+class RunSummary:
     unit: str
     rows: int = 0
     failed: int = 0

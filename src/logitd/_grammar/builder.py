@@ -17,7 +17,7 @@ from logitd._grammar.matcher import (
 )
 from logitd._grammar.metered import ParserLimits
 from logitd._grammar.schema.probes import LEXER_FUEL
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._protocol.limits import MIB
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _limits(parts: Parts, level: ParserLimits | None) -> "LLParserLimits":
 
 
 class MatcherBuilder:
-    def __init__(self, vocabulary: Vocabulary, forget: Callable[[], None]) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary, forget: Callable[[], None]) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self.vocabulary = vocabulary

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from logitd._grammar import lark, schema
 from logitd._grammar.errors import GrammarError, TooLargeError
 from logitd._grammar.lark import ANY_TEXT
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._protocol.errors import RequestError
 from logitd._text.chat.forms import (
     CALL_ID,
@@ -27,7 +27,7 @@ _NEEDS_ESCAPING = re.compile(r'["\\\x00-\x1f]')
 class _MarkerWriter:
     """Writes a form's texts for one vocabulary, in which each may or may not be a special token."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self.split = cache(vocabulary.split)
 
     def one_of(self, spellings: Iterable[str]) -> str:
@@ -68,7 +68,7 @@ class Preamble(NamedTuple):
             None if at_once and not form.reasoning.headers else cls(form.thinking, form.reasoning)
         )
 
-    def to_lark(self, vocabulary: Vocabulary) -> str:
+    def to_lark(self, vocabulary: GrammarVocabulary) -> str:
         """A grammar that goes on with the one named `answer`."""
         markers = _MarkerWriter(vocabulary)
         header = "".join(map(markers.exactly, self.reasoning.headers[:1]))
@@ -192,7 +192,7 @@ def _start(calling: CallOptions, markers: _MarkerWriter) -> list[str]:
 
 
 def tool_calls(
-    tools: Sequence[Mapping[str, Any]], calling: CallOptions, vocabulary: Vocabulary
+    tools: Sequence[Mapping[str, Any]], calling: CallOptions, vocabulary: GrammarVocabulary
 ) -> tuple[str, ToolNotes]:
     names, markers = calling.names, _MarkerWriter(vocabulary)
     schema.check_ways(len(tools if names is None else names), "tools")

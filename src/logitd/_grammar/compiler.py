@@ -15,7 +15,7 @@ from logitd._grammar.either import CallsOrContent
 from logitd._grammar.errors import GrammarError
 from logitd._grammar.inline import with_inline_schemas
 from logitd._grammar.metered import MeteredConstraint
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._protocol.warnings import Warnings
@@ -38,27 +38,27 @@ class _CacheEntry(NamedTuple):
     notes: chat.ToolNotes
 
 
-_Translate = Callable[[str, Vocabulary], _Translation]
+_Translate = Callable[[str, GrammarVocabulary], _Translation]
 
 
-def _json(text: str, _: Vocabulary) -> _Translation:
+def _json(text: str, _: GrammarVocabulary) -> _Translation:
     return _Translation({"answer": schema.to_lark(text)[0]})
 
 
-def _regex(text: str, _: Vocabulary) -> _Translation:
+def _regex(text: str, _: GrammarVocabulary) -> _Translation:
     return _Translation({"answer": f"start: {lark.pattern(text)}"})
 
 
-def _choice(text: str, _: Vocabulary) -> _Translation:
+def _choice(text: str, _: GrammarVocabulary) -> _Translation:
     options = " | ".join(map(lark.string, json.loads(text)))
     return _Translation({"answer": f"start: CHOICE\nCHOICE: {options}"})
 
 
-def _gbnf(text: str, vocabulary: Vocabulary) -> _Translation:
+def _gbnf(text: str, vocabulary: GrammarVocabulary) -> _Translation:
     return _Translation({"answer": gbnf.to_lark(text, vocabulary)}, may_be_ambiguous=True)
 
 
-def _lark(text: str, _: Vocabulary) -> _Translation:
+def _lark(text: str, _: GrammarVocabulary) -> _Translation:
     answer, schemas = with_inline_schemas(text)
     return _Translation({"answer": answer} | schemas, may_be_ambiguous=True, users_lark=True)
 
@@ -69,7 +69,7 @@ class _Tools:
 
     calling: chat.CallOptions
 
-    def __call__(self, text: str, vocabulary: Vocabulary) -> _Translation:
+    def __call__(self, text: str, vocabulary: GrammarVocabulary) -> _Translation:
         answer, notes = chat.tool_calls(json.loads(text), self.calling, vocabulary)
         return _Translation({"answer": answer}, notes=notes)
 
@@ -186,7 +186,7 @@ class Grammars:
 
     @cached_property
     def _made_builder(self) -> MatcherBuilder:
-        vocabulary = Vocabulary(self._tokenizer, self._vocab_size)
+        vocabulary = GrammarVocabulary(self._tokenizer, self._vocab_size)
         return MatcherBuilder(vocabulary, self._cached_compile.cache_clear)
 
 

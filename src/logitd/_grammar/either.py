@@ -9,7 +9,7 @@ import numpy as np
 from logitd._arrays import Floats
 from logitd._engine.jobs.constraint import Constraint, follows
 from logitd._engine.sampling.pipeline import log_total
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._native import log_add
 from logitd._text.chat.forms import ReplyForm
 from logitd._text.chat.reply import ReplySplitter
@@ -32,7 +32,7 @@ class CallsOrContent:
         calls: Constraint,
         content: Constraint,
         form: ReplyForm,
-        vocabulary: Vocabulary,
+        vocabulary: GrammarVocabulary,
         prose_is_content: bool,
     ) -> None:
         self._prose_is_content = prose_is_content

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from logitd._arrays import Floats
 from logitd._engine.jobs.constraint import follows
 from logitd._grammar.errors import DEAD_END, explain
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._native import apply_mask
 from logitd._protocol.errors import RequestError
 
@@ -29,7 +29,7 @@ T = TypeVar("T")
 class CompiledGrammar(NamedTuple):
     """What the states of one compiled grammar share."""
 
-    vocabulary: Vocabulary
+    vocabulary: GrammarVocabulary
     param: str
     length: int
     """Of its text."""

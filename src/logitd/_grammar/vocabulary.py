@@ -9,7 +9,7 @@ from logitd._text.tokenizer.tokenizer import Tokenizer
 _MARKER = b"\xff"
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """Adapts a tokenizer to the attributes and the call of `llguidance.TokenizerWrapper`.
 
     The bytes are the tokenizer's own table, so a mask and the reply's text cannot disagree.

@@ -186,7 +186,7 @@ class Loglikelihood(Envelope):
     )
 
 
-class Word(Reply):
+class ScoredWord(Reply):
     """A row of `logitd score --by word`. Its values are null if no token starts in it."""
 
     position: int
@@ -203,7 +203,7 @@ class Word(Reply):
 class Words(Envelope):
     """The reply of `/v1/words`."""
 
-    words: list[Word]
+    words: list[ScoredWord]
 
 
 class Tokenized(Reply):

@@ -15,6 +15,7 @@ from logitd._remote.call import Emit
 from logitd._remote.card import LLAMA_CPP, Card, CardKeeper
 from logitd._remote.conversation import prefill
 from logitd._remote.upstream import Upstream
+from logitd._serving.llm_server import as_scored
 
 
 class RemoteEngine:
@@ -49,7 +50,7 @@ class RemoteEngine:
         is_llama_cpp = self.keeper.card.owner == LLAMA_CPP
         if is_llama_cpp and isinstance(request, ChatRequest) and (begun := prefill(request)):
             incoming.remove_prefill(reply, begun)
-        return reply
+        return self._as_shown(request, reply)
 
     async def stream(
         self, request: CompletionRequest | ChatRequest, body: Json, warnings: list[Json], emit: Emit
@@ -66,7 +67,7 @@ class RemoteEngine:
     async def _relay(
         self, request: CompletionRequest | ChatRequest, body: Json, warnings: list[Json], emit: Emit
     ) -> Json:
-        route, reply_id, outline = _route_of(request), _new_id(), incoming.Outline()
+        route, reply_id, outline = _route_of(request), _new_id(), incoming.ReplyOutline()
         body = await self._prepared(request, body) | {"stream_options": {"include_usage": True}}
         epoch = 0
         async with self._watching(), aclosing(self.upstream.events(route.value, body)) as events:
@@ -76,6 +77,7 @@ class RemoteEngine:
                 chunk = self._signed(self._completed(request, event, reply_id, warnings, ".chunk"))
                 warnings = []
                 outline.add(chunk)
+                chunk = self._as_shown(request, chunk)
                 if request.include_usage:
                     await emit(chunk)
                 elif chunk["choices"] or not chunk.get("usage"):
@@ -84,7 +86,7 @@ class RemoteEngine:
         self._count(reply)
         if not self.is_logitd:
             incoming.verify(request, reply)
-        return {"usage": reply["usage"]} if "usage" in reply else {}
+        return {"usage": self._as_shown(request, reply)["usage"]} if "usage" in reply else {}
 
     @asynccontextmanager
     async def _watching(self) -> AsyncIterator[None]:
@@ -130,6 +132,10 @@ class RemoteEngine:
             reply["warnings"] = warnings
         kind = f"chat.completion{suffix}" if isinstance(request, ChatRequest) else "text_completion"
         return {"id": reply_id, "object": kind, "created": int(time.time())} | reply
+
+    def _as_shown(self, request: CompletionRequest | ChatRequest, reply: Json) -> Json:
+        is_scored = self._options.score_completions and isinstance(request, CompletionRequest)
+        return as_scored(reply) if is_scored else reply
 
     def _signed(self, reply: Json) -> Json:
         card = self.keeper.card

@@ -31,7 +31,7 @@ def take_warnings(reply: Json) -> list[Json]:
     ]
 
 
-class Outline:
+class ReplyOutline:
     """Enough of a stream to check it by: each choice's first piece with text, and its end."""
 
     def __init__(self) -> None:

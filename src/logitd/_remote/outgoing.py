@@ -1,14 +1,15 @@
 """What may be sent on, and in which words. Most servers ignore a field that they do not know."""
 
-from logitd._interface.options import Options
-from logitd._interface.service import Json, Route
+from collections.abc import Mapping
+from typing import Any
+
+from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
 from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest, Request
 from logitd._protocol.warnings import Warnings
 from logitd._remote.card import LLAMA_CPP, VLLM, Card
 from logitd._remote.conversation import chat_fields
 from logitd._remote.upstream import unsupported
-from logitd._serving.llm_server import as_scoring, with_spaced_parts
 
 _OUR_OWN = (
     "add_bos",
@@ -151,15 +152,8 @@ def _for_vllm(request: GenerationRequest, warnings: Warnings) -> Json:
     }
 
 
-def with_defaults(route: Route, body: object, options: Options) -> object:
-    """Writes `llm-server`'s settings into the body, as the other server knows nothing of them."""
-    if not isinstance(body, dict):
-        return body
-    if route is Route.COMPLETIONS and options.score_completions:
-        return as_scoring(body)
-    if route is not Route.CHAT:
-        return body
+def with_defaults(body: Json, defaults: Mapping[str, Any]) -> Json:
+    """Write chat's defaults into the body, as the other server knows nothing of them."""
     given = {name: value for name, value in body.items() if value is not None}
     lengths = dict.fromkeys(("max_tokens", "max_completion_tokens", "max_new_tokens"))
-    chat = {**options.chat_defaults, **(lengths if given.keys() & lengths else {}), **given}
-    return with_spaced_parts(chat) if options.score_completions else chat
+    return {**defaults, **(lengths if given.keys() & lengths else {}), **given}

@@ -34,6 +34,7 @@ from logitd._remote.call import Emit, RemoteCall
 from logitd._remote.card import Card
 from logitd._remote.engine import RemoteEngine
 from logitd._remote.upstream import unsupported
+from logitd._serving import llm_server
 from logitd._serving.responses import ResponseCall
 
 logger = logging.getLogger("logitd")
@@ -87,7 +88,9 @@ class RemoteService(Service):
     def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
         if route is Route.RESPONSES:
             return ResponseCall(self, body, account, counts_reasoning=self._engine.is_logitd)
-        body = outgoing.with_defaults(route, body, self.options)
+        body = llm_server.as_read(route, body, self.options)
+        if route is Route.CHAT and isinstance(body, dict):
+            body = outgoing.with_defaults(body, self.options.chat_defaults)
         ignore_unknown = self.options.ignore_unknown_fields
         request = requests.parse(BODIES[route], body, ignore_unknown=ignore_unknown)
         assert isinstance(body, dict)

@@ -115,14 +115,14 @@ def _departures(departures: Sequence[Departure], vocabulary: list[bytes]) -> Ite
         yield f"{kl_text(nats, 2)}</span>"
     yield "<span>Where it departs most. Point at a token to see both models.</span></p>\n"
     for departure in departures:
-        yield from _Excerpt(departure, vocabulary).html(largest)
+        yield from _DepartureView(departure, vocabulary).html(largest)
 
 
 def _shade(nats: float, largest: float) -> float:
     return markup.DEEPEST_BITS * math.sqrt(min(nats / largest, 1))
 
 
-class _Excerpt:
+class _DepartureView:
     def __init__(self, departure: Departure, vocabulary: list[bytes]) -> None:
         self._departure = departure
         self._vocabulary = vocabulary

@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 from logitd._interface.service import Json
-from logitd._reports.passages import Piece
+from logitd._reports.passages import Span
 from logitd._tables.saving import save
 
 PERPLEXITY = (
@@ -59,7 +59,7 @@ def problems(failed: Sequence[tuple[str, str]], warnings: Sequence[Json]) -> Ite
     yield from (f'<p class="warning card">{escape(each["message"])}</p>\n' for each in warnings)
 
 
-def token(piece: Piece, bits: float, popup: str, attributes: str = "", inline: bool = False) -> str:
+def token(piece: Span, bits: float, popup: str, attributes: str = "", inline: bool = False) -> str:
     """Shade a piece as deeply as a surprisal of so many bits. `inline` needs no stylesheet."""
     space, text = piece.parts
     text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)

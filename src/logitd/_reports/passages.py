@@ -11,7 +11,7 @@ from logitd._arrays import Places
 from logitd._scoring.scored import Excerpt
 
 
-class Piece(NamedTuple):
+class Span(NamedTuple):
     text: str
     tokens: range
 
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
         return space, self.text.removeprefix(space)
 
 
-def pieces(text: str, offsets: Places | Sequence[int]) -> list[Piece]:
+def pieces(text: str, offsets: Places | Sequence[int]) -> list[Span]:
     """Cut where tokens start. Those that share a character, as a reader counts them, are one."""
     import regex  # type: ignore[import-untyped]  # Late, so that other commands start sooner.
 
@@ -32,10 +32,10 @@ def pieces(text: str, offsets: Places | Sequence[int]) -> list[Piece]:
     spans = zip(
         pairwise([0, *cuts[1:], len(text)]), pairwise([0, *firsts[1:], len(starts)]), strict=True
     )
-    return [Piece(text[start:end], range(*tokens)) for (start, end), tokens in spans if text]
+    return [Span(text[start:end], range(*tokens)) for (start, end), tokens in spans if text]
 
 
-def surprisals(excerpt: Excerpt) -> dict[Piece, float]:
+def surprisals(excerpt: Excerpt) -> dict[Span, float]:
     """Give each piece's surprisal, in bits."""
     logprobs = excerpt.logprobs.tolist()
     return {

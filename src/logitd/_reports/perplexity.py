@@ -6,7 +6,7 @@ from html import escape
 
 from logitd._interface.service import Json
 from logitd._reports import html as markup
-from logitd._reports.passages import Piece, surprisals
+from logitd._reports.passages import Span, surprisals
 from logitd._scoring.scored import Excerpt
 from logitd._scoring.totals import Tally
 
@@ -54,7 +54,7 @@ def page(
         yield f"<section>\n<h2>{markup.isolated(name)}</h2>\n"
         if len(documents) > 1:
             yield _figures(tally)
-        yield from _Passage(excerpt, number).html()
+        yield from _DocumentView(excerpt, number).html()
         yield "</section>\n"
     yield "</main>\n"
 
@@ -76,7 +76,7 @@ def _figure(value: float | None) -> str:
     return f"{value:,.3f}" if abs(value) < 1e9 else f"{value:.3e}"
 
 
-class _Passage:
+class _DocumentView:
     """A document's shaded text, under a table of its greatest surprises."""
 
     def __init__(self, excerpt: Excerpt, number: int) -> None:
@@ -101,7 +101,7 @@ class _Passage:
             yield markup.token(piece, self._bits[piece], self._popup(piece), anchor)
         yield "</div>\n"
 
-    def _row(self, piece: Piece) -> str:
+    def _row(self, piece: Span) -> str:
         first, place = piece.tokens.start, self._pieces.index(piece)
         context = "".join(each.text for each in self._pieces[max(place - _CONTEXT, 0) : place])
         name = self._names[self._ids[first]]
@@ -119,7 +119,7 @@ class _Passage:
             f"{escape(markup.percent(self._scores.top_logprobs[first, 0]))}\n"
         )
 
-    def _popup(self, piece: Piece) -> str:
+    def _popup(self, piece: Span) -> str:
         """List the alternatives to a piece's first token, and what each further token adds."""
         first, *further = piece.tokens
         token = self._ids[first]

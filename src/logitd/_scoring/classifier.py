@@ -59,7 +59,7 @@ def column_types(labels: Sequence[str], checks: Iterable[str]) -> dict[str, np.d
     return {"label": np.dtype(object), **dict.fromkeys(numbers, np.dtype(np.float64))}
 
 
-class _Reading(NamedTuple):
+class _Answer(NamedTuple):
     probabilities: list[float]
     checks: tuple[float, ...]
     is_uninformative: bool
@@ -117,7 +117,7 @@ class Classifier(ABC):
     def _submit(self, service: Service, text: str) -> Call[Json]: ...
 
     @abstractmethod
-    def _read(self, reply: Json) -> _Reading: ...
+    def _read(self, reply: Json) -> _Answer: ...
 
     def settings(self) -> Json:
         """Give all that decides its results, apart from the model."""
@@ -231,11 +231,11 @@ class _ByQuestion(Classifier):
         special = {"parse_special": True} if self.parse_special else {}
         return service.submit(Route.DECISIONS, body | special | {"model": self.model})
 
-    def _read(self, reply: Json) -> _Reading:
+    def _read(self, reply: Json) -> _Answer:
         (answer,) = reply["answers"]
         probabilities = [option["probability"] for option in answer["probabilities"]]
         checks = answer["coverage"], answer["spread"]
-        return _Reading(probabilities, checks, UNINFORMATIVE in answer)
+        return _Answer(probabilities, checks, UNINFORMATIVE in answer)
 
 
 @dataclass(frozen=True)
@@ -266,6 +266,6 @@ class ByPrompt(Classifier):
         is_open = _OPEN_END.search(self.prompt) or last.isspace()
         return "" if is_open or is_unspaced(last) or is_unspaced(label[0]) else " "
 
-    def _read(self, reply: Json) -> _Reading:
+    def _read(self, reply: Json) -> _Answer:
         probabilities, coverage = exclusive_shares(reply["choices"])
-        return _Reading(probabilities, (coverage,), coverage < LEAST_COVERAGE)
+        return _Answer(probabilities, (coverage,), coverage < LEAST_COVERAGE)

@@ -62,7 +62,7 @@ _ALTERNATIVES: dict[str, type] = {"top_ids": np.int32, "top_logprobs": np.float3
 _Columns = dict[str, Any]
 
 
-class Table(NamedTuple):
+class ScoreTable(NamedTuple):
     source: Places
     """The number of each row's text."""
     columns: dict[str, NDArray[Any]]
@@ -74,7 +74,7 @@ def column_types(by: Unit, top_k: int) -> dict[str, np.dtype[Any]]:
     return {name: np.dtype(kind) for name, kind in types.items()}
 
 
-def table(scored: ScoredTexts, by: Unit, min_k: float = DEFAULT_MIN_K) -> Table:
+def table(scored: ScoredTexts, by: Unit, min_k: float = DEFAULT_MIN_K) -> ScoreTable:
     """`min_k` is the share of a document's tokens that its two Min-K% columns average."""
     if by == "document":
         source, columns = np.arange(len(scored)), _documents(scored, min_k)
@@ -82,7 +82,7 @@ def table(scored: ScoredTexts, by: Unit, min_k: float = DEFAULT_MIN_K) -> Table:
         source, columns = _words(scored) if by == "word" else _tokens(scored)
         columns["position"] = _positions(source)
     types = column_types(by, scored.top_ids.shape[1])
-    return Table(source, {name: np.asarray(columns[name], types[name]) for name in types})
+    return ScoreTable(source, {name: np.asarray(columns[name], types[name]) for name in types})
 
 
 def _positions(source: Places) -> Places:

@@ -21,7 +21,7 @@ from logitd._text.tokenizer.tokenizer import Tokenizer
 from logitd._version import __version__
 
 
-class _Found(NamedTuple):
+class _ModelFiles(NamedTuple):
     name: str
     checkpoint: Located
     adapter: int
@@ -29,7 +29,7 @@ class _Found(NamedTuple):
     template: ChatTemplate
 
 
-class Sources:
+class ModelSources:
     """All that is found, and can be refused, before any weights are read."""
 
     def __init__(self, options: Options) -> None:
@@ -39,7 +39,7 @@ class Sources:
         main = locate(options.model, options.revision, options.applied_adapter)
         self.base = main.base if isinstance(main, AdaptedCheckpoint) else main
         self.adapters: list[Adapter] = []
-        self._found: list[_Found] = []
+        self._found: list[_ModelFiles] = []
         self._add(options.served_name or main.name, main)
         for name, path in options.named_adapters.items():
             if name == self._found[0].name:
@@ -51,7 +51,7 @@ class Sources:
         if isinstance(checkpoint, AdaptedCheckpoint):
             self.adapters.append(checkpoint.adapter)
             number = len(self.adapters)
-        self._found.append(_Found(name, checkpoint, number, *self._text(checkpoint)))
+        self._found.append(_ModelFiles(name, checkpoint, number, *self._text(checkpoint)))
 
     def _text(self, checkpoint: Located) -> tuple[Tokenizer, ChatTemplate]:
         """Most adapters bring no tokenizer, or copies of one, which is then kept once."""
@@ -78,7 +78,7 @@ class Sources:
             for name, checkpoint, _, tokenizer, template in self._found
         }
 
-    def serve(self, backend: Backend, max_context: int) -> "Served":
+    def serve(self, backend: Backend, max_context: int) -> "Catalog":
         options, content_filter = self._options, self._content_filter
         versions = (__version__, version("llguidance"), backend.name, backend.kernel_version)
         identities = self.identities(backend.numerics.identity)
@@ -104,10 +104,10 @@ class Sources:
             )
             models.append(model)
         adapters = {model.name: model for model in models[1:]}
-        return Served(models[0], adapters, joint_identity(identities))
+        return Catalog(models[0], adapters, joint_identity(identities))
 
 
-class Served(NamedTuple):
+class Catalog(NamedTuple):
     main: Model
     adapters: dict[str, Model]
 

@@ -32,16 +32,14 @@ from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
 from logitd._protocol.errors import RequestError, queue_full
 from logitd._protocol.limits import EntryBudget
 from logitd._scoring.windows import Windows
+from logitd._serving import llm_server
 from logitd._serving.call import EngineCall, ReadyCall, request_error
-from logitd._serving.catalog import Sources
+from logitd._serving.catalog import ModelSources
 from logitd._serving.decisions import DecisionTask, SystemOneTask
 from logitd._serving.documents import encode_documents
-from logitd._serving.generation.chat import ChatStyle
-from logitd._serving.generation.choices import Style
-from logitd._serving.generation.completions import CompletionStyle
+from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.generation.repeats import RepeatWarning
 from logitd._serving.generation.task import GeneratingTask
-from logitd._serving.llm_server import ScoredStyle, as_scoring, with_spaced_parts
 from logitd._serving.loglikelihood.task import LoglikelihoodTask, PassageTask
 from logitd._serving.responses import ResponseCall
 from logitd._serving.task import Task
@@ -63,7 +61,7 @@ def find_model(options: Options) -> tuple[Located, Tokenizer, ChatTemplate]:
 class LocalService(Service):
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.sources = sources = Sources(options)
+        self.sources = sources = ModelSources(options)
         backend = open_backend(
             sources.base,
             adapters=sources.adapters,
@@ -88,17 +86,17 @@ class LocalService(Service):
         self.max_context = self._engine.max_context
         self.backend = backend
         try:
-            self._served = served = sources.serve(backend, self._engine.max_context)
+            self._catalog = catalog = sources.serve(backend, self._engine.max_context)
         except BaseException:
             self._engine.close()
             raise
-        self.model, self.named = served.main, served.named
-        self.model_name, self.fingerprint = served.main.name, served.main.fingerprint
-        self.identity = served.identity
+        self.model, self.named = catalog.main, catalog.named
+        self.model_name, self.fingerprint = catalog.main.name, catalog.main.fingerprint
+        self.identity = catalog.identity
         self.full_context = self.model.full_context
         self.adapters = [
             ServedAdapter(model.name, model.fingerprint, model.identity)
-            for model in served.adapters.values()
+            for model in catalog.adapters.values()
         ]
         self.budget = Budget.of(options.limits.memory_budget, options.threads or usable_cores())
         self._repeats = RepeatWarning()
@@ -125,7 +123,7 @@ class LocalService(Service):
             depth = self.options.limits.max_queue_depth
             if self._engine.queued >= max(1, depth):
                 raise queue_full(depth)
-            body = self._as_llm_server_reads(route, body)
+            body = llm_server.as_read(route, body, self.options)
             request = self._parse(BODIES[route], body)
             task = self._task(request, body, account)
             return self._enqueue(task, timing, account, request.cache_salt)
@@ -173,7 +171,7 @@ class LocalService(Service):
         if not self._closed:
             self._closed = True
             self._engine.close()
-            self._served.close()
+            self._catalog.close()
 
     def _check_running(self) -> None:
         if (failure := self.failure) is not None:
@@ -196,16 +194,8 @@ class LocalService(Service):
     def _parse(self, kind: type[validation.Model], body: object) -> validation.Model:
         return requests.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
 
-    def _as_llm_server_reads(self, route: Route, body: object) -> object:
-        if self.options.score_completions and route is Route.CHAT:
-            return with_spaced_parts(body)
-        if self.options.score_completions and route is Route.COMPLETIONS:
-            return as_scoring(body)
-        return body
-
     def _task(self, request: requests.Request, body: object, account: Account) -> Task[Json]:
         model, options = self.named(request.model), self.options
-        style: Style
         match request:
             case requests.LoglikelihoodRequest():
                 return LoglikelihoodTask(model, request, account)
@@ -217,15 +207,12 @@ class LocalService(Service):
                 return SystemOneTask(model, request, account)
             case requests.ChatRequest():
                 request.fall_back_on(options.chat_defaults)
-                style = ChatStyle(model, request, account)
-            case _:
-                assert isinstance(request, requests.CompletionRequest)
-                kind = ScoredStyle if options.score_completions else CompletionStyle
-                style = kind(model, request, account)
-        plan = style.plan
-        if plan.request.seed is not None and plan.draws and isinstance(body, dict):
-            self._repeats.note(body, plan.prompts)
-        return GeneratingTask(style)
+        assert isinstance(request, requests.CompletionRequest | requests.ChatRequest)
+        prepared = PreparedRequest(model, request, account)
+        if prepared.request.seed is not None and prepared.draws and isinstance(body, dict):
+            self._repeats.note(body, prepared.prompts)
+        is_scored = options.score_completions and isinstance(request, requests.CompletionRequest)
+        return llm_server.ScoredTask(prepared) if is_scored else GeneratingTask(prepared)
 
     def _tokenize(self, body: object, account: Account) -> Json:
         request = self._parse(requests.TokenizeRequest, body)

@@ -9,10 +9,10 @@ from itertools import chain, islice
 from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError
 from logitd._tables.compression import format_suffix
-from logitd._tables.readers.base import DEFAULT_FIELD, Input, Row, TableOptions, find_column
-from logitd._tables.readers.delimited import DelimitedInput
-from logitd._tables.readers.text import JsonInput, TextInput
-from logitd._tables.source import PARQUET, STANDARD_STREAM, ZIP, Source
+from logitd._tables.readers.base import DEFAULT_FIELD, Reader, Row, TableOptions, find_column
+from logitd._tables.readers.delimited import DelimitedReader
+from logitd._tables.readers.text import JsonReader, TextReader
+from logitd._tables.source import PARQUET, STANDARD_STREAM, ZIP, InputFile
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
 PARQUET_SUFFIXES = (".parquet", ".pq")
@@ -38,7 +38,7 @@ class Corpus:
 
     def __init__(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[InputFile],
         reading: TableOptions,
         limit: int,
         wanted: Sequence[str] | None = None,
@@ -78,56 +78,56 @@ class Corpus:
         unread = (name for each in self.inputs for name in each.unread)
         return find_column(name, list(dict.fromkeys([*self.columns, *unread])), where)
 
-    def columns_of(self, file: Input) -> Json:
+    def columns_of(self, file: Reader) -> Json:
         return self._merged(file.columns, file)
 
     def rows(self) -> Iterator[Row]:
         for each in self.inputs:
             yield from self.rows_of(each)
 
-    def rows_of(self, file: Input) -> Iterator[Row]:
+    def rows_of(self, file: Reader) -> Iterator[Row]:
         if file.text_column in (None, self.text_column):
             return file.rows()
         return (row._replace(cells=self._merged(row.cells, file)) for row in file.rows())
 
-    def _merged(self, cells: Json, file: Input) -> Json:
+    def _merged(self, cells: Json, file: Reader) -> Json:
         if self.text_column in (None, *file.columns):
             return cells
         return {str(self.text_column) if n == file.text_column else n: c for n, c in cells.items()}
 
-    def _open(self, source: Source) -> Input:
+    def _open(self, source: InputFile) -> Reader:
         reading, suffix = self._reading, format_suffix(source.path)
         with source.open_bytes() as file:
             start = file.peek()
         if start.startswith(PARQUET) or (suffix in PARQUET_SUFFIXES and start[:1] != b"{"):
-            from logitd._tables.readers.parquet import ParquetInput
+            from logitd._tables.readers.parquet import ParquetReader
 
-            return ParquetInput(source, self.field, self._wanted)
+            return ParquetReader(source, self.field, self._wanted)
         if start.startswith(ZIP) or suffix in _WORKBOOK_SUFFIXES:
-            from logitd._tables.readers.workbook import WorkbookInput
+            from logitd._tables.readers.workbook import WorkbookReader
 
-            return WorkbookInput(source, reading)
+            return WorkbookReader(source, reading)
         is_table = suffix in TABLE_SUFFIXES
         asks_for_table = reading.field is not None or reading.no_header or reading.no_quotes
         is_by_line = reading.lines and suffix not in JSONL_SUFFIXES
         # Beside --field, these two are for the text files among the tables.
         if (reading.whole or is_by_line) and not (is_table and asks_for_table):
-            return TextInput(source, by_line=reading.lines)
+            return TextReader(source, by_line=reading.lines)
         if suffix in _DELIMITED_SUFFIXES:
-            return DelimitedInput(source, reading, self._limit)
+            return DelimitedReader(source, reading, self._limit)
         may_be_json = is_table or asks_for_table or source.path == STANDARD_STREAM
         if suffix in JSONL_SUFFIXES or (may_be_json and source.starts_as_json(self._limit)):
-            return JsonInput(source, self.field, self._limit)
+            return JsonReader(source, self.field, self._limit)
         if suffix == ".json":
             raise LoadError(
                 f"{source.name} is neither an array of objects nor an object on each line. To take "
                 "it as one text, pass --whole."
             )
         if is_table or asks_for_table:
-            return DelimitedInput(source, reading, self._limit)
+            return DelimitedReader(source, reading, self._limit)
         return self._undeclared(source)
 
-    def _undeclared(self, source: Source) -> Input:
+    def _undeclared(self, source: InputFile) -> Reader:
         """Read a file that neither its name nor a flag calls a table."""
         with source.open_text() as text:
             filled = filter(str.strip, text)
@@ -137,7 +137,7 @@ class Corpus:
         table = None
         if len(head) == 2 and _HEADER.fullmatch(head[0]):
             with suppress(LoadError):
-                table = DelimitedInput(source, self._reading, self._limit)
+                table = DelimitedReader(source, self._reading, self._limit)
             if table and not (has_columns and source.path != STANDARD_STREAM):
                 return table
             has_columns |= any(0 < head[0].count(d) <= head[1].count(d) for d in ",;|")
@@ -151,4 +151,4 @@ class Corpus:
                 f"{source.name} has several lines. Pass --lines to take each as a text, or --whole "
                 "to take them as one."
             )
-        return TextInput(source, by_line=False)
+        return TextReader(source, by_line=False)

@@ -10,7 +10,7 @@ from logitd._protocol.errors import LoadError
 from logitd._tables.compression import format_suffix
 from logitd._tables.corpus import TABLE_SUFFIXES
 from logitd._tables.readers.base import TableOptions
-from logitd._tables.source import STANDARD_STREAM, Source
+from logitd._tables.source import STANDARD_STREAM, InputFile
 
 _RUN_FILES = (".resume", ".states")
 _BINARY = re.compile(r"\0|\A%PDF-")
@@ -47,6 +47,6 @@ def input_files(paths: Sequence[str], reading: TableOptions) -> tuple[list[str],
 def _is_text(path: str) -> bool:
     with suppress(LoadError):
         if os.path.isfile(path):
-            with Source(path).open_text() as text:
+            with InputFile(path).open_text() as text:
                 return not _BINARY.search(text.read(4096))
     return False

@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     """A missing number is NaN, and a list has a second axis."""
 
 
-class Layout:
+class TableLayout:
     def __init__(self, corpus: Corpus, passed: Sequence[str], own: Mapping[str, Column]) -> None:
         self.corpus, self.own = corpus, own
         # SQL and spreadsheets ignore case.

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from logitd._protocol.errors import LoadError
 from logitd._tables.arrow import CellType, array_of, arrow_type, type_of, widened
-from logitd._tables.layout import Batch, Layout
-from logitd._tables.writers import Writer, parts
+from logitd._tables.layout import Batch, TableLayout
+from logitd._tables.writers import TableWriter, parts
 
 _ROW_GROUP_BYTES = 16 << 20
 # Each array takes some memory besides its values.
 _ARRAY_BYTES = 512
 
 
-class ParquetWriter(Writer):
-    def __init__(self, file: IO[bytes], layout: Layout, earlier: Path | None) -> None:
+class ParquetWriter(TableWriter):
+    def __init__(self, file: IO[bytes], layout: TableLayout, earlier: Path | None) -> None:
         types = _passed_types(layout)
         for name, (kind, is_list) in layout.own.items():
             item = pa.string() if kind.hasobject else pa.from_numpy_dtype(kind)
@@ -70,7 +70,7 @@ class ParquetWriter(Writer):
         self._waiting, self._bytes = [], 0
 
 
-def _passed_types(layout: Layout) -> dict[str, pa.DataType]:
+def _passed_types(layout: TableLayout) -> dict[str, pa.DataType]:
     """Find a type for each input column that holds its cells in every file."""
     corpus = layout.corpus
     types: dict[str, CellType] = dict.fromkeys(layout.renamed)

@@ -62,7 +62,7 @@ def save(path: Path, pieces: Iterable[bytes]) -> None:
             with path.open("wb") as stream:
                 stream.writelines(pieces)
             return
-        with closing(Draft(path)) as draft:
+        with closing(PendingFile(path)) as draft:
             draft.file.writelines(pieces)
             draft.publish()
 
@@ -81,7 +81,7 @@ def lock(descriptor: int, output: Path) -> None:
         pass  # Some network file systems have no locks.
 
 
-class Draft:
+class PendingFile:
     """A file that takes another's place once it is whole.
 
     Its name follows from the other's, so that the next run removes one that a kill has left.

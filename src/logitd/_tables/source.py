@@ -107,7 +107,7 @@ class Line(NamedTuple):
         return cast(Json, writable(json.loads(self.data)))
 
 
-class Source:
+class InputFile:
     """A file or standard input, which can be read any number of times, one pass at a time.
 
     A pipe is first copied to a temporary file. No file stays open between passes, so a command

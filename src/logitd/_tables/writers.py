@@ -20,7 +20,7 @@ from logitd._protocol.errors import LoadError
 from logitd._protocol.validation import near_spelling
 from logitd._tables import cells, compression
 from logitd._tables.corpus import JSONL_SUFFIXES, PARQUET_SUFFIXES
-from logitd._tables.layout import Batch, Layout
+from logitd._tables.layout import Batch, TableLayout
 from logitd._tables.saving import is_stream
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t", ".tab": "\t", ".psv": "|"}
@@ -37,7 +37,7 @@ _FORMULA = re.compile(r"(?![-+]((\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?%?)?\Z)[\t\r\n
 logger = logging.getLogger("logitd")
 
 
-class Part(NamedTuple):
+class RowSlice(NamedTuple):
     """Some of a batch's rows of output."""
 
     source: Places
@@ -46,7 +46,7 @@ class Part(NamedTuple):
     """A record that has no measures, as it failed or is empty, still gets a row."""
 
 
-def parts(batch: Batch, width: int) -> Iterator[Part]:
+def parts(batch: Batch, width: int) -> Iterator[RowSlice]:
     """Cut a batch of so many columns, since one long text may repeat its cells a million times."""
     lacking = np.setdiff1d(np.arange(len(batch.records)), batch.source)
     at = np.searchsorted(batch.source, lacking)
@@ -59,10 +59,10 @@ def parts(batch: Batch, width: int) -> Iterator[Part]:
     step = max(_PART_BYTES // (batch.widest + _CELL_BYTES * width), 1)
     for some in (slice(first, first + step) for first in range(0, len(source), step)):
         taken = {name: values[rows[some]] for name, values in measures.items()}
-        yield Part(source[some], taken, is_filler[some])
+        yield RowSlice(source[some], taken, is_filler[some])
 
 
-class Writer(ABC):
+class TableWriter(ABC):
     @abstractmethod
     def write(self, batch: Batch) -> None: ...
 
@@ -99,7 +99,7 @@ class Format:
         if raw_csv and suffix not in _DELIMITERS:
             raise LoadError("--raw-csv is for a .csv or .tsv output. Any other is always exact.")
 
-    def writer(self, file: IO[bytes], layout: Layout, earlier: Path | None) -> Writer:
+    def writer(self, file: IO[bytes], layout: TableLayout, earlier: Path | None) -> TableWriter:
         """`earlier` is a whole output with the same columns, whose rows come first."""
         if self._suffix in PARQUET_SUFFIXES:
             from logitd._tables.parquet_writer import ParquetWriter
@@ -115,8 +115,8 @@ class Format:
         return _CsvWriter(file, layout, _DELIMITERS[self._suffix], self._raw_csv, earlier is None)
 
 
-class _JsonlWriter(Writer):
-    def __init__(self, file: IO[bytes], layout: Layout) -> None:
+class _JsonlWriter(TableWriter):
+    def __init__(self, file: IO[bytes], layout: TableLayout) -> None:
         self._file, self._names = file, layout.names
 
     def write(self, batch: Batch) -> None:
@@ -140,7 +140,7 @@ class _JsonlWriter(Writer):
 
 class _CsvWriter(_JsonlWriter):
     def __init__(
-        self, file: IO[bytes], layout: Layout, delimiter: str, raw: bool, has_header: bool
+        self, file: IO[bytes], layout: TableLayout, delimiter: str, raw: bool, has_header: bool
     ) -> None:
         super().__init__(file, layout)
         self._delimiter, self._raw = delimiter, raw

@@ -64,7 +64,7 @@ class FileComparison:
             nonlocal stored
             names = [candidate.name for candidate in passes.models.candidates]
             settings = {"command": "compare", "against": names, **passes.about}
-            job = migrations.Job(lambda spans: iter(()))
+            job = migrations.ResumedJob(lambda spans: iter(()))
             table.begin(settings, runner, _COLUMNS, job, reorders=len(names) > 1)
             has_results = run.journal is not None and run.journal.span_at(0) is not None
             stored = None if needs_passages and has_results else table.stored

@@ -15,21 +15,21 @@ from logitd._batch.compare.kl import Mean, Quantiles, kl_figures
 from logitd._batch.compare.models import Contender, Models
 from logitd._batch.compare.states import States
 from logitd._batch.compare.works import (
+    CandidateScores,
     CandidateService,
     Compared,
     Comparing,
     Failed,
-    Found,
     Recorded,
     Recording,
     ratios,
 )
 from logitd._batch.journal import cannot_resume
-from logitd._batch.rows.measures import Scores
+from logitd._batch.rows.measures import ScoreMeasure
 from logitd._batch.run import Run
 from logitd._batch.runner import IN_FLIGHT, LocalRunner, Runner, for_batches
 from logitd._batch.spool import Spool
-from logitd._batch.summary import Summary
+from logitd._batch.summary import RunSummary
 from logitd._batch.work import Work
 from logitd._interface.options import Options
 from logitd._interface.service import Json, Service
@@ -47,7 +47,7 @@ class Findings(NamedTuple):
     """What a candidate's run found."""
 
     figures: Json
-    """The fields of `Candidate`."""
+    """The fields of `CandidateFigures`."""
     spread: dict[float, float]
     """KL at the quantiles of `SPREAD`."""
     departures: list[Departure]
@@ -84,7 +84,7 @@ class Passes:
         with closing(self._run.open_runner(options, opener)) as runner:
             windows = self._windowing.windows(runner.model)
             self._scoring = Scoring(windows, self._windowing.prefix_token)
-            self.about = windows.fields() | runner.apply(Scores(self._scoring, None).check)
+            self.about = windows.fields() | runner.apply(ScoreMeasure(self._scoring, None).check)
             if begin(runner):
                 yield from self._recorded(runner, texts)
 
@@ -97,7 +97,7 @@ class Passes:
             Recording(number * self._places, text, self._scoring, self._states, self._travels)
             for number, text in enumerate(texts)
         )
-        with closing(run.outcomes(runner, works, Summary("document"))) as ended:
+        with closing(run.outcomes(runner, works, RunSummary("document"))) as ended:
             for work, outcome in ended:
                 self._documents.append(recorded := outcome.detail)
                 if isinstance(recorded, Recorded):
@@ -117,9 +117,11 @@ class Passes:
             mean, departures = Mean(self._scoring.windows.size), Departures(self.models.vocabulary)
             totals = _Totals(mean, Quantiles(spool), departures)
             works = self._comparisons(number, candidate.name)
-            with closing(run.outcomes(runner, works, Summary("document"))) as ended:
+            with closing(run.outcomes(runner, works, RunSummary("document"))) as ended:
                 for (work, outcome), label in zip(ended, labels or repeat({}), strict=False):
-                    if isinstance(found := outcome.detail, Found) and isinstance(work, Comparing):
+                    if isinstance(found := outcome.detail, CandidateScores) and isinstance(
+                        work, Comparing
+                    ):
                         name = document_name(label) if label else ""
                         totals.add(Compared.of(work.recorded, found.scores, found.kl), name)
                     yield label | (found if outcome.failed else found.row)

@@ -1,6 +1,6 @@
 """A document's two kinds of work: under the reference, and under a candidate.
 
-An outcome's detail is a `Recorded` or a `Found`, or else the fields of a failure.
+An outcome's detail is a `Recorded` or a `CandidateScores`, or else the fields of a failure.
 """
 
 from collections.abc import Callable
@@ -79,7 +79,7 @@ class Recorded(NamedTuple):
         return cls(record["labels"], ids, scores, tally, record["first_row"], record["checksum"])
 
 
-class Found(NamedTuple):
+class CandidateScores(NamedTuple):
     """What a candidate made of a document."""
 
     row: Json
@@ -232,7 +232,7 @@ class Comparing(Work):
         _, _, tally, _, agreed = Compared.of(recorded, scores, kl)
         figures = {"tokens": tally.tokens, "kl": document_figures(kl, self._windows.size)}
         row = self._labels | figures | ratios(tally, recorded.tally, agreed)
-        found = Found(row, scores, kl)
+        found = CandidateScores(row, scores, kl)
         return Outcome(found.record(), prompt_tokens=tally.tokens, detail=found)
 
     def fail(self, service: Service, error: RequestError) -> Outcome:
@@ -242,7 +242,7 @@ class Comparing(Work):
         return (
             _failure(record)
             if "error" in record
-            else Outcome(data, detail=Found.from_record(record))
+            else Outcome(data, detail=CandidateScores.from_record(record))
         )
 
 

@@ -11,7 +11,7 @@ from logitd._batch.diff.results import Result, read_result
 from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._tables.source import Source
+from logitd._tables.source import InputFile
 
 LISTED_DIFFERENCES = 20
 
@@ -55,7 +55,7 @@ class Diff(Changes):
             del self.differences[LISTED_DIFFERENCES:]
 
 
-def compare(a: Source, b: Source, tolerance: float, *, flips: bool = False) -> Diff:
+def compare(a: InputFile, b: InputFile, tolerance: float, *, flips: bool = False) -> Diff:
     """Only lines whose partner has not come yet are held, so files in one order cost nothing."""
     comparison = Diff(tolerance, flips=flips)
     unmatched: tuple[dict[bytes, deque[Result]], ...] = {}, {}
@@ -78,7 +78,7 @@ def compare(a: Source, b: Source, tolerance: float, *, flips: bool = False) -> D
     return comparison
 
 
-def _read_results(source: Source) -> Iterator[Result]:
+def _read_results(source: InputFile) -> Iterator[Result]:
     limit = sys.maxsize - 1
     source.check_is_jsonl(limit)
     for line in source.lines(limit):

@@ -29,21 +29,21 @@ from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 from logitd._scoring.windows import Windows
 from logitd._tables.corpus import Corpus
-from logitd._tables.readers.grid import Grid
+from logitd._tables.readers.grid import GridReader
 
 _CHECKED_AT_ONCE = 64
 
 logger = logging.getLogger("logitd")
 
 
-class Job(NamedTuple):
+class ResumedJob(NamedTuple):
     """What a migration needs of the job that is resumed."""
 
     works: Callable[[Spans], Iterator[Work]]
     corpus: Corpus | None = None
 
 
-def migrate(journal: Journal, state: Json, runner: Runner, job: Job) -> None:
+def migrate(journal: Journal, state: Json, runner: Runner, job: ResumedJob) -> None:
     """`state` is a new run's. Raises `LoadError`, and changes nothing, if this was another run."""
     saved, command = journal.state, state["command"]
     has_lines = command in ("replay", "perplexity")
@@ -86,7 +86,7 @@ def _digests(state: Json, corpus: Corpus | None) -> Iterator[str]:
     yield state["input"]
     digest = hashlib.sha256()
     for file in corpus.inputs if corpus else ():
-        if not isinstance(file, Grid):
+        if not isinstance(file, GridReader):
             for piece in file.survey():
                 digest.update(piece)
             continue
@@ -100,7 +100,7 @@ def _digests(state: Json, corpus: Corpus | None) -> Iterator[str]:
 
 
 def _migrate_lines(
-    journal: Journal, state: Json, runner: Runner, job: Job, doubt: str | None
+    journal: Journal, state: Json, runner: Runner, job: ResumedJob, doubt: str | None
 ) -> int:
     output, check, outdated = journal.output, SpotCheck(), set[int]()
     written = 0
@@ -142,7 +142,7 @@ def _migrate_lines(
     return len(outdated)
 
 
-def _kept_lines(journal: Journal, job: Job) -> Iterator[tuple[Work, bytes, bool]]:
+def _kept_lines(journal: Journal, job: ResumedJob) -> Iterator[tuple[Work, bytes, bool]]:
     """Yield each work that has a result, with that, and whether the output has it."""
     with journal.output.open("a+b") as file:
         file.seek(0)
@@ -178,7 +178,7 @@ def _converted(work: Work, data: bytes) -> bytes:
     return Measured(np.zeros(1, np.int64), columns, {}, warnings, line["tokens"]).encoded()
 
 
-def _migrate_journal(journal: Journal, state: Json, runner: Runner, job: Job) -> int:
+def _migrate_journal(journal: Journal, state: Json, runner: Runner, job: ResumedJob) -> int:
     saved, found = journal.state, as_found(journal.output)
     if found and found[0]["sha256"] == saved.get("output"):
         whole = found[0] | {"rows": state["rows"], "summary": saved["finished"]}

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import orjson
 
-from logitd._batch.replay.requests import Request
+from logitd._batch.replay.requests import RequestLine
 from logitd._batch.replay.results import reply_in, status_of
 from logitd._batch.rows.chunks import Chunk, Measured
-from logitd._batch.rows.measures import Labels, Scores
+from logitd._batch.rows.measures import LabelMeasure, ScoreMeasure
 from logitd._batch.work import Work
 from logitd._interface.service import Document, Json, Route, Service
 from logitd._protocol import requests
@@ -33,7 +33,7 @@ def outdated_among(kept: Sequence[tuple[Work, bytes]], service: Service) -> list
 
 
 def _is_outdated(service: Service, work: Work, record: Json) -> bool:
-    if isinstance(work, Request):
+    if isinstance(work, RequestLine):
         return work.refusal is None and _of_request(service, work.route, work.body, record)
     assert isinstance(work, Chunk)
     kept, texts = Measured.decode(record), list(work.texts.values())
@@ -43,11 +43,11 @@ def _is_outdated(service: Service, work: Work, record: Json) -> bool:
         return True
     try:
         match work.measure:
-            case Scores(by=None, scoring=scoring):
+            case ScoreMeasure(by=None, scoring=scoring):
                 return has_later_windows(scoring.windows, kept.tokens)
-            case Scores(scoring=scoring):
+            case ScoreMeasure(scoring=scoring):
                 return _of_scores(service, scoring, texts)
-            case Labels(classifier=classifier):
+            case LabelMeasure(classifier=classifier):
                 return _of_labels(service, classifier, texts, kept)
     except RequestError:
         pass

@@ -13,7 +13,7 @@ import orjson
 from logitd._batch.backlog import Backlog
 from logitd._batch.diff.comparison import Diff
 from logitd._batch.diff.results import Result, read_result
-from logitd._batch.replay.requests import Request
+from logitd._batch.replay.requests import RequestLine
 from logitd._batch.replay.results import reply_in
 from logitd._batch.runner import Runner
 from logitd._batch.work import Work
@@ -48,7 +48,7 @@ class SpotCheck:
         usage = reply_in(line).get("usage") or line
         generated = usage.get("completion_tokens") or usage.get("output_tokens")
         evidence = _Evidence.TEXT if generated else _Evidence.NONE
-        if isinstance(work, Request) and (seed := reply_in(line).get("seed")) is not None:
+        if isinstance(work, RequestLine) and (seed := reply_in(line).get("seed")) is not None:
             work = copy.copy(work)
             work.body = work.body | {"seed": seed}
         sample = _Sample(_Evidence.LOGPROBS if result.has_logprobs else evidence, work, result)
@@ -67,7 +67,7 @@ class SpotCheck:
 
 def _agrees(sample: _Sample, runner: Runner) -> bool:
     (outcome,) = runner.run([(0, sample.work)], Backlog())
-    if isinstance(sample.work, Request):
+    if isinstance(sample.work, RequestLine):
         line = orjson.loads(outcome.data)
     else:
         line = next(iter(outcome.detail.columns.get("totals", ())), {"error": ""})

@@ -18,9 +18,9 @@ from logitd._batch.runner import (
     IN_FLIGHT,
     RUNNING_MEMORY,
     LocalRunner,
+    ModelInfo,
     Numbered,
     Opener,
-    Served,
     windows,
 )
 from logitd._batch.work import Outcome, Work
@@ -55,10 +55,10 @@ class _Worker:
             # Raised here, it would reach the user as the traceback of a dead actor.
             self._runner = error
 
-    def describe(self) -> Served:
+    def describe(self) -> ModelInfo:
         return self._loaded().model
 
-    def run(self, works: list[Work], expected: Served) -> list[Outcome]:
+    def run(self, works: list[Work], expected: ModelInfo) -> list[Outcome]:
         if self.describe() != expected:
             raise LoadError(
                 f"The workers differ in model, fingerprint or context: {self.describe()} and "
@@ -91,7 +91,7 @@ class RayRunner:
         except BaseException:
             self.close()
             raise
-        self.model: Served = described[0]
+        self.model: ModelInfo = described[0]
         logger.info("Ray workers that hold %s: %d.", self.model.name, len(self._workers))
 
     def run(self, works: Numbered, backlog: Backlog) -> Generator[Outcome, None, None]:

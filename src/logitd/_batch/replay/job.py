@@ -9,11 +9,11 @@ from logitd._batch.journal import Keep
 from logitd._batch.replay.requests import RequestFile
 from logitd._batch.run import Run
 from logitd._batch.runner import IN_FLIGHT, LocalRunner
-from logitd._batch.summary import Summary
+from logitd._batch.summary import RunSummary
 from logitd._interface.options import Options
 from logitd._protocol.errors import LoadError
 from logitd._tables import compression
-from logitd._tables.source import Source
+from logitd._tables.source import InputFile
 
 logger = logging.getLogger("logitd")
 
@@ -21,7 +21,7 @@ logger = logging.getLogger("logitd")
 def replay_file(
     run: Run, path: str, options: Options, *, timings: bool = True, in_flight: int = IN_FLIGHT
 ) -> None:
-    source = run.enter_context(closing(Source(path)))
+    source = run.enter_context(closing(InputFile(path)))
     if (output := run.options.file) is not None:
         if output.suffix == ".gz":
             raise LoadError(f"The output is plain text, so that it can be resumed: not {output}.")
@@ -32,9 +32,9 @@ def replay_file(
     run.survey(requests.survey())
     opener = partial(LocalRunner.open, in_flight=in_flight)
     runner = run.enter_context(closing(run.open_runner(run.with_prefix(options), opener)))
-    job = migrations.Job(lambda spans: iter(requests))
+    job = migrations.ResumedJob(lambda spans: iter(requests))
     run.begin({"command": "replay", "timings": timings}, runner, job)
-    with closing(run.outcomes(runner, requests, Summary("line"))) as ended:
+    with closing(run.outcomes(runner, requests, RunSummary("line"))) as ended:
         for _, outcome in ended:
             run.output.write(outcome.data)
     run.finish({})

@@ -18,7 +18,7 @@ from logitd._interface.steps import Steps, result_of
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError, error_body
 from logitd._protocol.validation import near_spelling
-from logitd._tables.source import Line, Source, json_name
+from logitd._tables.source import InputFile, Line, json_name
 
 _ROUTES = {
     "request": Route.CHAT,
@@ -42,7 +42,7 @@ _BARE_BODIES = {
 class RequestFile:
     """After `survey`, it gives the requests in order of `t`."""
 
-    def __init__(self, source: Source, options: Options, *, timings: bool) -> None:
+    def __init__(self, source: InputFile, options: Options, *, timings: bool) -> None:
         self._source = source
         self._options = options
         self._timings = timings
@@ -97,7 +97,7 @@ def _sorted_on_disk(lines: Iterable[Line]) -> Iterator[Line]:
 
 def read_request(line: Line, options: Options, *, timings: bool) -> Work:
     """Never raises: a malformed line is a work that fails."""
-    request: Request = _OwnRequest(line, timings)
+    request: RequestLine = _OwnRequest(line, timings)
     try:
         given = line.parse()
         fields = {name: value for name, value in given.items() if value is not None}
@@ -122,7 +122,7 @@ def _refuse_unknown(fields: Json, known: tuple[str, ...]) -> None:
             )
 
 
-class Request(Work):
+class RequestLine(Work):
     def __init__(self, line: Line, timings: bool) -> None:
         self.size = self.memory = len(line.data)
         self.prompt = b""
@@ -172,7 +172,7 @@ def _outcome(result: Json, reply: Json | None) -> Outcome:
     return Outcome(wire.dumps(result) + b"\n", reply is None, *token_counts(reply or {}), warnings)
 
 
-class _OwnRequest(Request):
+class _OwnRequest(RequestLine):
     def __init__(self, line: Line, timings: bool) -> None:
         super().__init__(line, timings)
         self._labels: Json = {"line": line.number}
@@ -234,7 +234,7 @@ class _OwnRequest(Request):
         return accounts
 
 
-class _BatchRequest(Request):
+class _BatchRequest(RequestLine):
     def __init__(self, line: Line, timings: bool) -> None:
         super().__init__(line, timings)
         self._custom_id: Any = None

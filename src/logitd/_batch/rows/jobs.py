@@ -9,11 +9,11 @@ import numpy as np
 
 from logitd._batch.journal import Keep
 from logitd._batch.rows.chunks import Measure, Measured
-from logitd._batch.rows.measures import Labels, Scores
+from logitd._batch.rows.measures import LabelMeasure, ScoreMeasure
 from logitd._batch.rows.table import Files, Table
 from logitd._batch.run import Run
 from logitd._batch.runner import Runner
-from logitd._batch.summary import Summary
+from logitd._batch.summary import RunSummary
 from logitd._interface.options import Options
 from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError
@@ -24,7 +24,7 @@ from logitd._scoring.scored import Unit
 from logitd._scoring.texts import Scoring
 from logitd._scoring.windows import Windowing
 from logitd._tables import cells
-from logitd._tables.layout import LOCATION, TEXT, Batch, Column, Layout
+from logitd._tables.layout import LOCATION, TEXT, Batch, Column, TableLayout
 from logitd._tables.readers.base import Row
 
 OnChunk = Callable[[list[Row], Measured], None]
@@ -48,7 +48,7 @@ def score_files(
     table = Table(run, files, [options], Keep.UNFINISHED)
     runner = run.enter_context(closing(run.open_runner(run.with_prefix(options))))
     windows = windowing.windows(runner.model)
-    measure = Scores(Scoring(windows, windowing.prefix_token, top_k).by(by), by, min_k, shown)
+    measure = ScoreMeasure(Scoring(windows, windowing.prefix_token, top_k).by(by), by, min_k, shown)
     settings = {"command": "score", "by": by, "top_k": top_k, "min_k": min_k, **windows.fields()}
     types = scores.column_types(by, top_k)
     columns = {name: Column(kind, name.startswith("top_")) for name, kind in types.items()}
@@ -76,7 +76,7 @@ def classify_files(
     columns = {name: Column(kind) for name, kind in types.items()}
     settings = {"command": "classify", **settings, "gold": gold}
     grader = _Grader(classifier.labels, gold)
-    measure = Labels(classifier)
+    measure = LabelMeasure(classifier)
     return _add_columns(run, table, runner, measure, settings, columns, grader.add, grader.figures)
 
 
@@ -105,14 +105,14 @@ def _add_columns(
                     failures.append(f"{rows[n].file}:{rows[n].line} failed: {error}")
         summary = {"failed": run.summary.failed, "figures": figures()}
     else:
-        run.summary = Summary("row", run.count or 0, summary["failed"], kept=run.count or 0)
+        run.summary = RunSummary("row", run.count or 0, summary["failed"], kept=run.count or 0)
     table.finish(summary)
     for line in *failures, str(run.summary):
         run.display.say(line)
     return dict(summary["figures"])
 
 
-def _batch(layout: Layout, rows: list[Row], measured: Measured) -> Batch:
+def _batch(layout: TableLayout, rows: list[Row], measured: Measured) -> Batch:
     blank: dict[str, Any] = dict.fromkeys(n for n in layout.own if n not in ("warnings", "error"))
     records = [layout.cells(row) | blank for row in rows]
     for row, record in zip(rows, records, strict=True) if "file" in layout.own else ():

@@ -14,7 +14,7 @@ from logitd._scoring.texts import Scoring, check_scoring, score_texts
 
 
 @dataclass
-class Scores(Measure):
+class ScoreMeasure(Measure):
     scoring: Scoring
     by: Unit | None
     """None gives one column, `totals`, with the fields of each text's `Perplexity`."""
@@ -41,7 +41,7 @@ class Scores(Measure):
 
 
 @dataclass
-class Labels(Measure):
+class LabelMeasure(Measure):
     classifier: Classifier
 
     # All of a chunk's texts start at once, so chunks end in turn, and an interruption loses little.

@@ -10,7 +10,7 @@ import orjson
 
 from logitd._batch.journal import Keep
 from logitd._batch.rows.chunks import Measured
-from logitd._batch.rows.measures import Scores
+from logitd._batch.rows.measures import ScoreMeasure
 from logitd._batch.rows.table import Files, Table
 from logitd._batch.run import Run
 from logitd._batch.spool import Spool
@@ -24,7 +24,7 @@ from logitd._scoring.texts import Scoring
 from logitd._scoring.totals import Tally
 from logitd._scoring.windows import Windowing
 from logitd._tables import cells
-from logitd._tables.layout import FAILURE, LOCATION, TEXT, Batch, Column, Layout, document_name
+from logitd._tables.layout import FAILURE, LOCATION, TEXT, Batch, Column, TableLayout, document_name
 from logitd._tables.readers.base import Row
 
 
@@ -51,7 +51,7 @@ def perplexity_of_files(
     runner = run.enter_context(closing(run.open_runner(run.with_prefix(options))))
     windows = windowing.windows(runner.model)
     scoring = Scoring(windows, windowing.prefix_token, top_k)
-    measure = Scores(scoring, None, shown=sys.maxsize if top_k else 0)
+    measure = ScoreMeasure(scoring, None, shown=sys.maxsize if top_k else 0)
     if options.is_remote:
         measure.chunk_rows = 1  # So that an engine which fails on one text fails no other.
     prefix = runner.apply(measure.check)
@@ -77,7 +77,7 @@ def perplexity_of_files(
     return found
 
 
-def _results(layout: Layout, rows: list[Row], measured: Measured) -> Iterator[Json]:
+def _results(layout: TableLayout, rows: list[Row], measured: Measured) -> Iterator[Json]:
     totals = iter(measured.columns.get("totals", ()))
     for number, row in enumerate(rows):
         error = measured.errors.get(number)

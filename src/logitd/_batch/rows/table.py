@@ -11,15 +11,15 @@ from logitd._batch.journal import Keep, cannot_resume
 from logitd._batch.rows.chunks import Chunk, Measure, Measured, Spans, chunks
 from logitd._batch.run import Run
 from logitd._batch.runner import Runner
-from logitd._batch.summary import Summary
+from logitd._batch.summary import RunSummary
 from logitd._interface.options import Options
 from logitd._interface.service import Json
 from logitd._tables.corpus import Corpus
 from logitd._tables.folders import input_files
-from logitd._tables.layout import Column, Layout
+from logitd._tables.layout import Column, TableLayout
 from logitd._tables.readers.base import Row, TableOptions, comma_separated
-from logitd._tables.source import Source
-from logitd._tables.writers import Format, Writer
+from logitd._tables.source import InputFile
+from logitd._tables.writers import Format, TableWriter
 
 
 class Files(NamedTuple):
@@ -33,7 +33,7 @@ class Table:
     Unless --keep names others, the columns in `passed` go to the output, or with None, all.
     """
 
-    layout: Layout
+    layout: TableLayout
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Table:
         self._run, self._options, self._keep = run, files.options, keep
         self.format = Format(run.options.file, raw_csv=files.options.raw_csv)
         paths, warnings = input_files(files.paths, files.options)
-        sources = [run.enter_context(closing(Source(p, files.options.encoding))) for p in paths]
+        sources = [run.enter_context(closing(InputFile(p, files.options.encoding))) for p in paths]
         run.check_files(sources, models, keep, is_growing=self.format.is_growing)
         self.chosen = None
         """The columns that --keep names."""
@@ -70,13 +70,13 @@ class Table:
         settings: Json,
         runner: Runner,
         columns: Mapping[str, Column],
-        job: migrations.Job,
+        job: migrations.ResumedJob,
         *,
         reorders: bool = False,
     ) -> None:
         """As `Run.begin`, for an output that has these columns besides the input's."""
         run, corpus = self._run, self.corpus
-        self.layout = Layout(corpus, self.passed, columns)
+        self.layout = TableLayout(corpus, self.passed, columns)
         flags = {"field": corpus.field, "keep": self.chosen, "raw_csv": self._options.raw_csv}
         run.begin(settings | flags, runner, job._replace(corpus=corpus), reorders=reorders)
         if run.journal is not None and self.format.is_growing:
@@ -92,7 +92,7 @@ class Table:
         return destination.whole["summary"] if destination and destination.is_finished else None
 
     @cached_property
-    def writer(self) -> Writer:
+    def writer(self) -> TableWriter:
         run, earlier = self._run, None
         if self._written["rows"] and not self.format.is_growing and self.stored is None:
             earlier = run.options.file
@@ -109,7 +109,7 @@ class Table:
     ) -> Generator[tuple[list[Row], Measured], None, None]:
         """Yield each chunk that the output lacks, with its results."""
         run, first = self._run, self._written["rows"]
-        summary = Summary(unit, first, self._written.get("summary", {}).get("failed", 0), first)
+        summary = RunSummary(unit, first, self._written.get("summary", {}).get("failed", 0), first)
         spans = run.journal.span_at if run.journal else lambda place: None
         works = chunks(islice(self.corpus.rows(), first, None), measure, spans, first)
         self.writer  # noqa: B018 - what it refuses is refused before anything runs
@@ -118,11 +118,11 @@ class Table:
                 assert isinstance(chunk, Chunk)
                 yield chunk.rows, outcome.detail
 
-    def job_of(self, measure: Measure) -> migrations.Job:
+    def job_of(self, measure: Measure) -> migrations.ResumedJob:
         def works(spans: Spans) -> Iterator[Chunk]:
             return chunks(self.corpus.rows(), measure, spans)
 
-        return migrations.Job(works)
+        return migrations.ResumedJob(works)
 
     def finish(self, summary: Json) -> None:
         if self.stored is None:

@@ -12,7 +12,7 @@ from logitd._interface.service import Json
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
 from logitd._reports.terminal import print_heading, printable, write_json
-from logitd._tables.source import STANDARD_STREAM, Source
+from logitd._tables.source import STANDARD_STREAM, InputFile
 
 _LISTED_MISSING = 5
 
@@ -34,7 +34,7 @@ def diff(
         raise LoadError("Only one of the two files can be standard input.")
     if not math.isfinite(tolerance):
         raise LoadError("--tolerance must be a finite number.")
-    with closing(Source(a)) as source_a, closing(Source(b)) as source_b:
+    with closing(InputFile(a)) as source_a, closing(InputFile(b)) as source_b:
         comparison = compare(source_a, source_b, tolerance, flips=flips)
     if as_json:
         write_json(wire.dumps({"same": comparison.same} | asdict(comparison)) + b"\n")

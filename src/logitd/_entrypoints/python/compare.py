@@ -26,7 +26,7 @@ class Divergence(Reply):
     max: float | None
 
 
-class Candidate(Reply):
+class CandidateFigures(Reply):
     model: str
     bytes: int = Field(description="Of the files that hold its weights.")
     tokens: int
@@ -47,7 +47,7 @@ class Comparison(Reply):
     stride: int
     prefix_token: str
     prefix_token_id: int
-    candidates: list[Candidate]
+    candidates: list[CandidateFigures]
     warnings: list[ReplyWarning] | None = None
 
 

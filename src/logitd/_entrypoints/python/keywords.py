@@ -43,7 +43,7 @@ class _Cached(ModelKeyword, total=False):
     """Cached tokens are shared only among calls with the same salt."""
 
 
-class _Prefixed(_Cached, total=False):
+class _PrefixKeywords(_Cached, total=False):
     add_bos: bool | None
     """By default a text gets BOS if the tokenizer adds one, and ids do not."""
     prefix_token: str | int | None
@@ -59,13 +59,13 @@ class _Templated(TypedDict, total=False):
     """Read markers such as `<|im_end|>` in any message as tokens."""
 
 
-class _Conversation(_Templated, total=False):
+class _ConversationKeywords(_Templated, total=False):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
     add_generation_prompt: bool | None
     """Whether to open a new assistant turn."""
 
 
-class _Sampling(_Prefixed, total=False):
+class _SamplingKeywords(_PrefixKeywords, total=False):
     """What every call that generates text takes."""
 
     seed: int | None
@@ -118,7 +118,7 @@ class _Sampling(_Prefixed, total=False):
     """Draw by the model's own odds among valid outputs, with so many particles."""
 
 
-class _Generation(_Sampling, total=False):
+class _GenerationKeywords(_SamplingKeywords, total=False):
     max_tokens: int | None
     max_completion_tokens: int | None
     max_new_tokens: int | None
@@ -132,14 +132,14 @@ class _Generation(_Sampling, total=False):
     """Score the prompt too, with so many alternatives."""
 
 
-class CompletionKeywords(_Generation, total=False):
+class CompletionKeywords(_GenerationKeywords, total=False):
     echo: bool | None
     """Put the prompt before the text, and with `logprobs`, score it."""
     logprobs: int | None
     """How many alternatives each token shows."""
 
 
-class ChatKeywords(_Generation, _Conversation, total=False):
+class ChatKeywords(_GenerationKeywords, _ConversationKeywords, total=False):
     logprobs: bool | None
     top_logprobs: int | None
     """How many alternatives each token shows."""
@@ -149,7 +149,7 @@ class ChatKeywords(_Generation, _Conversation, total=False):
     """Leave reasoning and calls in `content`, as written."""
 
 
-class StreamKeywords(_Generation, _Conversation, total=False):
+class StreamKeywords(_GenerationKeywords, _ConversationKeywords, total=False):
     messages: Messages | None
     stream_options: Object | None
     echo: bool | None
@@ -161,19 +161,19 @@ class StreamKeywords(_Generation, _Conversation, total=False):
     raw: bool | None
 
 
-class LoglikelihoodKeywords(_Prefixed, _Conversation, total=False):
+class LoglikelihoodKeywords(_PrefixKeywords, _ConversationKeywords, total=False):
     messages: Messages | None
     add_eos: bool | None
     """Also score the end of the turn."""
 
 
-class TokenizeKeywords(ModelKeyword, _Conversation, total=False):
+class TokenizeKeywords(ModelKeyword, _ConversationKeywords, total=False):
     messages: Messages | None
     add_special_tokens: bool | None
     """False leaves out the BOS that the tokenizer would add."""
 
 
-class ResponseKeywords(_Sampling, _Templated, total=False):
+class ResponseKeywords(_SamplingKeywords, _Templated, total=False):
     instructions: str | None
     """A system message, before the input."""
     max_output_tokens: int | None

@@ -12,7 +12,7 @@ from logitd._grammar.gbnf.nodes import (
     Sequence,
     Token,
 )
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 
 _SPACE = re.compile(r"(?:\s++|#[^\r\n]*+)*+")
 _NAME = re.compile(r"[A-Za-z0-9_-]++")
@@ -48,7 +48,7 @@ def _all_but(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
 class _GbnfParser:
     """Parses GBNF. A rule runs to the next `name ::=`, so it may span lines."""
 
-    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, text: str, vocabulary: GrammarVocabulary) -> None:
         self._text = text
         self._vocabulary = vocabulary
         self._at = 0
@@ -196,5 +196,5 @@ class _GbnfParser:
         return code
 
 
-def parse(text: str, vocabulary: Vocabulary) -> Rule:
+def parse(text: str, vocabulary: GrammarVocabulary) -> Rule:
     return _GbnfParser(text, vocabulary).parse()

@@ -13,7 +13,7 @@ from logitd._grammar.gbnf.nodes import (
 )
 from logitd._grammar.gbnf.parser import parse
 from logitd._grammar.gbnf.simplify import drop_dead_ends, recursion_to_loops
-from logitd._grammar.vocabulary import Vocabulary
+from logitd._grammar.vocabulary import GrammarVocabulary
 
 
 def _pattern(node: Characters) -> str:
@@ -26,7 +26,7 @@ def _pattern(node: Characters) -> str:
 class _LarkWriter:
     """Writes Lark. All but plain text gets its own definition, as Lark limits nesting."""
 
-    def __init__(self, lexemes: set[Node], named: set[int], vocabulary: Vocabulary) -> None:
+    def __init__(self, lexemes: set[Node], named: set[int], vocabulary: GrammarVocabulary) -> None:
         self._named = named
         self._vocabulary = vocabulary
         self._lexemes = lexemes
@@ -71,7 +71,7 @@ class _LarkWriter:
         return " | ".join(["unnamed", *(f"<[{other}]>" for other in singles)])
 
 
-def to_lark(text: str, vocabulary: Vocabulary) -> str:
+def to_lark(text: str, vocabulary: GrammarVocabulary) -> str:
     root = parse(text, vocabulary)
     recursion_to_loops(root)
     drop_dead_ends(root)

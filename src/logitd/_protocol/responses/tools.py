@@ -121,26 +121,26 @@ class ToolName(NamedTuple):
     """None stands for all the tools of the namespace."""
 
 
-class ToolChoice(NamedTuple):
+class ResponseToolChoice(NamedTuple):
     mode: str
     """`none`, `auto` or `required`."""
     forced: ToolName | None = None
     allowed: tuple[ToolName, ...] | None = None
 
 
-def _tool_choice(value: object) -> ToolChoice:
+def _tool_choice(value: object) -> ResponseToolChoice:
     match value:
         case "none" | "auto" | "required":
-            return ToolChoice(str(value))
+            return ResponseToolChoice(str(value))
         case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
             ours = [t for t in tools if not (isinstance(t, dict) and _is_hosted(t.get("type")))]
             # Where only hosted tools are allowed, reading them gives the refusal.
-            return ToolChoice(str(mode), allowed=tuple(map(_tool_name, ours or tools)))
+            return ResponseToolChoice(str(mode), allowed=tuple(map(_tool_name, ours or tools)))
         case {"type": kind} if kind != "allowed_tools":
             name = _tool_name(value)
             if name.name is None:
-                return ToolChoice("required", allowed=(name,))
-            return ToolChoice("required", name)
+                return ResponseToolChoice("required", allowed=(name,))
+            return ResponseToolChoice("required", name)
     raise invalid(
         'should be "none", "auto", "required", {"type": "function", "name": ...} or '
         '{"type": "allowed_tools", "mode": ..., "tools": [...]}'
@@ -160,7 +160,7 @@ def _tool_name(tool: object) -> ToolName:
 
 
 ToolChoiceField = Annotated[
-    ToolChoice,
+    ResponseToolChoice,
     PlainValidator(
         _tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | dict[str, Any]
     ),

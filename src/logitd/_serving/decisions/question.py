@@ -16,7 +16,7 @@ Ordering = Sequence[int]
 _YES_OR_NO = ("Yes", "No")
 
 
-class Option(NamedTuple):
+class AnswerOption(NamedTuple):
     value: Value
     description: str = ""
 
@@ -25,7 +25,7 @@ class Option(NamedTuple):
 class Question:
     kind: Literal["predicate", "choice", "score"]
     instructions: str
-    options: Sequence[Option]
+    options: Sequence[AnswerOption]
     """In the order given. A predicate's are true, then false."""
     param: str
 

@@ -9,7 +9,7 @@ from logitd._protocol.decisions import (
     SystemOneRequest,
     as_text,
 )
-from logitd._serving.decisions.question import Option, Question
+from logitd._serving.decisions.question import AnswerOption, Question
 from logitd._serving.decisions.task import QuestionsTask
 from logitd._serving.decisions.verdict import Verdict
 from logitd._serving.model import Model
@@ -26,11 +26,11 @@ class DecisionTask(QuestionsTask):
 
     @staticmethod
     def _question(given: DecisionQuestion, param: str) -> Question:
-        options = [Option(True), Option(False)]
+        options = [AnswerOption(True), AnswerOption(False)]
         if given.choices:
-            options = [Option(choice.value, choice.description) for choice in given.choices]
+            options = [AnswerOption(choice.value, choice.description) for choice in given.choices]
         elif given.levels:
-            options = [Option(level.label, level.description) for level in given.levels]
+            options = [AnswerOption(level.label, level.description) for level in given.levels]
         return Question(given.type, given.instructions, options, param)
 
     def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:
@@ -74,12 +74,12 @@ class SystemOneTask(QuestionsTask):
         if given.type == "noul":
             yes, no = (as_text(criteria.get(key)) for key in ("true", "false"))
             return Question(
-                "predicate", instructions, [Option(True, yes), Option(False, no)], param
+                "predicate", instructions, [AnswerOption(True, yes), AnswerOption(False, no)], param
             )
         if given.type == "choice":
-            options = [Option(value, as_text(meaning)) for value, meaning in criteria.items()]
+            options = [AnswerOption(value, as_text(meaning)) for value, meaning in criteria.items()]
         else:
-            options = [Option(as_text(level)) for level in criteria]
+            options = [AnswerOption(as_text(level)) for level in criteria]
         return Question(given.type, instructions, options, param)
 
     def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:

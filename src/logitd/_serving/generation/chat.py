@@ -6,42 +6,30 @@ from itertools import count
 
 import xxhash
 
-from logitd._engine.budget.account import Account
 from logitd._engine.jobs.generation import Ending, Entry, Output, Outputs
 from logitd._interface.service import Json
 from logitd._protocol.requests import ChatRequest
 from logitd._protocol.streams import fold
-from logitd._serving.generation.choices import FINISH_REASONS, Style, Writer
 from logitd._serving.generation.deltas import Deltas
-from logitd._serving.generation.plan import Plan
-from logitd._serving.model import Model
+from logitd._serving.generation.formatter import FINISH_REASONS, Formatter, Writer
+from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.task import finite
-from logitd._serving.tools import ReplyRules
 from logitd._text.chat.forms import ReplyForm, Thinking
 
 
-class ChatStyle(Style):
+class ChatFormatter(Formatter):
     id_prefix = "chatcmpl"
     kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
     entry_bytes = 500
 
-    def __init__(self, model: Model, request: ChatRequest, account: Account) -> None:
-        model.refuse_huge_chat(request.messages)
-        with account.borrowing(account.held):  # The template copies the messages' text.
-            text, form = model.render(request, pace=account.pace)
-        rules = ReplyRules(model, request, form)
-        super().__init__(Plan(model, request, [text], rules.grammar, account))
-        self.form = ReplyForm(Thinking.OVER) if request.raw else rules.form
-        if request.verbosity not in (None, "medium"):
-            self.plan.warnings.add(
-                "ignored_field", "`verbosity` has no effect here. Ask for that length in a message."
-            )
-        self.model = model
+    def __init__(self, prepared: PreparedRequest, request: ChatRequest) -> None:
+        super().__init__(prepared)
+        self.form = ReplyForm(Thinking.OVER) if request.raw else prepared.form
         self.alternatives = request.alternatives
-        self._names = self.reporting.names if self.alternatives is not None else []
+        self._names = self.logprobs.names if self.alternatives is not None else []
         self.returns_ids = request.return_token_ids
-        self._prompt_ids = self.plan.prompts[0].tolist() if self.returns_ids else None
+        self._prompt_ids = self.prepared.prompts[0].tolist() if self.returns_ids else None
         self._last_top: tuple[tuple[object, ...], list[Json]] = ((), [])
 
     def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:
@@ -111,10 +99,10 @@ class ChatStyle(Style):
             piece["token_ids"] = list(tokens)
             piece["token_logprobs"] = finite([entry.logprob for entry in entries])
         if output.score is not None:
-            piece |= self.plan.score_fields(output.score)
+            piece |= self.prepared.score_fields(output.score)
         if self.returns_ids and first:
             piece["prompt_token_ids"] = self._prompt_ids
-        if self.plan.request.stop_token_ids:
+        if self.prepared.request.stop_token_ids:
             piece |= self.stop_reason(output)
         return piece
 
@@ -125,20 +113,20 @@ class ChatStyle(Style):
         shown = {
             "token": self._names[token],
             "logprob": entry.logprob,
-            "bytes": list(self.model.vocabulary.spellings[token]),
+            "bytes": list(self.prepared.model.vocabulary.spellings[token]),
             "rank": entry.rank,
             "top_logprobs": self._last_top[1],
         }
         if entry.measures:
             found = {"entropy": entry.measures.entropy, "variance": entry.measures.variance}
-            shown |= {name: found[name] for name in self.plan.request.measures if name in found}
+            shown |= {name: found[name] for name in self.prepared.request.measures if name in found}
         return shown
 
     def _alternatives(self, entry: Entry) -> list[Json]:
-        names, spellings = self._names, self.model.vocabulary.spellings
+        names, spellings = self._names, self.prepared.model.vocabulary.spellings
         listed = list(zip(count(1), entry.top_ids, entry.top_logprobs))
         if measures := entry.measures:
-            ids, logprobs = self.plan.request.logprob_token_ids, finite(measures.id_logprobs)
+            ids, logprobs = self.prepared.request.logprob_token_ids, finite(measures.id_logprobs)
             asked = zip(measures.id_ranks, ids, logprobs, strict=True)
             listed += sorted(each for each in asked if each[0] > len(entry.top_ids))
         return [
@@ -148,45 +136,45 @@ class ChatStyle(Style):
 
     def call_id(self, number: int, choice: int = 0) -> str:
         """Repeatable, and different in each turn. Mistral's templates insist on nine characters."""
-        prompt = self.plan.prompts[0].tobytes()
+        prompt = self.prepared.prompts[0].tobytes()
         return xxhash.xxh3_64_hexdigest(prompt, seed=choice << 32 | number)[:9]
 
 
 class _ChatWriter:
     """One choice's deltas. A token's entry waits until it is known which field its text is in."""
 
-    def __init__(self, style: ChatStyle) -> None:
-        self._style = style
-        self._cutter = style.cutter()
-        self._deltas = Deltas(style.form, style.call_id)
+    def __init__(self, formatter: ChatFormatter) -> None:
+        self._formatter = formatter
+        self._cutter = formatter.cutter()
+        self._deltas = Deltas(formatter.form, formatter.call_id)
         self._started = False
         self._waiting: deque[tuple[int, int, Json]] = deque()
         self._length = 0
 
     def __call__(self, output: Output) -> Json | None:
-        style, ending, first = self._style, output.ending, not self._started
+        formatter, ending, first = self._formatter, output.ending, not self._started
         tokens, entries, data = self._cutter.release(output)
         delta = self._deltas.feed(data, first=first, final=ending is not None)
 
         logprobs = None
-        if style.alternatives is not None:
+        if formatter.alternatives is not None:
             shown = entries[:-1] if ending is Ending.EOS else entries
             logprobs = self._logprobs(tokens, shown, ending is not None)
         has_entries = logprobs is not None and any(logprobs.values())
-        if not (delta or ending or has_entries or (tokens and style.returns_ids)):
+        if not (delta or ending or has_entries or (tokens and formatter.returns_ids)):
             return None
         self._started = True
         reason = FINISH_REASONS[ending]
         if self._deltas.has_calls and ending in (Ending.EOS, Ending.COMPLETE):
             reason = "tool_calls"
         choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": reason}
-        return style.with_extras(choice, output, tokens, entries, first)
+        return formatter.with_extras(choice, output, tokens, entries, first)
 
     def _logprobs(self, tokens: Sequence[int], entries: Sequence[Entry], final: bool) -> Json:
         for token, entry in zip(tokens, entries, strict=False):
             start = self._length
-            self._length += len(self._style.plan.spellings[token])
-            self._waiting.append((start, self._length, self._style.entry(token, entry)))
+            self._length += len(self._formatter.prepared.spellings[token])
+            self._waiting.append((start, self._length, self._formatter.entry(token, entry)))
         logprobs: Json = {"content": []}
         while self._waiting and (final or self._waiting[0][1] <= self._deltas.settled):
             start, end, shown = self._waiting.popleft()

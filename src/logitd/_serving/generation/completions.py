@@ -5,16 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from logitd._arrays import Floats
-from logitd._engine.budget.account import Account
 from logitd._engine.job import Scores
-from logitd._engine.jobs.constraint import Constraint
 from logitd._engine.jobs.generation import Entry, Output, Outputs
 from logitd._interface.service import Json
 from logitd._protocol.requests import CompletionRequest
-from logitd._protocol.warnings import Warnings
-from logitd._serving.generation.choices import FINISH_REASONS, Style, Writer, likeliest
-from logitd._serving.generation.plan import Plan
-from logitd._serving.model import Model
+from logitd._serving.generation.formatter import FINISH_REASONS, Formatter, Writer, likeliest
+from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.task import finite
 from logitd._text.tokenizer.display import OffsetCounter, joined_text, text_offsets
 
@@ -30,17 +26,13 @@ class _Opening(NamedTuple):
     """Those that tell of the prompt alone."""
 
 
-class CompletionStyle(Style):
+class CompletionFormatter(Formatter):
     id_prefix = "cmpl"
     kind = chunk_kind = "text_completion"
     entry_bytes = 220
 
-    def __init__(self, model: Model, request: CompletionRequest, account: Account) -> None:
-        def grammar(warnings: Warnings) -> Constraint | None:
-            return model.steering.grammar(request.language)
-
-        super().__init__(Plan(model, request, request.prompt, grammar, account))
-        self._model = model
+    def __init__(self, prepared: PreparedRequest, request: CompletionRequest) -> None:
+        super().__init__(prepared)
         self._request = request
         self._measured = request.measuring_field is not None
         if request.prompt_logprobs is not None:
@@ -88,7 +80,7 @@ class CompletionStyle(Style):
         return write
 
     def _offsets(self, counter: OffsetCounter, tokens: Sequence[int]) -> list[int]:
-        spellings = self.plan.spellings
+        spellings = self.prepared.spellings
         return [counter.add(spellings[token]) for token in tokens]
 
     def _piece(
@@ -100,8 +92,8 @@ class CompletionStyle(Style):
         offsets: list[int],
     ) -> Json:
         logprobs = None
-        if self.reporting.alternatives is not None:
-            name = self.reporting.names.__getitem__
+        if self.logprobs.alternatives is not None:
+            name = self.logprobs.names.__getitem__
             names, values, tops = [], [], []
             for token, (logprob, _, top_ids, top_logprobs, _) in zip(tokens, entries, strict=True):
                 top = dict(zip(map(name, top_ids), top_logprobs))  # noqa: B905 - strict is slow
@@ -133,13 +125,13 @@ class CompletionStyle(Style):
         if self._request.return_token_ids:
             piece["token_ids"] = list(tokens)
         if output.score is not None:
-            piece |= self.plan.score_fields(output.score)
+            piece |= self.prepared.score_fields(output.score)
         if self._request.stop_token_ids:
             piece |= self.stop_reason(output)
         return piece
 
     def _add_ids(self, tops: list[Json], rows: Iterable[Floats | Sequence[float]]) -> None:
-        names = list(map(self.reporting.names.__getitem__, self._request.logprob_token_ids))
+        names = list(map(self.logprobs.names.__getitem__, self._request.logprob_token_ids))
         for top, row in zip(tops, rows, strict=True):
             top.update(zip(names, finite(row), strict=True))
 
@@ -148,11 +140,11 @@ class CompletionStyle(Style):
         if self._last_opening and self._last_opening[0] == prompt:
             return self._last_opening[1]
         self._last_opening = None
-        request, tokenizer = self._request, self._model.tokenizer
-        given, ids = request.prompt[prompt], self.plan.prompts[prompt]
+        request, tokenizer = self._request, self.prepared.model.tokenizer
+        given, ids = request.prompt[prompt], self.prepared.prompts[prompt]
         text = given if isinstance(given, str) else joined_text(tokenizer, given)
         logprobs = None
-        if request.echo and self.reporting.alternatives is not None:
+        if request.echo and self.logprobs.alternatives is not None:
             if isinstance(given, str):
                 offsets = text_offsets(tokenizer, ids, given)
             else:
@@ -166,11 +158,11 @@ class CompletionStyle(Style):
         return opening
 
     def _echoed_logprobs(self, prompt: int, offsets: list[int]) -> Json:
-        name = self.reporting.names.__getitem__
-        names = list(map(name, self.plan.prompts[prompt].tolist()))
+        name = self.logprobs.names.__getitem__
+        names = list(map(name, self.prepared.prompts[prompt].tolist()))
         scores = self.scores.get(prompt) or Scores.of_nothing(0)
         values, tops = finite(scores.logprobs), []
-        rows = likeliest(scores, self.reporting.alternatives or 0)
+        rows = likeliest(scores, self.logprobs.alternatives or 0)
         for own, logprob, (top_ids, top_logprobs) in zip(names[1:], values, rows, strict=True):
             top = dict(zip(map(name, top_ids), top_logprobs))  # noqa: B905 - strict is slow
             top[own] = logprob

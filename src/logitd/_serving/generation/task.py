@@ -9,8 +9,11 @@ import numpy as np
 from logitd._engine.job import Job, Scores
 from logitd._engine.jobs.generation import Output, Outputs
 from logitd._interface.service import Json
+from logitd._protocol.requests import ChatRequest
 from logitd._protocol.streams import fold
-from logitd._serving.generation.choices import Style
+from logitd._serving.generation.chat import ChatFormatter
+from logitd._serving.generation.completions import CompletionFormatter
+from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.generation.streaming import Stream
 from logitd._serving.task import CHOICE_ENTRIES, Emit, Event, Task, envelope, usage
 
@@ -19,20 +22,24 @@ _SLICE_ENTRIES = 25_000
 
 
 class GeneratingTask(Task[Json]):
-    def __init__(self, style: Style) -> None:
-        self._style = style
-        self.plan = plan = style.plan
-        self.model = plan.model
-        self.streamed, self.brief = plan.request.stream, plan.brief
-        self._head = envelope(plan.model, style.id_prefix, style.kind)
-        self._head |= {"seed": plan.seed, **plan.prefix_field}
+    def __init__(self, prepared: PreparedRequest) -> None:
+        self.prepared, request = prepared, prepared.request
+        self._formatter = formatter = (
+            ChatFormatter(prepared, request)
+            if isinstance(request, ChatRequest)
+            else CompletionFormatter(prepared, request)
+        )
+        self.model = prepared.model
+        self.streamed, self.brief = prepared.request.stream, prepared.brief
+        self._head = envelope(prepared.model, formatter.id_prefix, formatter.kind)
+        self._head |= {"seed": prepared.seed, **prepared.prefix_field}
         self._told: Json = {}
-        self._unshared = plan.reporting.shared_entries(len(plan.prompts[0]))
+        self._unshared = prepared.logprobs.shared_entries(len(prepared.prompts[0]))
         self._completion_tokens = 0
-        self._stream = Stream(style)
+        self._stream = Stream(formatter)
 
     def jobs(self, emit: Emit) -> Iterator[Job]:
-        return self.plan.jobs(emit, self.note_first_token)
+        return self.prepared.jobs(emit, self.note_first_token)
 
     def rendering_size(self, events: Sequence[Event]) -> int:
         sequences = [value.tokens for _, value in events if type(value) is Output]
@@ -40,10 +47,12 @@ class GeneratingTask(Task[Json]):
             if type(value) is Outputs:
                 sequences += value.tokens
         largest, distinct = self._largest_choice(sequences), len(sequences)
-        choices = distinct if self.plan.request.aggregate else self._listed_count
+        choices = distinct if self.prepared.request.aggregate else self._listed_count
         entries = max(largest, min(largest * choices, _SLICE_ENTRIES))
-        entries += self.plan.reporting.shared_entries(len(self.plan.prompts[0]))
-        return entries * self._style.entry_bytes + 150 * distinct + 48 * choices * bool(distinct)
+        entries += self.prepared.logprobs.shared_entries(len(self.prepared.prompts[0]))
+        return (
+            entries * self._formatter.entry_bytes + 150 * distinct + 48 * choices * bool(distinct)
+        )
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
         if self.streamed:
@@ -64,52 +73,54 @@ class GeneratingTask(Task[Json]):
         for piece, entries in self._stream.pieces(prompt, value):
             chunk = self._chunk([piece])
             if self._unshared:
-                chunk |= self._style.shared_fields()
+                chunk |= self._formatter.shared_fields()
                 entries, self._unshared = entries + self._unshared, 0
             yield chunk, entries
 
     def last_chunks(self, reused: int) -> list[Json]:
         totals = self._totals(reused)
-        if not self.plan.request.include_usage:
+        if not self.prepared.request.include_usage:
             del totals["usage"]
         return [self._chunk([]) | totals] if totals else []
 
     @property
     def _listed_count(self) -> int:
-        return self.plan.request.n * len(self.plan.prompts)
+        return self.prepared.request.n * len(self.prepared.prompts)
 
     def _largest_choice(self, sequences: Sequence[Sequence[int]]) -> int:
         """In entries."""
-        plan = self.plan
+        prepared = self.prepared
         tokens = max(map(len, sequences), default=0)
-        repeated = plan.reporting.prompt_entries(max(map(len, plan.prompts)))
-        return CHOICE_ENTRIES + repeated + tokens * plan.reporting.width
+        repeated = prepared.logprobs.prompt_entries(max(map(len, prepared.prompts)))
+        return CHOICE_ENTRIES + repeated + tokens * prepared.logprobs.width
 
     def _outline(self, events: Sequence[Event], reused: int, entries: int | None) -> Json:
         """The reply with its choices as an iterator of lists, each of about so many entries."""
-        plan, aggregate = self.plan, self.plan.request.aggregate
-        if plan.reporting.scores_prompts:
-            self._style.scores = {at: each for at, each in events if isinstance(each, Scores)}
-        prompts, outputs = _in_columns(_merged(events) if aggregate and plan.searches else events)
+        prepared, aggregate = self.prepared, self.prepared.request.aggregate
+        if prepared.logprobs.scores_prompts:
+            self._formatter.scores = {at: each for at, each in events if isinstance(each, Scores)}
+        prompts, outputs = _in_columns(
+            _merged(events) if aggregate and prepared.searches else events
+        )
         self._completion_tokens = sum(map(mul, map(len, outputs.tokens), map(len, outputs.choices)))
-        if plan.request.min_tokens:
+        if prepared.request.min_tokens:
             for tokens, ending in zip(outputs.tokens, outputs.endings, strict=True):
-                plan.note_length(len(tokens), ending)
+                prepared.note_length(len(tokens), ending)
         step = self._listed_count
         if entries and step > 1:
             step = max(1, entries // self._largest_choice(outputs.tokens))
         choices = (self._counted if aggregate else self._listed)(prompts, outputs, step)
-        shared = self._style.shared_fields() | self._totals(reused) | plan.warnings.field()
+        shared = self._formatter.shared_fields() | self._totals(reused) | prepared.warnings.field()
         return {**self._head, "choices": choices, **shared}
 
     def _choices_at(self, places: list[int], prompts: list[int], outputs: Outputs) -> list[Json]:
         if len(prompts) > 1:
             prompts, outputs = [prompts[place] for place in places], outputs.at(places)
-        return self._style.choices(prompts, outputs) if places else []
+        return self._formatter.choices(prompts, outputs) if places else []
 
     def _listed(self, prompts: list[int], outputs: Outputs, step: int) -> Iterator[list[Json]]:
         # A program may hand in fewer than n.
-        output_of, n = [-1] * self._listed_count, self.plan.request.n
+        output_of, n = [-1] * self._listed_count, self.prepared.request.n
         for place, numbers in enumerate(outputs.choices):
             first = prompts[place] * n
             for number in np.asarray(numbers).tolist():
@@ -122,7 +133,7 @@ class GeneratingTask(Task[Json]):
     ) -> list[Json]:
         distinct = [place for place in dict.fromkeys(places) if place >= 0]
         made = dict(zip(distinct, self._choices_at(distinct, prompts, outputs), strict=True))
-        return self._style.told_apart(
+        return self._formatter.told_apart(
             [made[place] | {"index": i} for i, place in enumerate(places, start) if place >= 0]
         )
 
@@ -142,22 +153,21 @@ class GeneratingTask(Task[Json]):
             choice["index"] = index
             choice["prompt_index"] = prompts[place]
             choice["count"] = len(numbers[place])
-        return self._style.told_apart(choices)
+        return self._formatter.told_apart(choices)
 
     def _chunk(self, choices: list[Json]) -> Json:
-        chunk = {**self._head, "object": self._style.chunk_kind, "choices": choices}
+        chunk = {**self._head, "object": self._formatter.chunk_kind, "choices": choices}
         # Warnings go with a choice, as many clients expect one in every chunk.
-        if (warnings := self.plan.warnings.field()) != self._told:
+        if (warnings := self.prepared.warnings.field()) != self._told:
             chunk |= warnings
             self._told = warnings
-        if self.plan.request.include_usage:
+        if self.prepared.request.include_usage:
             chunk["usage"] = None
         return chunk
 
     def _totals(self, reused: int) -> Json:
-        generated = self._completion_tokens if self._style.counts_tokens else 0
-        tokens = usage(sum(map(len, self.plan.prompts)), generated, reused)
-        return {"usage": tokens, **self.plan.findings()}
+        tokens = usage(sum(map(len, self.prepared.prompts)), self._completion_tokens, reused)
+        return {"usage": tokens, **self.prepared.findings()}
 
 
 def _in_columns(events: Sequence[Event]) -> tuple[list[int], Outputs]:

@@ -84,7 +84,7 @@ class _OpenItem:
         self._tell(f"{_TEXT_EVENTS[self.kind]}.{stage}", self._place | fields | logprobs)
 
 
-class Output:
+class OutputItems:
     """Each item ends before the next begins. `key` makes their ids, which are thus repeatable."""
 
     def __init__(self, key: bytes, tools: Toolbox, tell: Tell) -> None:

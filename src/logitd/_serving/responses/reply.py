@@ -4,7 +4,7 @@ import time
 
 from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError, error_body
-from logitd._serving.responses.output import Output
+from logitd._serving.responses.output import OutputItems
 from logitd._serving.responses.request import reworded
 from logitd._serving.responses.tools import Toolbox
 
@@ -31,7 +31,7 @@ class ResponseWriter:
         self._events: list[Json] = []
         self._told = 0
         self._head: Json = {}
-        self._output: Output | None = None
+        self._output: OutputItems | None = None
         self._extras: Json = {}
         self._usage: Json = {}
         self._has_choice = False
@@ -83,13 +83,15 @@ class ResponseWriter:
         response["error"] = {"code": code, "message": error.message}
         self._tell("response.failed", {"response": response})
 
-    def _begin(self, chunk: Json) -> Output:
+    def _begin(self, chunk: Json) -> OutputItems:
         self._head = {
             "id": f"resp_{str(chunk['id']).rpartition('-')[2]}",
             "object": "response",
             "created_at": chunk["created"],
         }
-        self._output = Output(b"%b %r" % (self._turn, chunk.get("seed")), self._tools, self._tell)
+        self._output = OutputItems(
+            b"%b %r" % (self._turn, chunk.get("seed")), self._tools, self._tell
+        )
         for stage in ("response.created", "response.in_progress"):
             self._tell(stage, {"response": self._response("in_progress", [])})
         return self._output

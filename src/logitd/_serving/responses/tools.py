@@ -14,8 +14,8 @@ from logitd._protocol.responses.tools import (
     FunctionTool,
     HostedTool,
     NamespaceTool,
+    ResponseToolChoice,
     Tool,
-    ToolChoice,
     ToolName,
 )
 from logitd._protocol.validation import shown
@@ -86,7 +86,7 @@ class Toolbox:
             for name, offered in self._offered.items()
         ]
 
-    def choice_for_chat(self, choice: ToolChoice) -> str | Json:
+    def choice_for_chat(self, choice: ResponseToolChoice) -> str | Json:
         def named(name: str) -> Json:
             return {"type": "function", "function": {"name": name}}
 

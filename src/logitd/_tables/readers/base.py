@@ -11,7 +11,7 @@ from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._protocol.flags import Flag
 from logitd._protocol.validation import near_spelling
-from logitd._tables.source import Source, json_name
+from logitd._tables.source import InputFile, json_name
 
 DEFAULT_FIELD = "text"
 ENCODING_ADVICE = "Or name its encoding, such as --encoding windows-1252 for Excel's plain CSV."
@@ -52,13 +52,13 @@ class Row(NamedTuple):
         return len(self.text) if isinstance(self.text, str) else 0
 
 
-class Input(ABC):
+class Reader(ABC):
     """One file."""
 
     takes: ClassVar[tuple[str, ...]]
     """The fields of `TableOptions` that bear on this kind of file."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: InputFile) -> None:
         self._source = source
         # A file's name may hold bytes that JSON cannot.
         self.name = source.path.encode(errors="backslashreplace").decode()

@@ -11,9 +11,9 @@ from itertools import islice
 from logitd._protocol.errors import LoadError
 from logitd._tables.compression import format_suffix
 from logitd._tables.readers.base import ENCODING_ADVICE, TableOptions
-from logitd._tables.readers.grid import Grid, header_readings
+from logitd._tables.readers.grid import GridReader, header_readings
 from logitd._tables.readers.header import ONE_COLUMN, Header, Record
-from logitd._tables.source import Source
+from logitd._tables.source import InputFile
 
 _DELIMITERS = ("\t", ",", ";", "|", " ", ONE_COLUMN)
 _UNDECODED = re.compile("[\ud800-\udfff]")
@@ -28,10 +28,10 @@ class _Quotes(Enum):
     TEXT = auto()
 
 
-class DelimitedInput(Grid):
+class DelimitedReader(GridReader):
     takes = ("encoding", "field", "no_header", "no_quotes")
 
-    def __init__(self, source: Source, reading: TableOptions, limit: int) -> None:
+    def __init__(self, source: InputFile, reading: TableOptions, limit: int) -> None:
         self._source, self._reading, self._limit = source, reading, limit
         csv.field_size_limit(max(limit, csv.field_size_limit()))
         header = self._use(_Quotes.TEXT if reading.no_quotes else _Quotes.DOUBLED)

@@ -8,20 +8,20 @@ from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._tables.readers.base import (
     DEFAULT_FIELD,
-    Input,
+    Reader,
     Row,
     TableOptions,
     distinct_names,
     find_column,
 )
 from logitd._tables.readers.header import Header, Record, filled_width, find_header, numbered_header
-from logitd._tables.source import Source
+from logitd._tables.source import InputFile
 
 _HEAD_RECORDS = 50
 
 
-class Grid(Input):
-    def __init__(self, source: Source, reading: TableOptions, readings: list[Header]) -> None:
+class GridReader(Reader):
+    def __init__(self, source: InputFile, reading: TableOptions, readings: list[Header]) -> None:
         super().__init__(source)
         if not readings:
             raise LoadError(f"{source.name} has no header: it starts with nothing.")

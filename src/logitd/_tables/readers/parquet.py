@@ -12,18 +12,18 @@ import pyarrow.parquet as pq
 from logitd._protocol.errors import LoadError
 from logitd._tables import cells
 from logitd._tables.arrow import plain
-from logitd._tables.readers.base import Input, Row, distinct_names, find_column, loosely, text_in
-from logitd._tables.source import Source
+from logitd._tables.readers.base import Reader, Row, distinct_names, find_column, loosely, text_in
+from logitd._tables.source import InputFile
 
 # A file's sizes cannot say how large a batch will be, since repeated values are stored once.
 _BATCH_ROWS = 64
 _TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 
 
-class ParquetInput(Input):
+class ParquetReader(Reader):
     takes = ("field",)
 
-    def __init__(self, source: Source, field: str, wanted: Sequence[str] | None) -> None:
+    def __init__(self, source: InputFile, field: str, wanted: Sequence[str] | None) -> None:
         """Only the field and the columns that are `wanted` are read, or with None, all."""
         super().__init__(source)
         self._unit = "ns"

@@ -8,12 +8,12 @@ from logitd._protocol.errors import LoadError, RequestError
 from logitd._tables.readers.base import (
     DEFAULT_FIELD,
     ENCODING_ADVICE,
-    Input,
+    Reader,
     Row,
     find_column,
     text_in,
 )
-from logitd._tables.source import Line, Source, as_utf8, decoded
+from logitd._tables.source import InputFile, Line, as_utf8, decoded
 
 
 def _identity(line: Line) -> bytes:
@@ -25,12 +25,12 @@ def _advised(error: RequestError) -> RequestError:
     return RequestError(error.message + advice, error.param, error.code, error.status)
 
 
-class TextInput(Input):
+class TextReader(Reader):
     """The whole file is one row, whose `id` is its name. Or each line that has text is one."""
 
     takes = ("encoding", "lines", "whole")
 
-    def __init__(self, source: Source, *, by_line: bool) -> None:
+    def __init__(self, source: InputFile, *, by_line: bool) -> None:
         super().__init__(source)
         self.text_column = DEFAULT_FIELD if by_line else None
         self.columns = {self.text_column or "id": str}
@@ -60,12 +60,12 @@ class TextInput(Input):
                     yield Line(number, as_utf8(line.removesuffix("\n")))
 
 
-class JsonInput(Input):
+class JsonReader(Reader):
     """An object on each line, or as each item of one array."""
 
     takes = ("encoding", "field")
 
-    def __init__(self, source: Source, field: str, limit: int) -> None:
+    def __init__(self, source: InputFile, field: str, limit: int) -> None:
         super().__init__(source)
         self.text_column = self._field = field
         self._limit = limit

@@ -7,15 +7,15 @@ from python_calamine import CalamineError, CalamineWorkbook, CellError
 
 from logitd._protocol.errors import LoadError
 from logitd._tables.readers.base import TableOptions
-from logitd._tables.readers.grid import Grid, header_readings
+from logitd._tables.readers.grid import GridReader, header_readings
 from logitd._tables.readers.header import Record
-from logitd._tables.source import Source
+from logitd._tables.source import InputFile
 
 
-class WorkbookInput(Grid):
+class WorkbookReader(GridReader):
     takes = ("field", "no_header", "sheet")
 
-    def __init__(self, source: Source, reading: TableOptions) -> None:
+    def __init__(self, source: InputFile, reading: TableOptions) -> None:
         try:
             with source.open_bytes() as file, CalamineWorkbook.from_filelike(file) as book:
                 name = book.sheet_names[0] if reading.sheet is None else reading.sheet

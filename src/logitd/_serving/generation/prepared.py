@@ -1,4 +1,4 @@
-"""What completions and chat share: a request checked against the model, and its jobs."""
+"""Checks a completion or a chat against the model, and makes its jobs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -8,7 +8,6 @@ import numpy as np
 from logitd._arrays import Ids
 from logitd._engine.budget.account import Account
 from logitd._engine.job import Job
-from logitd._engine.jobs.constraint import Constraint
 from logitd._engine.jobs.generation import Ending, Generation, Output, Outputs
 from logitd._engine.jobs.group import prefix_order
 from logitd._engine.jobs.sample import SampleJob
@@ -24,9 +23,11 @@ from logitd._protocol.requests import ChatRequest, CompletionRequest, Generation
 from logitd._protocol.warnings import Warnings
 from logitd._protocol.wire import dumps
 from logitd._serving.generation.conditioning import Conditioning, weight_fields
-from logitd._serving.generation.reporting import Reporting
+from logitd._serving.generation.logprobs import ShownLogprobs
 from logitd._serving.model import Model
 from logitd._serving.task import Emit, is_brief
+from logitd._serving.tools import reply_rules
+from logitd._text.chat.forms import ReplyForm
 from logitd._text.stops import Stops
 
 _EmitOutput = Callable[[Output | Outputs], None]
@@ -39,21 +40,27 @@ _COMPILING_TIMES = 200
 _SEED_BITS = 53  # JavaScript clients can send back no more than this unchanged.
 
 
-class Plan:
-    """The constructor raises `RequestError`. It compiles the `grammar` after the cheap checks."""
+class PreparedRequest:
+    """The constructor raises `RequestError`. It compiles the grammar after the cheap checks."""
+
+    form: ReplyForm
+    """Of a chat's reply."""
 
     def __init__(
-        self,
-        model: Model,
-        request: CompletionRequest | ChatRequest,
-        prompts: Sequence[TextOrIds],
-        grammar: Callable[[Warnings], Constraint | None],
-        account: Account,
+        self, model: Model, request: CompletionRequest | ChatRequest, account: Account
     ) -> None:
+        prompts: Sequence[TextOrIds]
+        if isinstance(request, ChatRequest):
+            model.refuse_huge_chat(request.messages)
+            with account.borrowing(account.held):  # The template copies the messages' text.
+                text, self.form = model.render(request, pace=account.pace)
+            prompts = [text]
+        else:
+            prompts = request.prompt
         self.model = model
         self.request = request
         self.warnings = Warnings()
-        self.reporting = Reporting(model, request)
+        self.logprobs = ShownLogprobs(model, request)
         model.check_ids(request.stop_token_ids, "stop_token_ids")
         is_chat = isinstance(request, ChatRequest)
         self._param = "messages" if is_chat else "prompt"
@@ -79,7 +86,11 @@ class Plan:
         if request.logit_bias:
             model.check_ids(list(request.logit_bias), "logit_bias")
         with account.borrowing(_compiling_size(request, model.limits)):
-            constraints = (grammar(self.warnings), model.steering.transitions(request))
+            if isinstance(request, ChatRequest):
+                self.form, grammar = reply_rules(model, request, self.form, self.warnings)
+            else:
+                grammar = model.steering.grammar(request.language)
+            constraints = (grammar, model.steering.transitions(request))
             self._constraints = tuple(c for c in constraints if c is not None)
             if request.conditioning:
                 self._constraints = tuple(c.in_any_spelling() for c in self._constraints)
@@ -92,6 +103,9 @@ class Plan:
         if self.seed is None and self.draws:
             self.seed = model.chance.getrandbits(_SEED_BITS)
         self._findings: dict[int, Json] = {}
+        if isinstance(request, ChatRequest) and request.verbosity not in (None, "medium"):
+            message = "`verbosity` has no effect here. Ask for that length in a message."
+            self.warnings.add("ignored_field", message)
 
     @property
     def draws(self) -> bool:
@@ -124,7 +138,7 @@ class Plan:
         return spellings
 
     def is_scored(self, prompt: int) -> bool:
-        return self.reporting.scores_prompts and len(self.prompts[prompt]) > 1
+        return self.logprobs.scores_prompts and len(self.prompts[prompt]) > 1
 
     def note_length(self, length: int, ending: Ending | None) -> None:
         """Warns of a choice that has ended although `min_tokens` masked its endings."""
@@ -145,17 +159,17 @@ class Plan:
         return {name: [fields[name] for fields in found] for name in found[0]}
 
     def jobs(self, emit: Emit, on_first_token: Callable[[], None]) -> Iterator[Job]:
-        request, prompts, reporting = self.request, self.prompts, self.reporting
+        request, prompts, shown = self.request, self.prompts, self.logprobs
         previous, repeat = b"", 0
         for index in prefix_order(prompts) if len(prompts) > 1 else (0,):
             prompt, emit_one = prompts[index], partial(emit, index)
             # Equal prompts are neighbours in this order, and keep their order in the request.
             previous, repeat = prompt.tobytes(), repeat + 1 if prompt.tobytes() == previous else 0
             if self.is_scored(index):
-                k, measures = reporting.scoring_k, reporting.scoring_measures
+                k, measures = shown.scoring_k, shown.scoring_measures
                 yield ScoreJob(prompt, 1, k, emit_one, measures=measures)
             emit_output: _EmitOutput = emit_one
-            if request.aggregate and (entries := reporting.prompt_entries(len(prompt))):
+            if request.aggregate and (entries := shown.prompt_entries(len(prompt))):
                 emit_output = partial(self._charge_and_emit, entries, emit_one)
             if not self._max_tokens:
                 every = range(request.n) if request.aggregate else np.arange(request.n, dtype="i4")
@@ -178,14 +192,14 @@ class Plan:
     def _checked_prompts(self, given: Sequence[TextOrIds], account: Account) -> list[Ids]:
         """Makes the cheap checks on all prompts first, so that a refusal comes quickly."""
         model, request, param = self.model, self.request, self._param
-        reporting = self.reporting
+        shown = self.logprobs
         model.check_prompt_count(len(given), param)
         model.refuse_huge(given, param)
         copies = 0 if request.aggregate else request.n
-        generated = self._max_tokens * reporting.width if self._length_field else 0
-        least = copies * len(given) * (generated or (reporting.width if self._max_tokens else 1))
+        generated = self._max_tokens * shown.width if self._length_field else 0
+        least = copies * len(given) * (generated or (shown.width if self._max_tokens else 1))
         EntryBudget(model.limits.max_entries).spend(least)
-        if per_token := copies * reporting.prompt_entries(1):
+        if per_token := copies * shown.prompt_entries(1):
             fewest = model.fewest_tokens(given, model.limits.max_entries // per_token)
             EntryBudget(model.limits.max_entries).spend(per_token * fewest)
         if len(given) > _MANY_PROMPTS:
@@ -196,8 +210,8 @@ class Plan:
         for prompt in given:
             ids = model.prompt_ids(prompt, request, param, self.warnings)
             self._check_room(len(ids))
-            self._entries.spend(copies * (generated + reporting.prompt_entries(len(ids))))
-            self._entries.spend(reporting.shared_entries(len(ids)))
+            self._entries.spend(copies * (generated + shown.prompt_entries(len(ids))))
+            self._entries.spend(shown.shared_entries(len(ids)))
             # With its key in the order of the jobs.
             account.take(256 + 2 * ids.nbytes)
             prompts.append(ids)
@@ -241,9 +255,9 @@ class Plan:
             stop_tokens=request.stop_token_ids,
             min_tokens=request.min_tokens,
             ignore_eos=request.ignore_eos,
-            logprobs=self.reporting.drawn_alternatives,
+            logprobs=self.logprobs.drawn_alternatives,
             measures=request.measures,
-            logprob_ids=self.reporting.ids,
+            logprob_ids=self.logprobs.ids,
             processed_logprobs=request.logprobs_mode == "processed",
             stream=request.stream,
             aggregate=request.aggregate,

@@ -8,7 +8,7 @@ from logitd._protocol.requests import ChatRequest, CompletionRequest
 from logitd._serving.model import Model
 
 
-class Reporting:
+class ShownLogprobs:
     """The constructor raises `RequestError`."""
 
     def __init__(self, model: Model, request: CompletionRequest | ChatRequest) -> None:

@@ -1,4 +1,4 @@
-"""How a plan's outputs become the choices of a reply. Completions and chat each have a style."""
+"""Turns outputs into the choices of a reply. Completions and chat each have a formatter."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from logitd._engine.job import Scores
 from logitd._engine.jobs.generation import Ending, Output, Outputs
 from logitd._interface.service import Json
 from logitd._serving.generation.cutting import Cutter, Released
-from logitd._serving.generation.plan import Plan
+from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.task import finite
 
 Writer = Callable[[Output], Json | None]
@@ -29,20 +29,19 @@ def likeliest(scores: Scores, k: int) -> Iterator[tuple[list[int], list[float]]]
         yield ids, logprobs
 
 
-class Style(ABC):
+class Formatter(ABC):
     id_prefix: str
     kind: str
     chunk_kind: str
-    counts_tokens = True
     entry_bytes: int
     """About what a rendered entry takes, as objects and as JSON."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.reporting = plan.reporting
+    def __init__(self, prepared: PreparedRequest) -> None:
+        self.prepared = prepared
+        self.logprobs = prepared.logprobs
         self.scores: dict[int, Scores] = {}
         """Of each scored prompt, by its number."""
-        self._stop_tokens = frozenset(plan.request.stop_token_ids)
+        self._stop_tokens = frozenset(prepared.request.stop_token_ids)
 
     @abstractmethod
     def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:
@@ -65,11 +64,11 @@ class Style(ABC):
 
     def prompt_logprobs(self, prompt: int) -> Json:
         """The field, in vLLM's shape, or nothing if it was not asked for."""
-        if (k := self.reporting.prompt_alternatives) is None:
+        if (k := self.logprobs.prompt_alternatives) is None:
             return {}
-        names, places = self.plan.model.vocabulary.names, list[Json | None]([None])
+        names, places = self.prepared.model.vocabulary.names, list[Json | None]([None])
         if (scores := self.scores.get(prompt)) is not None:
-            tokens = self.plan.prompts[prompt][1:].tolist()
+            tokens = self.prepared.prompts[prompt][1:].tolist()
             own = zip(tokens, finite(scores.logprobs), scores.rank.tolist(), strict=True)
             for first, (ids, logprobs) in zip(own, likeliest(scores, k), strict=True):
                 places.append(
@@ -86,22 +85,28 @@ class Style(ABC):
         return {"stop_reason": output.tokens[-1]} if ended else {}
 
     def cutter(self) -> Cutter:
-        return Cutter(self.plan.spellings, self.plan.stops, self.plan.request.min_tokens)
+        return Cutter(
+            self.prepared.spellings, self.prepared.stops, self.prepared.request.min_tokens
+        )
 
     def bare_texts(self, outputs: Outputs) -> list[str] | None:
         """The choices' texts if they have nothing else, which makes a million draws quick."""
-        plan = self.plan
-        if plan.reporting.prompt_entries(1) or plan.searches:
+        prepared = self.prepared
+        if prepared.logprobs.prompt_entries(1) or prepared.searches:
             return None
-        if plan.reporting.alternatives is not None or plan.stops is not None or self._stop_tokens:
+        if (
+            prepared.logprobs.alternatives is not None
+            or prepared.stops is not None
+            or self._stop_tokens
+        ):
             return None
-        spell, join = plan.model.vocabulary.spellings.__getitem__, b"".join
+        spell, join = prepared.model.vocabulary.spellings.__getitem__, b"".join
         if any(outputs.overruns):
             return [self.released(each)[2].decode("utf-8", "replace") for each in outputs.rows()]
         return [join(map(spell, tokens)).decode("utf-8", "replace") for tokens in outputs.tokens]
 
     def released(self, output: Output) -> Released:
-        if self.plan.stops is None:
-            data = b"".join(map(self.plan.spellings.__getitem__, output.tokens))
+        if self.prepared.stops is None:
+            data = b"".join(map(self.prepared.spellings.__getitem__, output.tokens))
             return output.tokens, output.entries, data[: len(data) - output.overrun]
         return self.cutter().release(output)
