@@ -49,6 +49,7 @@ WORKLOADS = {
     "memory": files.memory,
     "scaling": files.scaling,
     "table-scaling": tables.table_scaling,
+    "table-shapes": tables.table_shapes,
     "piqa": files.piqa,
     "compare": comparing.compare,
     "gguf": quantised.against_safetensors,

@@ -1,4 +1,4 @@
-"""The models and commands of the half-done runs in formats/0.2, which release 0.2 made."""
+"""The models and commands of the runs in formats/0.2, which release 0.2 made."""
 
 from tests.support.sentencepiece import write_sentencepiece_tokenizer
 from tests.support.tiny import write_llama
@@ -25,6 +25,16 @@ COMMANDS = {
         *("compare", "corpus.jsonl", "--against", "llama2", "--window", 8),
         *("--model", "llama"),
     ],
+    "typed.jsonl": ["score", "typed.parquet", "--by", "word", "--model", "llama"],
+    "padded.tsv": ["score", "padded.csv", "--by", "word", "--model", "llama"],
+}
+FINISHED = {
+    "done.csv": ["score", "few.csv"],
+    "graded.jsonl": [
+        *("classify", "few.csv", "--labels", "a,the", "--prompt", "{text} and"),
+        *("--gold", "gold", "--json"),
+    ],
+    "kl-done.jsonl": ["compare", "few.csv", "--against", "llama2", "--json"],
 }
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from logitd._batch.journal import Journal
-from tests.batch.earlier_runs import COMMANDS, write_models
+from tests.batch.earlier_runs import COMMANDS, FINISHED, write_models
 from tests.batch.support import write
+from tests.tables.support import read_output, same
 
 STORED = Path(__file__).parent / "formats" / "0.2"
 BOS = ["--prefix-token", "<|im_start|>"]
@@ -44,6 +45,8 @@ def lines(name):
         ("question.csv", [], [], 2),
         ("kl-chatty.jsonl", BOS, ["5", "3"], 0),
         ("kl-llama.jsonl", [], ["3", "2"], 3),
+        ("typed.jsonl", [], ["256"], 0),
+        ("padded.tsv", [], [], 1),
     ],
 )
 def test_a_resumed_run_equals_a_new_one_under_its_prefix_token(run, name, flags, kept, again):
@@ -53,11 +56,33 @@ def test_a_resumed_run_equals_a_new_one_under_its_prefix_token(run, name, flags,
     assert [part.rpartition("(")[2] for part in resumed.err.split(" kept from")[:-1]] == kept
     assert (f"computed again: {again}." in resumed.err) == bool(again)
     assert ("and keeps it" in resumed.err) == ("chatty" in COMMANDS[name])
-    if name.endswith(".csv"):
+    if name.endswith("sv"):
         assert Path(name).read_text() == Path(f"fresh-{name}").read_text()
     else:
         assert lines(name) == lines(f"fresh-{name}")
     assert "computed again" not in run(name, "--resume").err
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_finished_run_stays_as_it_is_until_rows_are_appended(run, cli, name):
+    command, before = [*FINISHED[name], "--model", "llama", "-o"], Path(name).read_bytes()
+    stored = json.loads(Path(f"{name}.resume").read_text().splitlines()[-1])["finished"]["figures"]
+    resumed = cli(*command, name, "--resume")
+    assert (resumed.status, resumed.results) == (0, [stored] if stored else [])
+    assert ("tokens a second" in resumed.err, Path(name).read_bytes()) == (False, before)
+    Path("few.csv").write_text(Path("few.csv").read_text() + "a ship,a\n")
+    resumed, fresh = cli(*command, name, "--resume"), cli(*command, f"fresh-{name}")
+    assert "kept from before" not in resumed.err
+    assert (resumed.out, Path(name).read_text()) == (fresh.out, Path(f"fresh-{name}").read_text())
+
+
+def test_a_table_that_was_scored_whole_resumes_with_that_flag_into_its_format(run, cli):
+    line = json.loads(Path("whole.csv").read_text())
+    command = ["perplexity", "few.csv", "--model", "llama", "-o", "whole.csv", "--resume"]
+    assert "or is read otherwise" in cli(*command).err
+    assert "(1 kept from before)" in cli(*command, "--whole").err
+    (row,) = read_output("whole.csv")
+    assert all(same(row[name], value) for name, value in line.items())
 
 
 def test_a_replay_keeps_its_sound_lines_and_its_prefix_token(run, cli):

@@ -116,6 +116,8 @@ def test_a_workbook_gives_the_rows_of_a_sheet(read):
     assert read(data, "in.xlsx", sheet="titled", no_header=True, field="3")[1][-1].text == "a\nb"
     with pytest.raises(LoadError, match=r"no sheet 'other'\. It has 'first', 'titled', 'typed'"):
         read(data, "in.xlsx", sheet="other")
+    with pytest.raises(LoadError, match=r"no column 'a'.* --sheet chooses among 'first', 'titled'"):
+        read(data, "in.xlsx", field="a")
     with pytest.raises(LoadError, match=r"Cannot read .*in\.xlsx as a workbook"):
         read(data[:-99], "in.xlsx")
 

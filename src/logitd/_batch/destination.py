@@ -135,8 +135,12 @@ class Destination:
             if size != self.whole["bytes"]:
                 raise changed(self.path)
             return OutputStream(self.path, len)
+        if self.whole.get("sealed"):  # New rows may not join these, so all are computed again.
+            self.whole = self.whole | {"rows": 0, "summary": {}}
         if is_added_to and self.whole["rows"]:
             return GrowingFile(self.path, self.whole["bytes"])
+        if self.whole.get("bytes", size) != size:
+            raise changed(self.path)
         if "bytes" not in self.whole and size:
             if not self.is_growing:
                 raise changed(self.path)

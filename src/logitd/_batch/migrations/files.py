@@ -181,7 +181,8 @@ def _converted(work: Work, data: bytes) -> bytes:
 def _migrate_journal(journal: Journal, state: Json, runner: Runner, job: ResumedJob) -> int:
     saved, found = journal.state, as_found(journal.output)
     if found and found[0]["sha256"] == saved.get("output"):
-        whole = found[0] | {"rows": state["rows"], "summary": saved["finished"]}
+        # Its rows may be outdated, and the results that could tell are gone.
+        whole = found[0] | {"rows": state["rows"], "summary": saved["finished"], "sealed": True}
         journal.rewrite(state | {"outputs": [whole], "finished": True}, ())
         return 0
     if found and found[0]["sha256"] != saved.get("replaces"):

@@ -96,7 +96,7 @@ class Table:
         run, earlier = self._run, None
         if self._written["rows"] and not self.format.is_growing and self.stored is None:
             earlier = run.options.file
-            if self._written["summary"].get("columns", self.layout.names) != self.layout.names:
+            if self._written["summary"]["columns"] != self.layout.names:
                 assert earlier is not None
                 problem = "the new rows have other columns, so put them in a file of their own"
                 raise cannot_resume(earlier, problem)

@@ -18,9 +18,9 @@ class WorkbookReader(GridReader):
     def __init__(self, source: InputFile, reading: TableOptions) -> None:
         try:
             with source.open_bytes() as file, CalamineWorkbook.from_filelike(file) as book:
-                name = book.sheet_names[0] if reading.sheet is None else reading.sheet
-                if name not in book.sheet_names:
-                    listed = ", ".join(map(repr, book.sheet_names))
+                names, listed = book.sheet_names, ", ".join(map(repr, book.sheet_names))
+                name = names[0] if reading.sheet is None else reading.sheet
+                if name not in names:
                     raise LoadError(f"{source.name} has no sheet {name!r}. It has {listed}.")
                 sheet = book.get_sheet_by_name(name)
         except CalamineError as error:
@@ -31,7 +31,11 @@ class WorkbookReader(GridReader):
         # Without a header, a column's number must be the one that the sheet shows.
         rows = sheet.to_python(skip_empty_area=not reading.no_header, preserve_errors=True)
         self._rows = [list(map(_text, row)) for row in rows]
-        super().__init__(source, reading, header_readings(enumerate(self._rows), "\t"))
+        try:
+            super().__init__(source, reading, header_readings(enumerate(self._rows), "\t"))
+        except LoadError as error:
+            others = f" That is the sheet {name!r}. --sheet chooses among {listed}."
+            raise LoadError(f"{error}{others * (len(names) > 1)}") from None
 
     def _records(self) -> Iterator[Record]:
         return iter(self._rows[self.header.line :])
