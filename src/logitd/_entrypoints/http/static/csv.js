@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 
-// The guard of `logitd score`, in _replay/rows/tables.py.
+// The guard of `logitd score`, in _tables/writers.py.
 const FORMULA = /^[\t\r\n]*[-+=@]/;
 const NUMBER = /^[-+]((\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?%?)?$/;
 // Without it, Excel reads the file in a legacy encoding.
