@@ -8,12 +8,17 @@ from logitd._version import __version__
 
 if TYPE_CHECKING:
     from logitd._entrypoints.python import LanguageModel, load
-    from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChunk
     from logitd._entrypoints.python.classifications import Classification, Classifications
     from logitd._entrypoints.python.compare import Comparison, compare
     from logitd._entrypoints.python.scores import ScoredText, TextScores
     from logitd._protocol.decisions import Decision
-    from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood
+    from logitd._protocol.replies import (
+        ChatCompletion,
+        ChatCompletionChunk,
+        Completion,
+        CompletionChunk,
+        Loglikelihood,
+    )
     from logitd._protocol.responses.reply import Response
     from logitd._samplers.python import Program
     from logitd._scoring.totals import Perplexity
@@ -44,12 +49,17 @@ __all__ = [
 
 _MODULES = {
     "_entrypoints.python": ("LanguageModel", "load"),
-    "_entrypoints.python.chunks": ("ChatCompletionChunk", "CompletionChunk"),
     "_entrypoints.python.classifications": ("Classification", "Classifications"),
     "_entrypoints.python.scores": ("ScoredText", "TextScores"),
     "_entrypoints.python.compare": ("Comparison", "compare"),
     "_protocol.decisions": ("Decision",),
-    "_protocol.replies": ("ChatCompletion", "Completion", "Loglikelihood"),
+    "_protocol.replies": (
+        "ChatCompletion",
+        "ChatCompletionChunk",
+        "Completion",
+        "CompletionChunk",
+        "Loglikelihood",
+    ),
     "_protocol.responses.reply": ("Response",),
     "_scoring.totals": ("Perplexity",),
     "_samplers.python": ("Program",),

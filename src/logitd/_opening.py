@@ -7,7 +7,7 @@ from logitd._interface.service import Service
 def open_service(options: Options) -> Service:
     """Raises `LoadError`. Each form imports only what it needs, which keeps start-up short."""
     if options.is_remote:
-        from logitd._remote import RemoteService
+        from logitd._remote.service import RemoteService
 
         return RemoteService(options)
 

@@ -9,7 +9,8 @@ from functools import cache
 from types import SimpleNamespace
 
 from logitd._protocol.limits import Limits
-from logitd._protocol.requests import ChatRequest, parse
+from logitd._protocol.requests import ChatRequest
+from logitd._protocol.validation import parse
 from logitd._protocol.warnings import Warnings
 from logitd._serving.steering import Steering
 from logitd._serving.tools import ReplyRules

@@ -1,7 +1,8 @@
 import pytest
 
 from logitd._protocol.errors import RequestError
-from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest, parse
+from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
+from logitd._protocol.validation import parse
 
 USER = {"role": "user", "content": "Hello"}
 TOOLS = [{"type": "function", "function": {"name": "f"}}]

@@ -85,7 +85,7 @@ def test_no_line_end_of_unicode_is_written_raw():
 def test_an_outline_bounds_the_parsed_size(item, ascii_only, monkeypatch):
     monkeypatch.setattr(outline, "_STEP", 1009)
     data = json.dumps([item] * 3000, ensure_ascii=ascii_only).encode()
-    estimate = outline.Outline.of(data).parsed_size
+    estimate = outline.measure(data).parsed
     tracemalloc.start()
     value = wire.loads(data, depth_checked=True)
     taken = tracemalloc.get_traced_memory()[0]

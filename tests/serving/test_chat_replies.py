@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from logitd._engine.jobs.generation import Ending, Entry, Output
-from logitd._protocol.requests import ChatRequest, parse
+from logitd._protocol.requests import ChatRequest
+from logitd._protocol.validation import parse
 from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.generation.task import GeneratingTask
 from tests.serving.helpers import HELLO, folded

@@ -4,19 +4,12 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PlainValidator,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.replies import Reply, ReplyWarning
 from logitd._protocol.requests import Request
-from logitd._protocol.validation import Body, Items, invalid, shown
+from logitd._protocol.validation import Body, Items, checked, invalid, shown
 
 MAX_QUESTIONS = 400
 MAX_OPTIONS = 255
@@ -91,22 +84,12 @@ def _content(value: object) -> Content:
     return value
 
 
-def _check_options(values: Sequence[Value]) -> None:
-    if len(values) < 2:
-        raise invalid("should have at least 2 items")
-    seen = set()
-    for value in values:
-        if value in seen:
-            raise invalid(f"has {shown(value)} twice")
-        seen.add(value)
-
-
 _Parts = str | list[dict[str, Any]]
-_Content = Annotated[Content, PlainValidator(_content, json_schema_input_type=Content)]
+_Content = Annotated[Content, checked(_content, Content)]
 
 
 class Choice(Body):
-    value: Annotated[Value, PlainValidator(_value, json_schema_input_type=Value)]
+    value: Annotated[Value, checked(_value, Value)]
     description: str = ""
 
 
@@ -123,22 +106,22 @@ class DecisionQuestion(Body):
     }
 
     type: Literal["predicate", "choice", "score"]
-    instructions: Annotated[str, PlainValidator(_text, json_schema_input_type=_Parts)]
+    instructions: Annotated[str, checked(_text, _Parts)]
     name: str | None = None
     choices: Annotated[Items[Choice], Field(max_length=MAX_OPTIONS)] | None = None
     levels: Annotated[Items[Level], Field(max_length=MAX_OPTIONS)] | None = None
 
-    @field_validator("choices")
+    @field_validator("choices", "levels")
     @classmethod
-    def _check_choices(cls, choices: list[Choice]) -> list[Choice]:
-        _check_options([choice.value for choice in choices])
-        return choices
-
-    @field_validator("levels")
-    @classmethod
-    def _check_levels(cls, levels: list[Level]) -> list[Level]:
-        _check_options([level.label for level in levels])
-        return levels
+    def _check_options(cls, options: Sequence[Choice | Level]) -> Sequence[Choice | Level]:
+        if len(options) < 2:
+            raise invalid("should have at least 2 items")
+        seen = set()
+        for option in options:
+            if (value := option.value if isinstance(option, Choice) else option.label) in seen:
+                raise invalid(f"has {shown(value)} twice")
+            seen.add(value)
+        return options
 
 
 class QuestionsRequest(Request):
@@ -158,7 +141,7 @@ class QuestionsRequest(Request):
 class DecisionRequest(QuestionsRequest):
     advice: ClassVar = {"state": "Use `input`, or send it to /v1/systemone."}
 
-    input: Annotated[str, PlainValidator(_input, json_schema_input_type=_Parts)]
+    input: Annotated[str, checked(_input, _Parts)]
     questions: Annotated[Items[DecisionQuestion], Field(min_length=1, max_length=MAX_QUESTIONS)]
 
     @model_validator(mode="after")
@@ -251,7 +234,7 @@ class SystemOneRequest(QuestionsRequest):
     )
 
 
-class _Answer(Reply):
+class _AnswerFields(Reply):
     coverage: float = Field(description="The mass that the model put on any valid answer.")
     choice: Value | None = None
     spread: float | None = Field(
@@ -270,14 +253,14 @@ class OptionProbability(Reply):
     probability: float
 
 
-class DecisionAnswer(_Answer):
+class DecisionAnswer(_AnswerFields):
     type: Literal["predicate", "choice", "score"]
     name: str | None
     probability: float | None = Field(None, description="That a predicate is true.")
     probabilities: list[OptionProbability] | None = Field(None, description="In the order given.")
 
 
-class SystemOneAnswer(_Answer):
+class SystemOneAnswer(_AnswerFields):
     type: Literal["noul", "choice", "score"]
     noul: float | None = Field(None, description="The probability of true.")
     probabilities: dict[str, float] | None = None
@@ -295,20 +278,20 @@ class DecisionUsage(SystemOneUsage):
     total_tokens: int
 
 
-class _Decided(Reply):
+class _DecisionEnvelope(Reply):
     model: str
     system_fingerprint: str | None = None
     warnings: list[ReplyWarning] | None = None
 
 
-class Decision(_Decided):
+class Decision(_DecisionEnvelope):
     """The reply of `/v1/decisions`."""
 
     answers: list[DecisionAnswer]
     usage: DecisionUsage
 
 
-class SystemOneReply(_Decided):
+class SystemOneReply(_DecisionEnvelope):
     """The reply of `/v1/systemone`."""
 
     answers: dict[str, SystemOneAnswer]

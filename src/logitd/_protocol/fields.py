@@ -4,14 +4,11 @@ A plain function checks each at C speed and gives one clear error, where a union
 shape on every item and report them all.
 """
 
-from collections.abc import Callable
 from itertools import chain
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-from pydantic import PlainValidator
-
 from logitd._protocol.errors import RequestError
-from logitd._protocol.validation import invalid, shown
+from logitd._protocol.validation import checked, invalid, shown
 from logitd._protocol.wire import loads
 
 MAX_STOPS = 64
@@ -21,6 +18,7 @@ MAX_TOKEN_TABLE = 1 << 20
 MAX_STATES = 1024
 
 TextOrIds = str | list[int]
+_WeightTable = dict[str, dict[str, float | None]]
 Measure = Literal["entropy", "variance", "rank"]
 MEASURES = get_args(Measure)
 
@@ -184,7 +182,7 @@ def _states(value: object) -> dict[str, list[int]]:
     return value
 
 
-def _weights(value: object) -> dict[str, dict[str, float | None]]:
+def _weights(value: object) -> _WeightTable:
     if not isinstance(value, dict) or not _kinds(list(value.values())) <= {dict}:
         raise invalid('should be an object of objects, such as {"A": {"B": 1.5}}')
     for name, row in value.items():
@@ -193,25 +191,18 @@ def _weights(value: object) -> dict[str, dict[str, float | None]]:
     return value
 
 
-def _checked(check: Callable[[object], object], accepts: Any) -> PlainValidator:
-    return PlainValidator(check, json_schema_input_type=accepts)
-
-
-TokenIds = Annotated[list[int], _checked(_ids, list[int])]
-DistinctIds = Annotated[tuple[int, ...], _checked(_distinct_ids, list[int])]
-MeasureNames = Annotated[tuple[str, ...], _checked(_measures, list[Measure])]
-Token = Annotated[str | int, _checked(_token, str | int)]
-Prompt = Annotated[TextOrIds, _checked(_text_or_ids, TextOrIds)]
-Prompts = Annotated[list[TextOrIds], _checked(_prompts, TextOrIds | list[str] | list[list[int]])]
-Continuations = Annotated[list[TextOrIds], _checked(_texts_or_ids, list[TextOrIds])]
-StopStrings = Annotated[tuple[str, ...], _checked(_stops, str | list[str])]
-LogitBias = Annotated[dict[int, float], _checked(_logit_bias, dict[str, float])]
-Schema = Annotated[dict[str, Any] | bool, _checked(_schema, dict[str, Any] | bool | str)]
-Content = Annotated[str, _checked(_content, str | list[dict[str, Any]])]
-ToolChoiceField = Annotated[
-    ToolChoice, _checked(_tool_choice, Literal["none", "auto", "required"] | dict[str, Any])
-]
-States = Annotated[dict[str, list[int]], _checked(_states, dict[str, list[int]])]
-Weights = Annotated[
-    dict[str, dict[str, float | None]], _checked(_weights, dict[str, dict[str, float | None]])
-]
+TokenIds = Annotated[list[int], checked(_ids, list[int])]
+DistinctIds = Annotated[tuple[int, ...], checked(_distinct_ids, list[int])]
+MeasureNames = Annotated[tuple[str, ...], checked(_measures, list[Measure])]
+Token = Annotated[str | int, checked(_token, str | int)]
+Prompt = Annotated[TextOrIds, checked(_text_or_ids, TextOrIds)]
+Prompts = Annotated[list[TextOrIds], checked(_prompts, TextOrIds | list[str] | list[list[int]])]
+Continuations = Annotated[list[TextOrIds], checked(_texts_or_ids, list[TextOrIds])]
+StopStrings = Annotated[tuple[str, ...], checked(_stops, str | list[str])]
+LogitBias = Annotated[dict[int, float], checked(_logit_bias, dict[str, float])]
+Schema = Annotated[dict[str, Any] | bool, checked(_schema, dict[str, Any] | bool | str)]
+Content = Annotated[str, checked(_content, str | list[dict[str, Any]])]
+ToolChoiceShapes = Literal["none", "auto", "required"] | dict[str, Any]
+ToolChoiceField = Annotated[ToolChoice, checked(_tool_choice, ToolChoiceShapes)]
+States = Annotated[dict[str, list[int]], checked(_states, dict[str, list[int]])]
+Weights = Annotated[_WeightTable, checked(_weights, _WeightTable)]

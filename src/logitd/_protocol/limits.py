@@ -38,6 +38,18 @@ class Limits:
         raised: float = max(getattr(self, name) / getattr(Limits, name) for name in sizes)
         return int(_REQUEST_MEMORY * max(1, raised))
 
+    def check(
+        self, name: str, size: int, what: str, param: str, code: str, advice: str = ""
+    ) -> None:
+        """Refuses a `size` over the limit `name`. `what` starts the message, with `{}` for it."""
+        if size > (limit := getattr(self, name)):
+            flag, asked = name.replace("_", "-"), what.format(f"{size:,}")
+            message = f"{asked}, and the limit is {limit:,} (--{flag}). {advice}"
+            raise RequestError(message.rstrip(), param, code)
+
+    def check_prompt_count(self, count: int, param: str) -> None:
+        self.check("max_prompts", count, f"`{param}` has {{}} items", param, "too_many_prompts")
+
 
 class EntryBudget:
     """Counts a reply's entries, tokens x choices x (1 + k), against `max_entries`."""

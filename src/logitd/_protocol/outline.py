@@ -1,7 +1,7 @@
-"""What a JSON text will be once parsed, told from its punctuation."""
+"""Estimates a JSON text's depth and size from its punctuation, without parsing it."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,60 +21,41 @@ _WIDEST_CHARACTER = 4
 _STEP = 1 << 20
 
 
-class Outline:
-    """Counting marks outside strings is far quicker than parsing, and takes no memory."""
+class JsonSize(NamedTuple):
+    parsed: int
+    """At least the bytes that the value takes as Python objects."""
+    parser: int
+    """The parser's own copy, which it frees when it returns."""
 
-    def __init__(self) -> None:
-        self._depth = 0
-        self._length = 0
-        self._level = 0
-        self._counts = np.zeros(256, np.int64)
-        self._in_string = False
-        self._escape = b""
-        self._is_ascii = True
 
-    @classmethod
-    def of(cls, data: bytes | bytearray, pace: Callable[[], None] = lambda: None) -> Self:
-        outline = cls()
-        for start in range(0, len(data), _STEP):
-            outline._feed(bytes(data[start : start + _STEP]))
-            pace()
-        return outline
+def measure(data: bytes | bytearray, pace: Callable[[], None] = lambda: None) -> JsonSize:
+    """Estimates the memory that parsing takes, and refuses JSON that is nested too deeply.
 
-    @property
-    def parsed_size(self) -> int:
-        """At least the bytes that the value takes as Python objects."""
-        text = self._length * (1 if self._is_ascii else _WIDEST_CHARACTER)
-        return text + int(self._counts @ _OBJECT_BYTES)
-
-    @property
-    def parser_size(self) -> int:
-        """The parser's own copy, which it frees when it returns."""
-        return self._length + _PARSER_BYTES_A_VALUE * int(self._counts[list(b",:[{")].sum())
-
-    def check_depth(self) -> None:
-        if self._depth > MAX_NESTING:
-            raise RequestError(
-                f"The JSON is nested more than {MAX_NESTING} levels deep.", code="invalid_json"
-            )
-
-    def _feed(self, piece: bytes) -> None:
-        self._length += len(piece)
-        piece = self._escape + piece
-        self._is_ascii &= piece.isascii()
+    Counting marks outside strings is far quicker than parsing, and takes no memory.
+    """
+    counts, depth, level = np.zeros(256, np.int64), 0, 0
+    is_ascii, in_string, escape = True, False, b""
+    for start in range(0, len(data), _STEP):
+        piece = escape + data[start : start + _STEP]
+        is_ascii &= piece.isascii()
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            self._is_ascii &= b"\\u" not in piece
-        self._escape = b"\\" * piece.endswith(b"\\")
+            is_ascii &= b"\\u" not in piece
+        escape = b"\\" * piece.endswith(b"\\")
         marks = np.frombuffer(piece.translate(None, _OTHER_BYTES), np.uint8)
-        if not len(marks):
-            return
         # A string's opening quote counts as inside it, and its closing one does not.
-        inside = np.logical_xor.accumulate(marks == ord('"')) ^ self._in_string
-        self._in_string = bool(inside[-1])
+        inside = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+        in_string = bool(inside[-1]) if len(inside) else in_string
         marks = marks[~inside]
-        self._counts += np.bincount(marks, minlength=256)
         if len(marks):
+            counts += np.bincount(marks, minlength=256)
             levels = np.cumsum(_DEPTH_STEPS[marks], dtype=np.int32)
-            self._depth = max(self._depth, self._level + int(levels.max()))
-            self._level += int(levels[-1])
+            depth, level = max(depth, level + int(levels.max())), level + int(levels[-1])
+        pace()
+    if depth > MAX_NESTING:
+        raise RequestError(
+            f"The JSON is nested more than {MAX_NESTING} levels deep.", code="invalid_json"
+        )
+    text = len(data) * (1 if is_ascii else _WIDEST_CHARACTER)
+    values = int(counts[list(b",:[{")].sum())
+    return JsonSize(text + int(counts @ _OBJECT_BYTES), len(data) + _PARSER_BYTES_A_VALUE * values)

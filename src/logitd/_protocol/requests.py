@@ -1,6 +1,6 @@
 """The bodies of requests. What depends on the model or on a limit is checked by the service."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, InstanceOf, model_validator
@@ -9,24 +9,12 @@ from pydantic.json_schema import SkipJsonSchema
 from logitd._protocol import fields, parts
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import MAX_CHOICES, MAX_PARTICLES
-from logitd._protocol.validation import Body, InProcess, parse, shown
-
-__all__ = [
-    "ChatRequest",
-    "CompletionRequest",
-    "Conversation",
-    "DetokenizeRequest",
-    "GenerationRequest",
-    "Language",
-    "LoglikelihoodRequest",
-    "Prefixed",
-    "TokenizeRequest",
-    "WordsRequest",
-    "parse",
-]
+from logitd._protocol.validation import Body, InProcess, shown
 
 Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 _LENGTH_FIELDS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
 # What other servers and libraries call our fields.
 _SYNONYMS = {
@@ -162,6 +150,10 @@ class GenerationRequest(Prefixed):
         return next((name for name in _LENGTH_FIELDS if name in stated), None)
 
     @property
+    def stated_length(self) -> int | None:
+        return getattr(self, name) if (name := self.length_field) else None
+
+    @property
     def beams(self) -> int | None:
         """The beam's width, or None if this is no beam search."""
         if self.use_beam_search or (self.num_beams or 1) > 1:
@@ -242,7 +234,6 @@ class GenerationRequest(Prefixed):
             raise RequestError("`max_nodes` needs `enumerate: true`.", "max_nodes")
         if (method := self.conditioning) is None:
             return
-        length = self.length_field or "max_tokens"
         conflicts = {
             "particles": self.enumerate and self.particles,
             "aggregate": self.enumerate and self.aggregate,
@@ -253,7 +244,7 @@ class GenerationRequest(Prefixed):
             "use_beam_search" if self.use_beam_search else "num_beams": self.beams,
             "stream": self.stream,
             "logprobs_mode": self.logprobs_mode == "processed",
-            length: getattr(self, length) == 0,
+            self.length_field or "max_tokens": self.stated_length == 0,
         }
         self._refuse_any(conflicts, f"cannot be combined with `{method}`")
         if field := self.sampler_field:
@@ -332,9 +323,7 @@ class Conversation(Request):
     messages: parts.Messages | None = None
     tools: parts.Tools | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: Effort | None = None
     continue_final_message: bool | None = Field(
         None, description="By default a final assistant message is continued."
     )
@@ -397,7 +386,7 @@ class ChatRequest(GenerationRequest, Conversation):
     parallel_tool_calls: bool = True
     raw: bool = Field(False, description="Leave reasoning and calls in `content`, as written.")
     modalities: Annotated[list[Literal["text"]], Field(max_length=1)] | None = None
-    verbosity: Literal["low", "medium", "high"] | None = Field(
+    verbosity: Verbosity | None = Field(
         None, description="No model here is trained on it, so any but `medium` draws a warning."
     )
     prediction: Any = Field(None, description="A hint that cannot change the reply.")
@@ -420,7 +409,7 @@ class ChatRequest(GenerationRequest, Conversation):
         implying = "top_logprobs" if self.top_logprobs else self.measuring_field
         if self.logprobs is False and implying:
             raise RequestError(f"`{implying}` contradicts `logprobs: false`.", implying)
-        if (name := self.length_field) and getattr(self, name) == 0:
+        if (name := self.length_field) and self.stated_length == 0:
             raise RequestError(f"`{name}` should be at least 1 in chat.", name)
         if choice := self.tool_choice:
             names = {tool.function.name for tool in self.tools or ()}
@@ -482,3 +471,18 @@ class WordsRequest(Request):
 
 class DetokenizeRequest(Request):
     tokens: fields.TokenIds
+
+
+CompletionOrChat = CompletionRequest | ChatRequest
+
+
+def unknown_model(name: str, served: Sequence[str]) -> RequestError:
+    """The error for a `model` that is not served. `served` is the base, then its adapters."""
+    base, *adapters = served
+    return RequestError(
+        f"No model is named {shown(name)}. The base is {base}, and the adapters are: "
+        f"{', '.join(adapters)}.",
+        "model",
+        "model_not_found",
+        404,
+    )

@@ -2,7 +2,7 @@
 
 import difflib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -10,6 +10,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -92,6 +93,11 @@ def parse(model_class: type[Model], body: object, *, ignore_unknown: bool = Fals
 def invalid(reason: str) -> PydanticCustomError:
     """For a field's validator to raise. The reason follows the field's name in a sentence."""
     return PydanticCustomError("refused", "{reason}", {"reason": reason})
+
+
+def checked(check: Callable[..., object], accepts: Any) -> PlainValidator:
+    """Validates a field by a function alone. `accepts` is its type in the OpenAPI document."""
+    return PlainValidator(check, json_schema_input_type=accepts)
 
 
 def shown(value: object) -> str:

@@ -1,5 +1,6 @@
 """What a reply says when the work went on with less than was asked."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 # A request with thousands of prompts must not get thousands of warnings.
@@ -17,11 +18,17 @@ class Warnings:
         if message not in messages and len(messages) < _MOST_OF_A_CODE:
             messages.append(message)
 
-    def field(self) -> dict[str, Any]:
-        """What to merge into the reply: nothing if there are no warnings."""
-        listed = [
+    def extend(self, listed: Iterable[Mapping[str, str]]) -> None:
+        for warning in listed:
+            self.add(warning["code"], warning["message"])
+
+    def listed(self) -> list[dict[str, Any]]:
+        return [
             {"code": code, "message": message}
             for code, messages in self._messages.items()
             for message in messages
         ]
-        return {"warnings": listed} if listed else {}
+
+    def field(self) -> dict[str, Any]:
+        """What to merge into the reply: nothing if there are no warnings."""
+        return {"warnings": self.listed()} if self._messages else {}

@@ -9,7 +9,7 @@ import orjson
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import MAX_NESTING
-from logitd._protocol.outline import Outline
+from logitd._protocol.outline import measure
 
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
@@ -21,7 +21,7 @@ _PIECE_BYTES = 1 << 20
 def loads(data: bytes | bytearray, *, depth_checked: bool = False) -> object:
     """Refuses what is not JSON (NaN, half a surrogate pair, bad UTF-8) or is nested too deeply."""
     if not depth_checked and data.count(b"[") + data.count(b"{") > MAX_NESTING:
-        Outline.of(data).check_depth()
+        measure(data)
     if data.startswith(codecs.BOM_UTF8):
         data = data[len(codecs.BOM_UTF8) :]
     try:

@@ -1,5 +1,1 @@
 """`--model URL`: another OpenAI-compatible server as the engine."""
-
-from logitd._remote.service import RemoteService
-
-__all__ = ["RemoteService"]

@@ -8,8 +8,12 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from logitd._interface.options import Options
 from logitd._interface.service import Json, Route
 from logitd._protocol.errors import RequestError
-from logitd._protocol.model_names import unknown_model
-from logitd._protocol.requests import ChatRequest, CompletionRequest
+from logitd._protocol.requests import (
+    ChatRequest,
+    CompletionOrChat,
+    CompletionRequest,
+    unknown_model,
+)
 from logitd._remote import incoming, markers
 from logitd._remote.call import Emit
 from logitd._remote.card import LLAMA_CPP, Card, CardKeeper
@@ -38,12 +42,9 @@ class RemoteEngine:
         self._count(reply)
         return self._signed(reply) if "choices" in reply or "answers" in reply else reply
 
-    async def generate(
-        self, request: CompletionRequest | ChatRequest, body: Json, warnings: list[Json]
-    ) -> Json:
-        route = _route_of(request)
-        plain = {name: body[name] for name in body if name not in ("stream", "stream_options")}
-        reply = await self.post(route, await self._prepared(request, plain))
+    async def generate(self, request: CompletionOrChat, body: Json, warnings: list[Json]) -> Json:
+        plain = _without(body, "stream", "stream_options")
+        reply = await self.post(_route_of(request), await self._prepared(request, plain))
         reply = self._completed(request, reply, _new_id(), warnings)
         if not self.is_logitd:
             incoming.verify(request, reply)
@@ -53,7 +54,7 @@ class RemoteEngine:
         return self._as_shown(request, reply)
 
     async def stream(
-        self, request: CompletionRequest | ChatRequest, body: Json, warnings: list[Json], emit: Emit
+        self, request: CompletionOrChat, body: Json, warnings: list[Json], emit: Emit
     ) -> Json:
         """Returns the usage, which the chunks have only if it was asked for."""
         if self.is_logitd or not incoming.is_checked_whole(request):
@@ -65,7 +66,7 @@ class RemoteEngine:
         return {"usage": reply["usage"]} if "usage" in reply else {}
 
     async def _relay(
-        self, request: CompletionRequest | ChatRequest, body: Json, warnings: list[Json], emit: Emit
+        self, request: CompletionOrChat, body: Json, warnings: list[Json], emit: Emit
     ) -> Json:
         route, reply_id, outline = _route_of(request), _new_id(), incoming.ReplyOutline()
         body = await self._prepared(request, body) | {"stream_options": {"include_usage": True}}
@@ -109,7 +110,7 @@ class RemoteEngine:
                 raise unknown_model(name, [card.name, *(each.name for each in card.adapters)])
         return body | {"model": card.names[0]} if card.names and name not in card.names else body
 
-    async def _prepared(self, request: CompletionRequest | ChatRequest, body: Json) -> Json:
+    async def _prepared(self, request: CompletionOrChat, body: Json) -> Json:
         body, card = await self.addressed(body), self.keeper.card
         if card.is_known and isinstance(request, ChatRequest):
             texts = markers.plain_texts(request)
@@ -118,7 +119,7 @@ class RemoteEngine:
 
     def _completed(
         self,
-        request: CompletionRequest | ChatRequest,
+        request: CompletionOrChat,
         reply: Json,
         reply_id: str,
         warnings: list[Json],
@@ -133,7 +134,7 @@ class RemoteEngine:
         kind = f"chat.completion{suffix}" if isinstance(request, ChatRequest) else "text_completion"
         return {"id": reply_id, "object": kind, "created": int(time.time())} | reply
 
-    def _as_shown(self, request: CompletionRequest | ChatRequest, reply: Json) -> Json:
+    def _as_shown(self, request: CompletionOrChat, reply: Json) -> Json:
         is_scored = self._options.score_completions and isinstance(request, CompletionRequest)
         return as_scored(reply) if is_scored else reply
 
@@ -161,12 +162,12 @@ class RemoteEngine:
                 self.computed += total
 
 
-def _route_of(request: CompletionRequest | ChatRequest) -> Route:
+def _route_of(request: CompletionOrChat) -> Route:
     return Route.CHAT if isinstance(request, ChatRequest) else Route.COMPLETIONS
 
 
-def _without(reply: Json, field: str) -> Json:
-    return {name: reply[name] for name in reply if name != field}
+def _without(whole: Json, *fields: str) -> Json:
+    return {name: value for name, value in whole.items() if name not in fields}
 
 
 def _new_id() -> str:

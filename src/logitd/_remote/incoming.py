@@ -8,7 +8,7 @@ from logitd._interface.service import Json
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.parts import Message
 from logitd._protocol.replies import ChatCompletion, Completion, Usage
-from logitd._protocol.requests import ChatRequest, CompletionRequest
+from logitd._protocol.requests import CompletionOrChat, CompletionRequest
 from logitd._protocol.streams import fold
 from logitd._remote.outgoing import needs_logits
 from logitd._remote.upstream import outage, remote_failure
@@ -62,16 +62,12 @@ def _has_text(choice: Json) -> bool:
     return bool(choice.get("text") or (choice.get("message") or {}).get("content"))
 
 
-def is_checked_whole(request: CompletionRequest | ChatRequest) -> bool:
+def is_checked_whole(request: CompletionOrChat) -> bool:
     """Whether some engines would answer it with text that must not be passed on."""
-    return isinstance(request, CompletionRequest) and (request.echo or _asks_for_none(request))
+    return isinstance(request, CompletionRequest) and (request.echo or request.stated_length == 0)
 
 
-def _asks_for_none(request: CompletionRequest) -> bool:
-    return request.length_field is not None and getattr(request, request.length_field) == 0
-
-
-def mend(request: CompletionRequest | ChatRequest, reply: Json) -> None:
+def mend(request: CompletionOrChat, reply: Json) -> None:
     """Gives the choices of a reply or a chunk the fields that a local model's have."""
     for choice in choices_of(reply):
         message = choice.get("message") or choice.get("delta")
@@ -113,7 +109,7 @@ def _as_columns(entries: list[Any]) -> Json:
     }
 
 
-def verify(request: CompletionRequest | ChatRequest, reply: Json) -> None:
+def verify(request: CompletionOrChat, reply: Json) -> None:
     shape = Completion if isinstance(request, CompletionRequest) else ChatCompletion
     try:
         typed = shape.model_validate(reply, strict=True)
@@ -126,7 +122,7 @@ def verify(request: CompletionRequest | ChatRequest, reply: Json) -> None:
         expected, wants_logprobs = len(request.prompt) * request.n, request.logprobs is not None
         if request.echo:
             _verify_echo(request, choices, typed.usage)
-        if _asks_for_none(request):
+        if request.stated_length == 0:
             _verify_nothing_new(request, reply, typed.usage)
     else:
         expected, wants_logprobs = request.n, request.alternatives is not None

@@ -57,8 +57,7 @@ def from_completion(request: LoglikelihoodRequest, reply: Json) -> Json:
             }
         )
     warnings = Warnings()
-    for warning in reply.get("warnings", ()):
-        warnings.add(warning["code"], warning["message"])
+    warnings.extend(reply.get("warnings", ()))
     # Names of parts of characters hide whether one continuation's tokens begin another's.
     unclear = {each["text"] for each in choices if "\ufffd" in "".join(each["tokens"])}
     is_text = isinstance(request.prompt, str)

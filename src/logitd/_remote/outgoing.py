@@ -5,7 +5,13 @@ from typing import Any
 
 from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
-from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest, Request
+from logitd._protocol.requests import (
+    ChatRequest,
+    CompletionOrChat,
+    CompletionRequest,
+    GenerationRequest,
+    Request,
+)
 from logitd._protocol.warnings import Warnings
 from logitd._remote.card import LLAMA_CPP, VLLM, Card
 from logitd._remote.conversation import chat_fields
@@ -28,6 +34,7 @@ _OUR_OWN = (
 )
 _VLLMS = ("min_tokens", "prompt_logprobs", "return_tokens_as_token_ids", "stop_token_ids")
 _NOT_OPENAIS = ("top_k", "min_p", "repetition_penalty", "ignore_eos", "chat_template_kwargs")
+_PENALTIES = ("presence_penalty", "frequency_penalty")
 # These are obeyed by rewriting the request, or are refused before it is sent.
 _TRANSLATED = (
     *("max_new_tokens", "use_beam_search", "num_beams", "length_penalty"),
@@ -67,9 +74,7 @@ def refuse_salt(request: Request, card: Card) -> None:
         )
 
 
-def for_other_engine(
-    request: CompletionRequest | ChatRequest, body: Json, card: Card, warnings: Warnings
-) -> Json:
+def for_other_engine(request: CompletionOrChat, body: Json, card: Card, warnings: Warnings) -> Json:
     """The body in OpenAI's terms, with the defaults spelled out, as engines have their own."""
     refuse_salt(request, card)
     lacking = _OUR_OWN if card.owner == VLLM else _OUR_OWN + _VLLMS
@@ -81,7 +86,7 @@ def for_other_engine(
     plain |= {"temperature": request.temperature, "top_p": request.top_p}
     if request.max_new_tokens is not None or isinstance(request, CompletionRequest):
         plain.pop("max_completion_tokens", None)
-        plain["max_tokens"] = getattr(request, field) if (field := request.length_field) else 16
+        plain["max_tokens"] = request.stated_length if request.length_field else 16
     if (seed := request.seed) is not None and (
         seed == -1 or seed >= 2**63 or card.owner == LLAMA_CPP
     ):
@@ -93,6 +98,8 @@ def for_other_engine(
         if request.return_token_ids:
             message = "This engine gives no `token_logprobs`. Ask for `logprobs`."
             warnings.add("remote_differs", message)
+    if card.is_known:
+        plain |= {name: getattr(request, name) for name in ("min_p", *_PENALTIES)}
     if card.owner == LLAMA_CPP:
         return plain | _for_llama_cpp(request, card, warnings)
     if card.owner == VLLM:
@@ -109,10 +116,8 @@ def _is_set(request: GenerationRequest, name: str) -> bool:
     return field is not None and bool(getattr(request, name) != field.default)
 
 
-def _for_llama_cpp(
-    request: CompletionRequest | ChatRequest, card: Card, warnings: Warnings
-) -> Json:
-    for name in ("presence_penalty", "frequency_penalty"):
+def _for_llama_cpp(request: CompletionOrChat, card: Card, warnings: Warnings) -> Json:
+    for name in _PENALTIES:
         if _is_set(request, name):
             message = f"llama.cpp's `{name}` counts the prompt's tokens, as well as the output's."
             warnings.add("remote_differs", message)
@@ -122,9 +127,6 @@ def _for_llama_cpp(
         "mirostat": 0,
         "dynatemp_range": 0,
         "top_k": max(request.top_k, 0),
-        "min_p": request.min_p,
-        "presence_penalty": request.presence_penalty,
-        "frequency_penalty": request.frequency_penalty,
         "repeat_penalty": request.repetition_penalty,
         # By default it looks back 64 tokens. Only older builds read -1 as the whole context.
         "repeat_last_n": card.slot_context or -1,
@@ -143,13 +145,7 @@ def _for_vllm(request: GenerationRequest, warnings: Warnings) -> Json:
     if request.temperature not in (0, 1) and (request.top_p < 1 or request.min_p > 0):
         message = "vLLM applies `temperature` before `top_p` and `min_p`, and not after them."
         warnings.add("remote_differs", message)
-    return {
-        "top_k": request.top_k or -1,
-        "min_p": request.min_p,
-        "repetition_penalty": request.repetition_penalty,
-        "presence_penalty": request.presence_penalty,
-        "frequency_penalty": request.frequency_penalty,
-    }
+    return {"top_k": request.top_k or -1, "repetition_penalty": request.repetition_penalty}
 
 
 def with_defaults(body: Json, defaults: Mapping[str, Any]) -> Json:

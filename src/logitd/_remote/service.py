@@ -25,9 +25,9 @@ from logitd._interface.service import (
     Text,
 )
 from logitd._interface.vocabulary import Vocabulary
-from logitd._protocol import requests
 from logitd._protocol.errors import LoadError, RequestError, queue_full
-from logitd._protocol.requests import ChatRequest, CompletionRequest, LoglikelihoodRequest
+from logitd._protocol.requests import CompletionOrChat, CompletionRequest, LoglikelihoodRequest
+from logitd._protocol.validation import parse
 from logitd._protocol.warnings import Warnings
 from logitd._remote import loglikelihood, markers, outgoing
 from logitd._remote.call import Emit, RemoteCall
@@ -35,7 +35,7 @@ from logitd._remote.card import Card
 from logitd._remote.engine import RemoteEngine
 from logitd._remote.upstream import unsupported
 from logitd._serving import llm_server
-from logitd._serving.responses import ResponseCall
+from logitd._serving.responses.call import ResponseCall
 
 logger = logging.getLogger("logitd")
 
@@ -91,12 +91,12 @@ class RemoteService(Service):
         body = llm_server.as_read(route, body, self.options)
         if route is Route.CHAT and isinstance(body, dict):
             body = outgoing.with_defaults(body, self.options.chat_defaults)
-        ignore_unknown = self.options.ignore_unknown_fields
-        request = requests.parse(BODIES[route], body, ignore_unknown=ignore_unknown)
+        request = parse(BODIES[route], body, ignore_unknown=self.options.ignore_unknown_fields)
         assert isinstance(body, dict)
         known = {name: body[name] for name in body if name in request.model_fields_set}
-        self._check_limits(request)
-        if isinstance(request, CompletionRequest | ChatRequest):
+        several = "prompt" if isinstance(request, CompletionRequest) else "continuations"
+        self.options.limits.check_prompt_count(len(getattr(request, several, None) or ()), several)
+        if isinstance(request, CompletionOrChat):
             return self._generate(request, known)
         if self._engine.is_logitd:
             return self._start(lambda _: self._forward(route, known))
@@ -106,12 +106,12 @@ class RemoteService(Service):
             return self._start(lambda _: self._loglikelihood(request, scoring))
         raise _no_tokenizer()
 
-    def _generate(self, request: CompletionRequest | ChatRequest, body: Json) -> Call[Json]:
+    def _generate(self, request: CompletionOrChat, body: Json) -> Call[Json]:
         outgoing.refuse_steering(request)
         engine, warnings = self._engine, Warnings()
         if not engine.is_logitd:
             body = outgoing.for_other_engine(request, body, engine.keeper.card, warnings)
-        listed = warnings.field().get("warnings", [])
+        listed = warnings.listed()
         if request.stream:
             return self._start(lambda emit: engine.stream(request, body, listed, emit), True)
         return self._start(lambda _: engine.generate(request, body, listed))
@@ -217,18 +217,6 @@ class RemoteService(Service):
     def _wait_for(self, work: Coroutine[Any, Any, Result]) -> Result:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    def _check_limits(self, request: requests.Request) -> None:
-        limits = self.options.limits
-        name = "prompt" if isinstance(request, CompletionRequest) else "continuations"
-        count = len(getattr(request, name, None) or [None])
-        if count > limits.max_prompts:
-            raise RequestError(
-                f"`{name}` has {count:,} items, and the limit is {limits.max_prompts:,} "
-                "(--max-prompts).",
-                name,
-                "too_many_prompts",
-            )
-
     def _start(
         self,
         work: Callable[[Emit], Awaitable[Result]],
@@ -268,8 +256,7 @@ class RemoteService(Service):
         return scores
 
     async def _echo(self, body: Json) -> Json:
-        request = requests.parse(CompletionRequest, body)
-        return await self._engine.generate(request, body, [])
+        return await self._engine.generate(parse(CompletionRequest, body), body, [])
 
 
 def _no_tokenizer() -> RequestError:

@@ -12,7 +12,6 @@ from logitd._interface.vocabulary import Vocabulary
 from logitd._models.loading.adapter import Adapter
 from logitd._models.loading.locate import AdaptedCheckpoint, Located, adapt, load_text, locate
 from logitd._protocol.errors import LoadError
-from logitd._protocol.model_names import unknown_model
 from logitd._serving.model import Model
 from logitd._serving.steering import Steering
 from logitd._text.chat.template import ChatTemplate
@@ -78,19 +77,19 @@ class ModelSources:
             for name, checkpoint, _, tokenizer, template in self._found
         }
 
-    def serve(self, backend: Backend, max_context: int) -> "Catalog":
+    def serve(self, backend: Backend, max_context: int) -> list[Model]:
+        """Makes the models on a loaded backend, the main one first."""
         options, content_filter = self._options, self._content_filter
         versions = (__version__, version("llguidance"), backend.name, backend.kernel_version)
         identities = self.identities(backend.numerics.identity)
         models: list[Model] = []
         for name, _, adapter, tokenizer, template in self._found:
-            identity = identities[name]
             twin = next((model for model in models if model.tokenizer is tokenizer), None)
             size, limits = backend.vocab_size, options.limits
             model = Model(
                 name=name,
-                fingerprint="fp_" + digest(identity, *versions),
-                identity=identity,
+                fingerprint="fp_" + digest(identities[name], *versions),
+                identity=identities[name],
                 adapter=adapter,
                 pinned_prefix=options.pinned_prefix,
                 max_context=max_context,
@@ -103,28 +102,7 @@ class ModelSources:
                 vocabulary=twin.vocabulary if twin else Vocabulary(tokenizer, size),
             )
             models.append(model)
-        adapters = {model.name: model for model in models[1:]}
-        return Catalog(models[0], adapters, joint_identity(identities))
-
-
-class Catalog(NamedTuple):
-    main: Model
-    adapters: dict[str, Model]
-
-    identity: str
-    """Of all that a request may get."""
-
-    def named(self, name: str | None) -> Model:
-        """Any name will do for a lone model. Among adapters, an unknown one may be a slip."""
-        if not self.adapters or not name or name == self.main.name:
-            return self.main
-        if name not in self.adapters:
-            raise unknown_model(name, [self.main.name, *self.adapters])
-        return self.adapters[name]
-
-    def close(self) -> None:
-        for steering in {model.steering for model in (self.main, *self.adapters.values())}:
-            steering.close()
+        return models
 
 
 def joint_identity(identities: dict[str, str]) -> str:

@@ -64,5 +64,4 @@ def _document(
     if starts is not None and len(starts) != len(ids) - 1:
         # Any but the first of the tokens that were put before the text are scored.
         starts = np.pad(starts, (len(ids) - len(own), 0))[1:]
-    name, noted = model.vocabulary.names[ids[0]], warnings.field().get("warnings", [])
-    return Document(text, ids, name, size, noted, starts)
+    return Document(text, ids, model.vocabulary.names[ids[0]], size, warnings.listed(), starts)

@@ -34,14 +34,15 @@ from logitd._protocol.limits import EntryBudget
 from logitd._scoring.windows import Windows
 from logitd._serving import llm_server
 from logitd._serving.call import EngineCall, ReadyCall, request_error
-from logitd._serving.catalog import ModelSources
-from logitd._serving.decisions import DecisionTask, SystemOneTask
+from logitd._serving.catalog import ModelSources, joint_identity
+from logitd._serving.decisions.shapes import DecisionTask, SystemOneTask
 from logitd._serving.documents import encode_documents
 from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.generation.repeats import RepeatWarning
 from logitd._serving.generation.task import GeneratingTask
 from logitd._serving.loglikelihood.task import LoglikelihoodTask, PassageTask
-from logitd._serving.responses import ResponseCall
+from logitd._serving.model import Model
+from logitd._serving.responses.call import ResponseCall
 from logitd._serving.task import Task
 from logitd._serving.words import WordsTask
 from logitd._text.chat.template import ChatTemplate
@@ -86,18 +87,16 @@ class LocalService(Service):
         self.max_context = self._engine.max_context
         self.backend = backend
         try:
-            self._catalog = catalog = sources.serve(backend, self._engine.max_context)
+            models = sources.serve(backend, self._engine.max_context)
         except BaseException:
             self._engine.close()
             raise
-        self.model, self.named = catalog.main, catalog.named
-        self.model_name, self.fingerprint = catalog.main.name, catalog.main.fingerprint
-        self.identity = catalog.identity
+        self._models = {model.name: model for model in models}
+        self.model, *adapters = models
+        self.model_name, self.fingerprint = self.model.name, self.model.fingerprint
+        self.identity = joint_identity({model.name: model.identity for model in models})
         self.full_context = self.model.full_context
-        self.adapters = [
-            ServedAdapter(model.name, model.fingerprint, model.identity)
-            for model in catalog.adapters.values()
-        ]
+        self.adapters = [ServedAdapter(m.name, m.fingerprint, m.identity) for m in adapters]
         self.budget = Budget.of(options.limits.memory_budget, options.threads or usable_cores())
         self._repeats = RepeatWarning()
         self._admitting = threading.Lock()
@@ -107,6 +106,14 @@ class LocalService(Service):
     def window_start(self) -> tuple[int, ...]:  # type: ignore[override]
         """Late, since it may compile the chat template."""
         return tuple(window_start(self.model.tokenizer, self.model.template))
+
+    def named(self, name: str | None) -> Model:
+        """Finds a request's model. Any name will do for a lone one, but not among adapters."""
+        if not self.adapters or not name:
+            return self.model
+        if name not in self._models:
+            raise requests.unknown_model(name, list(self._models))
+        return self._models[name]
 
     def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
         if route is Route.RESPONSES:
@@ -171,7 +178,8 @@ class LocalService(Service):
         if not self._closed:
             self._closed = True
             self._engine.close()
-            self._catalog.close()
+            for steering in {model.steering for model in self._models.values()}:
+                steering.close()
 
     def _check_running(self) -> None:
         if (failure := self.failure) is not None:
@@ -192,7 +200,7 @@ class LocalService(Service):
         raise queue_full(depth)
 
     def _parse(self, kind: type[validation.Model], body: object) -> validation.Model:
-        return requests.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
+        return validation.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
 
     def _task(self, request: requests.Request, body: object, account: Account) -> Task[Json]:
         model, options = self.named(request.model), self.options
@@ -207,7 +215,7 @@ class LocalService(Service):
                 return SystemOneTask(model, request, account)
             case requests.ChatRequest():
                 request.fall_back_on(options.chat_defaults)
-        assert isinstance(request, requests.CompletionRequest | requests.ChatRequest)
+        assert isinstance(request, requests.CompletionOrChat)
         prepared = PreparedRequest(model, request, account)
         if prepared.request.seed is not None and prepared.draws and isinstance(body, dict):
             self._repeats.note(body, prepared.prompts)
@@ -219,14 +227,8 @@ class LocalService(Service):
         model = self.named(request.model)
         if (text := request.prompt) is None:
             text = model.render(request, pace=account.pace).text
-        limit = self.options.limits.max_entries
-        if len(text) > limit:
-            raise RequestError(
-                f"The text has {len(text):,} characters, and the limit is {limit:,} "
-                "(--max-entries).",
-                "prompt",
-                "too_many_entries",
-            )
+        what = "The text has {} characters"
+        model.limits.check("max_entries", len(text), what, "prompt", "too_many_entries")
         return model.tokenized(text, request.add_special_tokens, account)
 
     def _detokenize(self, body: object, account: Account) -> Json:

@@ -77,10 +77,9 @@ class Model:
             self.note_dropped(prompt, warnings)
         else:
             ids = self.ids(prompt, param)
-        if request.prefix_token is not None or request.add_bos:
+        needs_start = request.add_bos is None and not len(ids)
+        if request.prefix_token is not None or request.add_bos or needs_start:
             ids = self.prefixed(ids, request.prefix_token)
-        elif request.add_bos is None and not len(ids):
-            ids = self.prefixed(ids, None)
         elif request.add_bos is None and isinstance(prompt, str) and self.tokenizer.adds_bos:
             ids = self.tokenizer.with_bos(ids)
         if not len(ids):
@@ -129,18 +128,15 @@ class Model:
         return np.concatenate([np.array(prefix, np.int32), ids])
 
     def prefix_id(self, given: object) -> int:
-        if isinstance(given, int | np.integer) and not isinstance(given, bool):
-            token = int(given)
-        elif not isinstance(given, str) or (found := self.tokenizer.single_token(given)) is None:
+        token = self.tokenizer.single_token(given) if isinstance(given, str) else given
+        if isinstance(token, bool) or not isinstance(token, int | np.integer):
             raise RequestError(
                 "`prefix_token` should be an id or the text of exactly one token, not "
                 f"{shown(given)}.",
                 "prefix_token",
             )
-        else:
-            token = found
-        self.check_ids([token], "prefix_token")
-        return token
+        self.check_ids([int(token)], "prefix_token")
+        return int(token)
 
     def ids(self, tokens: list[int], param: str) -> Ids:
         self.check_ids(tokens, param)
@@ -199,15 +195,6 @@ class Model:
 
     def too_long(self, what: str, param: str) -> RequestError:
         return past_context(what, param, self.max_context, self.full_context)
-
-    def check_prompt_count(self, count: int, param: str) -> None:
-        if count > self.limits.max_prompts:
-            raise RequestError(
-                f"`{param}` has {count:,} items, and the limit is {self.limits.max_prompts:,} "
-                "(--max-prompts).",
-                param,
-                "too_many_prompts",
-            )
 
     def render(
         self,

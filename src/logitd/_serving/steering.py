@@ -3,6 +3,7 @@
 import base64
 import functools
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from logitd._engine.budget.account import Account
@@ -57,23 +58,14 @@ class Steering:
             return None
         grammars = self.grammars
         kind, source, param = language
-        match kind:
-            case "json_object":
-                return grammars.json_object(param, form)
-            case "json_schema":
-                return grammars.json_schema(source, param, form)
-            case "regex":
-                return grammars.regex(source, param, form)
-            case "choice":
-                return grammars.choice(source, param, form)
-            case "grammar":
-                return grammars.grammar(source, param, form)
+        if kind == "json_object":
+            return grammars.json_object(param, form)
+        compile_as: Callable[..., Constraint] = getattr(grammars, kind)
+        return compile_as(source, param, form)
 
     def transitions(self, request: GenerationRequest) -> Constraint | None:
         table = request.transitions
-        if table is None:
-            return None
-        return Transitions(table.states, table.weights, self._vocab_size)
+        return Transitions(table.states, table.weights, self._vocab_size) if table else None
 
     def program(self, request: GenerationRequest, account: Account) -> MakeProgram | None:
         if (width := request.beams) is not None:

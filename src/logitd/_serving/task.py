@@ -62,6 +62,10 @@ class Task(ABC, Generic[Result]):
         return []
 
 
+def scores_by_number(events: Sequence[Event]) -> dict[int, Scores]:
+    return {number: value for number, value in events if isinstance(value, Scores)}
+
+
 def is_brief(given_tokens: int, answers: int) -> bool:
     """Whether a request with so many tokens to read, and to draw or texts to score, is short."""
     return given_tokens <= 512 and answers <= 32

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
-from operator import itemgetter
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,7 +18,16 @@ from logitd._scoring.texts import Scoring, TextScorer
 from logitd._scoring.windows import Windows
 from logitd._serving.documents import encode_documents
 from logitd._serving.model import Model
-from logitd._serving.task import Emit, Event, Task, envelope, finite, is_brief, usage
+from logitd._serving.task import (
+    Emit,
+    Event,
+    Task,
+    envelope,
+    finite,
+    is_brief,
+    scores_by_number,
+    usage,
+)
 
 # As arrays, as a row of the reply, and as JSON.
 _TOKEN_BYTES = 2000
@@ -51,8 +59,7 @@ class WordsTask(Task[Json]):
                 yield ScoreJob(tokens, start, k, partial(emit, place), measures=measures)
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
-        ordered = [value for _, value in sorted(events, key=itemgetter(0))]
-        scores = [each for each in ordered if isinstance(each, Scores)]
+        scores = [value for _, value in sorted(scores_by_number(events).items())]
         spans = pairwise([0, *accumulate(self._counts)])
         scored = self._scorer.combined(
             [

@@ -13,6 +13,7 @@ from logitd._interface.service import Document, Json, Route, Service
 from logitd._protocol import requests
 from logitd._protocol.errors import RequestError
 from logitd._protocol.responses.request import ResponseRequest
+from logitd._protocol.validation import parse
 from logitd._scoring.classifier import PLACE, ByPrompt, Classifier
 from logitd._scoring.coverage import LEAST_COVERAGE, overlap
 from logitd._scoring.texts import Scoring
@@ -122,11 +123,11 @@ def _has_another_prompt(model: Model, route: Route, body: Json) -> bool:
     if route in (Route.DECISIONS, Route.SYSTEMONE):
         return bool(model.template.markers.escape(body) != body)
     if route is Route.RESPONSES:
-        given = requests.parse(ResponseRequest, body, ignore_unknown=True)
+        given = parse(ResponseRequest, body, ignore_unknown=True)
         body = as_chat(given, body, Toolbox(given.tools))
     if body.get("messages") is None:
         return False
-    request = requests.parse(requests.Conversation, body, ignore_unknown=True)
+    request = parse(requests.Conversation, body, ignore_unknown=True)
     text = model.render(request).text
     try:
         before = model.render(request.model_copy(update={"parse_special": True}), merge_roles=False)

@@ -128,7 +128,8 @@ def _concurrency(text: str) -> int | None:
 
 def _chat_defaults(**values: Any) -> dict[str, Any]:
     """Checked as a request is, so that a bad flag stops the start and not each request."""
-    from logitd._protocol.requests import ChatRequest, parse
+    from logitd._protocol.requests import ChatRequest
+    from logitd._protocol.validation import parse
 
     try:
         parse(ChatRequest, {"messages": [{"role": "user", "content": ""}], **values})

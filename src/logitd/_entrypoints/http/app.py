@@ -22,7 +22,7 @@ from logitd._entrypoints.http.recorder import Recorder
 from logitd._entrypoints.http.state import ServerState
 from logitd._interface.service import Json, Route, route_name
 from logitd._protocol.errors import RequestError
-from logitd._protocol.model_names import unknown_model
+from logitd._protocol.requests import unknown_model
 from logitd._protocol.wire import dumps
 
 
@@ -107,11 +107,11 @@ def _routes(state: ServerState, keyed: bool) -> list[routing.Route | routing.Mou
         return _json(state.stats())
 
     async def health(request: Request) -> Response:
-        return _death_notice(request) if service.failure else _json({"status": "ok"})
+        return _engine_failed(request) if service.failure else _json({"status": "ok"})
 
     async def ready(request: Request) -> Response:
         if service.failure:
-            return _death_notice(request)
+            return _engine_failed(request)
         load = state.stats()
         return _json({"status": "ready", "active": load["active"], "queued": load["queued"]})
 
@@ -143,7 +143,7 @@ def _json(body: Json) -> Response:
     return Response(dumps(body), media_type="application/json")
 
 
-def _death_notice(request: Request) -> Response:
+def _engine_failed(request: Request) -> Response:
     # These routes need no key, so the details stay in the log.
     message = "The engine has died, and the server needs a restart. Its log says more."
     return error_response(request.scope, RequestError(message, code="engine_failed", status=503))

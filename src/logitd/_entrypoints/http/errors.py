@@ -21,7 +21,8 @@ _HEADERS = {
     408: {"Connection": "close"},
     429: {"Retry-After": "1"},
 }
-_ERROR_CODE = "logitd.error_code"
+ERROR_CODE = "logitd.error_code"
+"""The key under which a request's scope keeps its error's code, for the log."""
 # What to do in place of a route of OpenAI's. The first pattern that matches counts.
 _IN_PLACE_OF = {
     "responses/input_tokens": "/tokenize counts the tokens of `messages` and `tools`.",
@@ -45,22 +46,13 @@ _IN_PLACE_OF = {
 def error_response(
     scope: Scope, error: RequestError, headers: Mapping[str, str] | None = None
 ) -> Response:
-    note_code(scope, error)
+    scope[ERROR_CODE] = error.code
     return Response(
         dumps(error_body(error)),
         error.status,
         headers or _HEADERS.get(error.status),
         "application/json",
     )
-
-
-def note_code(scope: Scope, error: RequestError) -> None:
-    """For the log."""
-    scope[_ERROR_CODE] = error.code
-
-
-def noted_code(scope: Scope) -> str | None:
-    return scope.get(_ERROR_CODE)
 
 
 def as_request_error(error: Exception) -> RequestError:

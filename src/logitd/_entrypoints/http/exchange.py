@@ -8,8 +8,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from logitd._engine.budget.account import Account
-from logitd._entrypoints.http.errors import as_request_error, error_response, note_code
-from logitd._entrypoints.http.events import Events, events_of
+from logitd._entrypoints.http.errors import ERROR_CODE, as_request_error, error_response
+from logitd._entrypoints.http.events import Events
 from logitd._entrypoints.http.follower import Follower
 from logitd._entrypoints.http.state import ServerState
 from logitd._entrypoints.http.upload import parse_body, receive_body
@@ -52,7 +52,7 @@ class Exchange(Response):
         if not self._started:
             await error_response(scope, error)(scope, receive, send)
         elif self._events:
-            note_code(scope, error)
+            scope[ERROR_CODE] = error.code
             await self._write(self._events.failure(error), last=True)
         # Half a reply has no room for an error. Left unfinished, its connection is cut.
 
@@ -77,7 +77,7 @@ class Exchange(Response):
     def _submit(self, data: bytearray, account: Account) -> tuple[Call[Json], Events | None]:
         body = parse_body(data, account)
         call = self._state.service.submit(self._route or Route.for_body(body), body, account)
-        return call, events_of(call, body) if call.streamed and isinstance(body, dict) else None
+        return call, Events(call, body) if call.streamed and isinstance(body, dict) else None
 
     async def _send_reply(self, call: Call[Json], follower: Follower) -> None:
         while not call.finished:

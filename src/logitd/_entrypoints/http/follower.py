@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import suppress
-from typing import Self
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
@@ -19,8 +18,6 @@ _LINGER_SECONDS = 0.1
 
 
 class Follower:
-    """On the way out it cancels the call and closes the account."""
-
     def __init__(self, account: Account) -> None:
         self.account = account
         self._call: Call[Json] | None = None
@@ -30,10 +27,8 @@ class Follower:
         self._quiet_until = 0.0
         self._departure: asyncio.Future[Message] | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """Cancels the call, and closes the account."""
         if self._call:
             self._call.cancel()
             self._call = None

@@ -29,26 +29,12 @@ _GAUGES = {
 }
 
 
-class _EngineCollector(Collector):
+class Metrics(Collector):
     def __init__(self, service: Service, stats: Callable[[], Json]) -> None:
         self._service = service
         self._stats = stats
-
-    def collect(self) -> Iterator[Metric]:
-        alive = self._service.failure is None
-        yield GaugeMetricFamily("logitd_engine_up", "1 while the engine works.", int(alive))
-        for key, value in self._stats().items():
-            if key in _COUNTERS:
-                yield CounterMetricFamily(f"logitd_{key}", _COUNTERS[key], value)
-            elif key in _GAUGES:
-                name, text = _GAUGES[key]
-                yield GaugeMetricFamily(f"logitd_{name}", text, value)
-
-
-class Metrics:
-    def __init__(self, service: Service, stats: Callable[[], Json]) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_EngineCollector(service, stats))
+        registry.register(self)
         ProcessCollector(registry=registry)
         self.requests = Counter(
             "logitd_http_requests",
@@ -72,3 +58,13 @@ class Metrics:
             buckets=_SECONDS,
             registry=registry,
         )
+
+    def collect(self) -> Iterator[Metric]:
+        alive = self._service.failure is None
+        yield GaugeMetricFamily("logitd_engine_up", "1 while the engine works.", int(alive))
+        for key, value in self._stats().items():
+            if key in _COUNTERS:
+                yield CounterMetricFamily(f"logitd_{key}", _COUNTERS[key], value)
+            elif key in _GAUGES:
+                name, text = _GAUGES[key]
+                yield GaugeMetricFamily(f"logitd_{name}", text, value)

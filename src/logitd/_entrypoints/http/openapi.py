@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
 from logitd._entrypoints.http.guard import needs_key
-from logitd._interface.service import Json
+from logitd._interface.service import BODIES, Json
 from logitd._protocol import decisions, replies, requests
 from logitd._protocol.responses.reply import Response
 from logitd._protocol.responses.request import ResponseRequest
@@ -56,63 +56,44 @@ class _Operation(NamedTuple):
     name: str
     summary: str
     replies: list[type[BaseModel]]
-    bodies: tuple[type[Body], ...] = ()
     events: str = "With `stream`: a `data:` line for each chunk, then `[DONE]` or an error."
 
 
 _OPERATIONS = {
-    "/v1/completions": _Operation(
-        "complete",
-        "Score or continue prompts",
-        [replies.Completion],
-        (requests.CompletionRequest,),
-    ),
-    "/v1/chat/completions": _Operation(
-        "chat", "Answer a conversation", [replies.ChatCompletion], (requests.ChatRequest,)
-    ),
+    "/v1/completions": _Operation("complete", "Score or continue prompts", [replies.Completion]),
+    "/v1/chat/completions": _Operation("chat", "Answer a conversation", [replies.ChatCompletion]),
     "/v1/responses": _Operation(
         "respond",
         "Answer a conversation, in the Responses API's shape",
         [Response],
-        (ResponseRequest,),
         "With `stream`: named events, up to `response.completed`, `.incomplete` or `.failed`.",
     ),
     "/v1": _Operation(
         "complete_or_chat",
         "Completions if the body has a prompt, otherwise chat",
         [replies.Completion, replies.ChatCompletion],
-        (requests.CompletionRequest, requests.ChatRequest),
     ),
     "/v1/loglikelihood": _Operation(
-        "loglikelihood",
-        "Score continuations of one context",
-        [replies.Loglikelihood],
-        (requests.LoglikelihoodRequest,),
+        "loglikelihood", "Score continuations of one context", [replies.Loglikelihood]
     ),
-    "/v1/words": _Operation(
-        "words", "Score each word of a text", [replies.Words], (requests.WordsRequest,)
-    ),
-    "/v1/decisions": _Operation(
-        "decide", "Answer typed questions", [decisions.Decision], (decisions.DecisionRequest,)
-    ),
+    "/v1/words": _Operation("words", "Score each word of a text", [replies.Words]),
+    "/v1/decisions": _Operation("decide", "Answer typed questions", [decisions.Decision]),
     "/v1/systemone": _Operation(
-        "system_one",
-        "Decisions in System One's shape",
-        [decisions.SystemOneReply],
-        (decisions.SystemOneRequest,),
+        "system_one", "Decisions in System One's shape", [decisions.SystemOneReply]
     ),
-    "/tokenize": _Operation(
-        "tokenize", "Text or messages to ids", [replies.Tokenized], (requests.TokenizeRequest,)
-    ),
-    "/detokenize": _Operation(
-        "detokenize", "Ids to text", [replies.Detokenized], (requests.DetokenizeRequest,)
-    ),
+    "/tokenize": _Operation("tokenize", "Text or messages to ids", [replies.Tokenized]),
+    "/detokenize": _Operation("detokenize", "Ids to text", [replies.Detokenized]),
     "/v1/models": _Operation("models", "List the model and its adapters", [ModelList]),
     "/v1/models/{model}": _Operation("model", "The model that answers to a name", [ModelCard]),
     "/v1/stats": _Operation("stats", "Counters and load", [Stats]),
     "/health": _Operation("health", "Whether the engine is alive", [Health]),
     "/ready": _Operation("ready", "Whether requests are taken, and the load", [Readiness]),
     "/metrics": _Operation("metrics", "Prometheus metrics", []),
+}
+_BODIES: dict[str, list[type[Body]]] = {
+    **{route.value: [body] for route, body in BODIES.items()},
+    "/v1/responses": [ResponseRequest],
+    "/v1": [requests.CompletionRequest, requests.ChatRequest],
 }
 _ERRORS = {
     400: "The request is wrong. `param` names the field.",
@@ -150,9 +131,8 @@ def _allow_null(field: Json) -> None:
 
 def describe(keyed: bool) -> Json:
     used: list[type[BaseModel]] = [replies.ErrorReply]
-    for entry in _OPERATIONS.values():
-        used.extend(entry.bodies)
-        used.extend(entry.replies)
+    for path, entry in _OPERATIONS.items():
+        used += [*_BODIES.get(path, ()), *entry.replies]
     _, schemas = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(used)],
         ref_template="#/components/schemas/{model}",
@@ -162,8 +142,10 @@ def describe(keyed: bool) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "logitd", "version": __version__},
         "paths": {
-            path: {"post" if entry.bodies else "get": _operation(path, keyed and needs_key(path))}
-            for path, entry in _OPERATIONS.items()
+            path: {
+                "post" if path in _BODIES else "get": _operation(path, keyed and needs_key(path))
+            }
+            for path in _OPERATIONS
         },
         "components": {
             "schemas": schemas["$defs"],
@@ -173,7 +155,8 @@ def describe(keyed: bool) -> Json:
 
 
 def _operation(path: str, keyed: bool) -> Json:
-    name, summary, reply_models, bodies, events = _OPERATIONS[path]
+    name, summary, reply_models, events = _OPERATIONS[path]
+    bodies = _BODIES.get(path, [])
     content = _content(*reply_models) if reply_models else {"text/plain": {}}
     if any("stream" in body.model_fields for body in bodies):
         content["text/event-stream"] = {"schema": {"description": events}}
@@ -191,10 +174,8 @@ def _operation(path: str, keyed: bool) -> Json:
     if bodies:
         operation["requestBody"] = {"required": True, "content": _content(*bodies)}
     if "{model}" in path:
-        text = {"type": "string"}
-        operation["parameters"] = [
-            {"name": "model", "in": "path", "required": True, "schema": text}
-        ]
+        name_in_path = {"name": "model", "in": "path", "required": True}
+        operation["parameters"] = [name_in_path | {"schema": {"type": "string"}}]
     if keyed:
         operation["security"] = [{"key": []}]
     return operation

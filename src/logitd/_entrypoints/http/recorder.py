@@ -7,7 +7,7 @@ from collections.abc import Collection
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from logitd._entrypoints.http.errors import noted_code
+from logitd._entrypoints.http.errors import ERROR_CODE
 from logitd._entrypoints.http.metrics import Metrics
 
 logger = logging.getLogger("logitd")
@@ -49,7 +49,7 @@ class Recorder:
         if self._log and not (route in _POLLED and status == 200):
             client = scope["client"][0] if scope.get("client") else "-"
             method = scope["method"] if scope["method"] in _METHODS else "OTHER"
-            outcome = f"{status} {code}" if (code := noted_code(scope)) else status
+            outcome = f"{status} {code}" if (code := scope.get(ERROR_CODE)) else status
             now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
             logger.info(
                 "%s %s %s %s %s %.0f ms", now, client, method, route, outcome, seconds * 1e3

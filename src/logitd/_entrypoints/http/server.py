@@ -56,7 +56,7 @@ def serve(options: Options, settings: ServerSettings) -> None:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        _Server(config, state, url, settings.shutdown_timeout).run([listener])
+        _Server(config, state, url).run([listener])
     logger.info("Stopped.")
 
 
@@ -70,13 +70,11 @@ def warn_if_exposed(address: str, settings: ServerSettings) -> None:
 class _Server(uvicorn.Server):
     """A stop lets requests finish for a while, and then tells the rest why they failed."""
 
-    def __init__(
-        self, config: uvicorn.Config, state: ServerState, url: str, patience: float
-    ) -> None:
+    def __init__(self, config: uvicorn.Config, state: ServerState, url: str) -> None:
         super().__init__(config)
         self._state = state
         self._url = url
-        self._patience = patience
+        self._grace_seconds = state.settings.shutdown_timeout
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -84,7 +82,7 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if self.should_exit:
-            self._patience = 0
+            self._grace_seconds = 0
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -92,7 +90,7 @@ class _Server(uvicorn.Server):
             logger.info(
                 "Stopping. Requests in progress (%d) get %g s; a second signal ends them now.",
                 count,
-                self._patience,
+                self._grace_seconds,
             )
         deadline = asyncio.create_task(self._end_requests())
         await super().shutdown(sockets)
@@ -101,7 +99,7 @@ class _Server(uvicorn.Server):
     async def _end_requests(self) -> None:
         clock = asyncio.get_running_loop().time
         began = clock()
-        while clock() - began < self._patience:  # A second signal shortens it meanwhile.
+        while clock() - began < self._grace_seconds:  # A second signal shortens it meanwhile.
             await asyncio.sleep(0.05)
         self._state.turn_away()
         await asyncio.sleep(_FAREWELL_SECONDS)

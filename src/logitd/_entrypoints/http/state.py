@@ -5,7 +5,7 @@ import ctypes
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 from logitd._engine.budget.account import Account
@@ -48,7 +48,7 @@ class ServerState:
 
     @contextmanager
     def following(self) -> Iterator[Follower]:
-        with Follower(self.service.budget.open()) as follower:
+        with closing(Follower(self.service.budget.open())) as follower:
             self._followers.add(follower)
             try:
                 yield follower

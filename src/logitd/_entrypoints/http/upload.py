@@ -7,12 +7,12 @@ from starlette.requests import Request
 from logitd._engine.budget.account import Account
 from logitd._entrypoints.http.follower import Follower
 from logitd._protocol.errors import RequestError
-from logitd._protocol.outline import Outline
+from logitd._protocol.outline import measure
 from logitd._protocol.wire import loads
 
 # A client must send this much, or the rest of its body, within each timeout.
 _PROGRESS_BYTES = 64 << 10
-# A short body is not worth an outline: this many times its length covers any JSON.
+# A short body is not worth measuring: this many times its length covers any JSON.
 _SHORT_BODY = 4096
 _MOST_EXPANSION = 80
 
@@ -53,12 +53,11 @@ def parse_body(body: bytearray, account: Account) -> object:
     if length <= _SHORT_BODY:
         account.take(length * _MOST_EXPANSION)
         return loads(body)
-    outline = Outline.of(body, account.pace)
-    outline.check_depth()
-    account.take(outline.parsed_size + outline.parser_size)
+    size = measure(body, account.pace)
+    account.take(size.parsed + size.parser)
     value = loads(body, depth_checked=True)
     body.clear()
-    account.give_back(length + outline.parser_size)
+    account.give_back(length + size.parser)
     account.pace()
     return value
 

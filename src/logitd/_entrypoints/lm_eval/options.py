@@ -47,7 +47,12 @@ def read_options(pretrained: str | None, given: Json) -> Options:
     if file := given.get("gguf_file"):
         model, values["revision"] = str(_gguf_path(model, str(file), revision)), None
     if peft := given.get("peft"):
-        values["adapter"] = _adapter(str(peft), revision)
+        if revision not in (None, "main") and not Path(str(peft)).expanduser().exists():
+            raise LoadError(
+                f"`hf` would take the adapter {peft} at the revision {revision} too, which logitd "
+                "cannot do. Download that revision, and give its folder as peft."
+            )
+        values["adapter"] = str(peft)
         # `hf` never reads the tokenizer or the template that was saved with an adapter.
         if not values["tokenizer"]:
             base = locate(model, values["revision"])
@@ -65,12 +70,3 @@ def _gguf_path(model: str, file: str, revision: str | None) -> Path:
     if not (folder / file).is_file():
         raise LoadError(f"gguf_file is {file}, and {model} has no such file.")
     return folder / file
-
-
-def _adapter(peft: str, revision: str | None) -> str:
-    if revision not in (None, "main") and not Path(peft).expanduser().exists():
-        raise LoadError(
-            f"`hf` would take the adapter {peft} at the revision {revision} too, which logitd "
-            "cannot do. Download that revision, and give its folder as peft."
-        )
-    return peft

@@ -39,9 +39,11 @@ class Sampling:
             fields["logit_bias"] = fields.get("logit_bias", {}) | {str(t): -100 for t in banned}
         seed = fields.pop("seed", self.seed)
         if fields.pop("do_sample") and fields.get("temperature"):
+            if not isinstance(seed, int):
+                raise RequestError(f"`seed` should be an integer, not {seed!r}.", "seed")
             # A draw depends on the seed and the prompt, so only a repeat needs another seed.
             key = hash(tuple(prompt))
-            fields["seed"] = ((_checked_seed(seed) << 32) + self._repeats[key]) % 2**64
+            fields["seed"] = ((seed << 32) + self._repeats[key]) % 2**64
             self._repeats[key] += 1
             fields.setdefault("temperature_first", True)
         else:
@@ -58,9 +60,3 @@ def _harness_seed() -> int:
     generator = random.Random()
     generator.setstate(random.getstate())
     return generator.getrandbits(32)
-
-
-def _checked_seed(seed: object) -> int:
-    if not isinstance(seed, int):
-        raise RequestError(f"`seed` should be an integer, not {seed!r}.", "seed")
-    return seed

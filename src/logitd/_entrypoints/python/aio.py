@@ -8,15 +8,10 @@ from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Unpack, cast, overload
 
 from logitd._entrypoints.python.calls import Calls, Chunk, as_method
-from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChunk
-from logitd._entrypoints.python.keywords import (
-    Messages,
-    Prompts,
-    StreamKeywords,
-    spelled_out,
-)
+from logitd._entrypoints.python.keywords import Messages, Prompts, StreamKeywords, spelled_out
 from logitd._interface.service import Call, Json, Result
 from logitd._interface.steps import Steps
+from logitd._protocol.replies import ChatCompletionChunk, CompletionChunk
 
 _LOOPS_AT_ONCE = 16
 _Arguments = ParamSpec("_Arguments")

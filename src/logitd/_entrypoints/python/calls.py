@@ -12,7 +12,6 @@ import numpy as np
 from logitd._arrays import Floats
 from logitd._engine.job import WholeRowSink
 from logitd._entrypoints.python import inputs
-from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChunk
 from logitd._entrypoints.python.classifications import Classification, Classifications, classified
 from logitd._entrypoints.python.keywords import (
     ChatKeywords,
@@ -35,7 +34,14 @@ from logitd._interface.steps import Steps, result_of
 from logitd._protocol import wire
 from logitd._protocol.decisions import Decision
 from logitd._protocol.errors import LoadError, RequestError
-from logitd._protocol.replies import ChatCompletion, Completion, Loglikelihood, Tokenized
+from logitd._protocol.replies import (
+    ChatCompletion,
+    ChatCompletionChunk,
+    Completion,
+    CompletionChunk,
+    Loglikelihood,
+    Tokenized,
+)
 from logitd._protocol.responses.reply import Response
 from logitd._scoring.classifier import Classifier
 from logitd._scoring.texts import Scoring, check_fits, check_scoring, refuse_first, score_texts

@@ -9,6 +9,8 @@ from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 from pydantic import BaseModel
 
+from logitd._protocol.fields import Measure
+from logitd._protocol.requests import Effort
 from logitd._samplers.python import Sampler
 
 Object = Mapping[str, Any] | BaseModel
@@ -60,7 +62,7 @@ class _Templated(TypedDict, total=False):
 
 
 class _ConversationKeywords(_Templated, total=False):
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    reasoning_effort: Effort | None
     add_generation_prompt: bool | None
     """Whether to open a new assistant turn."""
 
@@ -88,7 +90,7 @@ class _SamplingKeywords(_PrefixKeywords, total=False):
     ignore_eos: bool | None
     logprobs_mode: Literal["raw", "processed"] | None
     """Whether logprobs are the model's own, as by default, or those that were drawn from."""
-    measures: Iterable[Literal["entropy", "variance", "rank"]] | None
+    measures: Iterable[Measure] | None
     logprob_token_ids: Iterable[int] | None
     """Tokens to report at each position, wherever they rank."""
     return_tokens_as_token_ids: bool | None
@@ -132,6 +134,13 @@ class _GenerationKeywords(_SamplingKeywords, total=False):
     """Score the prompt too, with so many alternatives."""
 
 
+class _AnswerKeywords(TypedDict, total=False):
+    top_logprobs: int | None
+    """How many alternatives each token shows."""
+    tool_choice: Literal["none", "auto", "required"] | Object | None
+    parallel_tool_calls: bool | None
+
+
 class CompletionKeywords(_GenerationKeywords, total=False):
     echo: bool | None
     """Put the prompt before the text, and with `logprobs`, score it."""
@@ -139,25 +148,18 @@ class CompletionKeywords(_GenerationKeywords, total=False):
     """How many alternatives each token shows."""
 
 
-class ChatKeywords(_GenerationKeywords, _ConversationKeywords, total=False):
+class ChatKeywords(_GenerationKeywords, _ConversationKeywords, _AnswerKeywords, total=False):
     logprobs: bool | None
-    top_logprobs: int | None
-    """How many alternatives each token shows."""
-    tool_choice: Literal["none", "auto", "required"] | Object | None
-    parallel_tool_calls: bool | None
     raw: bool | None
     """Leave reasoning and calls in `content`, as written."""
 
 
-class StreamKeywords(_GenerationKeywords, _ConversationKeywords, total=False):
+class StreamKeywords(_GenerationKeywords, _ConversationKeywords, _AnswerKeywords, total=False):
     messages: Messages | None
     stream_options: Object | None
     echo: bool | None
     logprobs: int | None
     """A number of alternatives after a prompt, and a flag after messages."""
-    top_logprobs: int | None
-    tool_choice: Literal["none", "auto", "required"] | Object | None
-    parallel_tool_calls: bool | None
     raw: bool | None
 
 
@@ -173,17 +175,14 @@ class TokenizeKeywords(ModelKeyword, _ConversationKeywords, total=False):
     """False leaves out the BOS that the tokenizer would add."""
 
 
-class ResponseKeywords(_SamplingKeywords, _Templated, total=False):
+class ResponseKeywords(_SamplingKeywords, _Templated, _AnswerKeywords, total=False):
     instructions: str | None
     """A system message, before the input."""
     max_output_tokens: int | None
-    tool_choice: Literal["none", "auto", "required"] | Object | None
-    parallel_tool_calls: bool | None
     text: Object | None
     """Its `format` constrains the reply."""
     reasoning: Object | None
     include: Iterable[str] | None
-    top_logprobs: int | None
     metadata: Mapping[str, str] | None
     """The reply repeats it."""
     client_metadata: Mapping[str, str] | None

@@ -9,18 +9,13 @@ from typing import Concatenate, NoReturn, ParamSpec, Self, Unpack, cast, overloa
 
 from logitd._entrypoints.python.aio import AsyncLanguageModel
 from logitd._entrypoints.python.calls import LOAD_IN_WORKER, Calls, Chunk, as_method
-from logitd._entrypoints.python.chunks import ChatCompletionChunk, CompletionChunk
-from logitd._entrypoints.python.keywords import (
-    Messages,
-    Prompts,
-    StreamKeywords,
-    spelled_out,
-)
+from logitd._entrypoints.python.keywords import Messages, Prompts, StreamKeywords, spelled_out
 from logitd._entrypoints.python.options import LoadKeywords, make_options
 from logitd._interface.options import DEFAULT_MODEL
 from logitd._interface.service import Call, Json, Result, Service
 from logitd._interface.steps import Steps, finish
 from logitd._opening import open_service
+from logitd._protocol.replies import ChatCompletionChunk, CompletionChunk
 
 _Arguments = ParamSpec("_Arguments")
 

@@ -55,9 +55,8 @@ class Results(Sequence[_Item]):
         """Those of all the texts, each once."""
         warnings = Warnings()
         for number in self._numbers:
-            for warning in self._warnings_of(number):
-                warnings.add(warning["code"], warning["message"])
-        return [ReplyWarning(**warning) for warning in warnings.field().get("warnings", ())]
+            warnings.extend(self._warnings_of(number))
+        return [ReplyWarning(**warning) for warning in warnings.listed()]
 
     def __repr__(self) -> str:
         lines = [f"<{type(self).__name__}: {count(len(self), 'text')}>"]

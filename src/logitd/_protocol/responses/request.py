@@ -16,9 +16,10 @@ from pydantic import (
 from logitd._protocol import parts
 from logitd._protocol.errors import RequestError
 from logitd._protocol.fields import Content, Schema
-from logitd._protocol.requests import ChatRequest, Positive, Request
+from logitd._protocol.requests import ChatRequest, Effort, Positive, Request, Verbosity
+from logitd._protocol.responses.reply import Status
 from logitd._protocol.responses.tools import ToolChoiceField, Tools
-from logitd._protocol.validation import Body, Items, by_type, invalid, shown
+from logitd._protocol.validation import Body, Items, by_type, checked, invalid, shown
 
 NOTHING_STORED = "logitd stores nothing, so send the whole conversation as `input`"
 LOGPROBS = "message.output_text.logprobs"
@@ -46,7 +47,7 @@ def _refused(reason: str) -> PlainValidator:
     def refuse(value: object) -> NoReturn:
         raise invalid(f"is not supported: {reason}")
 
-    return PlainValidator(refuse, json_schema_input_type=None)
+    return checked(refuse, None)
 
 
 def _as_chat_parts(content: object) -> object:
@@ -63,7 +64,7 @@ _Text = Annotated[Content, BeforeValidator(_as_chat_parts)]
 
 class _Item(Body):
     id: str | None = None
-    status: Literal["in_progress", "completed", "incomplete"] | None = None
+    status: Status | None = None
     # Clients and gateways add these to the items that they return. No template reads them.
     created_by: Any = None
     provider_data: Any = None
@@ -138,7 +139,7 @@ def _item(item: object, info: ValidationInfo) -> Body:
 
 
 _Items = Annotated[
-    Items[Annotated[Item, PlainValidator(_item, json_schema_input_type=Item)]],
+    Items[Annotated[Item, checked(_item, Item)]],
     Field(max_length=parts.MAX_MESSAGES),
 ]
 
@@ -167,11 +168,11 @@ class TextFormat(Body):
 
 class TextOptions(Body):
     format: TextFormat | None = None
-    verbosity: Literal["low", "medium", "high"] | None = None
+    verbosity: Verbosity | None = None
 
 
 class ReasoningOptions(Body):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] = "auto"
     generate_summary: Literal["auto", "concise", "detailed"] = "auto"
     context: Literal["auto", "current_turn", "all_turns"] = "auto"
@@ -188,9 +189,7 @@ def _metadata(value: object) -> dict[str, str]:
     return value
 
 
-_Metadata = Annotated[
-    dict[str, str], PlainValidator(_metadata, json_schema_input_type=dict[str, str])
-]
+_Metadata = Annotated[dict[str, str], checked(_metadata, dict[str, str])]
 
 
 class ResponseFields(Request):

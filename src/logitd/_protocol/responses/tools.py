@@ -3,17 +3,11 @@
 import re
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from logitd._protocol import parts
-from logitd._protocol.validation import Body, Items, by_type, invalid, shown
+from logitd._protocol.fields import ToolChoiceShapes
+from logitd._protocol.validation import Body, Items, by_type, checked, invalid, shown
 
 # OpenAI runs these, or has trained its models on a form of call for each.
 _HOSTED = frozenset(
@@ -85,9 +79,7 @@ class NamespaceTool(Body):
     type: Literal["namespace"]
     name: str = Field(min_length=1, max_length=256)
     description: str = ""
-    tools: Items[
-        Annotated[CallableTool, PlainValidator(_member, json_schema_input_type=CallableTool)]
-    ]
+    tools: Items[Annotated[CallableTool, checked(_member, CallableTool)]]
 
 
 Tool = CallableTool | NamespaceTool | HostedTool
@@ -109,7 +101,7 @@ def _with_few_members(tools: object) -> object:
 
 
 Tools = Annotated[
-    Items[Annotated[Tool, PlainValidator(_tool, json_schema_input_type=Tool)]],
+    Items[Annotated[Tool, checked(_tool, Tool)]],
     Field(max_length=parts.MAX_TOOLS),
     BeforeValidator(_with_few_members),
 ]
@@ -159,9 +151,4 @@ def _tool_name(tool: object) -> ToolName:
     raise invalid('should name a tool as {"type": "function", "name": ...}')
 
 
-ToolChoiceField = Annotated[
-    ResponseToolChoice,
-    PlainValidator(
-        _tool_choice, json_schema_input_type=Literal["none", "auto", "required"] | dict[str, Any]
-    ),
-]
+ToolChoiceField = Annotated[ResponseToolChoice, checked(_tool_choice, ToolChoiceShapes)]

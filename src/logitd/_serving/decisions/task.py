@@ -9,17 +9,16 @@ from itertools import accumulate, islice
 import numpy as np
 
 from logitd._engine.budget.account import Account
-from logitd._engine.job import Job, Scores
+from logitd._engine.job import Job
 from logitd._engine.jobs.score import ScoreJob
 from logitd._interface.service import Json
 from logitd._protocol.decisions import QuestionsRequest
-from logitd._protocol.errors import RequestError
 from logitd._protocol.warnings import Warnings
 from logitd._serving.decisions.prompts import Prompt, Prompts
 from logitd._serving.decisions.question import Ordering, Question
 from logitd._serving.decisions.verdict import Verdict
 from logitd._serving.model import Model
-from logitd._serving.task import Emit, Event, Task, finite, is_brief
+from logitd._serving.task import Emit, Event, Task, finite, is_brief, scores_by_number
 
 _PROMPT_BYTES = 512
 _LABEL_BYTES = 16
@@ -65,14 +64,9 @@ class QuestionsTask(Task[Json]):
                 )
 
     def _check(self, size: int, what: str, limit: str, code: str) -> None:
-        if size > (most := getattr(self.model.limits, limit)):
-            raise RequestError(
-                f"`questions` have at least {size:,} {what} in all their orderings, and the limit "
-                f"is {most:,} (--{limit.replace('_', '-')}). Lower `orderings`, or send them in "
-                "several requests.",
-                "questions",
-                code,
-            )
+        what = f"`questions` have at least {{}} {what} in all their orderings"
+        advice = "Lower `orderings`, or send them in several requests."
+        self.model.limits.check(limit, size, what, "questions", code, advice)
 
     def _tokenised(self, prompts: Prompts, account: Account) -> Iterator[Prompt]:
         def tokenise(question: Question, ordering: Ordering) -> Prompt:
@@ -116,7 +110,7 @@ class QuestionsTask(Task[Json]):
                 yield ScoreJob(path, len(path) - len(label), 0, partial(emit, answer))
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
-        scores = {number: value for number, value in events if isinstance(value, Scores)}
+        scores = scores_by_number(events)
         logprobs = (math.fsum(finite(scores[number].logprobs)) for number in range(len(scores)))
         verdicts = [
             Verdict.of(question, [(each, list(islice(logprobs, len(each)))) for each in orderings])

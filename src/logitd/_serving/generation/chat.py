@@ -29,7 +29,7 @@ class ChatFormatter(Formatter):
         self.alternatives = request.alternatives
         self._names = self.logprobs.names if self.alternatives is not None else []
         self.returns_ids = request.return_token_ids
-        self._prompt_ids = self.prepared.prompts[0].tolist() if self.returns_ids else None
+        self._prompt_ids = prepared.prompts[0].tolist() if self.returns_ids else None
         self._last_top: tuple[tuple[object, ...], list[Json]] = ((), [])
 
     def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:

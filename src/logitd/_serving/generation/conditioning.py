@@ -11,7 +11,6 @@ from logitd._engine.jobs.conditional.particles import Estimate, ParticleJob
 from logitd._engine.jobs.conditional.target import LONGEST_OUTPUT
 from logitd._engine.jobs.generation import Generation
 from logitd._interface.service import Json
-from logitd._protocol.errors import RequestError
 from logitd._protocol.requests import GenerationRequest
 from logitd._protocol.warnings import Warnings
 from logitd._serving.model import Model
@@ -25,12 +24,8 @@ class Conditioning:
         self._runs_on = request.language is not None and request.length_field is None
         self._particles = request.particles
         self._max_nodes = request.max_nodes or min(_DEFAULT_NODES, limits.max_nodes)
-        if self._max_nodes > limits.max_nodes:
-            raise RequestError(
-                f"`max_nodes` is {self._max_nodes:,}, and the limit is {limits.max_nodes:,} "
-                "(--max-nodes).",
-                "max_nodes",
-            )
+        what = "`max_nodes` is {}"
+        limits.check("max_nodes", self._max_nodes, what, "max_nodes", "invalid_request")
         self._most_tokens = limits.max_entries
         self._warnings = warnings
 
@@ -44,18 +39,18 @@ class Conditioning:
         def keep_estimate(estimate: Estimate) -> None:
             keep(estimate._asdict())
 
-        def keep_verdict(verdict: EnumerationResult) -> None:
-            if verdict.listed < generation.n and not verdict.proven:
+        def keep_result(result: EnumerationResult) -> None:
+            if result.listed < generation.n and not result.proven:
                 self._warnings.add(
                     "max_nodes_reached",
                     f"The search found fewer than `n` outputs within `max_nodes`, "
                     f"{self._max_nodes:,}. `unexplored` bounds any others.",
                 )
-            keep({"unexplored": verdict.unexplored, "proven": verdict.proven})
+            keep({"unexplored": result.unexplored, "proven": result.proven})
 
         if self._particles:
             return ParticleJob(generation, self._particles, self._most_tokens, keep_estimate)
-        return EnumerationJob(generation, self._max_nodes, keep_verdict)
+        return EnumerationJob(generation, self._max_nodes, keep_result)
 
 
 def weight_fields(logprob: float) -> Json:

@@ -85,20 +85,15 @@ class Formatter(ABC):
         return {"stop_reason": output.tokens[-1]} if ended else {}
 
     def cutter(self) -> Cutter:
-        return Cutter(
-            self.prepared.spellings, self.prepared.stops, self.prepared.request.min_tokens
-        )
+        prepared = self.prepared
+        return Cutter(prepared.spellings, prepared.stops, prepared.request.min_tokens)
 
     def bare_texts(self, outputs: Outputs) -> list[str] | None:
         """The choices' texts if they have nothing else, which makes a million draws quick."""
         prepared = self.prepared
-        if prepared.logprobs.prompt_entries(1) or prepared.searches:
+        if self.logprobs.alternatives is not None or self.logprobs.prompt_entries(1):
             return None
-        if (
-            prepared.logprobs.alternatives is not None
-            or prepared.stops is not None
-            or self._stop_tokens
-        ):
+        if prepared.searches or prepared.stops is not None or self._stop_tokens:
             return None
         spell, join = prepared.model.vocabulary.spellings.__getitem__, b"".join
         if any(outputs.overruns):

@@ -4,14 +4,14 @@ import numpy as np
 
 from logitd._backends.readouts import Measures
 from logitd._protocol.errors import RequestError
-from logitd._protocol.requests import ChatRequest, CompletionRequest
+from logitd._protocol.requests import ChatRequest, CompletionOrChat, CompletionRequest
 from logitd._serving.model import Model
 
 
 class ShownLogprobs:
     """The constructor raises `RequestError`."""
 
-    def __init__(self, model: Model, request: CompletionRequest | ChatRequest) -> None:
+    def __init__(self, model: Model, request: CompletionOrChat) -> None:
         self._model, self._request = model, request
         self._is_chat = isinstance(request, ChatRequest)
         for name in "top_logprobs" if self._is_chat else "logprobs", "prompt_logprobs":

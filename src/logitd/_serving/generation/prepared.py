@@ -19,7 +19,7 @@ from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import EntryBudget, Limits
-from logitd._protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
+from logitd._protocol.requests import ChatRequest, CompletionOrChat, GenerationRequest
 from logitd._protocol.warnings import Warnings
 from logitd._protocol.wire import dumps
 from logitd._serving.generation.conditioning import Conditioning, weight_fields
@@ -46,9 +46,7 @@ class PreparedRequest:
     form: ReplyForm
     """Of a chat's reply."""
 
-    def __init__(
-        self, model: Model, request: CompletionRequest | ChatRequest, account: Account
-    ) -> None:
+    def __init__(self, model: Model, request: CompletionOrChat, account: Account) -> None:
         prompts: Sequence[TextOrIds]
         if isinstance(request, ChatRequest):
             model.refuse_huge_chat(request.messages)
@@ -65,7 +63,7 @@ class PreparedRequest:
         is_chat = isinstance(request, ChatRequest)
         self._param = "messages" if is_chat else "prompt"
         stated = self._length_field = request.length_field
-        length = getattr(request, stated) if stated else request.max_tokens
+        length = request.stated_length if stated else request.max_tokens
         default = _CHAT_TOKENS if is_chat else _COMPLETION_TOKENS
         self._max_tokens: int = default if length is None else length
         if request.min_tokens > self._max_tokens:
@@ -193,7 +191,7 @@ class PreparedRequest:
         """Makes the cheap checks on all prompts first, so that a refusal comes quickly."""
         model, request, param = self.model, self.request, self._param
         shown = self.logprobs
-        model.check_prompt_count(len(given), param)
+        model.limits.check_prompt_count(len(given), param)
         model.refuse_huge(given, param)
         copies = 0 if request.aggregate else request.n
         generated = self._max_tokens * shown.width if self._length_field else 0
@@ -233,11 +231,7 @@ class PreparedRequest:
         emit(value)
 
     def _generation(
-        self,
-        index: int,
-        repeat: int,
-        emit: _EmitOutput,
-        on_first_token: Callable[[], None],
+        self, index: int, repeat: int, emit: _EmitOutput, on_first_token: Callable[[], None]
     ) -> Generation:
         request, prompt = self.request, self.prompts[index]
         return Generation(

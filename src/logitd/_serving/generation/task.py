@@ -6,7 +6,7 @@ from operator import mul
 
 import numpy as np
 
-from logitd._engine.job import Job, Scores
+from logitd._engine.job import Job
 from logitd._engine.jobs.generation import Output, Outputs
 from logitd._interface.service import Json
 from logitd._protocol.requests import ChatRequest
@@ -15,7 +15,15 @@ from logitd._serving.generation.chat import ChatFormatter
 from logitd._serving.generation.completions import CompletionFormatter
 from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.generation.streaming import Stream
-from logitd._serving.task import CHOICE_ENTRIES, Emit, Event, Task, envelope, usage
+from logitd._serving.task import (
+    CHOICE_ENTRIES,
+    Emit,
+    Event,
+    Task,
+    envelope,
+    scores_by_number,
+    usage,
+)
 
 # A reply that is sent is rendered about this many entries at a time.
 _SLICE_ENTRIES = 25_000
@@ -30,7 +38,7 @@ class GeneratingTask(Task[Json]):
             else CompletionFormatter(prepared, request)
         )
         self.model = prepared.model
-        self.streamed, self.brief = prepared.request.stream, prepared.brief
+        self.streamed, self.brief = request.stream, prepared.brief
         self._head = envelope(prepared.model, formatter.id_prefix, formatter.kind)
         self._head |= {"seed": prepared.seed, **prepared.prefix_field}
         self._told: Json = {}
@@ -98,7 +106,7 @@ class GeneratingTask(Task[Json]):
         """The reply with its choices as an iterator of lists, each of about so many entries."""
         prepared, aggregate = self.prepared, self.prepared.request.aggregate
         if prepared.logprobs.scores_prompts:
-            self._formatter.scores = {at: each for at, each in events if isinstance(each, Scores)}
+            self._formatter.scores = scores_by_number(events)
         prompts, outputs = _in_columns(
             _merged(events) if aggregate and prepared.searches else events
         )

@@ -57,7 +57,7 @@ class Candidates:
         """The last first, since it is the one that may not fit."""
         model = self._model
         turns = [number for number, message in enumerate(messages) if message.role == "assistant"]
-        model.check_prompt_count(len(turns), "messages")
+        model.limits.check_prompt_count(len(turns), "messages")
         if turns[0] == 0:
             raise RequestError("An assistant turn needs a message before it.", "messages[0]")
         for number in reversed(turns):

@@ -22,12 +22,17 @@ from logitd._protocol.warnings import Warnings
 from logitd._scoring.coverage import add_probabilities, warn_of_duplicates
 from logitd._serving.loglikelihood.candidates import Candidate, Candidates
 from logitd._serving.model import Model
-from logitd._serving.task import Emit, Event, Task, envelope, finite, is_brief, usage
+from logitd._serving.task import (
+    Emit,
+    Event,
+    Task,
+    envelope,
+    finite,
+    is_brief,
+    scores_by_number,
+    usage,
+)
 from logitd._text.chat.forms import THINK_CLOSE
-
-
-def _scores_by_number(events: Sequence[Event]) -> dict[int, Scores]:
-    return {number: value for number, value in events if isinstance(value, Scores)}
 
 
 class PassageTask(Task[list[Scores]]):
@@ -61,7 +66,7 @@ class PassageTask(Task[list[Scores]]):
                 yield ScoreJob(tokens, start, self._k, partial(emit, number), sink, self._measures)
 
     def reply(self, events: Sequence[Event], reused: int) -> list[Scores]:
-        scores = _scores_by_number(events)
+        scores = scores_by_number(events)
         return [
             scores.get(number) or Scores.of_nothing(self._k, self._measures)
             for number in range(len(self._passages))
@@ -110,7 +115,7 @@ class LoglikelihoodTask(Task[Json]):
     def _check_size(self, continuations: list[TextOrIds]) -> None:
         """Refuses what is plainly too much, before any of it is tokenised."""
         model = self.model
-        model.check_prompt_count(len(continuations), "continuations")
+        model.limits.check_prompt_count(len(continuations), "continuations")
         model.refuse_huge(continuations, "continuations")
         if self._request.messages:  # A template may trim a text, and drop its reasoning.
             continuations = [
@@ -120,13 +125,9 @@ class LoglikelihoodTask(Task[Json]):
         self._check_entries(model.fewest_tokens(continuations, model.limits.max_entries))
 
     def _check_entries(self, entries: int) -> None:
-        if entries > (limit := self.model.limits.max_entries):
-            raise RequestError(
-                f"There are at least {entries:,} tokens to score, and the limit is {limit:,} "
-                "(--max-entries). Send them in several requests.",
-                "continuations" if self._request.continuations else "messages",
-                "too_many_entries",
-            )
+        param = "continuations" if self._request.continuations else "messages"
+        what, advice = "There are at least {} tokens to score", "Send them in several requests."
+        self.model.limits.check("max_entries", entries, what, param, "too_many_entries", advice)
 
     def _checked(self, candidate: Candidate) -> Candidate:
         context, tokens, text, param = candidate
@@ -155,7 +156,7 @@ class LoglikelihoodTask(Task[Json]):
             yield ScoreJob(path, len(context), 1, partial(emit, number))
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
-        scores, names = _scores_by_number(events), self.model.vocabulary.names
+        scores, names = scores_by_number(events), self.model.vocabulary.names
         choices: list[Json] = []
         for number, candidate in enumerate(self._candidates):
             tokens, logprobs = candidate.tokens.tolist(), finite(scores[number].logprobs)

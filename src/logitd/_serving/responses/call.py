@@ -41,7 +41,7 @@ class ResponseCall(Call[Json]):
         width = 1 + chat.get("top_logprobs", 0) + len(chat.get("logprob_token_ids", ()))
         self._token_bytes = _KEPT_ENTRY_BYTES * width if shows_logprobs else 0
         self._account = account
-        repeated = settings(request, body, tools, dict(options.chat_defaults))
+        repeated = settings(request, body, tools, {**options.chat_defaults, **chat})
         size = len(wire.dumps(repeated))
         self._take(_SETTINGS_COPIES * size)
         self.light = not shows_logprobs and size <= _LIGHT_SETTINGS_BYTES

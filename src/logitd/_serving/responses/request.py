@@ -119,14 +119,12 @@ def _format(form: TextFormat) -> Json | None:
 
 
 def _named_schema(form: TextFormat) -> Json:
-    optional = {"description": form.description, "strict": form.strict}
-    stated = {name: value for name, value in optional.items() if value is not None}
+    stated = form.model_dump(include={"description", "strict"}, exclude_none=True)
     return {"name": form.name or "response", "schema": form.schema_, **stated}
 
 
-def settings(request: ResponseFields, given: Json, tools: Toolbox, defaults: Json) -> Json:
-    """What a response repeats of its request. `defaults` are the operator's, for chat."""
-    chat = defaults | {name: given[name] for name in AS_IN_CHAT if request.gives(name)}
+def settings(request: ResponseFields, given: Json, tools: Toolbox, chat: Json) -> Json:
+    """What a response repeats of its request. `chat` is its translation, with any defaults."""
     form = request.text.format
     schema = _named_schema(form) if form and form.type == "json_schema" else {}
     return {
@@ -139,10 +137,7 @@ def settings(request: ResponseFields, given: Json, tools: Toolbox, defaults: Jso
         "tool_choice": given.get("tool_choice") or "auto",
         "parallel_tool_calls": chat.get("parallel_tool_calls", True),
         "text": {"format": {"type": form.type if form else "text", **schema}},
-        "reasoning": {
-            "effort": request.reasoning.effort or chat.get("reasoning_effort"),
-            "summary": None,
-        },
+        "reasoning": {"effort": chat.get("reasoning_effort"), "summary": None},
         "metadata": request.metadata or {},
         "truncation": "disabled",
         "store": False,
@@ -171,7 +166,7 @@ def ignored_fields(request: ResponseFields, tools: Toolbox) -> list[Json]:
         if is_asked:
             warnings.add("ignored_field", f"`{name}` has no effect here. {reason}")
     tools.warn(warnings)
-    return list(warnings.field().get("warnings", ()))
+    return warnings.listed()
 
 
 def reworded(message: str, tools: Toolbox) -> str:
