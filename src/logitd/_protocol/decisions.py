@@ -22,7 +22,7 @@ Content = str | dict[str, Any] | list[Any]
 
 
 def as_text(content: Content | None) -> str:
-    """How the model is shown something that may be any JSON."""
+    """Writes any JSON value as the text that the model is shown."""
     if content is None or isinstance(content, str):
         return content or ""
     return json.dumps(content, ensure_ascii=False)
@@ -54,7 +54,7 @@ def _part(part: object) -> str:
 
 
 def _input(value: object) -> str:
-    """Messages are the thing to judge, so they become one text, and no turns of our own chat."""
+    """Joins messages into one text, as they are to be judged and are no turns of our chat."""
     if isinstance(value, str):
         return value
     messages = [_message(item) for item in _listed(value, "messages")]
@@ -203,7 +203,7 @@ class SystemOneQuestion(Body):
 
 
 def _few_and_short(questions: object) -> object:
-    """Looked at first, since all the values would be checked, and an error quotes the name."""
+    """Limits the questions and their names first: checking is slow, and errors quote a name."""
     if isinstance(questions, dict):
         if len(questions) > MAX_QUESTIONS:
             raise invalid(f"may have at most {MAX_QUESTIONS} items")

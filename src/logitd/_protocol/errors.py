@@ -52,7 +52,7 @@ class SamplerRaised(RequestError):
 
 
 def past_context(what: str, param: str, context: int, full_context: int | None) -> RequestError:
-    """LiteLLM and LangChain raise their own overflow errors on the message's first words."""
+    """The error for a long prompt. LiteLLM and LangChain know it by its first words."""
     message = f"The prompt is too long. {what}, and the context holds {context}."
     if full_context and full_context > context:
         message += f" A larger --cache-memory would raise that to {full_context}."

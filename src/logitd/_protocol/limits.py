@@ -31,7 +31,7 @@ class Limits:
 
     @property
     def memory_budget(self) -> int:
-        """By default it grows with the limits that an operator has raised, to keep them usable."""
+        """The memory for all requests. By default it grows with any limit that was raised."""
         if self.request_memory is not None:
             return self.request_memory
         sizes = ("max_body_size", "max_entries", "max_sampler_memory")

@@ -73,7 +73,7 @@ class Tool(Body):
 
 
 def _with_few_calls(messages: object) -> object:
-    """Counted first, because checking a million calls would take seconds."""
+    """Limits the tool calls first, because checking a million would take seconds."""
     if isinstance(messages, list) and len(messages) <= MAX_MESSAGES:
         calls = [message.get("tool_calls") for message in messages if isinstance(message, dict)]
         if sum(len(some) for some in calls if isinstance(some, list)) > MAX_MESSAGES:

@@ -52,7 +52,7 @@ class Envelope(Reply):
     )
 
 
-class Generated(Envelope):
+class GenerationEnvelope(Envelope):
     seed: int | None = Field(None, description="Null if none was given and nothing was drawn.")
     sampler_logs: str | list[str] | None = Field(None, description="A list for several prompts.")
     sampler_result: str | list[str | None] | None = None
@@ -107,7 +107,7 @@ class CompletionChoice(GeneratedChoice):
     prompt_logprobs: PromptLogprobs | None = None
 
 
-class Completion(Generated):
+class Completion(GenerationEnvelope):
     """The reply of `/v1/completions`."""
 
     choices: list[CompletionChoice]
@@ -158,14 +158,14 @@ class ChatChoice(GeneratedChoice):
     token_logprobs: list[float] | None = Field(None, description="One for each of `token_ids`.")
 
 
-class ChatCompletion(Generated):
+class ChatCompletion(GenerationEnvelope):
     """The reply of `/v1/chat/completions`."""
 
     choices: list[ChatChoice]
     prompt_logprobs: PromptLogprobs | None = None
 
 
-class CompletionChunk(Generated):
+class CompletionChunk(GenerationEnvelope):
     """A piece of a completion. Its `choices` hold the new text."""
 
     choices: list[CompletionChoice]
@@ -195,7 +195,7 @@ class ChatChunkChoice(GeneratedChoice):
     logprobs: ChatLogprobs | None = None
 
 
-class ChatCompletionChunk(Generated):
+class ChatCompletionChunk(GenerationEnvelope):
     """A piece of a chat reply. Each choice's `delta` holds what is new."""
 
     choices: list[ChatChunkChoice]

@@ -55,7 +55,7 @@ class Request(Body):
     prompt_cache_retention: Any = None
 
 
-class Prefixed(Request):
+class PrefixedRequest(Request):
     """Which token, if any, goes before a prompt."""
 
     add_bos: bool | None = None
@@ -70,7 +70,7 @@ class Prefixed(Request):
         return self
 
 
-class GenerationRequest(Prefixed):
+class GenerationRequest(PrefixedRequest):
     """What completions and chat share."""
 
     advice: ClassVar = {
@@ -424,7 +424,7 @@ class ChatRequest(GenerationRequest, Conversation):
         return self
 
 
-class LoglikelihoodRequest(Prefixed, Conversation):
+class LoglikelihoodRequest(PrefixedRequest, Conversation):
     prompt: fields.Prompt | None = None
     continuations: fields.Continuations | None = Field(
         None, description="Without them, each assistant turn of `messages` is scored."

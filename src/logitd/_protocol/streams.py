@@ -7,7 +7,7 @@ Json = dict[str, Any]
 
 
 def fold(chunks: Iterable[Json]) -> Json:
-    """Takes the chunks of either endpoint, ours or another server's, and leaves them unchanged."""
+    """Joins completion or chat chunks, from any server, into a reply. They stay unchanged."""
     reply: Json = {}
     choices: dict[int, Json] = {}
     for chunk in chunks:

@@ -91,7 +91,7 @@ def parse(model_class: type[Model], body: object, *, ignore_unknown: bool = Fals
 
 
 def invalid(reason: str) -> PydanticCustomError:
-    """For a field's validator to raise. The reason follows the field's name in a sentence."""
+    """The error for a field's validator. The reason follows the field's name in a sentence."""
     return PydanticCustomError("refused", "{reason}", {"reason": reason})
 
 

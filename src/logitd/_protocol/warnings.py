@@ -31,4 +31,4 @@ class Warnings:
 
     def field(self) -> dict[str, Any]:
         """What to merge into the reply: nothing if there are no warnings."""
-        return {"warnings": self.listed()} if self._messages else {}
+        return {"warnings": listed} if (listed := self.listed()) else {}

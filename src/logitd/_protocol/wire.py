@@ -1,4 +1,4 @@
-"""JSON as it travels: strict on the way in, compact UTF-8 on the way out."""
+"""Parses JSON strictly, and writes it as compact UTF-8."""
 
 import codecs
 import gc
@@ -19,7 +19,7 @@ _PIECE_BYTES = 1 << 20
 
 
 def loads(data: bytes | bytearray, *, depth_checked: bool = False) -> object:
-    """Refuses what is not JSON (NaN, half a surrogate pair, bad UTF-8) or is nested too deeply."""
+    """Parses JSON, and refuses NaN, half a surrogate pair, bad UTF-8 and deep nesting."""
     if not depth_checked and data.count(b"[") + data.count(b"{") > MAX_NESTING:
         measure(data)
     if data.startswith(codecs.BOM_UTF8):
@@ -36,7 +36,7 @@ def loads(data: bytes | bytearray, *, depth_checked: bool = False) -> object:
 def dumps(
     value: object, *, newline: bool = False, default: Callable[[Any], Any] | None = None
 ) -> bytes:
-    """One line, even to readers that also end lines where Unicode does.
+    """Writes JSON as one line, even to readers that also end lines where Unicode does.
 
     `newline` ends it, and spares a long line the copy that adding one would make.
     """

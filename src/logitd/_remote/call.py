@@ -20,7 +20,7 @@ _MOST_UNREAD_BYTES = 256 << 10
 
 
 class RemoteCall(Call[Result]):
-    """A stream's `work` returns only the fields of the reply that its chunks may lack."""
+    """Runs `work`, which for a stream returns only the fields that its chunks may lack."""
 
     def __init__(
         self,

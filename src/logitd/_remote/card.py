@@ -86,7 +86,7 @@ def _digest(facts: object) -> str:
     return hashlib.sha256(dumps(facts)).hexdigest()[:16]
 
 
-class CardKeeper:
+class CardTracker:
     """Reads the card again when the server may have been restarted with something else."""
 
     card: Card
@@ -114,7 +114,7 @@ class CardKeeper:
         self._adopt(card)
 
     async def check(self, body: Json, reply: Json, epoch: int) -> None:
-        """Make the card that of the server which gave this reply, begun by that epoch."""
+        """Rereads the card if this reply, begun in that epoch, may be another server's."""
         asked = body.get("model") if body.get("model") in self.card.names else None
         marks = {
             (asked, name): value

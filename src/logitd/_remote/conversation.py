@@ -54,7 +54,7 @@ def chat_fields(request: ChatRequest, card: Card, warnings: Warnings) -> Json:
 
 
 def _merged(messages: list[Json]) -> list[Json]:
-    """Puts them in an order that no template refuses, and from which none drops an instruction.
+    """Merges messages so that no template refuses them or drops an instruction.
 
     The instructions at the start become one system message. A later one joins the user's turn.
     """
@@ -72,7 +72,7 @@ def _merged(messages: list[Json]) -> list[Json]:
 
 
 def _message(message: Message, card: Card) -> Json:
-    """Its parts are joined here, since both engines would put a newline between them."""
+    """Writes a message with its parts joined, as both engines would put newlines between."""
     plain = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
     plain["content"] = message.content or ""
     if thought := message.reasoning_content:
@@ -89,7 +89,7 @@ def _message(message: Message, card: Card) -> Json:
 
 
 def _tool_fields(request: ChatRequest, card: Card, warnings: Warnings) -> Json:
-    """Neither engine has `allowed_tools`, and llama.cpp reads a named function as `auto`."""
+    """Narrows the tools: both engines lack `allowed_tools`, and llama.cpp a named function."""
     tools, choice = request.tools or [], request.tool_choice
     fields: Json = {}
     if choice and (choice.allowed is not None or (choice.name and card.owner == LLAMA_CPP)):

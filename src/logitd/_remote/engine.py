@@ -16,29 +16,29 @@ from logitd._protocol.requests import (
 )
 from logitd._remote import incoming, markers
 from logitd._remote.call import Emit
-from logitd._remote.card import LLAMA_CPP, Card, CardKeeper
+from logitd._remote.card import LLAMA_CPP, Card, CardTracker
 from logitd._remote.conversation import prefill
 from logitd._remote.upstream import Upstream
 from logitd._serving.llm_server import as_scored
 
 
 class RemoteEngine:
-    """Another logitd is taken at its word. Any other engine's replies are checked."""
+    """Sends requests, and checks the replies unless the engine is another logitd."""
 
     def __init__(self, options: Options, adopt: Callable[[Card], None]) -> None:
         self._options = options
         self.upstream = Upstream(options.model, options.max_active)
-        self.keeper = CardKeeper(self.upstream, options, adopt)
+        self.tracker = CardTracker(self.upstream, options, adopt)
         self.computed = self.reused = 0
 
     @property
     def is_logitd(self) -> bool:
-        return self.keeper.card.owner == "logitd"
+        return self.tracker.card.owner == "logitd"
 
     async def post(self, route: Route, body: Json) -> Json:
         async with self._watching():
             reply = await self.upstream.post(route.value, body)
-        await self.keeper.check(body, reply, self.upstream.epoch)
+        await self.tracker.check(body, reply, self.upstream.epoch)
         self._count(reply)
         return self._signed(reply) if "choices" in reply or "answers" in reply else reply
 
@@ -48,7 +48,7 @@ class RemoteEngine:
         reply = self._completed(request, reply, _new_id(), warnings)
         if not self.is_logitd:
             incoming.verify(request, reply)
-        is_llama_cpp = self.keeper.card.owner == LLAMA_CPP
+        is_llama_cpp = self.tracker.card.owner == LLAMA_CPP
         if is_llama_cpp and isinstance(request, ChatRequest) and (begun := prefill(request)):
             incoming.remove_prefill(reply, begun)
         return self._as_shown(request, reply)
@@ -56,7 +56,7 @@ class RemoteEngine:
     async def stream(
         self, request: CompletionOrChat, body: Json, warnings: list[Json], emit: Emit
     ) -> Json:
-        """Returns the usage, which the chunks have only if it was asked for."""
+        """Emits the chunks, and returns the usage, which they have only if it was asked for."""
         if self.is_logitd or not incoming.is_checked_whole(request):
             return await self._relay(request, body, warnings, emit)
         reply = await self.generate(request, body, warnings)
@@ -74,7 +74,7 @@ class RemoteEngine:
         async with self._watching(), aclosing(self.upstream.events(route.value, body)) as events:
             async for event in events:
                 epoch = epoch or self.upstream.epoch
-                await self.keeper.check(body, event, epoch)
+                await self.tracker.check(body, event, epoch)
                 chunk = self._signed(self._completed(request, event, reply_id, warnings, ".chunk"))
                 warnings = []
                 outline.add(chunk)
@@ -91,27 +91,27 @@ class RemoteEngine:
 
     @asynccontextmanager
     async def _watching(self) -> AsyncIterator[None]:
-        """A server that came back with another model may refuse the old one's name."""
+        """Checks the card after a refusal, as the server may have come back with another model."""
         try:
             yield
         except RequestError:
             if self.upstream.is_answering:
                 with suppress(RequestError):
-                    await self.keeper.check({}, {}, self.upstream.epoch)
+                    await self.tracker.check({}, {}, self.upstream.epoch)
             raise
 
     async def addressed(self, body: Json) -> Json:
         """Gives the body a `model` that the engine lists. Among adapters, no other will do."""
-        name, card = body.get("model"), self.keeper.card
+        name, card = body.get("model"), self.tracker.card
         if name and name not in (card.name, *card.names) and card.adapters:
-            await self.keeper.read()  # vLLM can load one while it runs.
-            card = self.keeper.card
+            await self.tracker.read()  # vLLM can load one while it runs.
+            card = self.tracker.card
             if name not in card.names and card.adapters:
                 raise unknown_model(name, [card.name, *(each.name for each in card.adapters)])
         return body | {"model": card.names[0]} if card.names and name not in card.names else body
 
     async def _prepared(self, request: CompletionOrChat, body: Json) -> Json:
-        body, card = await self.addressed(body), self.keeper.card
+        body, card = await self.addressed(body), self.tracker.card
         if card.is_known and isinstance(request, ChatRequest):
             texts = markers.plain_texts(request)
             await markers.refuse_markers(texts, body["model"], card, self.upstream)
@@ -139,7 +139,7 @@ class RemoteEngine:
         return as_scored(reply) if is_scored else reply
 
     def _signed(self, reply: Json) -> Json:
-        card = self.keeper.card
+        card = self.tracker.card
         reply["model"] = self._options.served_name or reply.get("model") or card.name
         # llama.cpp's names its build, and is the same for any weights.
         is_ours = self._options.score_completions or card.owner == LLAMA_CPP

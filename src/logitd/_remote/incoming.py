@@ -153,7 +153,7 @@ def _verify_echo(request: CompletionRequest, choices: list[Json], usage: Usage |
 
 
 def _verify_nothing_new(request: CompletionRequest, reply: Json, usage: Usage | None) -> None:
-    """Some read a length of 0 as no limit, and their new tokens would pass for the prompt's.
+    """Refuses new tokens where none were asked for, since some read a length of 0 as no limit.
 
     vLLM generates one token and shows none, but counts it.
     """
@@ -191,7 +191,7 @@ def _repeats(choice: Json, prompt: TextOrIds) -> bool:
 
 
 def _scores(choice: Json, prompt: TextOrIds) -> bool:
-    """A scored prompt starts with the one token that has no logprob. Generated text has none."""
+    """Whether it scores the prompt, which shows in a first token that has no logprob."""
     logprobs = choice.get("logprobs") or {}
     values = logprobs.get("token_logprobs")
     if not values or values[0] is not None or None in values[1:]:

@@ -25,12 +25,12 @@ def plain_texts(request: ChatRequest) -> list[str]:
 
 
 def suspects(texts: Sequence[str]) -> list[str]:
-    """What looks like a marker in them."""
+    """Finds what looks like a marker in the texts."""
     return sorted({found for text in texts for found in _LIKE_A_MARKER.findall(text)})
 
 
 async def refuse_markers(texts: Sequence[str], model: str, card: Card, upstream: Upstream) -> None:
-    """Only llama.cpp and vLLM can be asked whether a suspect is one token. Others refuse any."""
+    """Refuses suspects: those that are tokens on llama.cpp or vLLM, and any elsewhere."""
     markers = await asyncio.to_thread(suspects, texts)
     if markers and card.is_known:
         markers = await _tokens_among(markers, model, card, upstream)

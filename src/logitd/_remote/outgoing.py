@@ -52,7 +52,7 @@ def needs_logits(param: str | None) -> RequestError:
 
 
 def refuse_steering(request: GenerationRequest) -> None:
-    """These work on whole rows of logits, which no server sends."""
+    """Refuses the fields that need whole rows of logits, which no server sends."""
     wanted = {
         "sampler": request.sampler,
         "sampler_wasm": request.sampler_wasm,
@@ -139,7 +139,7 @@ def _for_llama_cpp(request: CompletionOrChat, card: Card, warnings: Warnings) ->
 
 
 def _for_vllm(request: GenerationRequest, warnings: Warnings) -> Json:
-    """It takes what a request leaves out from the model's generation_config.json."""
+    """Spells out the fields that vLLM would take from the model's generation_config.json."""
     if request.stream and request.prompt_logprobs is not None:  # Its chunks have no such field.
         raise needs_logits("prompt_logprobs")
     if request.temperature not in (0, 1) and (request.top_p < 1 or request.min_p > 0):

@@ -51,7 +51,7 @@ _LOCAL_ONLY = (
 
 
 class RemoteService(Service):
-    """Its name, fingerprint and identity follow a server that comes back with another model."""
+    """Its name, fingerprint and identity change if the server comes back with another model."""
 
     def __init__(self, options: Options) -> None:
         for name in _LOCAL_ONLY:
@@ -70,7 +70,7 @@ class RemoteService(Service):
         self._thread = threading.Thread(target=self._loop.run_forever, name="remote", daemon=True)
         self._thread.start()
         try:
-            self._wait_for(self._engine.keeper.read())
+            self._wait_for(self._engine.tracker.read())
         except BaseException as error:
             self.close()
             if isinstance(error, RequestError):
@@ -101,7 +101,7 @@ class RemoteService(Service):
         if self._engine.is_logitd:
             return self._start(lambda _: self._forward(route, known))
         if isinstance(request, LoglikelihoodRequest):
-            outgoing.refuse_salt(request, self._engine.keeper.card)
+            outgoing.refuse_salt(request, self._engine.tracker.card)
             scoring = loglikelihood.as_completion(request)
             return self._start(lambda _: self._loglikelihood(request, scoring))
         raise _no_tokenizer()
@@ -110,7 +110,7 @@ class RemoteService(Service):
         outgoing.refuse_steering(request)
         engine, warnings = self._engine, Warnings()
         if not engine.is_logitd:
-            body = outgoing.for_other_engine(request, body, engine.keeper.card, warnings)
+            body = outgoing.for_other_engine(request, body, engine.tracker.card, warnings)
         listed = warnings.listed()
         if request.stream:
             return self._start(lambda emit: engine.stream(request, body, listed, emit), True)
@@ -137,7 +137,7 @@ class RemoteService(Service):
             yield self._document(text, prefix_token)
 
     def _document(self, text: str, prefix_token: str | int | None) -> Document:
-        if self._engine.keeper.card.window_start is None:
+        if self._engine.tracker.card.window_start is None:
             raise unsupported(
                 None,
                 "The remote logitd does not say what a text's windows start with. Upgrade it.",
@@ -170,7 +170,7 @@ class RemoteService(Service):
 
     def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
         if markers.suspects([value]):
-            card = self._engine.keeper.card
+            card = self._engine.tracker.card
             checking = markers.refuse_markers([value], model or card.name, card, self._upstream)
             self._wait_for(checking)
         return value.join(pieces)
@@ -190,7 +190,7 @@ class RemoteService(Service):
 
     @property
     def failure(self) -> str | None:
-        """The other server may come back, so its absence is a 502 for each request instead."""
+        """Always None: the other server may come back, so each request gets a 502 instead."""
         return None
 
     def close(self) -> None:

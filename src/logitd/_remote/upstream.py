@@ -51,7 +51,7 @@ def _count_from_environment(name: str, default: int) -> int:
 
 
 class Upstream:
-    """Make it on any thread, then use it on one event loop."""
+    """The HTTP client. Make it on any thread, then use it on one event loop."""
 
     def __init__(self, url: str, concurrency: int | None) -> None:
         self.address = _root(url)
@@ -83,7 +83,7 @@ class Upstream:
         return self.interruptions + self._connections
 
     async def models(self) -> list[Json]:
-        """What it says that it serves. Some servers have no such list."""
+        """Lists the server's models. Some servers have no such list."""
         async with self._open("GET", "/v1/models", None, also=404) as response:
             if response.status_code == 404:
                 return []
@@ -181,7 +181,7 @@ class Upstream:
         return RequestError(message, param, code, _REFUSALS[status])
 
     def _unless_error(self, reply: Json) -> Json:
-        """A stream has had its 200 by the time it fails."""
+        """Raises the error that a reply holds, since a stream fails after its 200."""
         if not (error := reply.get("error")):
             return reply
         message, param, code = self._details(reply)
@@ -203,7 +203,7 @@ class Upstream:
 
 
 def _root(text: str) -> str:
-    """People give the server's address, its `/v1`, or a whole route."""
+    """Finds the server's root from its address, its `/v1`, or a whole route."""
     try:
         url = httpx.URL(text)
     except (httpx.InvalidURL, UnicodeError):

@@ -25,7 +25,7 @@ _log = logging.getLogger("logitd")
 
 
 def request_error(error: BaseException) -> RequestError:
-    """A fault of ours fails the request that met it, and the log keeps the traceback."""
+    """Turns any exception into a request's error, and logs the traceback of a bug."""
     if isinstance(error, RequestError):
         return error.bare()
     _log.error("A request failed unexpectedly.", exc_info=error)
@@ -41,7 +41,7 @@ def _for_caller(error: RequestError) -> BaseException:
 
 
 class EngineCall(Call[Result]):
-    """It runs only while its account covers its jobs and whatever has not been read."""
+    """A task on the engine. It runs only while its account covers its jobs and unread output."""
 
     def __init__(
         self,

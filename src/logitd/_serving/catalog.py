@@ -29,7 +29,7 @@ class _ModelFiles(NamedTuple):
 
 
 class ModelSources:
-    """All that is found, and can be refused, before any weights are read."""
+    """Finds and checks the models' files, before any weights are read."""
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -53,7 +53,7 @@ class ModelSources:
         self._found.append(_ModelFiles(name, checkpoint, number, *self._text(checkpoint)))
 
     def _text(self, checkpoint: Located) -> tuple[Tokenizer, ChatTemplate]:
-        """Most adapters bring no tokenizer, or copies of one, which is then kept once."""
+        """Loads a tokenizer and a template. Adapters that have the same tokenizer share it."""
         if self._found and not self.adapters[-1].has_text:
             return self._found[0].tokenizer, self._found[0].template
         options = self._options
@@ -64,7 +64,7 @@ class ModelSources:
         return tokenizer, template
 
     def identities(self, arithmetic: str | None) -> dict[str, str]:
-        """Each model's by its name, the main one first."""
+        """Each model's identity by its name, the main one first."""
         options, content_filter = self._options, self._content_filter
         settings = (
             arithmetic,

@@ -40,7 +40,7 @@ def encode_documents(
 
 
 def _is_whole(text: Text) -> bool:
-    """A lone surrogate would fail the tokenizer's whole batch."""
+    """Whether it has no lone surrogate, which would fail the tokenizer's whole batch."""
     if isinstance(text, str) and not text.isascii():
         try:
             text.encode()
@@ -52,7 +52,7 @@ def _is_whole(text: Text) -> bool:
 def _document(
     model: Model, own: Ids, starts: Places | None, text: str | None, prefix: int | None
 ) -> Document:
-    """`text` is None if the ids came without one."""
+    """Puts the prefix before a text's ids. `text` is None if the ids came without one."""
     warnings, ids = Warnings(), model.prefixed(own, prefix)
     if text is None:
         data = joined_bytes(model.tokenizer, own)

@@ -30,7 +30,7 @@ def _spaced(message: object) -> object:
 
 
 def as_scored(reply: Json) -> Json:
-    """The one token after the prompt only pads its entries, so it does not count as generated."""
+    """Counts a reply as having generated nothing, since its one token only pads the entries."""
     choices = reply["choices"]
     reply = reply | {
         "choices": _stopped(choices) if type(choices) is list else map(_stopped, choices)

@@ -54,7 +54,7 @@ _DECODING_BYTES = 100
 
 
 def find_model(options: Options) -> tuple[Located, Tokenizer, ChatTemplate]:
-    """It reads no weights."""
+    """Finds the checkpoint, the tokenizer and the template, and reads no weights."""
     checkpoint = locate(options.model, options.revision, options.applied_adapter)
     return checkpoint, *load_text(checkpoint, options.tokenizer, options.trust_remote_code)
 
@@ -104,7 +104,7 @@ class LocalService(Service):
 
     @cached_property
     def window_start(self) -> tuple[int, ...]:  # type: ignore[override]
-        """Late, since it may compile the chat template."""
+        """Found on first use, since it may compile the chat template."""
         return tuple(window_start(self.model.tokenizer, self.model.template))
 
     def named(self, name: str | None) -> Model:
@@ -188,7 +188,7 @@ class LocalService(Service):
     def _enqueue(
         self, task: Task[Json], timing: Timing, account: Account, salt: str | None
     ) -> Call[Json]:
-        """Looks at the queue again, since it may have filled while the request was checked."""
+        """Starts a task, unless the queue has filled while the request was checked."""
         if task.streamed:
             account.take(task.rendering_size(()))
         depth = self.options.limits.max_queue_depth

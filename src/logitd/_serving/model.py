@@ -15,7 +15,7 @@ from logitd._protocol.errors import RequestError, past_context
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import Limits
 from logitd._protocol.parts import Message
-from logitd._protocol.requests import Conversation, Prefixed
+from logitd._protocol.requests import Conversation, PrefixedRequest
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
 from logitd._serving.long_text import TOKENISING_BYTES, encode_long
@@ -69,9 +69,9 @@ class Model:
         )
 
     def prompt_ids(
-        self, prompt: TextOrIds, request: Prefixed, param: str, warnings: Warnings
+        self, prompt: TextOrIds, request: PrefixedRequest, param: str, warnings: Warnings
     ) -> Ids:
-        """Never empty, and never longer than the context."""
+        """Tokenises a prompt after its prefix. It refuses one that is empty or too long."""
         if isinstance(prompt, str):
             ids = self.embeddable(self.tokenizer.encode(prompt, add_bos=False), param)
             self.note_dropped(prompt, warnings)
@@ -109,7 +109,7 @@ class Model:
             warnings.add("dropped_characters", describe_dropped(character))
         return dropped.size
 
-    def prefix_field(self, prompts: Sequence[Sized], request: Prefixed) -> Json:
+    def prefix_field(self, prompts: Sequence[Sized], request: PrefixedRequest) -> Json:
         """Names the prefix token for a reply, if it was asked for or is all of a prompt."""
         if request.prefix_token is not None:
             token = self.prefix_id(request.prefix_token)
@@ -120,7 +120,7 @@ class Model:
         return {"prefix_token": self.vocabulary.names[token], "prefix_token_id": token}
 
     def prefixed(self, ids: Ids, prefix_token: str | int | None) -> Ids:
-        """A text that brings its own prefix gets no second one, unless that is ordinary text."""
+        """Puts the prefix before the ids, unless it is a marker that they start with already."""
         prefix = self.prefix_ids if prefix_token is None else [self.prefix_id(prefix_token)]
         is_marker = prefix_token is None or prefix[0] in self.tokenizer.special_ids
         if is_marker and ids[: len(prefix)].tolist() == prefix:
@@ -152,7 +152,7 @@ class Model:
                 )
 
     def embeddable(self, ids: Ids, param: str) -> Ids:
-        """A tokenizer can have added tokens for which the model has no embedding."""
+        """Refuses a tokenizer's added tokens for which the model has no embedding."""
         if self.tokenizer.size > self.vocabulary.size:
             self.check_ids(ids.tolist(), param)
         return ids

@@ -91,7 +91,7 @@ class Steering:
 
     @functools.cached_property
     def _vocabulary(self) -> tuple[bytes, ...]:
-        """A head may have more rows than the tokenizer has tokens. Those have no bytes."""
+        """The bytes of each of the head's rows. One that the tokenizer lacks has none."""
         known = self._tokenizer.token_bytes[: self._vocab_size]
         return (*known, *[b""] * (self._vocab_size - len(known)))
 

@@ -40,11 +40,11 @@ class Task(ABC, Generic[Result]):
 
     @abstractmethod
     def jobs(self, emit: Emit) -> Iterator[Job]:
-        """Made one by one, in the order that computes shared prefixes once."""
+        """Yields the jobs in the order that computes shared prefixes once."""
 
     @abstractmethod
     def reply(self, events: Sequence[Event], reused: int) -> Result:
-        """Given the events that `chunks` has not seen, once the work has ended."""
+        """Makes the reply, once the work has ended, from the events that `chunks` has not seen."""
 
     def sliced_reply(self, events: Sequence[Event], reused: int) -> Result:
         """As `reply`, but `choices` may be an iterator of lists that are rendered as it is read."""
@@ -55,7 +55,7 @@ class Task(ABC, Generic[Result]):
         return sum([_RENDERED_TIMES * value.size for _, value in events])
 
     def chunks(self, event: Event) -> Iterator[tuple[Json, int]]:
-        """Each with its number of entries."""
+        """Yields an event's chunks, each with its number of entries."""
         return iter(())
 
     def last_chunks(self, reused: int) -> list[Json]:
@@ -91,7 +91,7 @@ def usage(prompt_tokens: int, completion_tokens: int, reused: int) -> Json:
 
 
 def finite(logprobs: Floats | Sequence[float]) -> list[float]:
-    """For JSON, which cannot hold the -inf of a token that the model rules out."""
+    """Lists logprobs for JSON, which cannot hold the -inf of a token that is ruled out."""
     values: list[float] = logprobs.tolist() if isinstance(logprobs, np.ndarray) else list(logprobs)
     if -math.inf in values:
         return [_IMPOSSIBLE if value == -math.inf else value for value in values]

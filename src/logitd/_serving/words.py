@@ -81,7 +81,7 @@ class WordsTask(Task[Json]):
 
 
 def _listed(values: NDArray[Any]) -> list[Any]:
-    """JSON has no NaN, which stands for a missing value."""
+    """Lists a column for JSON, with null for the NaN of a missing value."""
     if values.dtype.kind != "f":
         return list(values.tolist())
     return [None if math.isnan(value) else value for value in finite(values)]

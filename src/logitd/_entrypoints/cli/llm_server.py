@@ -127,7 +127,7 @@ def _concurrency(text: str) -> int | None:
 
 
 def _chat_defaults(**values: Any) -> dict[str, Any]:
-    """Checked as a request is, so that a bad flag stops the start and not each request."""
+    """Checks the flags as a request's fields, so that a bad one stops the start."""
     from logitd._protocol.requests import ChatRequest
     from logitd._protocol.validation import parse
 

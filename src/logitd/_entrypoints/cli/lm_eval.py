@@ -40,7 +40,7 @@ def lm_eval(ctx: typer.Context) -> None:
 
 
 def _check_names_one_model(arguments: list[str]) -> None:
-    """The harness would take the last of each."""
+    """Refuses a model that is named twice, where the harness would take the last."""
     parser = argparse.ArgumentParser("logitd lm-eval", add_help=False, allow_abbrev=False)
     parser.add_argument("--model", "-M", action="append", nargs="?", default=[])
     parser.add_argument("--model_args", "-a", action="extend", nargs="*", default=[])

@@ -21,7 +21,7 @@ def _key(text: str) -> str:
 
 
 def _origin(text: str) -> str:
-    """Spell it as a browser does in `Origin`."""
+    """Spell an origin as a browser does in `Origin`."""
     if text == "*":
         return text
     if not (match := _ORIGIN.fullmatch(text.lower().removesuffix("/"))):

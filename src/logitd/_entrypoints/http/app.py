@@ -17,8 +17,8 @@ from logitd._entrypoints.http.errors import error_response, routing_error
 from logitd._entrypoints.http.exchange import Exchange
 from logitd._entrypoints.http.guard import KeyGuard, OriginGuard
 from logitd._entrypoints.http.openapi import describe
-from logitd._entrypoints.http.pages import Pages
-from logitd._entrypoints.http.recorder import Recorder
+from logitd._entrypoints.http.pages import PlaygroundFiles
+from logitd._entrypoints.http.recorder import RequestLogger
 from logitd._entrypoints.http.state import ServerState
 from logitd._interface.service import Json, Route, route_name
 from logitd._protocol.errors import RequestError
@@ -47,7 +47,7 @@ def create_app(state: ServerState, loopback: bool) -> ASGIApp:
         )
     app = OriginGuard(app, settings, loopback)
     paths = {route.path for route in routes}
-    return _respelling(Recorder(app, paths, state.metrics, settings.access_log), paths)
+    return _respelling(RequestLogger(app, paths, state.metrics, settings.access_log), paths)
 
 
 def _respelling(app: ASGIApp, paths: set[str]) -> ASGIApp:
@@ -66,7 +66,7 @@ def _respelling(app: ASGIApp, paths: set[str]) -> ASGIApp:
 
 
 def _routes(state: ServerState, keyed: bool) -> list[routing.Route | routing.Mount]:
-    service, pages, started = state.service, Pages(), int(time.time())
+    service, pages, started = state.service, PlaygroundFiles(), int(time.time())
     description = functools.cache(functools.partial(describe, keyed))
 
     def post(path: str, route: Route | None) -> routing.Route:

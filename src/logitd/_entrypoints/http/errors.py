@@ -1,4 +1,4 @@
-"""Whatever goes wrong leaves in one shape."""
+"""Turns every failure into an error response of one shape."""
 
 import logging
 import re

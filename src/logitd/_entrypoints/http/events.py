@@ -1,4 +1,4 @@
-"""A stream's chunks as server-sent events, in the manner of its protocol."""
+"""Encodes a stream's chunks as server-sent events."""
 
 from logitd._interface.service import Call, Json
 from logitd._protocol.errors import RequestError, error_body
@@ -6,7 +6,7 @@ from logitd._protocol.wire import dumps
 from logitd._serving.responses.call import ResponseCall
 
 
-class Events:
+class EventEncoder:
     """Encodes the chunks of a call whose `body` the service has accepted."""
 
     def __init__(self, call: Call[Json], body: Json) -> None:

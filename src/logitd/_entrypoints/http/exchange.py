@@ -1,4 +1,4 @@
-"""One POST from its first byte to its last: read, submit, wait, send, or cancel."""
+"""Handles one POST: reads it, submits it, and sends its reply or cancels it."""
 
 import asyncio
 import time
@@ -9,10 +9,10 @@ from starlette.types import Receive, Scope, Send
 
 from logitd._engine.budget.account import Account
 from logitd._entrypoints.http.errors import ERROR_CODE, as_request_error, error_response
-from logitd._entrypoints.http.events import Events
-from logitd._entrypoints.http.follower import Follower
+from logitd._entrypoints.http.events import EventEncoder
 from logitd._entrypoints.http.state import ServerState
 from logitd._entrypoints.http.upload import parse_body, receive_body
+from logitd._entrypoints.http.watcher import RequestWatcher
 from logitd._interface.service import Call, Json, Route
 
 # A stream that was not read for this long may have much to render.
@@ -36,18 +36,18 @@ class Exchange(Response):
         self._state = state
         self._route = route
         self._started = False
-        self._events: Events | None = None
+        self._events: EventEncoder | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        with self._state.following() as follower:
+        with self._state.following() as watcher:
             try:
-                return await self._answer(Request(scope, receive), follower)
+                return await self._answer(Request(scope, receive), watcher)
             except ClientDisconnect:
                 raise
             except Exception as cause:
                 error = as_request_error(cause)
-            if follower.client_left:
+            if watcher.client_left:
                 raise ClientDisconnect
         if not self._started:
             await error_response(scope, error)(scope, receive, send)
@@ -56,50 +56,52 @@ class Exchange(Response):
             await self._write(self._events.failure(error), last=True)
         # Half a reply has no room for an error. Left unfinished, its connection is cut.
 
-    async def _answer(self, request: Request, follower: Follower) -> None:
-        state, account = self._state, follower.account
+    async def _answer(self, request: Request, watcher: RequestWatcher) -> None:
+        state, account = self._state, watcher.account
         limit = state.service.options.limits.max_body_size
-        body = await receive_body(request, follower, limit, state.settings.client_timeout)
-        follower.watch_client(request.receive)
+        body = await receive_body(request, watcher, limit, state.settings.client_timeout)
+        watcher.watch_client(request.receive)
         try:
             with state.preparing():
                 call, self._events = await state.in_thread(account, self._submit, body, account)
         finally:
             body.clear()
-        follower.follow(call)
+        watcher.follow(call)
         if self._events:
-            await self._send_events(call, follower, self._events)
+            await self._send_events(call, watcher, self._events)
         else:
-            await self._send_reply(call, follower)
+            await self._send_reply(call, watcher)
         if call.timing.first_token is not None:
             state.metrics.first_token.observe(call.timing.first_token - call.timing.submitted)
 
-    def _submit(self, data: bytearray, account: Account) -> tuple[Call[Json], Events | None]:
+    def _submit(self, data: bytearray, account: Account) -> tuple[Call[Json], EventEncoder | None]:
         body = parse_body(data, account)
         call = self._state.service.submit(self._route or Route.for_body(body), body, account)
-        return call, Events(call, body) if call.streamed and isinstance(body, dict) else None
+        return call, EventEncoder(call, body) if call.streamed and isinstance(body, dict) else None
 
-    async def _send_reply(self, call: Call[Json], follower: Follower) -> None:
+    async def _send_reply(self, call: Call[Json], watcher: RequestWatcher) -> None:
         while not call.finished:
-            await follower.news()
-        pieces, in_thread, account = call.encoded(), self._state.in_thread, follower.account
+            await watcher.news()
+        pieces, in_thread, account = call.encoded(), self._state.in_thread, watcher.account
         piece, last = await in_thread(account, next, pieces)
         await self._start([*_JSON, (b"content-length", b"%d" % len(piece))] if last else _JSON)
         while not last:
             await self._write(piece)
-            follower.check()
+            watcher.check()
             piece, last = await in_thread(account, next, pieces)
         await self._write(piece, last=True)
 
-    async def _send_events(self, call: Call[Json], follower: Follower, source: Events) -> None:
-        """The headers wait for the first chunk, so that an early failure has its own status."""
+    async def _send_events(
+        self, call: Call[Json], watcher: RequestWatcher, source: EventEncoder
+    ) -> None:
+        """Streams the reply. Headers wait for a chunk, so an early failure has its own status."""
         read_at = time.monotonic()
         events = b""
         while True:
             if call.finished or len(events) >= _FULL_FRAME_BYTES:
-                follower.check()
+                watcher.check()
             else:
-                await (follower.next_frame() if events else follower.news())
+                await (watcher.next_frame() if events else watcher.news())
             finished = call.finished
             previous, read_at = read_at, time.monotonic()
             # Handing one token to a thread costs more than rendering it.
@@ -107,7 +109,7 @@ class Exchange(Response):
             if source.light and is_little:
                 events = source.read()
             else:
-                events = await self._state.in_thread(follower.account, source.read)
+                events = await self._state.in_thread(watcher.account, source.read)
             if not self._started and (events or finished):
                 await self._start(_EVENTS)
             if events:
@@ -120,7 +122,7 @@ class Exchange(Response):
         await self._send({"type": "http.response.start", "status": 200, "headers": list(headers)})
 
     async def _write(self, data: bytes, *, last: bool = False) -> None:
-        """A client may read as slowly as it likes, until others wait for the memory it holds."""
+        """Sends data. A slow reader is dropped only if others wait for the memory it holds."""
         message = {"type": "http.response.body", "body": data, "more_body": not last}
         while True:
             try:

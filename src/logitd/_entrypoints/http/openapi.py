@@ -108,9 +108,9 @@ _ERRORS = {
 }
 
 
-class _Schemas(GenerateJsonSchema):
+class _SchemaGenerator(GenerateJsonSchema):
     def model_schema(self, schema: Any) -> JsonSchemaValue:
-        """In a request, null means absent, so any optional field may be null."""
+        """Lets a request's optional fields be null, which means absent."""
         described = super().model_schema(schema)
         if issubclass(schema["cls"], Body):
             for name, field in described["properties"].items():
@@ -136,7 +136,7 @@ def describe(keyed: bool) -> Json:
     _, schemas = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(used)],
         ref_template="#/components/schemas/{model}",
-        schema_generator=_Schemas,
+        schema_generator=_SchemaGenerator,
     )
     return {
         "openapi": "3.1.0",

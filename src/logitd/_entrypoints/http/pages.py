@@ -18,7 +18,7 @@ _HEADERS = {
 }
 
 
-class Pages(StaticFiles):
+class PlaygroundFiles(StaticFiles):
     def __init__(self) -> None:
         super().__init__(directory=Path(__file__).with_name("static"), check_dir=False)
 

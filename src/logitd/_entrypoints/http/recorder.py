@@ -17,8 +17,8 @@ _POLLED = frozenset({"/health", "/ready", "/metrics", "/v1/stats"})
 _METHODS = frozenset({"GET", "HEAD", "POST", "OPTIONS", "PUT", "PATCH", "DELETE"})
 
 
-class Recorder:
-    """Only words of our own reach the log and the labels: never a path, query or header."""
+class RequestLogger:
+    """Logs and counts by fixed words alone: never a client's path, query or header."""
 
     def __init__(self, app: ASGIApp, routes: Collection[str], metrics: Metrics, log: bool) -> None:
         self._app = app

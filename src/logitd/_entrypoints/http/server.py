@@ -1,4 +1,4 @@
-"""The process around the app: its socket, its signals and its end."""
+"""Runs the server's process: its socket, its signals and its shutdown."""
 
 import asyncio
 import errno
@@ -68,7 +68,7 @@ def warn_if_exposed(address: str, settings: ServerSettings) -> None:
 
 
 class _Server(uvicorn.Server):
-    """A stop lets requests finish for a while, and then tells the rest why they failed."""
+    """Shuts down gracefully: requests may finish for a while, and the rest get an error."""
 
     def __init__(self, config: uvicorn.Config, state: ServerState, url: str) -> None:
         super().__init__(config)
@@ -123,7 +123,7 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _gather_logs() -> None:
-    """The libraries' errors go through our handlers, which escape control characters."""
+    """Sends the libraries' logs through our handlers, which escape control characters."""
     for handler in logger.handlers:
         handler.addFilter(hide_exception_text)
         for name in ("uvicorn", "asyncio"):
@@ -131,7 +131,7 @@ def _gather_logs() -> None:
 
 
 def _allow_many_connections() -> None:
-    """The usual soft limit on open files (256 or 1,024) is less than a full queue."""
+    """Raises the soft limit on open files, as 256 or 1,024 is less than a full queue."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     if soft != resource.RLIM_INFINITY and soft < wanted:

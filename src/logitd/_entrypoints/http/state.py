@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from logitd._engine.budget.account import Account
 from logitd._engine.scheduler import MOST_RUNNING
-from logitd._entrypoints.http.follower import Follower
 from logitd._entrypoints.http.metrics import Metrics
 from logitd._entrypoints.http.settings import ServerSettings
+from logitd._entrypoints.http.watcher import RequestWatcher
 from logitd._interface.service import Json, Service
 from logitd._protocol.errors import RequestError, queue_full
 
@@ -24,13 +24,13 @@ _TRIM_BYTES = 64 << 20
 
 
 class ServerState:
-    """Its methods are for the event loop."""
+    """Call its methods only on the event loop."""
 
     def __init__(self, service: Service, settings: ServerSettings) -> None:
         self.service = service
         self.settings = settings
         self.metrics = Metrics(service, self.stats)
-        self._followers: set[Follower] = set()
+        self._watchers: set[RequestWatcher] = set()
         self._preparing = 0
         self._untrimmed = 0
         # A thread is made only when none is idle. Those at long work mostly wait for their turn,
@@ -47,14 +47,14 @@ class ServerState:
         }
 
     @contextmanager
-    def following(self) -> Iterator[Follower]:
-        with closing(Follower(self.service.budget.open())) as follower:
-            self._followers.add(follower)
+    def following(self) -> Iterator[RequestWatcher]:
+        with closing(RequestWatcher(self.service.budget.open())) as watcher:
+            self._watchers.add(watcher)
             try:
-                yield follower
+                yield watcher
             finally:
-                self._followers.remove(follower)
-                self._note_freed(follower.account.size)
+                self._watchers.remove(watcher)
+                self._note_freed(watcher.account.size)
 
     def _note_freed(self, size: int) -> None:
         self._untrimmed += size
@@ -81,8 +81,8 @@ class ServerState:
     def turn_away(self) -> None:
         """Fail the requests that have not finished."""
         stopping = RequestError("The server is stopping.", code="shutting_down", status=503)
-        for follower in self._followers:
-            follower.stop(stopping)
+        for watcher in self._watchers:
+            watcher.stop(stopping)
 
 
 def _working(account: Account, work: Callable[..., T], arguments: tuple[Any, ...]) -> T:

@@ -5,7 +5,7 @@ import asyncio
 from starlette.requests import Request
 
 from logitd._engine.budget.account import Account
-from logitd._entrypoints.http.follower import Follower
+from logitd._entrypoints.http.watcher import RequestWatcher
 from logitd._protocol.errors import RequestError
 from logitd._protocol.outline import measure
 from logitd._protocol.wire import loads
@@ -18,21 +18,21 @@ _MOST_EXPANSION = 80
 
 
 async def receive_body(
-    request: Request, follower: Follower, limit: int, timeout: float
+    request: Request, watcher: RequestWatcher, limit: int, timeout: float
 ) -> bytearray:
     _check_size(int(request.headers.get("content-length", 0)), limit)
-    account, body, due = follower.account, bytearray(), _PROGRESS_BYTES
+    account, body, due = watcher.account, bytearray(), _PROGRESS_BYTES
     clock = asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(timeout) as deadline:
             async for piece in request.stream():
                 _check_size(len(body) + len(piece), limit)
                 account.held += len(piece)
-                if not account.cover(0, follower.wake):
+                if not account.cover(0, watcher.wake):
                     # Unread, the socket holds the client back. That wait is not its fault.
                     deadline.reschedule(None)
-                    while not account.cover(0, follower.wake):
-                        await follower.news()
+                    while not account.cover(0, watcher.wake):
+                        await watcher.news()
                     due = 0
                 body += piece
                 if len(body) >= due:
@@ -48,7 +48,7 @@ async def receive_body(
 
 
 def parse_body(body: bytearray, account: Account) -> object:
-    """Empties `body`, and leaves the account holding the value's size in place of the bytes'."""
+    """Parses and empties `body`, and charges the account for the value in its place."""
     length = len(body)
     if length <= _SHORT_BODY:
         account.take(length * _MOST_EXPANSION)

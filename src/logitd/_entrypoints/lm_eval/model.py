@@ -19,7 +19,7 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
 from logitd._entrypoints.lm_eval.options import read_options
-from logitd._entrypoints.lm_eval.sampling import Sampling
+from logitd._entrypoints.lm_eval.sampling import SamplingFields
 from logitd._interface.service import Call, Json, Passage, Route
 from logitd._models.loading.checkpoint import Checkpoint
 from logitd._models.loading.locate import AdaptedCheckpoint, load_text, locate
@@ -91,7 +91,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
             generation = read_settings(checkpoint.folder / "generation_config.json")
         self.max_length = max_length or context
 
-        self._sampling = Sampling(generation, seed)
+        self._sampling = SamplingFields(generation, seed)
         self._think_end_token = think_end_token
         self._template_arguments = dict(chat_template_args or {})
         if enable_thinking is not None:
@@ -112,7 +112,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         )
 
     def get_model_info(self) -> Json:
-        """Goes into the harness's results file."""
+        """Gives the fields to add to the harness's results file."""
         return {
             "system_fingerprint": self._service.fingerprint,
             "sampling_seed": self._sampling.seed,
@@ -271,7 +271,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
         }
 
     def _answer(self, tokens: list[int], stop: list[str]) -> str:
-        """The reply's own text would keep special tokens and a leading space that `hf` drops."""
+        """Decodes an answer as `hf` does, with no special tokens or leading space."""
         marker = self._think_end_token
         if isinstance(marker, int):
             ends = [place + 1 for place, token in enumerate(tokens) if token == marker]
@@ -300,7 +300,7 @@ class LogitdLM(TemplateLM):  # type: ignore[misc]
 
 
 def _results(calls: Iterable[Call[Result]], at_once: int) -> Iterator[Result]:
-    """Results in order, while later calls already run. Leaving early cancels those."""
+    """Yields results in order, while later calls already run. Leaving early cancels those."""
     waiting = iter(calls)
     running = deque[Call[Result]]()
     try:

@@ -17,7 +17,7 @@ _INHERITED = (
 _TRANSFORMERS_TOP_K = 50
 
 
-class Sampling:
+class SamplingFields:
     def __init__(self, generation_config: Mapping[str, Any], seed: int | None) -> None:
         stated = {name: value for name, value in generation_config.items() if value is not None}
         self._defaults = {"top_k": _TRANSFORMERS_TOP_K}
@@ -26,7 +26,7 @@ class Sampling:
         self._repeats = Counter[int]()
 
     def fields(self, prompt: Sequence[int], arguments: Mapping[str, Any]) -> Json:
-        """Arguments that are not the harness's own go through, to be obeyed or refused by name."""
+        """Makes a request's fields. Unknown arguments pass, to be obeyed or refused by name."""
         fields: Json = self._defaults | dict(arguments)
         for name in _UNSUPPORTED:
             if fields.pop(name, None):
@@ -56,7 +56,7 @@ class Sampling:
 
 
 def _harness_seed() -> int:
-    """Follows `--seed`, without moving the generator that tasks shuffle their choices with."""
+    """Derives a seed from `--seed`, without moving the generator that tasks shuffle with."""
     generator = random.Random()
     generator.setstate(random.getstate())
     return generator.getrandbits(32)

@@ -17,8 +17,8 @@ _LOOPS_AT_ONCE = 16
 _Arguments = ParamSpec("_Arguments")
 
 
-class _Ended(NamedTuple):
-    """A future cannot carry StopIteration."""
+class _Returned(NamedTuple):
+    """A generator's return value, since a future cannot carry StopIteration."""
 
     value: Any
 
@@ -77,7 +77,7 @@ class AsyncLanguageModel:
     async def _finish(self, steps: Steps[Result]) -> Result:
         async with self._turns(asyncio.get_running_loop()):
             with self._advancing(steps) as advance:
-                while not isinstance(call := await advance(), _Ended):
+                while not isinstance(call := await advance(), _Returned):
                     news = _watch(call)
                     while not call.finished:
                         await news.wait()
@@ -89,7 +89,7 @@ class AsyncLanguageModel:
     ) -> AsyncGenerator[Chunk, None]:
         with self._advancing(items) as advance:
             news = _watch(await advance())
-            while not isinstance(item := await advance(), _Ended):
+            while not isinstance(item := await advance(), _Returned):
                 if isinstance(item, Call):
                     await news.wait()
                     news.clear()
@@ -120,7 +120,7 @@ def _next(steps: Generator[Any, None, Any]) -> Any:
     try:
         return next(steps)
     except StopIteration as end:
-        return _Ended(end.value)
+        return _Returned(end.value)
 
 
 def _watch(call: Call[Any]) -> asyncio.Event:

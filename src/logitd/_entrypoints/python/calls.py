@@ -64,7 +64,7 @@ _Reply = TypeVar("_Reply", Completion, ChatCompletion, Response, Decision, Logli
 
 
 class Calls:
-    """It owns the service, which closes when no model, stream or call refers to this any more."""
+    """The calls of a service, which closes when no model, stream or call refers to this."""
 
     def __init__(self, service: Service) -> None:
         self.service = service

@@ -62,7 +62,7 @@ def listed(value: object) -> Any:
 
 
 def with_messages_named(body: Json) -> Json:
-    """For a call whose first argument is a prompt or messages."""
+    """Renames `prompt` to `messages` if it holds messages."""
     match body.get("prompt"):
         case [dict(), *_] if "messages" not in body:
             body["messages"] = body.pop("prompt")
@@ -94,7 +94,7 @@ def _is_id(value: object) -> bool:
 
 
 def _several(texts: object, name: str = "texts") -> list[Any]:
-    """One string stands for a list of one."""
+    """Makes a list of the texts. One string is a list of one."""
     plain = list(texts) if isinstance(texts, Set) else listed(texts)
     if isinstance(plain, str):
         return [plain]

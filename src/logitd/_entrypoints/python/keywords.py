@@ -40,19 +40,19 @@ class ModelKeyword(TypedDict, total=False):
     """The name of an adapter that `load` was given."""
 
 
-class _Cached(ModelKeyword, total=False):
+class _CacheKeywords(ModelKeyword, total=False):
     cache_salt: str | None
     """Cached tokens are shared only among calls with the same salt."""
 
 
-class _PrefixKeywords(_Cached, total=False):
+class _PrefixKeywords(_CacheKeywords, total=False):
     add_bos: bool | None
     """By default a text gets BOS if the tokenizer adds one, and ids do not."""
     prefix_token: str | int | None
     """The token that each prompt starts from, in BOS's place."""
 
 
-class _Templated(TypedDict, total=False):
+class _TemplateKeywords(TypedDict, total=False):
     tools: Iterable[Object] | None
     chat_template_kwargs: Mapping[str, Any] | None
     continue_final_message: bool | None
@@ -61,7 +61,7 @@ class _Templated(TypedDict, total=False):
     """Read markers such as `<|im_end|>` in any message as tokens."""
 
 
-class _ConversationKeywords(_Templated, total=False):
+class _ConversationKeywords(_TemplateKeywords, total=False):
     reasoning_effort: Effort | None
     add_generation_prompt: bool | None
     """Whether to open a new assistant turn."""
@@ -175,7 +175,7 @@ class TokenizeKeywords(ModelKeyword, _ConversationKeywords, total=False):
     """False leaves out the BOS that the tokenizer would add."""
 
 
-class ResponseKeywords(_SamplingKeywords, _Templated, _AnswerKeywords, total=False):
+class ResponseKeywords(_SamplingKeywords, _TemplateKeywords, _AnswerKeywords, total=False):
     instructions: str | None
     """A system message, before the input."""
     max_output_tokens: int | None
@@ -188,7 +188,7 @@ class ResponseKeywords(_SamplingKeywords, _Templated, _AnswerKeywords, total=Fal
     client_metadata: Mapping[str, str] | None
 
 
-class DecisionKeywords(_Cached, total=False):
+class DecisionKeywords(_CacheKeywords, total=False):
     parse_special: bool | None
     """Read markers such as `<|im_end|>` in the texts as tokens."""
     orderings: int | None

@@ -49,7 +49,7 @@ class LanguageModel:
 
     @property
     def name(self) -> str:
-        """As replies give it."""
+        """The model's name, as replies give it."""
         return self._calls.service.model_name
 
     @property

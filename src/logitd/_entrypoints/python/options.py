@@ -21,7 +21,7 @@ OPTIONS = {name: each for name, each in (flags_of(Options) | _LIMITS).items() if
 
 
 class LoadKeywords(TypedDict, total=False):
-    """For editors. What is checked is `OPTIONS`, and a test keeps the two in step."""
+    """The keywords as editors show them. `OPTIONS` checks them, and a test keeps both in step."""
 
     adapter: str | Path | Mapping[str, str | Path] | None
     """A LoRA adapter to apply, or adapters by name, of which a call's `model` chooses one."""

@@ -21,7 +21,7 @@ _MOST_LISTED = 10
 
 
 class Results(Sequence[_Item]):
-    """A slice is a view, whose texts keep the numbers that they were given by."""
+    """A result for each text. A slice is a view, whose texts keep their numbers."""
 
     def __init__(self, size: int, index: Any) -> None:
         self._numbers = range(size)
@@ -66,7 +66,7 @@ class Results(Sequence[_Item]):
 
 
 def frame(numbers: Places, columns: Mapping[str, NDArray[Any]], index: Any) -> "pandas.DataFrame":
-    """`numbers` has that of each row's text."""
+    """Makes a DataFrame. `numbers` says which text each row belongs to."""
     try:
         import pandas
     except ImportError as error:

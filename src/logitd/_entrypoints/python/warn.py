@@ -8,7 +8,7 @@ from logitd._protocol.replies import ReplyWarning
 
 
 def warn(listed: Iterable[ReplyWarning] | None) -> None:
-    """Each points at the caller's own line."""
+    """Issues each warning at the caller's own line."""
     for warning in listed or ():
         frame, level = inspect.currentframe(), 1
         while frame is not None and frame.f_globals.get("__name__", "").startswith("logitd."):

@@ -42,7 +42,7 @@ _TEXTS = ("input_text", "output_text", "reasoning_text", "summary_text")
 
 
 def _refused(reason: str) -> PlainValidator:
-    """For a field that `--ignore-unknown-fields` must not drop, as the reply would be wrong."""
+    """Refuses a field that `--ignore-unknown-fields` must not drop, as replies would be wrong."""
 
     def refuse(value: object) -> NoReturn:
         raise invalid(f"is not supported: {reason}")

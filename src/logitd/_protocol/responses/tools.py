@@ -92,7 +92,7 @@ def _tool(tool: object, info: ValidationInfo) -> Body:
 
 
 def _with_few_members(tools: object) -> object:
-    """Counts them first, because checking a million would take seconds."""
+    """Limits the namespaces' tools first, because checking a million would take seconds."""
     if isinstance(tools, list):
         groups = [tool.get("tools") for tool in tools[: parts.MAX_TOOLS] if isinstance(tool, dict)]
         if sum(len(group) for group in groups if isinstance(group, list)) > parts.MAX_TOOLS:

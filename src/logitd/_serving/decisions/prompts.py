@@ -6,7 +6,7 @@ from typing import NamedTuple
 from logitd._arrays import Ids
 from logitd._protocol.errors import RequestError
 from logitd._protocol.parts import Message
-from logitd._protocol.requests import Conversation, Prefixed
+from logitd._protocol.requests import Conversation, PrefixedRequest
 from logitd._protocol.warnings import Warnings
 from logitd._serving.model import Model
 from logitd._text.chat.forms import Thinking
@@ -16,7 +16,7 @@ from logitd._text.tokenizer.continuation import TokenisedContext
 _MARK = "LOGITD_QUESTION"
 # It keeps a model from opening with reasoning or a sentence, whatever its template says.
 _PREFILL = "Answer:"
-# `Prompts` escapes markers itself, since a question does not pass through the template.
+# `PromptBuilder` escapes markers itself, since a question does not pass through the template.
 _NO_THINKING = Conversation.model_construct(
     chat_template_kwargs={"enable_thinking": False}, parse_special=True
 )
@@ -29,7 +29,7 @@ class Prompt(NamedTuple):
     labels: list[Ids]
 
 
-class Prompts:
+class PromptBuilder:
     def __init__(
         self, model: Model, text: str, param: str, warnings: Warnings, parse_special: bool
     ) -> None:
@@ -40,7 +40,7 @@ class Prompts:
             str if parse_special else model.template.markers.escape
         )
         before, after = _frame(model, f"{self._as_text(text)}\n\n" if text else "")
-        ids = model.prompt_ids(before, Prefixed.model_construct(), param, warnings)
+        ids = model.prompt_ids(before, PrefixedRequest.model_construct(), param, warnings)
         self._start = TokenisedContext(model.tokenizer, before, ids)
         self._ending = after + _PREFILL
         self._end = TokenisedContext(

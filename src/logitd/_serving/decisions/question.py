@@ -31,7 +31,7 @@ class Question:
 
     @cached_property
     def sorted_order(self) -> list[int]:
-        """False, true, and then strings by code point. Only a choice's options ever move."""
+        """Sorts a choice's options: false, true, and then strings by code point."""
         numbers = range(len(self.options))
         if self.kind != "choice":
             return list(numbers)
@@ -65,7 +65,7 @@ class Question:
         return list(map("".join, islice(product(ascii_uppercase, repeat=2), size)))
 
     def text(self, ordering: Ordering) -> str:
-        """The options come last, since each ordering pays again for all that follows them."""
+        """Writes the question. Options come last, as each ordering recomputes what follows."""
         if self.kind == "predicate":
             meanings = zip(self.labels, self.options, strict=True)
             lines = [f"{label}: {meaning}" for label, (_, meaning) in meanings if meaning]

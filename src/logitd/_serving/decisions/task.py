@@ -14,7 +14,7 @@ from logitd._engine.jobs.score import ScoreJob
 from logitd._interface.service import Json
 from logitd._protocol.decisions import QuestionsRequest
 from logitd._protocol.warnings import Warnings
-from logitd._serving.decisions.prompts import Prompt, Prompts
+from logitd._serving.decisions.prompts import Prompt, PromptBuilder
 from logitd._serving.decisions.question import Ordering, Question
 from logitd._serving.decisions.verdict import Verdict
 from logitd._serving.model import Model
@@ -25,7 +25,7 @@ _LABEL_BYTES = 16
 
 
 class QuestionsTask(Task[Json]):
-    """All but the shape of the request and of the reply."""
+    """Answers questions. A subclass gives the shape of the request and of the reply."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class QuestionsTask(Task[Json]):
         answers = sum(len(each.options) * len(orderings) for each, orderings in self._asked)
         self._check(answers, "options", "max_prompts", "too_many_prompts")
         with account.borrowing(model.tokenising_size([text])):
-            prompts = Prompts(model, text, param, self._warnings, request.parse_special)
+            prompts = PromptBuilder(model, text, param, self._warnings, request.parse_special)
         self._prompts = list(self._tokenised(prompts, account))
         places = [(len(shared), own.tobytes()) for shared, own, _ in self._prompts]
         self._order = sorted(range(len(places)), key=places.__getitem__)
@@ -68,7 +68,7 @@ class QuestionsTask(Task[Json]):
         advice = "Lower `orderings`, or send them in several requests."
         self.model.limits.check(limit, size, what, "questions", code, advice)
 
-    def _tokenised(self, prompts: Prompts, account: Account) -> Iterator[Prompt]:
+    def _tokenised(self, prompts: PromptBuilder, account: Account) -> Iterator[Prompt]:
         def tokenise(question: Question, ordering: Ordering) -> Prompt:
             text = question.text(ordering)
             with account.borrowing(self.model.tokenising_size([text])):

@@ -12,7 +12,7 @@ from logitd._serving.decisions.question import Ordering, Question
 
 
 class Verdict(NamedTuple):
-    """Every sum is exact before it is rounded, so no order of its terms can move a bit."""
+    """One question's answer. Sums are exact, so no order of their terms can move a bit."""
 
     question: Question
     probabilities: list[float]
@@ -42,13 +42,13 @@ class Verdict(NamedTuple):
 
     @property
     def flaw(self) -> str | None:
-        """Why it is no answer, if it is none."""
+        """Why the answer is uninformative, or None."""
         if self.coverage < LEAST_COVERAGE:
             return "the model puts next to no mass on any of its options"
         return "the model follows the order of its options" if self.follows_order else None
 
     def fields(self) -> Json:
-        """What both shapes say of it, besides its probabilities."""
+        """The answer's fields in both wire shapes, besides its probabilities."""
         question = self.question
         fields: Json = {}
         best = max(question.sorted_order, key=self.probabilities.__getitem__)

@@ -10,7 +10,7 @@ from logitd._engine.jobs.generation import Ending, Entry, Output, Outputs
 from logitd._interface.service import Json
 from logitd._protocol.requests import ChatRequest
 from logitd._protocol.streams import fold
-from logitd._serving.generation.deltas import Deltas
+from logitd._serving.generation.deltas import DeltaBuilder
 from logitd._serving.generation.formatter import FINISH_REASONS, Formatter, Writer
 from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.task import finite
@@ -135,7 +135,7 @@ class ChatFormatter(Formatter):
         ]
 
     def call_id(self, number: int, choice: int = 0) -> str:
-        """Repeatable, and different in each turn. Mistral's templates insist on nine characters."""
+        """A call's id: repeatable, new in each turn, and of the nine characters Mistral needs."""
         prompt = self.prepared.prompts[0].tobytes()
         return xxhash.xxh3_64_hexdigest(prompt, seed=choice << 32 | number)[:9]
 
@@ -145,15 +145,15 @@ class _ChatWriter:
 
     def __init__(self, formatter: ChatFormatter) -> None:
         self._formatter = formatter
-        self._cutter = formatter.cutter()
-        self._deltas = Deltas(formatter.form, formatter.call_id)
+        self._stop_buffer = formatter.stop_buffer()
+        self._deltas = DeltaBuilder(formatter.form, formatter.call_id)
         self._started = False
         self._waiting: deque[tuple[int, int, Json]] = deque()
         self._length = 0
 
     def __call__(self, output: Output) -> Json | None:
         formatter, ending, first = self._formatter, output.ending, not self._started
-        tokens, entries, data = self._cutter.release(output)
+        tokens, entries, data = self._stop_buffer.release(output)
         delta = self._deltas.feed(data, first=first, final=ending is not None)
 
         logprobs = None

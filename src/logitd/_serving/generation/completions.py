@@ -15,7 +15,7 @@ from logitd._serving.task import finite
 from logitd._text.tokenizer.display import OffsetCounter, joined_text, text_offsets
 
 
-class _Opening(NamedTuple):
+class _ChoicePrefix(NamedTuple):
     """What all choices of one prompt start with."""
 
     text: str
@@ -37,7 +37,7 @@ class CompletionFormatter(Formatter):
         self._measured = request.measuring_field is not None
         if request.prompt_logprobs is not None:
             self.entry_bytes = 500
-        self._last_opening: tuple[int, _Opening] | None = None
+        self._last_opening: tuple[int, _ChoicePrefix] | None = None
 
     def choices(self, prompts: Sequence[int], outputs: Outputs) -> list[Json]:
         texts = self.bare_texts(outputs)
@@ -49,7 +49,7 @@ class CompletionFormatter(Formatter):
             for text, ending in zip(texts, outputs.endings, strict=True)
         ]
 
-    def _choice(self, opening: _Opening, output: Output) -> Json:
+    def _choice(self, opening: _ChoicePrefix, output: Output) -> Json:
         tokens, entries, data = self.released(output)
         offsets = [opening.characters] * len(tokens)
         if len(entries) > 1:
@@ -60,13 +60,13 @@ class CompletionFormatter(Formatter):
         return choice
 
     def writer(self, prompt: int) -> Writer:
-        cutter, counter = self.cutter(), OffsetCounter(self._opening(prompt).characters)
+        stop_buffer, counter = self.stop_buffer(), OffsetCounter(self._opening(prompt).characters)
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         started = False
 
         def write(output: Output) -> Json | None:
             nonlocal started
-            tokens, entries, data = cutter.release(output)
+            tokens, entries, data = stop_buffer.release(output)
             if started and not tokens and output.ending is None:
                 return None
             offsets = self._offsets(counter, tokens) if entries else []
@@ -135,8 +135,8 @@ class CompletionFormatter(Formatter):
         for top, row in zip(tops, rows, strict=True):
             top.update(zip(names, finite(row), strict=True))
 
-    def _opening(self, prompt: int) -> _Opening:
-        """Only the last is kept, since those of a thousand echoed prompts are large."""
+    def _opening(self, prompt: int) -> _ChoicePrefix:
+        """Renders what a prompt's choices start with. It is large, so only the last is kept."""
         if self._last_opening and self._last_opening[0] == prompt:
             return self._last_opening[1]
         self._last_opening = None
@@ -153,7 +153,7 @@ class CompletionFormatter(Formatter):
         fields = self.prompt_logprobs(prompt)
         if request.return_token_ids:
             fields["prompt_token_ids"] = ids.tolist()
-        opening = _Opening(text if request.echo else "", logprobs, len(text), fields)
+        opening = _ChoicePrefix(text if request.echo else "", logprobs, len(text), fields)
         self._last_opening = (prompt, opening)
         return opening
 
@@ -178,7 +178,7 @@ class CompletionFormatter(Formatter):
         }
 
 
-def _put_first(opening: _Opening, piece: Json) -> None:
+def _put_first(opening: _ChoicePrefix, piece: Json) -> None:
     piece["text"] = opening.text + piece["text"]
     if opening.logprobs is not None:
         generated = piece["logprobs"]

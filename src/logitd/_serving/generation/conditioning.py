@@ -30,7 +30,7 @@ class Conditioning:
         self._warnings = warnings
 
     def job(self, generation: Generation, keep: Callable[[Json], None]) -> Job:
-        """When it ends well, `keep` is given the reply's fields for this prompt."""
+        """Makes a prompt's job, which gives `keep` its fields of the reply when it ends well."""
         if self._runs_on:
             # A limit that nobody asked for must not take the longer outputs out of the language.
             room = min(LONGEST_OUTPUT, self._context + 1 - len(generation.prompt))
@@ -54,6 +54,6 @@ class Conditioning:
 
 
 def weight_fields(logprob: float) -> Json:
-    """Of an enumerated choice. Positive weights can take its probability past any float."""
+    """An enumerated choice's fields. Positive weights can take a probability past any float."""
     probability = _native.exp(logprob)
     return {"probability": probability if math.isfinite(probability) else None, "logprob": logprob}

@@ -9,7 +9,7 @@ Released = tuple[Sequence[int], Sequence[Entry], bytes]
 """Tokens, their entries if logprobs were requested, and their text up to any cut."""
 
 
-class Cutter:
+class StopBuffer:
     """Releases a token once none of its text can become part of a stop string or phrase.
 
     The sum of what it releases does not depend on how the tokens were grouped into outputs.

@@ -10,8 +10,8 @@ from logitd._text.chat.scanner import Piece
 _FIELDS = {"content": "content", "reasoning": "reasoning_content"}
 
 
-class Deltas:
-    """Offsets count bytes. A reply is reasoning, then content, then calls, with markers between."""
+class DeltaBuilder:
+    """Splits a reply into reasoning, then content, then calls. Offsets count bytes."""
 
     def __init__(self, form: ReplyForm, call_id: Callable[[int], str]) -> None:
         self.settled = 0
@@ -36,7 +36,7 @@ class Deltas:
         return delta
 
     def field(self, start: int, end: int) -> str:
-        """Of a token's logprobs."""
+        """Names the field of `logprobs` that a token belongs in."""
         if end == 0:
             return "content"
         if self._content is None:

@@ -8,7 +8,7 @@ from itertools import count
 from logitd._engine.job import Scores
 from logitd._engine.jobs.generation import Ending, Output, Outputs
 from logitd._interface.service import Json
-from logitd._serving.generation.cutting import Cutter, Released
+from logitd._serving.generation.cutting import Released, StopBuffer
 from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.task import finite
 
@@ -51,7 +51,7 @@ class Formatter(ABC):
     def writer(self, prompt: int) -> Writer: ...
 
     def told_apart(self, choices: list[Json]) -> list[Json]:
-        """Choices or pieces that have their index, with whatever else must differ by it."""
+        """Gives indexed choices or pieces whatever else must differ by index, such as call ids."""
         return choices
 
     def opening(self) -> Json | None:
@@ -63,7 +63,7 @@ class Formatter(ABC):
         return {}
 
     def prompt_logprobs(self, prompt: int) -> Json:
-        """The field, in vLLM's shape, or nothing if it was not asked for."""
+        """The `prompt_logprobs` field, in vLLM's shape, or nothing if it was not asked for."""
         if (k := self.logprobs.prompt_alternatives) is None:
             return {}
         names, places = self.prepared.model.vocabulary.names, list[Json | None]([None])
@@ -80,13 +80,13 @@ class Formatter(ABC):
         return {"prompt_logprobs": places}
 
     def stop_reason(self, output: Output) -> Json:
-        """The field, if one of `stop_token_ids` ended the output."""
+        """The `stop_reason` field, if one of `stop_token_ids` ended the output."""
         ended = output.ending is Ending.EOS and output.tokens[-1] in self._stop_tokens
         return {"stop_reason": output.tokens[-1]} if ended else {}
 
-    def cutter(self) -> Cutter:
+    def stop_buffer(self) -> StopBuffer:
         prepared = self.prepared
-        return Cutter(prepared.spellings, prepared.stops, prepared.request.min_tokens)
+        return StopBuffer(prepared.spellings, prepared.stops, prepared.request.min_tokens)
 
     def bare_texts(self, outputs: Outputs) -> list[str] | None:
         """The choices' texts if they have nothing else, which makes a million draws quick."""
@@ -104,4 +104,4 @@ class Formatter(ABC):
         if self.prepared.stops is None:
             data = b"".join(map(self.prepared.spellings.__getitem__, output.tokens))
             return output.tokens, output.entries, data[: len(data) - output.overrun]
-        return self.cutter().release(output)
+        return self.stop_buffer().release(output)

@@ -8,8 +8,8 @@ from logitd._protocol.requests import ChatRequest, CompletionOrChat, CompletionR
 from logitd._serving.model import Model
 
 
-class ShownLogprobs:
-    """The constructor raises `RequestError`."""
+class LogprobSettings:
+    """Checks a request's logprob fields, or raises `RequestError`."""
 
     def __init__(self, model: Model, request: CompletionOrChat) -> None:
         self._model, self._request = model, request

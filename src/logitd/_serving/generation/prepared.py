@@ -23,7 +23,7 @@ from logitd._protocol.requests import ChatRequest, CompletionOrChat, GenerationR
 from logitd._protocol.warnings import Warnings
 from logitd._protocol.wire import dumps
 from logitd._serving.generation.conditioning import Conditioning, weight_fields
-from logitd._serving.generation.logprobs import ShownLogprobs
+from logitd._serving.generation.logprobs import LogprobSettings
 from logitd._serving.model import Model
 from logitd._serving.task import Emit, is_brief
 from logitd._serving.tools import reply_rules
@@ -41,7 +41,7 @@ _SEED_BITS = 53  # JavaScript clients can send back no more than this unchanged.
 
 
 class PreparedRequest:
-    """The constructor raises `RequestError`. It compiles the grammar after the cheap checks."""
+    """Checks a request, or raises `RequestError`. The grammar compiles after the cheap checks."""
 
     form: ReplyForm
     """Of a chat's reply."""
@@ -58,7 +58,7 @@ class PreparedRequest:
         self.model = model
         self.request = request
         self.warnings = Warnings()
-        self.logprobs = ShownLogprobs(model, request)
+        self.logprobs = LogprobSettings(model, request)
         model.check_ids(request.stop_token_ids, "stop_token_ids")
         is_chat = isinstance(request, ChatRequest)
         self._param = "messages" if is_chat else "prompt"

@@ -66,7 +66,7 @@ class Stream:
         self._opened = 0
 
     def pieces(self, prompt: int, value: Output | Scores) -> Iterator[tuple[Json, int]]:
-        """Each with its number of entries. They are made as they are read."""
+        """Yields the pieces for a job's result, each with its number of entries."""
         formatter = self._formatter
         if isinstance(value, Scores):
             formatter.scores[prompt] = value

@@ -96,7 +96,7 @@ class GeneratingTask(Task[Json]):
         return self.prepared.request.n * len(self.prepared.prompts)
 
     def _largest_choice(self, sequences: Sequence[Sequence[int]]) -> int:
-        """In entries."""
+        """Counts the entries of the largest choice."""
         prepared = self.prepared
         tokens = max(map(len, sequences), default=0)
         repeated = prepared.logprobs.prompt_entries(max(map(len, prepared.prompts)))
@@ -192,7 +192,7 @@ def _in_columns(events: Sequence[Event]) -> tuple[list[int], Outputs]:
 
 
 def _merged(events: Sequence[Event]) -> list[Event]:
-    """A program can hand in one sequence several times. Its best score stands for them all."""
+    """Merges the copies of a sequence that a program handed in, under their best score."""
     outputs = [(prompt, value) for prompt, value in events if type(value) is Output]
     distinct: dict[tuple[int, tuple[int, ...]], Output] = {}
     for prompt, output in sorted(outputs, key=lambda item: int(item[1].choices[0])):

@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
     param: str = "continuations"
 
 
-class Candidates:
+class CandidateBuilder:
     def __init__(
         self,
         model: Model,
@@ -54,7 +54,7 @@ class Candidates:
                 yield Candidate(context, tokens, joined_text(model.tokenizer, tokens))
 
     def assistant_turns(self, messages: Sequence[Message]) -> Iterator[Candidate]:
-        """The last first, since it is the one that may not fit."""
+        """Yields the assistant's turns from the last, which is the one that may not fit."""
         model = self._model
         turns = [number for number, message in enumerate(messages) if message.role == "assistant"]
         model.limits.check_prompt_count(len(turns), "messages")

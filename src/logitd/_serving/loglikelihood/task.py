@@ -20,7 +20,7 @@ from logitd._protocol.requests import LoglikelihoodRequest
 from logitd._protocol.validation import shown
 from logitd._protocol.warnings import Warnings
 from logitd._scoring.coverage import add_probabilities, warn_of_duplicates
-from logitd._serving.loglikelihood.candidates import Candidate, Candidates
+from logitd._serving.loglikelihood.candidates import Candidate, CandidateBuilder
 from logitd._serving.model import Model
 from logitd._serving.task import (
     Emit,
@@ -88,7 +88,7 @@ class LoglikelihoodTask(Task[Json]):
 
     def _gathered(self, account: Account) -> list[Candidate]:
         request = self._request
-        source = Candidates(self.model, request, self._warnings, account.pace)
+        source = CandidateBuilder(self.model, request, self._warnings, account.pace)
         if request.continuations is None:
             candidates = source.assistant_turns(request.messages or [])
         else:

@@ -24,7 +24,7 @@ _LIGHT_SETTINGS_BYTES = 64 << 10
 
 
 class ResponseCall(Call[Json]):
-    """Its chunks are the events. Made as by `Service.submit`, and it raises the same errors.
+    """Submits the request as `Service.submit` does. Its chunks are the events.
 
     With `counts_reasoning`, the engine is logitd, whose logprobs tell which tokens were reasoning.
     """

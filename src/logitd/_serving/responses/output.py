@@ -8,7 +8,7 @@ from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
 from logitd._serving.responses.tools import Toolbox, custom_input
 
-Tell = Callable[[str, Json], None]
+EmitEvent = Callable[[str, Json], None]
 """Takes an event's type and its other fields. What it is given never changes afterwards."""
 
 _ID_PREFIXES = {
@@ -29,7 +29,7 @@ _CALL_TEXTS = {"function_call": "arguments", "custom_tool_call": "input"}
 class _OpenItem:
     """An item that may still grow. Making it announces it."""
 
-    def __init__(self, head: Json, index: int, tell: Tell) -> None:
+    def __init__(self, head: Json, index: int, tell: EmitEvent) -> None:
         self.kind: str = head["type"]
         self._head = head
         self._tell = tell
@@ -85,9 +85,9 @@ class _OpenItem:
 
 
 class OutputItems:
-    """Each item ends before the next begins. `key` makes their ids, which are thus repeatable."""
+    """A response's items, each ended before the next. `key` makes their ids repeatable."""
 
-    def __init__(self, key: bytes, tools: Toolbox, tell: Tell) -> None:
+    def __init__(self, key: bytes, tools: Toolbox, tell: EmitEvent) -> None:
         self._key = key
         self._tools = tools
         self._tell = tell
@@ -109,7 +109,7 @@ class OutputItems:
             self._add_to_call(call.get("index", place), call)
 
     def finish(self, status: str) -> list[Json]:
-        """The status is that of the last item, which is the only one that can have been cut."""
+        """Closes the last item with this status, as no other can have been cut, and gives all."""
         if self._open is None or (self._open.kind == "reasoning" and status == "completed"):
             self._say("")
         self._close(status)

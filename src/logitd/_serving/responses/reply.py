@@ -18,7 +18,7 @@ _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponseWriter:
-    """`turn` tells this turn of a conversation from its others."""
+    """Writes a response and its events. `turn` tells it from the conversation's other turns."""
 
     def __init__(
         self, settings: Json, tools: Toolbox, warnings: list[Json], turn: bytes, logprobs: bool
@@ -110,7 +110,7 @@ class ResponseWriter:
                 self._extras[name] = value
 
     def _counts(self) -> Json:
-        """A remote engine may leave any of them out."""
+        """Translates the usage, of which a remote engine may leave any part out."""
         usage = self._usage
         given, made = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
         cache = usage.get("prompt_tokens_details") or {}
@@ -131,7 +131,7 @@ class ResponseWriter:
 
 
 def _entry(entry: Json) -> Json:
-    """Chat lets a remote engine leave out `bytes`, and this API does not."""
+    """Adds `bytes` to a logprob entry, as chat lets a remote engine leave them out."""
     others = list(map(_spelled, entry.get("top_logprobs") or ()))
     return _spelled(entry) | {"top_logprobs": others}
 

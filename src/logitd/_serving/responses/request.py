@@ -35,7 +35,7 @@ _CHATS_ADVICE = re.compile(r"Lower .*")
 
 
 def as_chat(request: ResponseFields, given: Json, tools: Toolbox) -> Json:
-    """`given` is the body that `request` was parsed from."""
+    """Translates a request to a chat body. `given` is the body that it was parsed from."""
     chat = {name: given[name] for name in AS_IN_CHAT if request.gives(name)}
     match request.input[-1:]:
         case [MessageItem(role="assistant", status="completed")]:
@@ -175,7 +175,7 @@ def reworded(message: str, tools: Toolbox) -> str:
 
 
 def as_client_error(error: RequestError, tools: Toolbox) -> RequestError:
-    """Changes it in place, since a batch run tells an outage by its class."""
+    """Rewords chat's error in place, since a batch run tells an outage by its class."""
     error.message = reworded(error.message, tools)
     if error.code == "too_many_entries":
         error.message = _CHATS_ADVICE.sub(

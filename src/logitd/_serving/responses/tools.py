@@ -24,7 +24,7 @@ from logitd._protocol.warnings import Warnings
 _TEXT_ARGUMENT = "input"
 
 
-class _Offered(NamedTuple):
+class _OfferedTool(NamedTuple):
     tool: CallableTool
     namespace: NamespaceTool | None
     param: str
@@ -56,13 +56,13 @@ class Toolbox:
 
     def __init__(self, tools: list[Tool]) -> None:
         self._tools = tools
-        self._offered: dict[str, _Offered] = {}
+        self._offered: dict[str, _OfferedTool] = {}
         for number, tool in enumerate(tools):
             if isinstance(tool, NamespaceTool):
                 for place, member in enumerate(tool.tools):
-                    self._offer(_Offered(member, tool, f"tools[{number}].tools[{place}]"))
+                    self._offer(_OfferedTool(member, tool, f"tools[{number}].tools[{place}]"))
             elif not isinstance(tool, HostedTool):
-                self._offer(_Offered(tool, None, f"tools[{number}]"))
+                self._offer(_OfferedTool(tool, None, f"tools[{number}]"))
         self.params = [offered.param for offered in self._offered.values()]
         """Where the client put each of chat's tools."""
         for number, tool in enumerate(tools):
@@ -73,7 +73,7 @@ class Toolbox:
                     f"tools[{number}]",
                 )
 
-    def _offer(self, offered: _Offered) -> None:
+    def _offer(self, offered: _OfferedTool) -> None:
         tool, namespace, param = offered
         name = function_name(namespace.name if namespace else None, tool.name)
         if (other := self._offered.setdefault(name, offered)) is not offered:
@@ -163,7 +163,7 @@ def _dumped(tool: CallableTool | NamespaceTool) -> Json:
     return dict.fromkeys(required) | stated
 
 
-def _function(name: str, offered: _Offered) -> Json:
+def _function(name: str, offered: _OfferedTool) -> Json:
     tool, namespace, _ = offered
     texts = [tool.description]
     # Once is enough, and a long one before each of many tools would fill the context.

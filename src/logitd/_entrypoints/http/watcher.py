@@ -17,7 +17,7 @@ _FRAME_SECONDS = 0.04
 _LINGER_SECONDS = 0.1
 
 
-class Follower:
+class RequestWatcher:
     def __init__(self, account: Account) -> None:
         self.account = account
         self._call: Call[Json] | None = None
@@ -42,7 +42,7 @@ class Follower:
         return departure is not None and departure.done() and not departure.cancelled()
 
     def watch_client(self, receive: Receive) -> None:
-        """Once the body has been read, the next message can only be the disconnect."""
+        """Stops the request on a disconnect, the only message that can follow the body."""
         self._departure = asyncio.ensure_future(receive())
         self._departure.add_done_callback(lambda _: self.stop(None))
 
@@ -57,7 +57,7 @@ class Follower:
         self._news.set()
 
     def wake(self) -> None:
-        """Runs on the engine's thread, which should pay for one wake-up at most, and never fail."""
+        """Wakes the event loop from the engine's thread: once at most, and without failing."""
         call = self._call
         if not self._told and (time.monotonic() >= self._quiet_until or not call or call.finished):
             self._told = True
