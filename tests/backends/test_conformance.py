@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from logitd._backends.cpu.backend import CpuBackend
-from logitd._backends.select import cpu_source
 from logitd._engine.jobs.score import ScoreJob
 from logitd._engine.sampling.settings import Shaping
 from logitd._models.families import FAMILIES
 from logitd._models.loading.locate import locate
+from logitd._models.source import ModelSource
 from tests.backends.agreement import assert_agrees_with_transformers
 from tests.backends.family_cases import CASES
 from tests.support.bits import short_hash
@@ -49,7 +49,7 @@ def folder_of(tmp_path_factory):
 
 
 def open_cpu(model, dtype, threads=1):
-    return CpuBackend(cpu_source(locate(model, None)), threads, dtype=dtype)
+    return CpuBackend(ModelSource(locate(model, None)), threads, dtype=dtype)
 
 
 @functools.cache

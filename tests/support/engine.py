@@ -8,7 +8,6 @@ import numpy as np
 
 from logitd._backends.cpu.backend import CpuBackend
 from logitd._backends.readouts import HiddenStates, Summary, TokenLogits, WholeRows
-from logitd._backends.select import cpu_source
 from logitd._engine.cache import CachePlan
 from logitd._engine.jobs.generation import Generation
 from logitd._engine.jobs.group import Group
@@ -16,6 +15,7 @@ from logitd._engine.jobs.sample import SampleJob
 from logitd._engine.jobs.score import ScoreJob
 from logitd._engine.loop import Engine
 from logitd._models.loading.locate import load_text, locate
+from logitd._models.source import ModelSource
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def random_ids(length, seed=0):
 
 
 def cpu_backend(model, threads=1):
-    return CpuBackend(cpu_source(locate(model, None)), threads)
+    return CpuBackend(ModelSource(locate(model, None)), threads)
 
 
 def read(backend, slots, readout):

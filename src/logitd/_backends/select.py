@@ -10,12 +10,12 @@ from logitd._backends.base import DTYPES, Backend
 from logitd._backends.cpu.backend import NUMERICS, CpuBackend
 from logitd._backends.footprint import check_cpu_fits
 from logitd._models.families import describe
-from logitd._models.gguf.checkpoint import GgufCheckpoint, GgufSource
+from logitd._models.gguf.checkpoint import GgufCheckpoint
 from logitd._models.loading.adapter import MERGE_IT, Adapter
-from logitd._models.loading.checkpoint import UnsupportedModelError
+from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._models.loading.locate import AnyCheckpoint
 from logitd._models.lora import Lora
-from logitd._models.source import ModelSource, SafetensorsSource
+from logitd._models.source import ModelSource
 from logitd._protocol.errors import LoadError, missing_extra
 
 _BACKENDS = ("auto", "cpu", "torch")
@@ -50,9 +50,10 @@ def open_backend(
             if name == "cpu":
                 opened = _open_cpu(checkpoint, device, dtype, threads, adapters)
             else:
-                opened = _open_torch(
-                    checkpoint, device, dtype, threads, adapters, trust_remote_code
-                )
+                plain = _for_torch(checkpoint, adapters)
+                from logitd._backends.torch.backend import open_torch
+
+                opened = open_torch(plain, device, dtype, threads, trust_remote_code)
         except UnsupportedModelError as error:
             refusals.append(str(error))
             continue
@@ -72,14 +73,8 @@ def _preferred(device: str | None) -> list[str]:
     return ["torch", "cpu"] if on_gpu else ["cpu", "torch"]
 
 
-def _open_torch(
-    checkpoint: AnyCheckpoint,
-    device: str | None,
-    dtype: str,
-    threads: int | None,
-    adapters: Sequence[Adapter],
-    trust_remote_code: bool,
-) -> Backend:
+def _for_torch(checkpoint: AnyCheckpoint, adapters: Sequence[Adapter]) -> Checkpoint:
+    """Returns the checkpoint, if the torch backend is installed and can be given it."""
     if adapters:
         raise UnsupportedModelError("--backend torch does not apply adapters.")
     if isinstance(checkpoint, GgufCheckpoint):
@@ -89,9 +84,7 @@ def _open_torch(
     if not _torch_is_installed():
         raise UnsupportedModelError(str(missing_extra("The torch backend", "torch")))
 
-    from logitd._backends.torch import open_torch
-
-    return open_torch(checkpoint, device, dtype, threads, trust_remote_code)
+    return checkpoint
 
 
 def _open_cpu(
@@ -107,18 +100,12 @@ def _open_cpu(
         raise UnsupportedModelError(
             f"The cpu backend computes in {' or '.join(NUMERICS)}, not --dtype {dtype}."
         )
-    source = cpu_source(checkpoint)
+    source = ModelSource(checkpoint)
     tied = describe(source.config).tied  # A refusal need not wait for a download.
     loras = [Lora(adapter) for adapter in adapters]
     suits_torch = not adapters and not isinstance(checkpoint, GgufCheckpoint)
     check_cpu_fits(checkpoint.name, source.tensors(), tied, suits_torch)
     return CpuBackend(source, threads, loras, dtype)
-
-
-def cpu_source(checkpoint: AnyCheckpoint) -> ModelSource:
-    if isinstance(checkpoint, GgufCheckpoint):
-        return GgufSource(checkpoint)
-    return SafetensorsSource(checkpoint)
 
 
 def _torch_is_installed() -> bool:

@@ -7,6 +7,9 @@ from logitd import _native
 from logitd._models.loading.checkpoint import UnsupportedModelError
 from logitd._protocol.errors import LoadError
 
+SLIDING, FULL = "sliding_attention", "full_attention"
+"""The kinds of attention in `layer_types`."""
+
 _ACTIVATIONS = {
     "silu": _native.Activation.SILU,
     "swish": _native.Activation.SILU,

@@ -1,7 +1,7 @@
 """MXFP4 in safetensors, as gpt-oss has it: one tensor of codes and another of scales."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -45,16 +45,8 @@ def _join(codes: Tensor, scales: Tensor) -> Tensor:
     if not bytewise or not scales.shape or codes.shape != (*scales.shape, _BYTES):
         raise LoadError(f"{codes.name} and {scales.name} in {codes.path} are not MXFP4.")
     shape = (*scales.shape[:-1], scales.shape[-1] * _WEIGHTS)
-    return _Joined(
-        codes.name,
-        codes.path,
-        "MXFP4",
-        codes.offset,
-        shape,
-        codes.strides[:-1],
-        start=codes.offset,
-        scales=scales,
-    )
+    weights = replace(codes, format="MXFP4", shape=shape, strides=codes.strides[:-1])
+    return _Joined(**vars(weights), start=codes.offset, scales=scales)
 
 
 def join_mxfp4(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Protocol
 
 from logitd._models.config import Config
+from logitd._models.gguf.checkpoint import GgufCheckpoint
+from logitd._models.gguf.tensors import renamed_tensors
 from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._models.mxfp4 import join_mxfp4
 from logitd._models.tensors import Tensor, read_safetensors
@@ -20,15 +20,10 @@ UNUSED = re.compile(
 )
 
 
-class ModelSource(Protocol):
-    config: Config
+class ModelSource:
+    """A checkpoint's or a GGUF file's config and tensors, under transformers' names."""
 
-    def tensors(self) -> Mapping[str, Tensor]:
-        """Those of the language model. Called only once the config is accepted."""
-
-
-class SafetensorsSource:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint | GgufCheckpoint) -> None:
         config = checkpoint.config
         quantisation = config.get("quantization_config")
         method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
@@ -40,18 +35,20 @@ class SafetensorsSource:
             )
         self.config = Config(checkpoint.name, config)
         self._checkpoint = checkpoint
+        self._renamed = None
+        if isinstance(checkpoint, GgufCheckpoint):
+            self._renamed = renamed_tensors(checkpoint.file, config)
 
     def tensors(self) -> Mapping[str, Tensor]:
+        """Those of the language model. Called only once the config is accepted."""
+        if self._renamed is not None:
+            return self._renamed
         files = self._checkpoint.weight_files
         if files[0].suffix != ".safetensors":
             raise UnsupportedModelError(
                 f"The cpu backend reads safetensors, and {self.config.model} has only pickled "
                 "weights."
             )
-        tensors = language_tensors(files)
+        named = ((WRAPPERS.sub("", t.name), t) for path in files for t in read_safetensors(path))
+        tensors = {name: tensor for name, tensor in named if not UNUSED.search(name)}
         return join_mxfp4(tensors) if self._mxfp4 else tensors
-
-
-def language_tensors(files: list[Path]) -> dict[str, Tensor]:
-    named = ((WRAPPERS.sub("", t.name), t) for path in files for t in read_safetensors(path))
-    return {name: tensor for name, tensor in named if not UNUSED.search(name)}

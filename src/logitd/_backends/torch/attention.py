@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from logitd._backends.base import Segment
-from logitd._backends.torch.runner import indices
+from logitd._backends.torch.devices import indices
 from logitd._backends.torch.tiles import Tile, lay_out
 
 IMPLEMENTATION = "logitd"
@@ -44,13 +44,11 @@ class KeyValueStore:
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         # Shapes differ between families, and between layers, so the first call decides them.
         if layer == len(self.layers):
-            self.layers.append((self._room_for(key), self._room_for(value)))
+            keys, values = (rows.new_empty(self._slots, *rows.shape[1:]) for rows in (key, value))
+            self.layers.append((keys, values))
         keys, values = self.layers[layer]
         keys[slots], values[slots] = key, value
         return keys, values
-
-    def _room_for(self, rows: Tensor) -> Tensor:
-        return rows.new_empty(self._slots, *rows.shape[1:])
 
 
 class _NoLookUps(TorchFunctionMode):  # type: ignore[misc]

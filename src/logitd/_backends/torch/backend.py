@@ -1,8 +1,7 @@
 """The `torch` backend: a runner for the layers, and the head on the stored states."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import ParamSpec, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -13,13 +12,17 @@ from logitd._backends import machine
 from logitd._backends.base import Numerics, Segment
 from logitd._backends.readouts import Head, Readouts, in_blocks
 from logitd._backends.torch.context import find_context
-from logitd._backends.torch.devices import find_device, free_memory, hardware, release_memory
-from logitd._backends.torch.head import TorchHead
+from logitd._backends.torch.devices import (
+    find_device,
+    free_memory,
+    hardware,
+    indices,
+    release_memory,
+)
 from logitd._backends.torch.inference import inference
 from logitd._backends.torch.loading import load_model, quiet_transformers
-from logitd._backends.torch.network import Network
+from logitd._backends.torch.network import Network, TorchHead
 from logitd._backends.torch.readouts import fill
-from logitd._backends.torch.runner import indices
 from logitd._backends.torch.self_test import choose_attention, choose_runner
 from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._native import Pool
@@ -30,9 +33,6 @@ _HEAD_LOGITS = 1 << 23
 _MAX_HEAD_ROWS = 256
 # A GPU waits for the host between slices, so it gets larger ones where it has this much room.
 _ROOMY_GPU_BYTES, _GPU_HEAD_FACTOR = 4 << 30, 4
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 def open_torch(
@@ -61,22 +61,17 @@ def open_torch(
         raise UnsupportedModelError(message) from error
 
 
-def _step(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Marks a method that requests wait for, so that they learn of a full GPU."""
-
-    @inference
-    @functools.wraps(method)
-    def run(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        try:
-            return method(*arguments, **options)
-        except torch.OutOfMemoryError as error:
-            raise RequestError(
-                "The GPU is out of memory. Free some, or start with a lower --cache-memory.",
-                code="out_of_memory",
-                status=503,
-            ) from error
-
-    return run
+@contextmanager
+def _reporting_full_gpu() -> Iterator[None]:
+    """Decorates the methods that requests wait for, so that they learn of a full GPU."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise RequestError(
+            "The GPU is out of memory. Free some, or start with a lower --cache-memory.",
+            code="out_of_memory",
+            status=503,
+        ) from error
 
 
 class TorchBackend:
@@ -91,12 +86,11 @@ class TorchBackend:
         self._device = network.device
         self._runner, why_plain = choose_runner(network, own_attention)
         self._states = torch.empty(0, network.state_width, dtype=network.state_dtype)
-        context = find_context(model.config)
 
         self.packed = why_plain is None
         self.vocab_size = network.vocab_size
         self.hidden_size = network.state_width
-        self.max_context = context.length
+        self.max_context, context_note = find_context(model.config)
         self.slot_bytes = network.state_width * network.state_dtype.itemsize
         self.slot_bytes += self._runner.token_bytes()
         on_cpu = self._device.type == "cpu"
@@ -120,7 +114,7 @@ class TorchBackend:
         self.notice = (
             f"The torch backend runs {type(model).__name__} on {self._device} in {dtype}, "
             f"{how}. Results equal those of transformers up to {dtype} rounding, which varies "
-            f"with the batch and the cache, so a seeded request may not repeat.{context.note}"
+            f"with the batch and the cache, so a seeded request may not repeat.{context_note}"
         )
 
     def free_memory(self) -> int:
@@ -144,7 +138,8 @@ class TorchBackend:
         if self._device.type == "cuda" and self.free_memory() > _ROOMY_GPU_BYTES:
             self._head_rows *= _GPU_HEAD_FACTOR
 
-    @_step
+    @inference
+    @_reporting_full_gpu()
     def forward(self, segments: Sequence[Segment]) -> None:
         slots = np.concatenate([each.slots[each.start :] for each in segments])
         try:
@@ -157,7 +152,8 @@ class TorchBackend:
         for part in _cut(segments, len(slots) // 2):
             self.forward(part)
 
-    @_step
+    @inference
+    @_reporting_full_gpu()
     def read(self, slots: Ids, readouts: Readouts) -> None:
         for block, parts in in_blocks(slots, readouts, self._head_rows):
             fill(self._network, self._states[indices(block, self._device)], parts)

@@ -1,6 +1,9 @@
 """The devices that torch drives."""
 
+from typing import Any
+
 import torch
+from numpy.typing import NDArray
 
 from logitd._backends import machine
 from logitd._protocol.errors import LoadError
@@ -44,3 +47,7 @@ def hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return str(torch.cuda.get_device_name(device))
     return f"cpu {torch.backends.cpu.get_cpu_capability()}" if device.type == "cpu" else "mps"
+
+
+def indices(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.long, device=device)

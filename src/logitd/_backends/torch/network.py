@@ -3,12 +3,16 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+
+from logitd._arrays import Floats
+from logitd._backends.torch.inference import inference
 
 # Where a forward takes and returns its cache. The name varies by family and by version.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -109,6 +113,21 @@ class Network:
         return False
 
 
+class TorchHead(NamedTuple):
+    """The head of a model whose layers have been freed."""
+
+    network: Network
+
+    @inference
+    def on_device(self, hidden_states: Floats) -> Tensor:
+        network = self.network
+        states = torch.tensor(hidden_states, dtype=network.state_dtype, device=network.device)
+        return network.logits(states)
+
+    def logits(self, hidden_states: Floats) -> Floats:
+        return np.ascontiguousarray(self.on_device(hidden_states).cpu().numpy())
+
+
 @contextmanager
 def _outputs_of_parts(model: PreTrainedModel) -> Iterator[list[tuple[PreTrainedModel, Any]]]:
     """Collect the inner models that return hidden states. The outermost returns last."""
@@ -118,13 +137,11 @@ def _outputs_of_parts(model: PreTrainedModel) -> Iterator[list[tuple[PreTrainedM
         if getattr(output, "last_hidden_state", None) is not None:
             parts.append((part, output))
 
-    inner = (part for part in model.modules() if isinstance(part, PreTrainedModel))
-    hooks = [part.register_forward_hook(record) for part in inner if part is not model]
-    try:
+    with ExitStack() as hooks:
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel) and part is not model:
+                hooks.enter_context(part.register_forward_hook(record))
         yield parts
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from logitd._backends.torch.attention import (
     PackedBatch,
     current_batch,
 )
+from logitd._backends.torch.devices import indices
 from logitd._backends.torch.network import Network
-from logitd._backends.torch.runner import indices
 
 # Any other kind of layer passes state along the row, and so from one sequence into the next.
 _PACKABLE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
@@ -39,12 +39,15 @@ class PackedRunner:
         self._store = KeyValueStore(0)
 
     def token_bytes(self) -> int:
+        """Memory that the layers keep for one token. Known once something has run."""
         return sum(keys[0].nbytes + values[0].nbytes for keys, values in self._store.layers)
 
     def allocate(self, slots: int) -> None:
+        """Forgets everything, and keeps at most this many tokens from now on."""
         self._store = KeyValueStore(slots)
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
+        """Runs the layers, and returns the new positions' states, segment after segment."""
         device = self._network.device
         tokens = indices(np.concatenate([each.tokens[each.start :] for each in segments]), device)
         positions = np.concatenate([np.arange(each.start, len(each.tokens)) for each in segments])

@@ -13,8 +13,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from logitd._arrays import Ids
 from logitd._backends.base import Segment
+from logitd._backends.torch.devices import indices
 from logitd._backends.torch.network import Network
-from logitd._backends.torch.runner import indices
 
 _MAX_PATHS = 16
 # Eager attention holds rows x keys scores, so a long span goes through in pieces.

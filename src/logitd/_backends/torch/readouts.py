@@ -16,9 +16,8 @@ from logitd._backends.readouts import (
     TokenLogits,
     WholeRows,
 )
-from logitd._backends.torch.head import TorchHead
-from logitd._backends.torch.network import Network
-from logitd._backends.torch.runner import indices
+from logitd._backends.torch.devices import indices
+from logitd._backends.torch.network import Network, TorchHead
 from logitd._protocol.errors import RequestError
 
 _SPARE_CANDIDATES = 8

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +12,10 @@ from transformers import PreTrainedModel
 from logitd._arrays import Ids
 from logitd._backends.base import Segment
 from logitd._backends.torch.attention import CannotPackError
+from logitd._backends.torch.devices import indices
 from logitd._backends.torch.network import Network
 from logitd._backends.torch.packed import PackedRunner
 from logitd._backends.torch.plain import PlainRunner, Resume
-from logitd._backends.torch.runner import LayerRunner, indices
 from logitd._models.loading.checkpoint import UnsupportedModelError
 
 _log = logging.getLogger("logitd")
@@ -37,10 +36,7 @@ _NOISE_MULTIPLE = 3
 _SLACK = 1e-4
 
 
-class ChosenRunner(NamedTuple):
-    runner: LayerRunner
-    why_plain: str | None
-    """None if the model is packed."""
+LayerRunner = PackedRunner | PlainRunner
 
 
 def choose_attention(model: PreTrainedModel) -> str:
@@ -64,18 +60,19 @@ def _random_paths(vocab_size: int) -> Ids:
     return np.random.default_rng(0).integers(3, min(vocab_size, 2000), (3, _LENGTH), np.int32)
 
 
-def choose_runner(network: Network, own_attention: str) -> ChosenRunner:
+def choose_runner(network: Network, own_attention: str) -> tuple[LayerRunner, str | None]:
+    """Returns a runner, and why the model is not packed, if it is not."""
     self_test = _SelfTest(network)
     try:
         if runner := self_test.passed_by(lambda: PackedRunner(network)):
-            return ChosenRunner(runner, None)
+            return runner, None
         reason = "packing did not reproduce its logits"
     except CannotPackError as error:
         reason = str(error)
     network.model.set_attn_implementation(own_attention)
     for resume in Resume if network.cache_name else [Resume.NEVER]:
         if runner := self_test.passed_by(lambda: PlainRunner(network, resume)):  # noqa: B023
-            return ChosenRunner(runner, reason)
+            return runner, reason
     raise UnsupportedModelError(
         f"{type(network.model).__name__} gives a token other logits once more tokens follow it. "
         "Either it is not a causal model, or it needs more precision: try --dtype float32."

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from logitd._arrays import Ids
 from logitd._backends.base import Segment
-from logitd._backends.torch.runner import indices
+from logitd._backends.torch.devices import indices
 
 # These bound what one call holds: the scores of one head, and the keys gathered from the cache.
 MAX_SCORES = 1 << 21

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
-from logitd._models.config import Config
+from logitd._models.config import FULL, SLIDING, Config
 from logitd._models.decoder import Decoder
 from logitd._models.layers.attention import Attention, Heads
 from logitd._models.layers.base import Block, Part, Residual
@@ -13,7 +13,9 @@ from logitd._models.layers.norms import RmsNorm
 from logitd._models.layers.rope import Rope, rope, rope_settings
 from logitd._protocol.errors import LoadError
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+Slides = Callable[[int], bool]
+"""Whether a layer has a window, in a config that does not list the layers' kinds."""
+
 DEFAULTS = {
     "max_position_embeddings": 2048,
     "hidden_act": "silu",
@@ -41,14 +43,16 @@ def whole_rope(settings: Config, head_size: int) -> Rope:
     return rope(settings, head_size)
 
 
-def local_and_global_rope(config: Config, local_theta: object) -> tuple[Config, Config]:
-    """The settings of the layers with a window, and of the others, which alone are scaled."""
+def local_and_global_rope(config: Config, local_theta: object) -> tuple[Rope, Rope]:
+    """The RoPE of the layers with a window, and of the others, which alone is scaled."""
     by_kind = config.get("rope_parameters") or {}
     if not isinstance(by_kind, dict) or not set(by_kind) <= {FULL, SLIDING}:
         config.refuse("rope_parameters")
     near = {"rope_theta": local_theta, **(by_kind.get(SLIDING) or {})}
     far = {"rope_type": None, **(by_kind.get(FULL) or {}), **(config.get("rope_scaling") or {})}
-    return rope_settings(config, near), rope_settings(config, far)
+    near_settings, far_settings = rope_settings(config, near), rope_settings(config, far)
+    size = heads(config).size
+    return whole_rope(near_settings, size), whole_rope(far_settings, size)
 
 
 def attention(config: Config) -> Attention:
@@ -64,8 +68,8 @@ def layer_kinds(config: Config, known: Collection[str], usual: Callable[[int], s
     return kinds
 
 
-def windows(config: Config, slides: Callable[[int], bool] | None = None) -> list[int]:
-    """Lists each layer's window, or 0. `slides` says which layers usually have one."""
+def windows(config: Config, slides: Slides | None = None) -> list[int]:
+    """Lists each layer's window, or 0. Without `slides`, the family has none."""
     windowed = slides if config.get("sliding_window") is not None else None
     known = (FULL, SLIDING) if slides else (FULL,)
     kinds = layer_kinds(config, known, lambda i: SLIDING if windowed and windowed(i) else FULL)
@@ -95,7 +99,9 @@ def zero_centred_norm(config: Config, name: str, size: int | None = None) -> Rms
     return replace(norm(config, name, size), zero_centred=True)
 
 
-def pre_norm_layer(config: Config, mixer: Part, feed_forward: Part) -> list[Block]:
+def pre_norm_layer(
+    config: Config, mixer: Part, feed_forward: Part, norm: Callable[[Config, str], Part] = norm
+) -> list[Block]:
     return [
         Residual(norm(config, "input_layernorm"), mixer),
         Residual(norm(config, "post_attention_layernorm"), feed_forward),
@@ -116,10 +122,10 @@ def decoder(config: Config, layers: Iterable[Sequence[Block]], far: Rope | None)
 
 
 def llama_like(
-    config: Config, mixer: Attention, feed_forward: Part, window_sizes: Sequence[int]
+    config: Config, mixer: Attention, feed_forward: Part, slides: Slides | None = None
 ) -> Decoder:
     """Pre-norm layers that differ only in their windows."""
-    mixers = [replace(mixer, window=window) for window in window_sizes]
+    mixers = [replace(mixer, window=window) for window in windows(config, slides)]
     return decoder(
         config, [pre_norm_layer(config, each, feed_forward) for each in mixers], mixer.rope
     )

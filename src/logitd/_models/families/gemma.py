@@ -1,15 +1,14 @@
 """Gemma 2 and Gemma 3."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from logitd._models.config import Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
 from logitd._models.layers.attention import Attention
 from logitd._models.layers.base import Residual
-from logitd._models.layers.norms import RmsNorm
 from logitd._models.layers.rope import Rope
 
 _GEMMA = common.DEFAULTS | {
@@ -39,26 +38,26 @@ _GEMMA3 = _GEMMA | {
 }
 
 
-def _decoder(config: Config, attentions: Sequence[Attention], far: Rope | None) -> Decoder:
-    """Makes a decoder in which each block has a norm after it as well as before."""
+def _decoder(config: Config, attention: Attention, near: Rope | None, period: int) -> Decoder:
+    """Makes a decoder in which each block has a norm after it as well as before.
 
-    def norm(name: str) -> RmsNorm:
-        return common.zero_centred_norm(config, name)
-
-    heads = common.heads(config)
-    scale = 1 / math.sqrt(config.number("query_pre_attn_scalar") or heads.size)
-    cap = config.number("attn_logit_softcapping", 0)
+    The layers with a window, usually all but the last of each `period`, have the RoPE `near`.
+    """
+    windows = common.windows(config, lambda i: (i + 1) % period != 0)
+    norm, far = partial(common.zero_centred_norm, config), attention.rope
+    scale = 1 / math.sqrt(config.number("query_pre_attn_scalar") or attention.heads.size)
+    attention = replace(attention, scale=scale, soft_cap=config.number("attn_logit_softcapping", 0))
     mlp = common.mlp(config, "hidden_activation")
     layers = [
         [
             Residual(
                 norm("input_layernorm"),
-                replace(attention, scale=scale, soft_cap=cap),
+                replace(attention, window=window, rope=near if window else far),
                 norm("post_attention_layernorm"),
             ),
             Residual(norm("pre_feedforward_layernorm"), mlp, norm("post_feedforward_layernorm")),
         ]
-        for attention in attentions
+        for window in windows
     ]
     return replace(
         common.decoder(config, layers, far),
@@ -70,23 +69,15 @@ def _decoder(config: Config, attentions: Sequence[Attention], far: Rope | None) 
 
 def gemma2(config: Config) -> Decoder:
     config = config.with_defaults(_GEMMA2)
-    attention, windows = common.attention(config), common.windows(config, lambda i: i % 2 == 0)
-    return _decoder(
-        config, [replace(attention, window=window) for window in windows], attention.rope
-    )
+    attention = common.attention(config)
+    return _decoder(config, attention, attention.rope, period=2)
 
 
 def gemma3(config: Config) -> Decoder:
     config = config.with_defaults(_GEMMA3)
     config.refuse_if_set("attn_logit_softcapping")
     heads, period = common.heads(config), config.count("sliding_window_pattern")
-    settings = common.local_and_global_rope(config, config.get("rope_local_base_freq"))
-    near, far = (common.whole_rope(each, heads.size) for each in settings)
+    near, far = common.local_and_global_rope(config, config.get("rope_local_base_freq"))
     queries, keys = (common.zero_centred_norm(config, f"{n}_norm", heads.size) for n in "qk")
     attention = Attention(heads=heads, rope=far, query_norm=queries, key_norm=keys)
-    windows = common.windows(config, lambda i: (i + 1) % period != 0)
-    return _decoder(
-        config,
-        [replace(attention, window=size, rope=near if size else far) for size in windows],
-        far,
-    )
+    return _decoder(config, attention, near, period)

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from logitd import _native
-from logitd._models.config import Config
+from logitd._models.config import FULL, SLIDING, Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
-from logitd._models.families.common import FULL, SLIDING
 from logitd._models.graph import GraphBuilder, split
 from logitd._models.layers.attention import Attention, Heads, separate_qkv
 from logitd._models.layers.base import Block, Chain, Part, Residual, Sum, Times

@@ -7,7 +7,7 @@ from logitd import _native
 from logitd._models.config import Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
-from logitd._models.layers.experts import Expert, separate
+from logitd._models.layers.experts import Expert, by_tensor, separate
 from logitd._models.tensors import Tensor
 from logitd._models.weights import Linear, Weights
 
@@ -44,11 +44,6 @@ def _interleaved(weights: Weights, count: int, width: int, inner: int) -> Iterat
         yield Expert(both[0::2], both[1::2], down)
 
 
-def _experts(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
-    layout = separate() if "experts.0.gate_proj.weight" in weights else _interleaved
-    return layout(weights, count, width, inner)
-
-
 def gpt_oss(config: Config) -> Decoder:
     config = config.with_defaults(_DEFAULTS)
     slope, limit = config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7)
@@ -56,8 +51,7 @@ def gpt_oss(config: Config) -> Decoder:
         common.experts(config, "intermediate_size"),
         activation=_native.ClampedSwiglu(slope, limit),
         router="router",
-        layout=_experts,
+        layout=by_tensor("experts.0.gate_proj.weight", separate(), _interleaved),
     )
     attention = replace(common.attention(config), sinks=True)
-    windows = common.windows(config, lambda i: i % 2 == 0)
-    return common.llama_like(config, attention, experts, windows)
+    return common.llama_like(config, attention, experts, lambda i: i % 2 == 0)

@@ -1,14 +1,12 @@
 """Granite and GraniteMoE: Llama with four multipliers."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from logitd._models.config import Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
 from logitd._models.layers.base import Chain, Part, Times
-from logitd._models.layers.experts import Expert, separate, stacked
-from logitd._models.weights import Weights
+from logitd._models.layers.experts import by_tensor, separate, stacked
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
@@ -31,18 +29,13 @@ def granite(config: Config) -> Decoder:
     return _decoder(config, common.mlp(config))
 
 
-def _stacked_or_separate(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
-    names = "input_linear.weight", "output_linear.weight"
-    layout = separate() if "experts.0.gate_proj.weight" in weights else stacked(*names)
-    return layout(weights, count, width, inner)
-
-
 def granite_moe(config: Config) -> Decoder:
     config = config.with_defaults(common.DEFAULTS | _EXPERTS)
+    both = stacked("input_linear.weight", "output_linear.weight")
     experts = replace(
         common.experts(config, "intermediate_size"),
         name="block_sparse_moe",
         router="router.layer",
-        layout=_stacked_or_separate,
+        layout=by_tensor("experts.0.gate_proj.weight", separate(), both),
     )
     return _decoder(config, experts)

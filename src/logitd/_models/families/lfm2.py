@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from logitd._models.config import Config
+from logitd._models.config import FULL, Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
 from logitd._models.layers.base import Part, Residual
@@ -40,7 +40,7 @@ def lfm2(config: Config) -> Decoder:
     epsilon, attention = config.number("norm_eps"), common.attention(config)
     mixers: dict[str, Part] = {
         "conv": GatedShortConvolution(config.count("conv_L_cache")),
-        common.FULL: replace(
+        FULL: replace(
             attention,
             query_norm=RmsNorm("q_layernorm", epsilon, attention.heads.size),
             key_norm=RmsNorm("k_layernorm", epsilon, attention.heads.size),
@@ -49,7 +49,7 @@ def lfm2(config: Config) -> Decoder:
     }
     full = config.indices("full_attn_idxs")
     kinds = common.layer_kinds(
-        config, mixers, lambda i: common.FULL if full is None or i in full else "conv"
+        config, mixers, lambda i: FULL if full is None or i in full else "conv"
     )
     mlp = GatedMlp(_inner_width(config), Activation.SILU, "feed_forward", ("w1", "w3"), "w2")
     layers = [

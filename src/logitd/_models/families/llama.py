@@ -17,8 +17,7 @@ _SMOLLM3 = {
 
 def llama(config: Config) -> Decoder:
     config = config.with_defaults(common.DEFAULTS)
-    windows = common.windows(config)
-    return common.llama_like(config, common.attention(config), common.mlp(config), windows)
+    return common.llama_like(config, common.attention(config), common.mlp(config))
 
 
 def smollm3(config: Config) -> Decoder:

@@ -1,12 +1,11 @@
 """Mistral, Mixtral and Ministral 3."""
 
 from dataclasses import replace
+from functools import partial
 
 from logitd._models.config import Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
-from logitd._models.layers.attention import Attention
-from logitd._models.layers.base import Part
 from logitd._models.layers.experts import separate
 from logitd._models.layers.rope import rope_settings
 
@@ -20,9 +19,7 @@ _MIXTRAL = _MISTRAL | {
 _MINISTRAL3 = _MISTRAL | {"max_position_embeddings": 262_144, "rms_norm_eps": 1e-5, "head_dim": 128}
 
 
-def _decoder(config: Config, attention: Attention, feed_forward: Part) -> Decoder:
-    windows = common.windows(config, lambda _: True)
-    return common.llama_like(config, attention, feed_forward, windows)
+_decoder = partial(common.llama_like, slides=lambda _: True)
 
 
 def mistral(config: Config) -> Decoder:

@@ -36,8 +36,7 @@ def olmo2(config: Config) -> Decoder:
 
 def olmo3(config: Config) -> Decoder:
     config = config.with_defaults(_OLMO3)
-    settings = common.local_and_global_rope(config, config.get("rope_theta"))
-    near, far = (common.whole_rope(each, common.heads(config).size) for each in settings)
+    near, far = common.local_and_global_rope(config, config.get("rope_theta"))
     windows = common.windows(config, lambda i: (i + 1) % 4 != 0)
     layers = [_layer(config, near if window else far, window) for window in windows]
     return common.decoder(config, layers, far)

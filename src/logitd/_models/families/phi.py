@@ -26,4 +26,4 @@ def phi3(config: Config) -> Decoder:
         heads=heads, rope=rope(settings, heads.size), layout=fused_qkv("qkv_proj")
     )
     mlp = replace(common.mlp(config), gate_and_up=("gate_up_proj",))
-    return common.llama_like(config, attention, mlp, common.windows(config, lambda _: True))
+    return common.llama_like(config, attention, mlp, lambda _: True)

@@ -22,9 +22,10 @@ _MOE = _QWEN2 | {
 }
 
 
-def _windows(config: Config) -> list[int]:
-    first = config.number("max_window_layers")
-    return common.windows(config, lambda i: config.flag("use_sliding_window") and i >= first)
+def _dense(config: Config, attention: Attention) -> Decoder:
+    mlp, first = common.mlp(config), config.number("max_window_layers")
+    slides = config.flag("use_sliding_window")
+    return common.llama_like(config, attention, mlp, lambda i: slides and i >= first)
 
 
 def _normed_attention(config: Config) -> Attention:
@@ -38,13 +39,12 @@ def _normed_attention(config: Config) -> Attention:
 
 def qwen2(config: Config) -> Decoder:
     config = config.with_defaults(_QWEN2)
-    return common.llama_like(config, common.attention(config), common.mlp(config), _windows(config))
+    return _dense(config, common.attention(config))
 
 
 def qwen3(config: Config) -> Decoder:
     config = config.with_defaults(_QWEN2 | {"head_dim": 128})
-    attention = _normed_attention(config)
-    return common.llama_like(config, attention, common.mlp(config), _windows(config))
+    return _dense(config, _normed_attention(config))
 
 
 def qwen3_moe(config: Config) -> Decoder:

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
-from logitd._models.config import Config
+from logitd._models.config import FULL, Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
 from logitd._models.layers.attention import Attention, Heads
-from logitd._models.layers.base import Part, Residual, Sum
+from logitd._models.layers.base import Part, Sum
 from logitd._models.layers.experts import SharedExpert
 from logitd._models.layers.mlp import GatedMlp
 from logitd._models.layers.recurrent import GatedDeltaNet
@@ -49,7 +49,7 @@ def _decoder(config: Config, feed_forward: Part) -> Decoder:
     # On text alone, the three axes of the multimodal RoPE have the same position.
     turning = rope(rope_settings(config), heads.size)
     mixers: dict[str, Part] = {
-        common.FULL: Attention(
+        FULL: Attention(
             heads=heads,
             rope=turning,
             query_norm=norm("q_norm", heads.size),
@@ -69,14 +69,9 @@ def _decoder(config: Config, feed_forward: Part) -> Decoder:
         ),
     }
     interval = config.count("full_attention_interval")
-    kinds = common.layer_kinds(
-        config, mixers, lambda i: _LINEAR if (i + 1) % interval else common.FULL
-    )
+    kinds = common.layer_kinds(config, mixers, lambda i: _LINEAR if (i + 1) % interval else FULL)
     layers = [
-        [
-            Residual(norm("input_layernorm"), mixers[kind]),
-            Residual(norm("post_attention_layernorm"), feed_forward),
-        ]
+        common.pre_norm_layer(config, mixers[kind], feed_forward, common.zero_centred_norm)
         for kind in kinds
     ]
     return replace(common.decoder(config, layers, turning), final=norm("norm"))

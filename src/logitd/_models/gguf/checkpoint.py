@@ -3,20 +3,17 @@
 import glob
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from logitd._models.config import Config
 from logitd._models.gguf.config import read_config
 from logitd._models.gguf.corrections.model import corrected_model
 from logitd._models.gguf.file import SHARD, GgufFile, shards
 from logitd._models.gguf.metadata import quoted
-from logitd._models.gguf.tensors import renamed_tensors
 from logitd._models.loading import hub
 from logitd._models.loading.checkpoint import content_digest
-from logitd._models.tensors import Tensor
 from logitd._protocol.errors import LoadError
 
 USUAL_TAG = "Q4_K_M"
@@ -42,15 +39,6 @@ class GgufCheckpoint:
     @cached_property
     def digest(self) -> str:
         return content_digest(self.config, self.weight_files)
-
-
-class GgufSource:
-    def __init__(self, checkpoint: GgufCheckpoint) -> None:
-        self.config = Config(checkpoint.name, checkpoint.config)
-        self._tensors = renamed_tensors(checkpoint.file, checkpoint.config)
-
-    def tensors(self) -> Mapping[str, Tensor]:
-        return self._tensors
 
 
 def model_files(files: Sequence[str]) -> list[str]:

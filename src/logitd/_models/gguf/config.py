@@ -5,7 +5,7 @@ The converter drops some settings. For those, each architecture has the values t
 
 from collections.abc import Callable
 
-from logitd._models.families.common import FULL, SLIDING
+from logitd._models.config import FULL, SLIDING
 from logitd._models.gguf.file import GgufFile
 from logitd._models.gguf.hyperparameters import Hyperparameters, Settings
 from logitd._models.gguf.metadata import quoted

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from logitd._models.families.common import FULL, SLIDING
+from logitd._models.config import FULL, SLIDING
 from logitd._models.gguf.file import GgufFile
 from logitd._protocol.errors import LoadError
 
@@ -60,10 +60,10 @@ class Hyperparameters:
             raise LoadError(f"{name} of {self.keys.model} holds a number that is out of range.")
         return [float(str(value)) for value in values]
 
-    def rope(self, theta: float = 10_000) -> Settings:
+    def rope(self) -> Settings:
         scaling = self.keys.below("rope.scaling")
         turned = self.size("rope.dimension_count", self.head_size)
-        settings: Settings = {"rope_theta": self.keys.number("rope.freq_base", theta)}
+        settings: Settings = {"rope_theta": self.keys.number("rope.freq_base", 10_000)}
         if turned != self.head_size:
             # A little over, as the family rounds down.
             settings["partial_rotary_factor"] = (turned + 0.5) / self.head_size

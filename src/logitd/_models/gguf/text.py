@@ -1,7 +1,7 @@
 """The tokenizer and the chat templates that a GGUF file holds."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -208,11 +208,11 @@ class GgufVocabulary:
             )
             scores = np.array([-float(not self.tokens[t].strip(_SPACE)) for t in ordinary])
         ranked = (self.tokens[ordinary[i]] for i in np.argsort(-scores, kind="stable").tolist())
-        return list(self._halves(piece for piece in ranked if piece in self._ids))
-
-    def _halves(self, pieces: Iterator[str]) -> Iterator[tuple[str, str]]:
         ids = self._ids
-        for piece in pieces:
-            for cut in range(len(piece) - 1, 0, -1):
-                if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids:
-                    yield left, right
+        return [
+            (left, right)
+            for piece in ranked
+            if piece in ids
+            for cut in range(len(piece) - 1, 0, -1)
+            if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids
+        ]

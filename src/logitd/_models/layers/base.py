@@ -16,6 +16,15 @@ class Part(Protocol):
         """Writes the result to `out`, which may be `x`, or with `accumulate` adds it there."""
 
 
+def result_of(part: Part | None, graph: GraphBuilder, x: View) -> View:
+    """Builds a part into a new buffer. Without a part, the result is `x` itself."""
+    if part is None:
+        return x
+    out = graph.buffer(x.width)
+    part.build(graph, x, out, False)
+    return out
+
+
 class Chain:
     """Each part takes the result of the one before."""
 
@@ -25,9 +34,7 @@ class Chain:
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
         with graph.scope():
             for part in self._parts[:-1]:
-                between = graph.buffer(x.width)
-                part.build(graph, x, between, False)
-                x = between
+                x = result_of(part, graph, x)
             self._parts[-1].build(graph, x, out, accumulate)
 
 
@@ -39,8 +46,7 @@ class Sum:
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
         with graph.scope():
-            kept = graph.buffer(x.width)
-            graph.add(_native.Scale(1, x, kept, accumulate=False))
+            kept = result_of(Times(1), graph, x)
             for index, part in enumerate(self.parts):
                 part.build(graph, kept, out, accumulate or index > 0)
 
@@ -53,14 +59,11 @@ class Times:
         graph.add(_native.Scale(self.factor, x, out, accumulate))
 
 
-class Residual:
+class Residual(Chain):
     """Adds the result of a chain of parts to its input, in place."""
 
-    def __init__(self, *parts: Part) -> None:
-        self._branch = Chain(*parts)
-
     def apply(self, graph: GraphBuilder, x: View) -> None:
-        self._branch.build(graph, x, x, True)
+        self.build(graph, x, x, True)
 
 
 class Block(Protocol):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from logitd import _native
 from logitd._models.graph import GraphBuilder
-from logitd._models.layers.base import Part
+from logitd._models.layers.base import Part, result_of
 from logitd._models.weights import Linear, Weights
 from logitd._native import Activation, ClampedSwiglu, View
 
@@ -49,9 +49,12 @@ def separate(gate: str = "gate_proj", up: str = "up_proj", down: str = "down_pro
     return layout
 
 
-def separate_or_stacked(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
-    layout = stacked() if "experts.gate_up_proj" in weights else separate()
-    return layout(weights, count, width, inner)
+def by_tensor(name: str, present: ExpertLayout, absent: ExpertLayout) -> ExpertLayout:
+    """One of two layouts, by whether the checkpoint has this tensor."""
+    return lambda weights, *sizes: (present if name in weights else absent)(weights, *sizes)
+
+
+_STACKED_OR_SEPARATE = by_tensor("experts.gate_up_proj", stacked(), separate())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +67,7 @@ class Experts:
     """The chosen experts' weights sum to one."""
     name: str = "mlp"
     router: str = "gate"
-    layout: ExpertLayout = separate_or_stacked
+    layout: ExpertLayout = _STACKED_OR_SEPARATE
     router_norm: Part | None = None
     expert_norm: Part | None = None
     """For a router and experts that each normalise the input in their own way."""
@@ -75,7 +78,7 @@ class Experts:
         weights = graph.weights
         with graph.scope(self.name):
             weights.expect_layout(f"{self.router}.weight")
-            routed = _through(self.router_norm, graph, x)
+            routed = result_of(self.router_norm, graph, x)
             scores = graph.project(self.router, routed, graph.buffer(self.count))
             experts = list(self.layout(weights, self.count, x.width, self.inner_width))
             scales = weights.floats(self.scales, self.count).tolist() if self.scales else None
@@ -87,7 +90,7 @@ class Experts:
                 per_token=self.per_token,
                 renormalise=self.renormalise,
                 scores=scores,
-                x=_through(self.expert_norm, graph, x),
+                x=result_of(self.expert_norm, graph, x),
                 out=out,
                 accumulate=accumulate,
             )
@@ -95,14 +98,6 @@ class Experts:
         size = 3 * x.width * self.inner_width
         graph.active_weights += self.per_token * size
         graph.idle_weights += (self.count - self.per_token) * size
-
-
-def _through(part: Part | None, graph: GraphBuilder, x: View) -> View:
-    if part is None:
-        return x
-    out = graph.buffer(x.width)
-    part.build(graph, x, out, False)
-    return out
 
 
 @dataclass(frozen=True)
@@ -115,6 +110,6 @@ class SharedExpert:
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
         with graph.scope():
             score = graph.project(self.gate, x, graph.buffer(1))
-            result = _through(self.mlp, graph, x)
+            result = result_of(self.mlp, graph, x)
             graph.add(_native.Activate(Activation.SIGMOID, score, result, result))
             graph.add(_native.Scale(1, result, out, accumulate))

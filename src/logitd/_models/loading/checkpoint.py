@@ -1,10 +1,10 @@
 """Finds the files of a transformers checkpoint, in a folder or on the hub."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -34,21 +34,19 @@ class UnsupportedModelError(LoadError):
     """The checkpoint is sound, but this backend does not implement it."""
 
 
-@dataclass
 class Checkpoint:
     """A transformers checkpoint. Weights are fetched on first use, so refusals come early."""
 
-    name: str
-    folder: Path
-    config: dict[str, Any]
-    commit: str | None
-    """None for a local folder."""
+    def __init__(self, name: str, folder: Path, commit: str | None) -> None:
+        self.name, self.folder = name, folder
+        self.config = _read_config(name, folder)
+        self.commit = commit
+        """None for a local folder."""
 
     @classmethod
     def resolve(cls, model: str | os.PathLike[str], revision: str | None = None) -> Self:
         name = os.fspath(model)
-        folder, commit = find_folder(name, revision)
-        return cls(name, folder, read_config(name, folder), commit)
+        return cls(name, *find_folder(name, revision))
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -100,11 +98,9 @@ def find_folder(name: str, revision: str | None) -> tuple[Path, str | None]:
 
 def content_digest(config: dict[str, Any], paths: list[Path]) -> str:
     digest = xxhash.xxh3_128(json.dumps(config, sort_keys=True).encode())
-    block = memoryview(bytearray(1 << 20))
     for path in paths:
         with path.open("rb", buffering=0) as file:
-            while size := file.readinto(block):
-                digest.update(block[:size])
+            hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()
 
 
@@ -118,7 +114,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_config(name: str, folder: Path) -> dict[str, Any]:
+def _read_config(name: str, folder: Path) -> dict[str, Any]:
     if (folder / "config.json").exists():
         return _read_object(folder / "config.json")
     if files := sorted(folder.glob("*.gguf")):

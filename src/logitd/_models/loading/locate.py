@@ -4,9 +4,7 @@ import logging
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import Any
 
 from logitd._models.gguf.checkpoint import GgufCheckpoint, model_files
 from logitd._models.gguf.file import is_gguf
@@ -15,13 +13,7 @@ from logitd._models.gguf.text import GgufVocabulary, read_templates
 from logitd._models.loading import hub
 from logitd._models.loading import token_ids as ordinary
 from logitd._models.loading.adapter import CONFIG_NAME, Adapter
-from logitd._models.loading.checkpoint import (
-    WEIGHT_NAMES,
-    Checkpoint,
-    find_folder,
-    read_config,
-    small_files,
-)
+from logitd._models.loading.checkpoint import WEIGHT_NAMES, Checkpoint, find_folder, small_files
 from logitd._models.loading.damage import check_tail
 from logitd._models.loading.pairing import check_pair
 from logitd._protocol.errors import LoadError
@@ -36,21 +28,11 @@ _WEIGHTS = re.compile(r"[^/]*\.safetensors|(pytorch|adapter)_model[^/]*\.bin")
 _log = logging.getLogger("logitd")
 
 
-@dataclass(frozen=True)
 class AdaptedCheckpoint:
-    base: AnyCheckpoint
-    adapter: Adapter
-
-    def __post_init__(self) -> None:
-        check_pair(self.base, self.adapter)
-
-    @property
-    def name(self) -> str:
-        return self.adapter.name
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return self.base.config
+    def __init__(self, base: AnyCheckpoint, adapter: Adapter) -> None:
+        check_pair(base, adapter)
+        self.base, self.adapter = base, adapter
+        self.name, self.config = adapter.name, base.config
 
     @property
     def weight_files(self) -> list[Path]:
@@ -150,7 +132,7 @@ def _find(name: str, revision: str | None) -> AnyCheckpoint | Adapter:
     folder, commit = find_folder(name, revision)
     if (folder / CONFIG_NAME).is_file():
         return Adapter(name, folder, commit)
-    return Checkpoint(name, folder, read_config(name, folder), commit)
+    return Checkpoint(name, folder, commit)
 
 
 def _gguf_repository(name: str, revision: str | None) -> list[str] | None:
@@ -186,7 +168,7 @@ def _model_beside(adapter: Adapter) -> Checkpoint | None:
             files += hub.listed_files(name, commit)
     if not any(file.startswith(WEIGHT_NAMES) for file in files):
         return None
-    return Checkpoint(name, folder, read_config(name, folder), commit)
+    return Checkpoint(name, folder, commit)
 
 
 def _files(repository: str, revision: str | None) -> list[str]:

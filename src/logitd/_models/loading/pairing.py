@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from logitd._models.gguf.checkpoint import GgufCheckpoint, GgufSource
+from logitd._models.gguf.checkpoint import GgufCheckpoint
 from logitd._models.loading import hub
 from logitd._models.loading.adapter import Adapter, is_embedding
 from logitd._models.loading.checkpoint import Checkpoint
-from logitd._models.source import SafetensorsSource
+from logitd._models.source import ModelSource
 from logitd._models.tensors import STORAGE, Tensor, can_widen
 from logitd._protocol.errors import LoadError
 from logitd._text.files import read_settings
@@ -39,8 +39,7 @@ def check_pair(base: Checkpoint | GgufCheckpoint, adapter: Adapter) -> None:
     """
     _check_architecture(base, adapter)
     if adapter.embeddings:
-        source = GgufSource(base) if isinstance(base, GgufCheckpoint) else SafetensorsSource(base)
-        _check_embeddings(source.tensors(), adapter)
+        _check_embeddings(ModelSource(base).tensors(), adapter)
 
 
 def _check_architecture(base: Checkpoint | GgufCheckpoint, adapter: Adapter) -> None:
