@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from logitd._backends.cpu.backend import CpuBackend
 from logitd._engine.jobs.score import ScoreJob
-from logitd._engine.sampling.settings import Shaping
+from logitd._engine.sampling import Shaping
 from logitd._models.families import FAMILIES
 from logitd._models.loading.locate import locate
 from logitd._models.source import ModelSource

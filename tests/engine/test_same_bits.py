@@ -15,8 +15,7 @@ from logitd._backends.cpu.backend import KERNEL_VERSIONS
 from logitd._backends.readouts import Measures
 from logitd._engine import batch
 from logitd._engine.jobs.score import ScoreJob
-from logitd._engine.sampling.pipeline import shape_all
-from logitd._engine.sampling.settings import Adjustments, Shaping
+from logitd._engine.sampling import Adjustments, Shaping, shape_all
 from tests.support.engine import bits, ids, random_ids, running_engine, sample, score
 from tests.support.tiny import write_llama
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import logitd
 from logitd._engine.cache import plan_cache, token_bytes
 from logitd._engine.job import Job, NextQuery
-from logitd._engine.sampling.settings import Adjustments, Shaping
+from logitd._engine.sampling import Adjustments, Shaping
 from tests.backends.family_cases import CASES
 from tests.support.engine import bits, cpu_backend, ids, random_ids, running_engine, sample, score
 from tests.support.samplers import example

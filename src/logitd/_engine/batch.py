@@ -30,8 +30,7 @@ from logitd._engine.job import (
     ScoreQuery,
     Scores,
 )
-from logitd._engine.sampling.pipeline import shape_all
-from logitd._engine.sampling.settings import Shaping
+from logitd._engine.sampling import Shaping, shape_all
 from logitd._native import Distribution
 from logitd._protocol.errors import RequestError
 

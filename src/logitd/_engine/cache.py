@@ -97,11 +97,7 @@ class Cache:
         self.tree = _native.Tree(capacity)
         self.states = StateCache(states, capacity) if states else None
         self.summarised = np.zeros(capacity, np.bool_)
-        self._summaries = Summary(
-            np.zeros(capacity, np.float64),
-            np.zeros((capacity, self.k), np.int32),
-            np.zeros((capacity, self.k), np.float32),
-        )
+        self._summaries = Summary.empty(capacity, self.k)
 
     def clear(self) -> None:
         self.tree = _native.Tree(self.tree.capacity)

@@ -9,8 +9,9 @@ import numpy as np
 
 from logitd._arrays import Doubles, Floats, Ids
 from logitd._backends.readouts import Head, Measures
+from logitd._engine.budget.memory import wake_nobody
 from logitd._engine.namespace import BASE, Namespace
-from logitd._engine.sampling.settings import Shaping
+from logitd._engine.sampling import Shaping
 from logitd._native import Distribution
 
 
@@ -187,17 +188,13 @@ class NextQuery(_Query):
 Query = ScoreQuery | NextQuery
 
 
-def _do_nothing() -> None:
-    pass
-
-
 class Job(ABC):
     """A walk on the tree. The engine calls every method and answer on its own thread.
 
     An exception from any of them fails this job only.
     """
 
-    wake: Callable[[], None] = staticmethod(_do_nothing)
+    wake: Callable[[], None] = staticmethod(wake_nobody)
     """Set by the engine. A job that had no queries calls it, from any thread, when it is ready."""
     brief: bool = False
     """It is sure to end within a few batches, so it goes first and is never overtaken."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from logitd._arrays import Floats
 from logitd._engine.jobs.constraint import Constraint, follows
-from logitd._engine.sampling.pipeline import log_total
+from logitd._engine.sampling import log_total
 from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._native import log_add
 from logitd._text.chat.forms import ReplyForm

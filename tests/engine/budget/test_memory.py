@@ -13,7 +13,7 @@ LIMIT = 80_000
 class Claimant:
     def __init__(self, budget, holder=None):
         self.budget, self.woken = budget, 0
-        self.lease = budget.open_part(holder) if holder else budget.open()
+        self.lease = budget.open(holder)
 
     def ask(self, size):
         return self.budget.resize(self.lease, size, self.wake)

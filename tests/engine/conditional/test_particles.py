@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from logitd import _native
-from logitd._engine.sampling.pipeline import shape
-from logitd._engine.sampling.settings import Shaping
+from logitd._engine.sampling import Shaping, shape
 from tests.engine.conditional import brute
 from tests.engine.conditional.brute import PROMPT
 from tests.engine.conditional.cases import CASES

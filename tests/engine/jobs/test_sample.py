@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from logitd._engine.jobs.drafts import look_up
 from logitd._engine.jobs.generation import Outputs
-from logitd._engine.sampling.settings import Adjustments, Shaping
+from logitd._engine.sampling import Adjustments, Shaping
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import EntryBudget
 from tests.support.engine import ids, random_ids, running_engine, sample, score, start_sampling

@@ -3,9 +3,7 @@ import pytest
 from scipy import stats
 
 from logitd import _native
-from logitd._engine.sampling.draws import prompt_key
-from logitd._engine.sampling.pipeline import shape
-from logitd._engine.sampling.settings import Shaping
+from logitd._engine.sampling import Shaping, prompt_key, shape
 from tests.support.engine import ids
 
 CHANCES = np.random.default_rng(0).dirichlet(np.full(300, 2.0))

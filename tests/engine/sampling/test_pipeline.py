@@ -9,8 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from logitd import _native
-from logitd._engine.sampling.pipeline import Adjuster, ranks, shape
-from logitd._engine.sampling.settings import Adjustments, Shaping
+from logitd._engine.sampling import Adjustments, Shaping, ranks, shape
 from tests.support.engine import ids
 
 # Quarter steps make ties common.
@@ -109,7 +108,7 @@ def test_bias_and_penalties(logits, prompt, output, bias, penalties):
             logit = logit * repetition if logit < 0 else logit / repetition
         expected.append(logit - presence * (token in counts) - frequency * counts[token] - total)
     row = floats([logit - total for logit in logits])
-    Adjuster(Adjustments(bias, *penalties)).apply(row, total, ids(prompt + output), len(prompt))
+    Adjustments(bias, *penalties).apply(row, total, ids(prompt + output), len(prompt))
     assert row.tolist() == pytest.approx(expected, abs=2e-5)
 
 

@@ -105,7 +105,7 @@ class Account:
         self.give_back(size)
 
     def part(self) -> "MemoryShare":
-        return MemoryShare(self._memory, self._memory.open_part(self._holder))
+        return MemoryShare(self._memory, self._memory.open(self._holder))
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -175,10 +175,7 @@ class Account:
             return
         # Some are still in their sockets.
         time.sleep(2 * SLICE_SECONDS)
-        since, until = (
-            began - _SHORT_REQUEST_SECONDS,
-            now + _SHORT_REQUEST_SECONDS,
-        )
+        since, until = began - _SHORT_REQUEST_SECONDS, now + _SHORT_REQUEST_SECONDS
         held_up = [other for other, came in self._short.copy().items() if came > since]
         while time.monotonic() < until and any(other in self._short for other in held_up):
             time.sleep(SLICE_SECONDS)

@@ -6,6 +6,7 @@ waiting cannot help.
 
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from logitd._protocol.errors import RequestError
 
@@ -19,17 +20,19 @@ _KEPT_FROM_NEW_PARTS = 1 / 16
 _SMALL_SHARE = 1 / 256
 
 
+def wake_nobody() -> None:
+    pass
+
+
+@dataclass(eq=False, slots=True)
 class Holder:
     """One request's leases: first its own, then one for each `MemoryShare`."""
 
-    __slots__ = ("age", "error", "leases", "size")
-
-    def __init__(self, age: int) -> None:
-        self.age = age
-        self.leases: list[Lease] = []
-        self.size = 0
-        self.error: RequestError | None = None
-        """Why it can have no more."""
+    age: int
+    leases: list["Lease"] = field(default_factory=list)
+    size: int = 0
+    error: RequestError | None = None
+    """Why it can have no more."""
 
     @property
     def stuck(self) -> bool:
@@ -38,23 +41,17 @@ class Holder:
         return bool(own.claim) or (bool(parts) and all(part.claim for part in parts))
 
 
+@dataclass(eq=False, slots=True)
 class Lease:
     """Some of a holder's memory, with at most one claim for more."""
 
-    __slots__ = ("claim", "holder", "size", "slow", "wake")
-
-    def __init__(self, holder: Holder) -> None:
-        self.holder = holder
-        self.size = 0
-        self.claim = 0
-        """The size that it waits to have, if it waits."""
-        self.wake: Callable[[], None] = wake_nobody
-        self.slow = False
-        """What it claims next is for a step that is expected to take long."""
-
-
-def wake_nobody() -> None:
-    pass
+    holder: Holder
+    size: int = 0
+    claim: int = 0
+    """The size that it waits to have, if it waits."""
+    wake: Callable[[], None] = wake_nobody
+    slow: bool = False
+    """What it claims next is for a step that is expected to take long."""
 
 
 class MemoryBudget:
@@ -76,15 +73,13 @@ class MemoryBudget:
     def contended(self) -> bool:
         return bool(self._waiting)
 
-    def open(self) -> Lease:
-        """Adds a holder, and returns its first lease."""
+    def open(self, holder: Holder | None = None) -> Lease:
+        """Adds a lease to a holder, by default to a new one."""
         with self._lock:
             self._opened += 1
-            return self._add(Holder(self._opened))
-
-    def open_part(self, holder: Holder) -> Lease:
-        with self._lock:
-            return self._add(holder)
+            lease = Lease(holder or Holder(age=self._opened))
+            lease.holder.leases.append(lease)
+            return lease
 
     def resize(self, lease: Lease, size: int, wake: Callable[[], None]) -> bool:
         """Resizes a lease, or returns False and calls `wake` when it is time to ask again."""
@@ -115,10 +110,6 @@ class MemoryBudget:
             if lease in lease.holder.leases[1:]:
                 lease.holder.leases.remove(lease)
             self._settle()
-
-    def _add(self, holder: Holder) -> Lease:
-        holder.leases.append(lease := Lease(holder))
-        return lease
 
     def _need(self, lease: Lease, size: int) -> int:
         if lease is lease.holder.leases[0]:

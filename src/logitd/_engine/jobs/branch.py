@@ -11,8 +11,7 @@ from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._engine.jobs.constraint import Constraint
 from logitd._engine.jobs.generation import Ending, Entry, Generation, Output, PlaceMeasures
-from logitd._engine.sampling.draws import prompt_key
-from logitd._engine.sampling.pipeline import Adjuster, ranks, shape
+from logitd._engine.sampling import prompt_key, ranks, shape
 from logitd._protocol.errors import RequestError
 from logitd._text.stops import StopState
 from logitd._text.tokenizer.tokenizer import Tokenizer
@@ -99,7 +98,7 @@ class SamplingRules:
     def __init__(self, generation: Generation) -> None:
         self._generation = generation
         adjustments = generation.adjustments
-        self._adjuster = Adjuster(adjustments) if adjustments.active else None
+        self._adjustments = adjustments if adjustments.active else None
         self._token_bytes = generation.tokenizer.token_bytes
         ends = generation.end_ids
         self._ends = frozenset(ends)
@@ -109,7 +108,7 @@ class SamplingRules:
         self.endings = dict.fromkeys(obeyed, Ending.EOS)
         """The tokens that end a choice by themselves."""
         self.key = prompt_key(generation.seed, generation.prompt, generation.repeat)
-        self.steers = bool(self._adjuster or generation.constraints or generation.min_tokens)
+        self.steers = bool(self._adjustments or generation.constraints or generation.min_tokens)
         """Whether `steer` does more than hide the ids that the tokenizer lacks."""
 
     def start(self) -> History:
@@ -126,8 +125,8 @@ class SamplingRules:
         self, row: Floats, log_sum_exp: float, path: Ids, constraints: Sequence[Constraint]
     ) -> None:
         """Edits raw logprobs in place: bias and penalties, then grammar and transitions."""
-        if self._adjuster:
-            self._adjuster.apply(row, log_sum_exp, path, len(self._generation.prompt))
+        if self._adjustments:
+            self._adjustments.apply(row, log_sum_exp, path, len(self._generation.prompt))
         row[len(self._token_bytes) :] = -np.inf
         if len(textless := _textless_ids(self._generation.tokenizer)):
             row[textless[textless < len(row)]] = -np.inf

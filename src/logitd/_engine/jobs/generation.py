@@ -9,7 +9,7 @@ import numpy as np
 
 from logitd._arrays import Ids
 from logitd._engine.jobs.constraint import Constraint
-from logitd._engine.sampling.settings import Adjustments, Shaping
+from logitd._engine.sampling import Adjustments, Shaping
 from logitd._protocol.limits import EntryBudget
 from logitd._text.stops import Stops
 from logitd._text.tokenizer.tokenizer import Tokenizer
@@ -159,6 +159,11 @@ class Generation:
 
     It is given columns only with `aggregate`.
     """
+
+    @property
+    def prompt_seen(self) -> int:
+        """The `seen` of the prompt's own query."""
+        return len(self.prompt) - 1 if self.prompt_scored else 0
 
     @property
     def end_ids(self) -> tuple[int, ...]:

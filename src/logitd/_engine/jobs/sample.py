@@ -125,10 +125,6 @@ class SampleJob(Job):
             guessed = branch.cached_next[: 2 * spare + 1] or look_up(path, spare, branch.misses)
             ahead = guesses = list(guessed[:room])
         tokens = appended(path, ahead) if ahead else path
-        if branch.history.length:
-            seen = len(tokens)
-        else:
-            seen = len(path) - 1 if generation.prompt_scored else 0
         steering = RowSteering(partial(self._steer, branch), generation.shaping)
         return NextQuery(
             tokens=tokens,
@@ -136,7 +132,7 @@ class SampleJob(Job):
             k=1 if self._dense else max(1, generation.logprobs or 0),
             dense=self._dense,
             steering=steering if self._dense else None,
-            seen=seen,
+            seen=len(tokens) if branch.history.length else generation.prompt_seen,
             guesses=len(guesses),
             answer=partial(self._advance, branch),
         )

@@ -10,6 +10,8 @@ from logitd._engine.job import Job, Query, ScoreQuery, Scores, Sink
 class ScoreJob(Job):
     """Calls `emit` once with the logprobs of `tokens[start:]`, where 1 <= start < len(tokens)."""
 
+    size = 0
+
     def __init__(
         self,
         tokens: Ids,
@@ -25,11 +27,7 @@ class ScoreJob(Job):
         self._emit = emit
         columns = 1 + 2 * k + (3 + len(measures.ids) + len(measures.sets) if measures else 0)
         # Its parts, and the whole that they are joined into.
-        self._size = tokens.nbytes + 2 * (len(tokens) - start) * 4 * columns
-
-    @property
-    def size(self) -> int:
-        return self._size
+        self.size = tokens.nbytes + 2 * (len(tokens) - start) * 4 * columns
 
     @property
     def done(self) -> bool:

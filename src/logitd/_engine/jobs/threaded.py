@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from queue import SimpleQueue
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ _one_at_a_time = threading.Lock()
 _LOCK_TIMEOUT = 1.0
 
 Argument = TypeVar("Argument")
+Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 
@@ -37,7 +38,8 @@ class ModelQuestion(NamedTuple):
     seen: int
 
 
-Walk = Generator[Sequence[ModelQuestion], Sequence[Distributions], None]
+Asking = Generator[Sequence[ModelQuestion], Sequence[Distributions], Result]
+Walk = Asking[None]
 
 
 class ThreadedJob(Job):
@@ -47,6 +49,8 @@ class ThreadedJob(Job):
     for its prompt costs no thread. With a pool, slow jobs could take every worker.
     """
 
+    done = False
+
     def __init__(self) -> None:
         self._walk: Walk | None = None
         self._thread: threading.Thread | None = None
@@ -55,15 +59,14 @@ class ThreadedJob(Job):
         self._deferred: deque[Callable[[], None]] = deque()
         self._open: dict[int, NextQuery] = {}
         self._answers: dict[int, Distributions] = {}
-        self._done = False
         self._has_lock = False
 
     @abstractmethod
     def walk(self) -> Walk: ...
 
-    def defer(self, action: Callable[[], None]) -> None:
+    def defer(self, action: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         """Have the engine's thread run `action`, before anything that the walk asks next."""
-        self._deferred.append(action)
+        self._deferred.append(functools.partial(action, *arguments))
 
     def call_untrusted(
         self, function: Callable[[Argument], Result], argument: Argument, *, holds_gil: bool = False
@@ -88,10 +91,6 @@ class ThreadedJob(Job):
         if self._has_lock:
             self._has_lock = False
             _one_at_a_time.release()
-
-    @property
-    def done(self) -> bool:
-        return self._done
 
     def queries(self, spare_tokens: int) -> Iterable[Query]:
         if self._walk is None:
@@ -152,17 +151,17 @@ class ThreadedJob(Job):
             while (answers := self._turns.get()) is not None:
                 self._lock()
                 try:
-                    self.defer(functools.partial(self._ask, walk.send(answers)))
+                    self.defer(self._ask, walk.send(answers))
                 except StopIteration:
                     self.defer(self._finish)
                 except BaseException as error:  # Rust panics are not an Exception.
-                    self.defer(functools.partial(_fail, error))
+                    self.defer(_fail, error)
                 self._unlock()
                 self.wake()
         self._forget()
 
     def _finish(self) -> None:
-        self._done = True
+        self.done = True
 
     def _demote(self, after: float) -> None:
         """Lower the thread's priority if its present call has taken `after` seconds of CPU."""

@@ -21,8 +21,16 @@ def _refuse(message: str) -> RequestError:
     return RequestError(f"`transitions`: {message}", "transitions")
 
 
-class _WeightTable:
-    """The states and weights that all branches share. `other` is first, and `start` last."""
+class Transitions:
+    """A `Constraint` that adds the weight from the last token's state to each candidate's.
+
+    Its copies share all but their path. Of the states, `other` is first and `start` last.
+    """
+
+    size = 0
+    named_ids = ()
+    complete = True
+    exhausted = False
 
     def __init__(
         self,
@@ -34,25 +42,26 @@ class _WeightTable:
             raise _refuse(f"{START!r} is the state before the first token, and cannot hold ids.")
         names = list(dict.fromkeys([OTHER, *states, START]))
         self._numbers = {name: number for number, name in enumerate(names)}
-        self.start = self._numbers[START]
+        self._path = [self._numbers[START]]
 
-        self.state_of = np.full(vocab_size, -1, np.intp)
+        self._state_of = np.full(vocab_size, -1, np.intp)
         for name, ids in states.items():
             if outside := [token for token in ids if not 0 <= token < vocab_size]:
                 raise _refuse(
                     f"state {name!r} lists id {outside[0]}, and ids run from 0 to {vocab_size - 1}."
                 )
             listed = np.asarray(ids, np.intp)
-            if len(taken := listed[self.state_of[listed] >= 0]):
-                first = names[self.state_of[taken[0]]]
+            if len(taken := listed[self._state_of[listed] >= 0]):
+                first = names[self._state_of[taken[0]]]
                 raise _refuse(f"id {taken[0]} is in both state {first!r} and state {name!r}.")
-            self.state_of[listed] = self._numbers[name]
-        self.state_of[self.state_of < 0] = self._numbers[OTHER]
+            self._state_of[listed] = self._numbers[name]
+        self._state_of[self._state_of < 0] = self._numbers[OTHER]
 
         self._weights = {self._number(name): self._read(name, row) for name, row in weights.items()}
         weighted = [weight for row in self._weights.values() for weight in row.values()]
         self.greatest = max(weighted, default=0.0)
-        self.row = lru_cache(_CACHED_ROWS)(self._spread)
+        """The largest weight in the table."""
+        self._row = lru_cache(_CACHED_ROWS)(self._spread)
 
     def _number(self, name: str) -> int:
         if name not in self._numbers:
@@ -76,44 +85,24 @@ class _WeightTable:
             return None
         by_state = np.zeros(len(self._numbers), np.float32)
         by_state[list(weights)] = list(weights.values())
-        return by_state[self.state_of]
-
-
-class Transitions:
-    """A `Constraint` that adds the weight from the last token's state to each candidate's."""
-
-    size = 0
-    named_ids = ()
-    complete = True
-    exhausted = False
-
-    def __init__(
-        self,
-        states: Mapping[str, Sequence[int]],
-        weights: Mapping[str, Mapping[str, float | None]],
-        vocab_size: int,
-    ) -> None:
-        self._table = _WeightTable(states, weights, vocab_size)
-        self._path = [self._table.start]
-        self.greatest = self._table.greatest
-        """The largest weight in the table."""
+        return by_state[self._state_of]
 
     def exhausted_by(self, tokens: Sequence[int]) -> bool:
         return False
 
     def apply(self, logprobs: Floats) -> None:
-        if (row := self._table.row(self._path[-1])) is not None:
+        if (row := self._row(self._path[-1])) is not None:
             logprobs += row
 
     def forced(self) -> list[int]:
         return []
 
     def allows(self, token: int) -> bool:
-        row = self._table.row(self._path[-1])
+        row = self._row(self._path[-1])
         return row is None or bool(row[token] > -np.inf)
 
     def advance(self, token: int) -> None:
-        self._path.append(int(self._table.state_of[token]))
+        self._path.append(int(self._state_of[token]))
 
     def retreat(self, count: int) -> None:
         del self._path[len(self._path) - count :]

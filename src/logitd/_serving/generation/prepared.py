@@ -14,7 +14,7 @@ from logitd._engine.jobs.sample import SampleJob
 from logitd._engine.jobs.score import ScoreJob
 from logitd._engine.jobs.search.job import SearchJob
 from logitd._engine.jobs.search.program import ProgramNotes
-from logitd._engine.sampling.settings import Adjustments, Shaping
+from logitd._engine.sampling import Adjustments, Shaping
 from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
 from logitd._protocol.fields import TextOrIds

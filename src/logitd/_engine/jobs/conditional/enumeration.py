@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from logitd._engine.jobs.conditional.target import (
 )
 from logitd._engine.jobs.generation import Generation
 from logitd._engine.jobs.threaded import ThreadedJob, Walk
-from logitd._engine.sampling.pipeline import log_total
+from logitd._engine.sampling import log_total
 
 # A node's tokens become leads in slices. For each later one, the head runs again.
 _FIRST_SLICE = 16
@@ -202,12 +202,12 @@ class EnumerationJob(ThreadedJob):
             )
         listed = [agenda.texts[text] for text in agenda.listed()]
         tokens = sum(text.likeliest.length for text in listed)
-        self.defer(partial(self._target.rules.charge, tokens))
+        self.defer(self._target.rules.charge, tokens)
         self._text_bytes += tokens * generation.token_size
         yield from self._target.add_entries(text.likeliest for text in listed)
         for number, text in enumerate(listed):
             output = text.likeliest.output(np.array([number], np.int32))
-            self.defer(partial(generation.emit, output._replace(score=text.weight)))
+            self.defer(generation.emit, output._replace(score=text.weight))
         self._keep(EnumerationResult(len(listed), self._unexplored(), agenda.proven))
 
     def _unexplored(self) -> float | None:

@@ -4,15 +4,13 @@ Each step draws from the masked distribution, and weights the draw by the mass t
 """
 
 import math
-from collections.abc import Callable, Generator, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from logitd import _native
 from logitd._arrays import Doubles
-from logitd._engine.job import Distributions
 from logitd._engine.jobs.conditional.target import (
     NODES_AT_ONCE,
     SearchNode,
@@ -20,9 +18,8 @@ from logitd._engine.jobs.conditional.target import (
     nothing_satisfies,
 )
 from logitd._engine.jobs.generation import Generation
-from logitd._engine.jobs.threaded import ModelQuestion, ThreadedJob, Walk
-from logitd._engine.sampling.pipeline import shape
-from logitd._engine.sampling.settings import Shaping
+from logitd._engine.jobs.threaded import Asking, ThreadedJob, Walk
+from logitd._engine.sampling import Shaping, shape
 from logitd._protocol.errors import RequestError
 
 # A branch draws on the stream of its number, and these follow all of those.
@@ -48,6 +45,8 @@ class _ParticleBranch(NamedTuple):
 class ParticleJob(ThreadedJob):
     """Runs sequential Monte Carlo, with at most `most_tokens` distinct tokens in all."""
 
+    size = 0
+
     def __init__(
         self,
         generation: Generation,
@@ -63,12 +62,7 @@ class ParticleJob(ThreadedJob):
         self._target = TargetDistribution(generation)
         self._key = self._target.rules.key
         self._tokens = 0
-        self._size = 0
         self._hold(1, 0)
-
-    @property
-    def size(self) -> int:
-        return self._size
 
     def walk(self) -> Walk:
         branches = [_ParticleBranch(self._target.root(), self._particles, 0.0)]
@@ -87,9 +81,7 @@ class ParticleJob(ThreadedJob):
             branches = self._resampled(branches, step)
         yield from self._emit_choices(branches, step + 1)
 
-    def _advance(
-        self, branches: list[_ParticleBranch], step: int
-    ) -> Generator[Sequence[ModelQuestion], Sequence[Distributions], list[_ParticleBranch]]:
+    def _advance(self, branches: list[_ParticleBranch], step: int) -> Asking[list[_ParticleBranch]]:
         """Draws each branch's next tokens, in an order that keeps shared prefixes together."""
         target = self._target
         grown = [branch for branch in branches if branch.node.history.ending]
@@ -143,12 +135,12 @@ class ParticleJob(ThreadedJob):
         tokens = listed = sum(history.length for history in histories)
         if not generation.aggregate:
             listed = sum(h.length * len(group) for h, group in zip(histories, groups, strict=True))
-        self.defer(partial(self._target.rules.charge, listed))
-        self._size += tokens * generation.token_size
+        self.defer(self._target.rules.charge, listed)
+        self.size += tokens * generation.token_size
         yield from self._target.add_entries(histories)
         for done, (history, group) in enumerate(zip(histories, groups, strict=True), 1):
             output = history.output(range(len(group)) if generation.aggregate else group)
-            self.defer(partial(generation.emit, output))
+            self.defer(generation.emit, output)
             if done % _CHILDREN_PER_ROUND == 0:
                 yield []
         evidence = _native.log_sum_exp(masses) - _native.log(self._particles)
@@ -170,7 +162,7 @@ class ParticleJob(ThreadedJob):
         histories = min(self._tokens, (live + ended) * generation.max_tokens)
         size = target.round_size + live * target.node_size + (live + ended) * _BRANCH_BYTES
         size += histories * _HISTORY_BYTES + generation.n * _CHOICE_BYTES
-        self._size = max(self._size, size)
+        self.size = max(self.size, size)
 
 
 def _masses(branches: list[_ParticleBranch]) -> Doubles:

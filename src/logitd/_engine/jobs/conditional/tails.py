@@ -8,7 +8,7 @@ import numpy as np
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._engine.jobs.generation import Generation
-from logitd._engine.sampling.pipeline import log_total
+from logitd._engine.sampling import log_total
 from logitd._text.tokenizer.tokenizer import Tokenizer
 
 

@@ -5,19 +5,18 @@ penalties and transition weights. Nothing is renormalised. Weights are held as n
 """
 
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from logitd._arrays import Floats
-from logitd._engine.job import Distributions
 from logitd._engine.jobs.branch import History, SamplingRules, appended
 from logitd._engine.jobs.conditional.overruns import Cut, OverrunFinder, spelled
 from logitd._engine.jobs.constraint import Constraint, follows
 from logitd._engine.jobs.generation import Ending, Generation
-from logitd._engine.jobs.threaded import ModelQuestion, Walk
+from logitd._engine.jobs.threaded import Asking, ModelQuestion, Walk
 from logitd._engine.jobs.transitions import Transitions
 from logitd._protocol.errors import RequestError
 
@@ -81,9 +80,7 @@ class TargetDistribution:
             self.rules.start(), [rule.copy() for rule in self._generation.constraints]
         )
 
-    def steps(
-        self, nodes: Sequence[SearchNode]
-    ) -> Generator[Sequence[ModelQuestion], Sequence[Distributions], list[Expansion]]:
+    def steps(self, nodes: Sequence[SearchNode]) -> Asking[list[Expansion]]:
         questions = [self._question(node.history) for node in nodes]
         steps = []
         for node, question, found in zip(nodes, questions, (yield questions), strict=True):
@@ -169,10 +166,9 @@ class TargetDistribution:
 
     def _question(self, history: History) -> ModelQuestion:
         path = appended(self._generation.prompt, history.tokens())
-        if self._past_prompt:
-            return ModelQuestion(path, 1, len(path))
+        seen = len(path) if self._past_prompt else self._generation.prompt_seen
         self._past_prompt = True
-        return ModelQuestion(path, 1, len(path) - 1 if self._generation.prompt_scored else 0)
+        return ModelQuestion(path, 1, seen)
 
     def _accepts(self, grammar: Constraint, history: History) -> bool:
         """Whether the text of an ended output is in the language. It uses the grammar up."""

@@ -1,28 +1,25 @@
 """Applies a program's plans, and collects the rows that it emits as choices."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from logitd._engine.jobs.search.branches import SearchBranch, ancestor
 from logitd._engine.jobs.search.frontier import Frontier
 from logitd._engine.jobs.search.program import Op, ProgramError, StepPlan
+from logitd._engine.jobs.threaded import ThreadedJob
 from logitd._protocol.limits import EntryBudget, Limits
 
 _LOWEST_SCORE = float(np.finfo(np.float32).min)
 
-Defer = Callable[[Callable[[], None]], None]
-
 
 class ChoiceCollector(ABC):
-    def __init__(self, frontier: Frontier, limits: Limits, defer: Defer) -> None:
+    def __init__(self, frontier: Frontier, limits: Limits, job: ThreadedJob) -> None:
         self._frontier = frontier
         self._generation = frontier.generation
         self._start = len(frontier.generation.prompt)
         self._limits = limits
-        self._defer = defer
+        self._defer = job.defer
         self._emitted: list[SearchBranch] = []
         """Handed in, and not yet sent."""
 
@@ -43,8 +40,8 @@ class ChoiceCollector(ABC):
 class RankedCollector(ChoiceCollector):
     """Collects the best emitted rows as the choices, once the search has ended."""
 
-    def __init__(self, frontier: Frontier, limits: Limits, defer: Defer) -> None:
-        super().__init__(frontier, limits, defer)
+    def __init__(self, frontier: Frontier, limits: Limits, job: ThreadedJob) -> None:
+        super().__init__(frontier, limits, job)
         self._most_steps = 16 * self._generation.max_tokens + 64
         self._most_tokens = max(128, 2 * limits.max_sampler_rows) * self._generation.max_tokens
         self._steps = 0
@@ -88,7 +85,7 @@ class RankedCollector(ChoiceCollector):
             since = 0 if number else self._sent
             output = branch.history.output(np.array([number], np.int32), since)
             output = output._replace(ending=branch.ending, score=max(branch.score, _LOWEST_SCORE))
-            self._defer(partial(self._generation.emit, output))
+            self._defer(self._generation.emit, output)
 
     def _count_entries(self) -> None:
         generation = self._generation
@@ -100,7 +97,7 @@ class RankedCollector(ChoiceCollector):
         lengths = sorted(branch.history.length for branch in held)
         self._count_alternatives(sum(lengths))
         if generation.budget and (longest := sum(lengths[-generation.n :])) > self._charged:
-            self._defer(partial(self._frontier.rules.charge, longest - self._charged))
+            self._defer(self._frontier.rules.charge, longest - self._charged)
             self._charged = longest
 
     def _send_shared(self, hold: int) -> None:
@@ -115,7 +112,7 @@ class RankedCollector(ChoiceCollector):
         ready = min(first.scored, first.history.length - bool(first.history.ending))
         if (length := min(shared - hold, ready)) > self._sent:
             output = ancestor(first.history, length).output(np.zeros(1, np.int32), self._sent)
-            self._defer(partial(self._generation.emit, output))
+            self._defer(self._generation.emit, output)
             self._sent = length
 
 
@@ -125,8 +122,8 @@ class OrderedCollector(ChoiceCollector):
     So `n` may exceed the limit on rows, and every choice streams as it grows.
     """
 
-    def __init__(self, frontier: Frontier, limits: Limits, defer: Defer) -> None:
-        super().__init__(frontier, limits, defer)
+    def __init__(self, frontier: Frontier, limits: Limits, job: ThreadedJob) -> None:
+        super().__init__(frontier, limits, job)
         self._unstarted = iter(range(len(frontier.live), self._generation.n))
         self._counted: set[tuple[int, ...]] = set()
 
@@ -148,7 +145,7 @@ class OrderedCollector(ChoiceCollector):
         since = history.length - 1 if generation.stream else 0
         output = history.output(np.array([branch.stream], np.int32), since)
         if generation.budget and output.tokens not in self._counted:
-            self._defer(partial(self._frontier.rules.charge, len(output.tokens)))
+            self._defer(self._frontier.rules.charge, len(output.tokens))
             if generation.aggregate:
                 self._counted.add(output.tokens)
-        self._defer(partial(generation.emit, output))
+        self._defer(generation.emit, output)

@@ -42,7 +42,8 @@ class Frontier:
                 path = branch.path[: self._start + branch.scored + count - 1]
                 group = alike.setdefault((path[self._start :].tobytes(), count), [])
                 if not group:
-                    questions.append(ModelQuestion(path, count, self._seen(len(path))))
+                    seen = len(path) if self._past_prompt else self.generation.prompt_seen
+                    questions.append(ModelQuestion(path, count, seen))
                 group.append(branch)
             answers = yield questions
             self._past_prompt = True
@@ -78,11 +79,6 @@ class Frontier:
             named.add(entry.row)
         self.live = []
         return branches
-
-    def _seen(self, length: int) -> int:
-        if self._past_prompt:
-            return length
-        return length - 1 if self.generation.prompt_scored else 0
 
     def _fork(self, branch: SearchBranch) -> SearchBranch:
         return dataclasses.replace(

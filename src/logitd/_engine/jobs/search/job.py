@@ -26,6 +26,8 @@ _ROW_BYTES_PER_ID = 16
 class SearchJob(ThreadedJob):
     """Runs a program on one prompt. On success, `keep` is given its notes, if any."""
 
+    size = 0
+
     def __init__(
         self,
         generation: Generation,
@@ -38,11 +40,7 @@ class SearchJob(ThreadedJob):
         self._generation = generation
         self._make_program = make_program
         self._limits = limits
-        self._size = self._size_of(1, 0)
-
-    @property
-    def size(self) -> int:
-        return self._size
+        self.size = self._size_of(1, 0)
 
     def _size_of(self, branches: int, tokens: int) -> int:
         generation = self._generation
@@ -64,7 +62,7 @@ class SearchJob(ThreadedJob):
             if program.field:
                 plan = partial(self.call_untrusted, plan, holds_gil=program.holds_gil)
             kind = OrderedCollector if program.only_edits else RankedCollector
-            collector = kind(frontier, self._limits, self.defer)
+            collector = kind(frontier, self._limits, self)
             for step in itertools.count():
                 collector.apply(plan([frontier.extender.show(branch) for branch in frontier.live]))
                 if step == 0 and generation.on_first_token:
@@ -72,9 +70,7 @@ class SearchJob(ThreadedJob):
                 if not frontier.live:
                     break
                 # It never falls, or a search would have to queue for its memory again.
-                self._size = max(
-                    self._size, self._size_of(frontier.distributions, collector.tokens)
-                )
+                self.size = max(self.size, self._size_of(frontier.distributions, collector.tokens))
                 yield from frontier.consult_model()
             if notes := program.notes:
                 self._keep(notes)

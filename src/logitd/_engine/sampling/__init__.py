@@ -1,1 +1,0 @@
-"""Pure functions from logprobs to a distribution, and the draws."""
