@@ -7,7 +7,7 @@ at then depends on its tokens alone.
 """
 
 import copy
-import threading
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Self, TypeVar
@@ -32,19 +32,6 @@ MAX_COSTLY_TOKENS = 2_048
 """How many tokens a whole request may take at the last level."""
 
 
-class _Meter:
-    """A thread-safe count of tokens, which all the branches of a request share."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._tokens = 0
-
-    def count(self) -> int:
-        with self._lock:
-            self._tokens += 1
-            return self._tokens
-
-
 class MeteredConstraint:
     """A `Constraint` that widens its limits as needed. `start` gives a level's first state.
 
@@ -61,7 +48,8 @@ class MeteredConstraint:
         self._start = start
         self.named_ids = named_ids
         self._param = param
-        self._meter = _Meter()
+        self._costly_tokens = itertools.count(1)
+        """All the branches of a request share it, from any thread."""
         self._past: _Past = None
         self._level = 0
         self._inner = self._parsed_again(0)
@@ -93,7 +81,7 @@ class MeteredConstraint:
     def advance(self, token: int) -> None:
         self._attempt(lambda inner: inner.advance(token))
         self._past = token, self._past
-        if self._level == len(LEVELS) - 1 and self._meter.count() > MAX_COSTLY_TOKENS:
+        if self._level == len(LEVELS) - 1 and next(self._costly_tokens) > MAX_COSTLY_TOKENS:
             raise self._refusal()
 
     def retreat(self, count: int) -> None:

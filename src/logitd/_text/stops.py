@@ -27,28 +27,6 @@ class _Scan(NamedTuple):
     """Where the bytes begin that could still become part of a match."""
 
 
-class _StopStrings:
-    def __init__(self, strings: Iterable[str]) -> None:
-        self._strings = sorted({text.encode(errors="surrogatepass") for text in strings if text})
-
-    def scan(self, data: bytes, exempt: int) -> _Scan:
-        """Finds the first match that does not lie within the first `exempt` bytes."""
-        found = [
-            (at + len(stop), at)
-            for stop in self._strings
-            if (at := data.find(stop, max(0, exempt - len(stop) + 1))) >= 0
-        ]
-        if found:
-            return _Scan(min(found), 0)
-        longest = max(map(len, self._strings), default=0)
-        for start in range(max(0, len(data) - longest + 1), len(data)):
-            tail = data[start:]
-            after = bisect_left(self._strings, tail)
-            if after < len(self._strings) and self._strings[after].startswith(tail):
-                return _Scan(None, start)
-        return _Scan(None, len(data))
-
-
 class ContentFilter:
     """Phrases that are never sent, in any letter case. A search is logarithmic in their number."""
 
@@ -110,11 +88,28 @@ class Stops:
     """One request's stop strings and content filter."""
 
     def __init__(self, strings: Iterable[str], content_filter: ContentFilter | None = None) -> None:
-        self.strings = _StopStrings(strings)
+        self._strings = sorted({text.encode(errors="surrogatepass") for text in strings if text})
         self.content_filter = content_filter
 
     def start(self) -> "StopState":
         return StopState(self, b"", 0, None)
+
+    def scan(self, data: bytes, exempt: int) -> _Scan:
+        """Finds the first stop string that does not lie within the first `exempt` bytes."""
+        found = [
+            (at + len(stop), at)
+            for stop in self._strings
+            if (at := data.find(stop, max(0, exempt - len(stop) + 1))) >= 0
+        ]
+        if found:
+            return _Scan(min(found), 0)
+        longest = max(map(len, self._strings), default=0)
+        for start in range(max(0, len(data) - longest + 1), len(data)):
+            tail = data[start:]
+            after = bisect_left(self._strings, tail)
+            if after < len(self._strings) and self._strings[after].startswith(tail):
+                return _Scan(None, start)
+        return _Scan(None, len(data))
 
 
 class StopState(NamedTuple):
@@ -141,7 +136,7 @@ class StopState(NamedTuple):
             return self
         data = self.held + data
         exempt = len(self.held) if may_stop else len(data)
-        scans: list[tuple[Hit, _Scan]] = [("stop", self.stops.strings.scan(data, exempt))]
+        scans: list[tuple[Hit, _Scan]] = [("stop", self.stops.scan(data, exempt))]
         if self.stops.content_filter is not None:
             scans.append(("content_filter", self.stops.content_filter.scan(data)))
         if matches := [(scan.match, kind) for kind, scan in scans if scan.match]:

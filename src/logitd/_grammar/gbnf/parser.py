@@ -45,7 +45,7 @@ def _all_but(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return rest
 
 
-class _GbnfParser:
+class GbnfParser:
     """Parses GBNF. A rule runs to the next `name ::=`, so it may span lines."""
 
     def __init__(self, text: str, vocabulary: GrammarVocabulary) -> None:
@@ -194,7 +194,3 @@ class _GbnfParser:
             raise self._error(f"{escape[0]} is not a character")
         self._at = escape.end()
         return code
-
-
-def parse(text: str, vocabulary: GrammarVocabulary) -> Rule:
-    return _GbnfParser(text, vocabulary).parse()

@@ -11,7 +11,7 @@ from logitd._grammar.gbnf.nodes import (
     Token,
     reachable,
 )
-from logitd._grammar.gbnf.parser import parse
+from logitd._grammar.gbnf.parser import GbnfParser
 from logitd._grammar.gbnf.simplify import drop_dead_ends, recursion_to_loops
 from logitd._grammar.vocabulary import GrammarVocabulary
 
@@ -72,7 +72,7 @@ class _LarkWriter:
 
 
 def to_lark(text: str, vocabulary: GrammarVocabulary) -> str:
-    root = parse(text, vocabulary)
+    root = GbnfParser(text, vocabulary).parse()
     recursion_to_loops(root)
     drop_dead_ends(root)
     tokens = [node for node in reachable(root) if isinstance(node, Token)]

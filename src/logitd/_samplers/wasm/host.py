@@ -171,22 +171,18 @@ class WasmProgram(SearchProgram):
                 raise ProgramError(f"named row {row:,}, and the last row is {len(rows) - 1}")
             if not score < math.inf:
                 raise ProgramError(f"gave row {row} a score of {_name(score)}")
+            tokens, text, logits = [], "", None
             if op == Op.SAMPLE:
                 if row not in edits:
                     edits[row] = self._read_logits(row, rows[row].logits)
-                entries.append(
-                    PlanEntry(row, Op.SAMPLE, back, logits=edits[row], score=score, tag=tag)
-                )
+                logits = edits[row]
             elif op == Op.TOKENS:
                 tokens = self._read_tokens(data, size)
-                entries.append(PlanEntry(row, Op.TOKENS, back, tokens=tokens, score=score, tag=tag))
             elif op == Op.TEXT:
                 text = self._read_text(data, size)
-                entries.append(PlanEntry(row, Op.TEXT, back, text=text, score=score, tag=tag))
-            elif op == Op.EMIT:
-                entries.append(PlanEntry(row, Op.EMIT, back, score=score, tag=tag))
-            else:
+            elif op != Op.EMIT:
                 raise ProgramError(f"used op {op:,}, and the ops are 0 to 3")
+            entries.append(PlanEntry(row, Op(op), back, tokens, text, logits, score, tag))
         if count > max_rows and (kept := sum(e.op != Op.EMIT for e in entries)) > max_rows:
             raise ProgramError(
                 f"listed {kept:,} rows, and the limit is {max_rows:,} (--max-sampler-rows)"

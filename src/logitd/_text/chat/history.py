@@ -25,10 +25,6 @@ To call one, write:
 Its result comes back between <tool_response> and </tool_response>."""
 
 
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _without(message: Message, *keys: str) -> Message:
     return {key: value for key, value in message.items() if key not in keys}
 
@@ -165,7 +161,8 @@ def in_fallback_form(
     if not tools:
         return written
 
-    definitions = _DEFINITIONS.format(tools="\n".join(_dumps(tool["function"]) for tool in tools))
+    functions = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    definitions = _DEFINITIONS.format(tools="\n".join(functions))
     first, *rest = written
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{definitions}"}, *rest]

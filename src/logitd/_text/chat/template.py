@@ -240,21 +240,17 @@ class ChatTemplate:
     def end_of_turn(self) -> int | None:
         """The end-of-sequence token that the template writes after an assistant's message."""
         ends = self._tokenizer.eos_ids
-        if "default" in self._templates:
-            answer = {"role": "assistant", "content": "probe_answer"}
-            text = self._templates["default"].traits.probe([QUESTION, answer])
-            after = self._tokenizer.encode_fragment(text.partition("probe_answer")[2]).tolist()
-            ends = (*(token for token in after if token in ends), *ends)
-        return ends[0] if ends else None
+        text = self._probe([QUESTION, {"role": "assistant", "content": "probe_answer"}])
+        after = self._tokenizer.encode_fragment(text.partition("probe_answer")[2]).tolist()
+        return next((token for token in (*after, *ends) if token in ends), None)
 
     @cached_property
     def opens_turn_with_bos(self) -> bool:
         """Whether BOS is a turn's marker, as `<|im_start|>` is, and so no start of a document."""
         bos = self._tokenizer.bos_id
-        if "default" not in self._templates or bos in self._tokenizer.eos_ids:
+        if bos in self._tokenizer.eos_ids:
             return False
-        text = self._templates["default"].traits.probe([QUESTION], prompt=True)
-        header = text.partition(QUESTION["content"])[2]
+        header = self._probe([QUESTION], prompt=True).partition(QUESTION["content"])[2]
         return bos in self._tokenizer.encode_fragment(header).tolist()
 
     @cached_property
@@ -287,9 +283,7 @@ class ChatTemplate:
 
     @cached_property
     def starts_with_bos(self) -> bool:
-        if "default" not in self._templates:
-            return False
-        text = self._templates["default"].traits.probe([QUESTION], prompt=True)
+        text = self._probe([QUESTION], prompt=True)
         return self._tokenizer.bos_id in self._tokenizer.encode_fragment(text)[:1].tolist()
 
     def render(
@@ -349,6 +343,10 @@ class ChatTemplate:
             replaces_own=calls is FALLBACK_FORM and traits.knows_tools,
         )
         return ChatPrompt(text, _inside_content(form) if continues else form)
+
+    def _probe(self, messages: list[Message], prompt: bool = False) -> str:
+        default = self._templates.get("default")
+        return default.traits.probe(messages, prompt=prompt) if default else ""
 
     def _escaped(self, message: Message, template: _Template) -> Message:
         """Escapes markers: none of an assistant's, and of an instruction's those of turns."""

@@ -83,13 +83,15 @@ def _unescaping(pipeline: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     return _variant(pipeline, [removal, *normalizer], splitter, added)
 
 
-def _encoding(pipeline: tokenizers.Tokenizer, text: str, spans: bool) -> tokenizers.Encoding:
+def _encodings(
+    pipeline: tokenizers.Tokenizer, texts: Sequence[str], spans: bool
+) -> list[tokenizers.Encoding]:
     try:
-        if len(text) < _LONG_TEXT:
-            return pipeline.encode(text, add_special_tokens=False)
+        if len(texts) == 1 and len(texts[0]) < _LONG_TEXT:
+            return [pipeline.encode(texts[0], add_special_tokens=False)]
         # Only the batch methods release the GIL.
         encode = pipeline.encode_batch if spans else pipeline.encode_batch_fast
-        return encode([text], add_special_tokens=False)[0]
+        return encode(texts, add_special_tokens=False)
     except (TypeError, UnicodeEncodeError):
         raise lone_surrogate() from None
 
@@ -101,7 +103,7 @@ def lone_surrogate() -> RequestError:
 
 
 def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
-    ids: list[int] = _encoding(pipeline, text, spans=False).ids
+    ids: list[int] = _encodings(pipeline, [text], spans=False)[0].ids
     return ids
 
 
@@ -203,7 +205,7 @@ class Tokenizer:
         """`encode(text, add_bos=False)`, and the characters where each token starts and ends."""
         if ESCAPE in text:
             return self._unescaped(self._pipeline, text)
-        encoding = _encoding(self._pipeline, text, spans=True)
+        (encoding,) = _encodings(self._pipeline, [text], spans=True)
         return np.array(encoding.ids, np.int32), encoding.offsets
 
     def _ids(self, pipeline: tokenizers.Tokenizer, text: str) -> Ids:
@@ -214,7 +216,7 @@ class Tokenizer:
     def _unescaped(
         self, pipeline: tokenizers.Tokenizer, text: str
     ) -> tuple[Ids, list[tuple[int, int]]]:
-        encoding = _encoding(self._unescaping(pipeline), text, spans=True)
+        (encoding,) = _encodings(self._unescaping(pipeline), [text], spans=True)
         added, ids, spans = set(self.added_ids.values()), [], []
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             pieces = [token]
@@ -232,14 +234,7 @@ class Tokenizer:
             ids, spans = self.encode_with_spans(texts[0])
             starts = np.array([start for start, _ in spans], np.int64)
             return [Encoded(ids, starts if offsets else None)]
-        if len(texts) == 1:
-            encodings = [_encoding(self._pipeline, texts[0], offsets)]
-        else:
-            encode = self._pipeline.encode_batch if offsets else self._pipeline.encode_batch_fast
-            try:
-                encodings = encode(texts, add_special_tokens=False)
-            except (TypeError, UnicodeEncodeError):
-                raise lone_surrogate() from None
+        encodings = _encodings(self._pipeline, texts, offsets)
         return [
             Encoded(np.array(each.ids, np.int32), self._offsets(text, each) if offsets else None)
             for text, each in zip(texts, encodings, strict=True)
