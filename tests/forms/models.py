@@ -13,7 +13,7 @@ from logitd._protocol.requests import ChatRequest
 from logitd._protocol.validation import parse
 from logitd._protocol.warnings import Warnings
 from logitd._serving.steering import Steering
-from logitd._serving.tools import ReplyRules
+from logitd._serving.tools import reply_rules
 from logitd._text.chat import jinja
 from logitd._text.chat.reply import ReplySplitter
 from logitd._text.chat.template import FIXED_DATE, ChatTemplate
@@ -115,15 +115,10 @@ class Speaker:
         kwargs = {"enable_thinking": thinks}
         request = parse(ChatRequest, {"messages": list(messages), "tools": tools, **fields})
         prompt, form = self.template.render(messages, tools=tools, kwargs=kwargs)
-        rules, warnings = (
-            ReplyRules(SimpleNamespace(steering=self.steering), request, form),
-            Warnings(),
-        )
-        constraint = rules.grammar(warnings)
+        model, warnings = SimpleNamespace(steering=self.steering), Warnings()
+        form, constraint = reply_rules(model, request, form, warnings)
         codes = [warning["code"] for warning in warnings.field().get("warnings", [])]
-        return SimpleNamespace(
-            prompt=prompt, form=rules.form, constraint=constraint, warnings=codes
-        )
+        return SimpleNamespace(prompt=prompt, form=form, constraint=constraint, warnings=codes)
 
     def renders(self, messages, tools=None, prompt=False):
         """The template alone, with none of the server's help."""
