@@ -27,6 +27,7 @@ from logitd._engine.jobs.score import ScoreJob
 from logitd._interface.service import Passage
 from logitd._interface.steps import finish
 from logitd._models.loading.checkpoint import Checkpoint
+from logitd._scoring.texts import score_passages
 from logitd._scoring.windows import Windows
 from tests.backends.family_cases import CASES
 from tests.lora.support import write_adapter
@@ -146,11 +147,11 @@ def test_a_readout_that_does_not_fit_is_refused(tiny_model):
 
 
 def test_across_windows(service, tiny_model):
-    scores = finish(Windows(16, 9).score(service, TEXT[:35], measures=MEASURES))
+    scores = finish(score_passages(service, Windows(16, 9).over(TEXT[:35]), 0, MEASURES))
     spans = [(0, 16, 16), (9, 25, 9), (18, 34, 9)]
     rows = [exact_rows(tiny_model, TEXT[begin:end])[-count:] for begin, end, count in spans]
     assert_measures(scores, np.concatenate(rows), TEXT[1:35])
-    nothing = finish(Windows(16, 9).score(service, TEXT[:1], measures=MEASURES))
+    nothing = finish(score_passages(service, Windows(16, 9).over(TEXT[:1]), 0, MEASURES))
     assert bits(Scores.joined([nothing, scores])) == bits(scores)
 
 
