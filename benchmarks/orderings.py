@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.harness import Setup
-from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.options import make_options
 from logitd._interface.options import DEFAULT_MODEL
 from logitd._interface.service import Json, Route, Service
 from logitd._opening import open_service

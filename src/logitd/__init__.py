@@ -7,9 +7,9 @@ from logitd._protocol.errors import LoadError, LogitdError, RequestError
 from logitd._version import __version__
 
 if TYPE_CHECKING:
-    from logitd._entrypoints.python import LanguageModel, load
     from logitd._entrypoints.python.classifications import Classification, Classifications
     from logitd._entrypoints.python.compare import Comparison, compare
+    from logitd._entrypoints.python.model import LanguageModel, load
     from logitd._entrypoints.python.scores import ScoredText, TextScores
     from logitd._protocol.decisions import Decision
     from logitd._protocol.replies import (
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         Loglikelihood,
     )
     from logitd._protocol.responses.reply import Response
-    from logitd._samplers.python import Program
+    from logitd._samplers.python.public import Program
     from logitd._scoring.totals import Perplexity
 
 __all__ = [
@@ -48,7 +48,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "_entrypoints.python": ("LanguageModel", "load"),
+    "_entrypoints.python.model": ("LanguageModel", "load"),
     "_entrypoints.python.classifications": ("Classification", "Classifications"),
     "_entrypoints.python.scores": ("ScoredText", "TextScores"),
     "_entrypoints.python.compare": ("Comparison", "compare"),
@@ -62,7 +62,7 @@ _MODULES = {
     ),
     "_protocol.responses.reply": ("Response",),
     "_scoring.totals": ("Perplexity",),
-    "_samplers.python": ("Program",),
+    "_samplers.python.public": ("Program",),
 }
 
 

@@ -141,12 +141,7 @@ class Experts:
 
 class Convolve:
     def __init__(
-        self,
-        weights: Sequence[float],
-        bias: Sequence[float],
-        by_token: bool,
-        x: View,
-        out: View,
+        self, weights: Sequence[float], bias: Sequence[float], by_token: bool, x: View, out: View
     ) -> None: ...
 
 class DeltaRule:

@@ -99,7 +99,7 @@ def test_things_that_are_not_checkpoints(tmp_path):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"backend": "gpu"}, "--backend"),
+        ({"backend": "gpu"}, "backend cannot be"),
         ({"dtype": "float16"}, "--dtype"),
         ({"device": "cuda"}, "--device"),
         ({"revision": "main"}, "--revision"),

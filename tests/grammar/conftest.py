@@ -1,6 +1,6 @@
 import pytest
 
-from logitd._grammar import Grammars
+from logitd._grammar.compiler import Grammars
 from logitd._protocol.limits import Limits
 from logitd._text.tokenizer.tokenizer import Tokenizer
 

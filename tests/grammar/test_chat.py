@@ -7,7 +7,7 @@ from itertools import permutations
 import jsonschema
 import pytest
 
-from logitd._grammar import Grammars
+from logitd._grammar.compiler import Grammars
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._protocol.warnings import Warnings

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from llguidance import LLParserLimits
 
-from logitd._grammar import Grammars, builder
+from logitd._grammar import builder
+from logitd._grammar.compiler import Grammars
 from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._text.chat.forms import ReplyForm, Thinking
@@ -270,7 +271,7 @@ def test_a_greedy_terminal_that_forces_text_without_end_is_stopped(
 LONG_CHAINS = """
 import sys
 from logitd._protocol.limits import Limits
-from logitd._grammar import Grammars
+from logitd._grammar.compiler import Grammars
 from logitd._text.tokenizer.tokenizer import Tokenizer
 
 tokenizer = Tokenizer.load(sys.argv[1])

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from logitd._grammar import gbnf
+from logitd._grammar.gbnf import lexemes
+from logitd._grammar.gbnf.writer import to_lark
 from logitd._grammar.vocabulary import GrammarVocabulary
 from logitd._protocol.errors import RequestError
 from tests.grammar.walks import accepts, allowed, can_produce, check_retreats, random_walk
@@ -24,7 +25,7 @@ ws     ::= ([ \t\n] ws)?
 
 
 def as_lark(text, tokenizer):
-    return gbnf.to_lark(text, GrammarVocabulary(tokenizer, tokenizer.size)).splitlines()
+    return to_lark(text, GrammarVocabulary(tokenizer, tokenizer.size)).splitlines()
 
 
 def joined(left, right):
@@ -194,7 +195,7 @@ def test_strings_are_left_to_the_lexer(tokenizer):
 
 
 def test_a_grammar_too_tangled_to_analyse_keeps_its_language(grammars, tokenizer, monkeypatch):
-    monkeypatch.setattr(gbnf.lexemes, "_BUDGET", 20_000)
+    monkeypatch.setattr(lexemes, "_BUDGET", 20_000)
     text = 'root ::= "(" root ")" | "[" [ab]* "a" ' + "[ab] " * 20 + '"]" | [x]+ "xy"'
     assert not any(line[0] == "T" and "{0,}" in line for line in as_lark(text, tokenizer))
     constraint = grammars.grammar(text, "grammar")

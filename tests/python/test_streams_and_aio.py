@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import logitd
-from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.options import make_options
 from logitd._opening import open_service
 from logitd._protocol.streams import fold
 from tests.serving.helpers import HELLO, SMALL, load, refusal

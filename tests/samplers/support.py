@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import logitd
-from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.options import make_options
 from logitd._opening import open_service
 from tests.serving.helpers import folded
 from tests.support.samplers import sampler

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from logitd._interface.service import Route
-from logitd._samplers.wasm import watch_steps
+from logitd._samplers.wasm.sandbox import watch_steps
 from tests.samplers.support import (
     PROMPT,
     complete,

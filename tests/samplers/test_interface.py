@@ -9,7 +9,7 @@ import pytest
 from wasmtime import wat2wasm
 
 from logitd._interface.service import Route
-from logitd._samplers.wasm import watch_steps
+from logitd._samplers.wasm.sandbox import watch_steps
 from tests.samplers.support import (
     EMIT,
     PROMPT,

@@ -13,7 +13,8 @@ import logitd
 from logitd._engine.budget.account import Budget
 from logitd._interface.service import Route
 from logitd._protocol.limits import Limits
-from logitd._samplers.wasm import Sandbox, guest, sandbox, watch_steps
+from logitd._samplers.wasm import guest, sandbox
+from logitd._samplers.wasm.sandbox import Sandbox, watch_steps
 from tests.samplers.support import (
     EMIT,
     PROMPT,

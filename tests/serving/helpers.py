@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import logitd
-from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.options import make_options
 from logitd._opening import open_service
 from logitd._protocol.streams import fold
 

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.options import make_options
 from logitd._interface.service import Route
 from logitd._opening import open_service
 from logitd._serving.generation.completions import CompletionFormatter

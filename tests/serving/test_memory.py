@@ -12,11 +12,11 @@ import pytest
 
 from logitd import RequestError
 from logitd._engine.jobs import threaded
-from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.options import make_options
 from logitd._interface.service import Route
 from logitd._opening import open_service
 from logitd._protocol.streams import fold
-from logitd._samplers.wasm import watch_steps
+from logitd._samplers.wasm.sandbox import watch_steps
 from tests.samplers.support import spin
 from tests.serving.helpers import HELLO, SCORE, SMALL, ask, read_stream, refusal, serve
 from tests.support.samplers import sampler

@@ -18,7 +18,6 @@ from logitd._models.lora import Lora
 from logitd._models.source import ModelSource
 from logitd._protocol.errors import LoadError, missing_extra
 
-_BACKENDS = ("auto", "cpu", "torch")
 _MAX_THREADS = 1024
 _GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
@@ -35,8 +34,6 @@ def open_backend(
     threads: int | None = None,
     trust_remote_code: bool = False,
 ) -> Backend:
-    if backend not in _BACKENDS:
-        raise LoadError(f"--backend must be one of {', '.join(_BACKENDS)}, not '{backend}'.")
     if threads is not None and not 1 <= threads <= _MAX_THREADS:
         raise LoadError(f"--threads must be from 1 to {_MAX_THREADS}, not {threads}.")
     device = None if device == "auto" else device

@@ -18,7 +18,6 @@ from logitd._backends.readouts import (
     Readout,
     Summary,
     WholeRows,
-    rows_of,
 )
 from logitd._engine.cache import Cache
 from logitd._engine.job import (
@@ -73,7 +72,7 @@ class ForwardBatch:
         self._segments: list[Segment] = []
         self._readings: defaultdict[_Wanted, list[Reading]] = defaultdict(list)
         self._rows: dict[Query, Floats] = {}
-        self._measured: dict[Query, tuple[Measurements, Summary]] = {}
+        self._measured: dict[Query, tuple[slice, Summary, Measurements]] = {}
         self._steered: dict[Query, tuple[Floats, Shaping]] = {}
         self._shaped: dict[Query, Distribution] = {}
         self.computed = 0
@@ -180,8 +179,7 @@ class ForwardBatch:
         if wanted.measures:
             tokens = [cast(ScoreQuery, query).upcoming(len(slots)) for query, slots in readings]
             measured = Measurements.empty(np.concatenate(tokens), wanted.measures)
-            for query, own in _spans(readings):
-                self._measured[query] = rows_of(measured, own), rows_of(summary, own)
+            self._measured |= {query: (own, summary, measured) for query, own in _spans(readings)}
             yield measured
 
     def steer(self, reading: Reading) -> None:
@@ -229,18 +227,16 @@ class ForwardBatch:
 
     def _scores(self, query: ScoreQuery, slots: Ids) -> Scores:
         cache, k = self._cache, query.k
+        # Copies, as a view would keep the whole batch's arrays in memory.
         if query.measures:
-            measured, summary = self._measured[query]
+            own, (totals, ids, top), measured = self._measured[query]
+            summary = _finite(Summary(totals[own], ids[own], top[own]))
+            first, *rest = [column[own].copy() for column in measured[2:]]
         else:
-            measured, summary = None, cache.summary(slots, max(k, cache.k))
-        _, top_ids, top_logprobs = _finite(summary)
-        top_ids, top_logprobs = top_ids[:, :k].copy(), top_logprobs[:, :k].copy()
-        if measured:
-            # Copies, as a view would keep the whole batch's arrays in memory.
-            logprobs, *rest = (column.copy() for column in measured[2:])
-            return Scores._make([logprobs, top_ids, top_logprobs, *rest])
-        logprobs = cache.logprobs_of(slots, query.upcoming(len(slots)), summary)
-        return Scores(logprobs, top_ids, top_logprobs)
+            summary = _finite(cache.summary(slots, max(k, cache.k)))
+            first, rest = cache.logprobs_of(slots, query.upcoming(len(slots)), summary), []
+        _, ids, top = summary
+        return Scores._make([first, ids[:, :k].copy(), top[:, :k].copy(), *rest])
 
 
 def _spans(readings: list[Reading]) -> Iterator[tuple[Query, slice]]:

@@ -11,7 +11,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from logitd._arrays import Ids
+from logitd._arrays import Ids, shared_length
 from logitd._backends.base import Segment
 from logitd._engine.job import NextQuery, Query, ScoreQuery
 from logitd._engine.namespace import Namespace
@@ -42,12 +42,6 @@ class _SavedState:
     kind: _Kind
     expiry: int
     """On a clock of tokens run. The lowest goes first, of the waypoints or of the others."""
-
-
-def _shared_length(a: Ids, b: Ids) -> int:
-    length = min(len(a), len(b))
-    (differing,) = np.nonzero(a[:length] != b[:length])
-    return int(differing[0]) if len(differing) else length
 
 
 class StateCache:
@@ -133,7 +127,7 @@ class StateCache:
             depths += [query.given - _MARGIN, query.given]
         if len(query.path) - start > 1:
             others = self._foreseen[query.namespace]
-            shared = [(_shared_length(query.path, other), other) for other in others]
+            shared = [(shared_length(query.path, other), other) for other in others]
             depths += [length for length, other in shared if length < len(other)]
         depths = sorted(depth for depth in depths if depth > max(start, 1))
         if depths and depths[0] - above > 4 * _MARGIN:

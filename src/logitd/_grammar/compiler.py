@@ -9,10 +9,12 @@ from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from logitd._engine.jobs.constraint import Constraint
-from logitd._grammar import chat, gbnf, lark, schema
+from logitd._grammar import chat, lark, schema
 from logitd._grammar.builder import MatcherBuilder, Parts
 from logitd._grammar.either import CallsOrContent
 from logitd._grammar.errors import GrammarError
+from logitd._grammar.gbnf.parser import is_gbnf
+from logitd._grammar.gbnf.writer import to_lark
 from logitd._grammar.inline import with_inline_schemas
 from logitd._grammar.metered import MeteredConstraint
 from logitd._grammar.vocabulary import GrammarVocabulary
@@ -55,7 +57,7 @@ def _choice(text: str, _: GrammarVocabulary) -> _Translation:
 
 
 def _gbnf(text: str, vocabulary: GrammarVocabulary) -> _Translation:
-    return _Translation({"answer": gbnf.to_lark(text, vocabulary)}, may_be_ambiguous=True)
+    return _Translation({"answer": to_lark(text, vocabulary)}, may_be_ambiguous=True)
 
 
 def _lark(text: str, _: GrammarVocabulary) -> _Translation:
@@ -110,7 +112,7 @@ class Grammars:
     def grammar(self, text: str, param: str, form: ReplyForm | None = None) -> Constraint:
         """Compiles GBNF if the first rule is defined with `::=`, and otherwise Lark."""
         text = text.removeprefix("\ufeff")
-        translate = _gbnf if gbnf.is_gbnf(text) else _lark
+        translate = _gbnf if is_gbnf(text) else _lark
         return self._compiled(translate, text, param, form).for_request()
 
     def tool_calls(

@@ -125,10 +125,7 @@ class Lora:
             )
         rows = np.concatenate([piece.module.rows for piece in pieces])
         return _native.LowRankUpdate(
-            declare(_widened(down, module.columns)),
-            declare(_widened(up[rows])),
-            scale,
-            column,
+            declare(_widened(down, module.columns)), declare(_widened(up[rows])), scale, column
         )
 
     def _place(self, tensor: Tensor) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """Describes a dataclass's field as a flag, so that each option is declared once."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from decimal import Decimal
 from typing import Any, get_args
@@ -17,8 +18,11 @@ class Flag:
     help: str
     metavar: str | None = None
     """`N` is a whole number, and `SIZE` a number of bytes that may have a unit."""
-    least: int = 1
+    least: float = 1
     short: str | None = None
+    most: int | None = None
+    parser: Callable[[str], Any] | None = None
+    """Raises `LoadError`."""
 
 
 def flags_of(options: Any) -> dict[str, tuple[Any, Flag]]:

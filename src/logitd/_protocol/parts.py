@@ -27,10 +27,7 @@ class ToolCall(Body):
 
 
 class Message(Body):
-    advice: ClassVar = {
-        "audio": "Only text is supported.",
-        "function_call": "Use `tool_calls`.",
-    }
+    advice: ClassVar = {"audio": "Only text is supported.", "function_call": "Use `tool_calls`."}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None

@@ -139,8 +139,7 @@ class RemoteService(Service):
     def _document(self, text: str, prefix_token: str | int | None) -> Document:
         if self._engine.tracker.card.window_start is None:
             raise unsupported(
-                None,
-                "The remote logitd does not say what a text's windows start with. Upgrade it.",
+                None, "The remote logitd does not say what a text's windows start with. Upgrade it."
             )
         if prefix_token is None:
             prefix_token = self.options.pinned_prefix

@@ -14,13 +14,14 @@ from logitd._protocol.errors import RequestError
 from logitd._protocol.limits import Limits
 from logitd._protocol.requests import GenerationRequest, Language
 from logitd._samplers.beam import beam_search
-from logitd._samplers.python import Program, load_sampler
+from logitd._samplers.python.host import load_sampler
+from logitd._samplers.python.public import Program
 from logitd._text.chat.forms import ReplyForm
 from logitd._text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from logitd._grammar import Grammars
-    from logitd._samplers.wasm import Sandbox
+    from logitd._grammar.compiler import Grammars
+    from logitd._samplers.wasm.sandbox import Sandbox
 
 
 class Steering:
@@ -37,7 +38,7 @@ class Steering:
     def grammars(self) -> "Grammars":
         with self._lock:
             if self._grammars is None:
-                from logitd._grammar import Grammars
+                from logitd._grammar.compiler import Grammars
 
                 self._grammars = Grammars(self._tokenizer, self._vocab_size, self._limits)
             return self._grammars
@@ -46,7 +47,7 @@ class Steering:
     def sandbox(self) -> "Sandbox":
         with self._lock:
             if self._sandbox is None:
-                from logitd._samplers.wasm import Sandbox
+                from logitd._samplers.wasm.sandbox import Sandbox
 
                 self._sandbox = Sandbox(self._tokenizer, self._vocab_size, self._limits)
             return self._sandbox

@@ -125,7 +125,7 @@ def array_of(column: Sequence[Any], kind: pa.DataType) -> pa.Array:
     if kind == _JSON:
         column = [None if cell is None else cells.as_json(cell) for cell in column]
     elif kind == pa.string():
-        column = list(map(cells.as_text, column))
+        column = [cell if type(cell) is str else cells.as_text(cell) for cell in column]
     else:
         # Another file may have the column in a narrower type.
         column = [c.as_py() if isinstance(c, pa.Scalar) and c.type != kind else c for c in column]

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from logitd._interface.service import Json
 from logitd._protocol.errors import LoadError
 from logitd._tables.compression import format_suffix
-from logitd._tables.readers.base import DEFAULT_FIELD, Reader, Row, TableOptions, find_column
+from logitd._tables.readers.base import DEFAULT_FIELD, FileReader, Row, TableOptions, find_column
 from logitd._tables.readers.delimited import DelimitedReader
 from logitd._tables.readers.text import JsonReader, TextReader
 from logitd._tables.source import PARQUET, STANDARD_STREAM, ZIP, InputFile
@@ -78,24 +78,24 @@ class Corpus:
         unread = (name for each in self.inputs for name in each.unread)
         return find_column(name, list(dict.fromkeys([*self.columns, *unread])), where)
 
-    def columns_of(self, file: Reader) -> Json:
+    def columns_of(self, file: FileReader) -> Json:
         return self._merged(file.columns, file)
 
     def rows(self) -> Iterator[Row]:
         for each in self.inputs:
             yield from self.rows_of(each)
 
-    def rows_of(self, file: Reader) -> Iterator[Row]:
+    def rows_of(self, file: FileReader) -> Iterator[Row]:
         if file.text_column in (None, self.text_column):
             return file.rows()
         return (row._replace(cells=self._merged(row.cells, file)) for row in file.rows())
 
-    def _merged(self, cells: Json, file: Reader) -> Json:
+    def _merged(self, cells: Json, file: FileReader) -> Json:
         if self.text_column in (None, *file.columns):
             return cells
         return {str(self.text_column) if n == file.text_column else n: c for n, c in cells.items()}
 
-    def _open(self, source: InputFile) -> Reader:
+    def _open(self, source: InputFile) -> FileReader:
         reading, suffix = self._reading, format_suffix(source.path)
         with source.open_bytes() as file:
             start = file.peek()
@@ -127,7 +127,7 @@ class Corpus:
             return DelimitedReader(source, reading, self._limit)
         return self._undeclared(source)
 
-    def _undeclared(self, source: InputFile) -> Reader:
+    def _undeclared(self, source: InputFile) -> FileReader:
         """Read a file that neither its name nor a flag calls a table."""
         with source.open_text() as text:
             filled = filter(str.strip, text)

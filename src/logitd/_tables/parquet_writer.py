@@ -15,20 +15,22 @@ from logitd._tables.layout import Batch, TableLayout
 from logitd._tables.writers import TableWriter, parts
 
 _ROW_GROUP_BYTES = 16 << 20
-# Each array takes some memory besides its values.
-_ARRAY_BYTES = 512
+# Each column of a row group costs time and metadata, however few its rows.
+_LEAST_COLUMN_BYTES = 16 << 10
+# An array, and a cell in Python, take this much besides their values.
+_ARRAY_BYTES, _CELL_BYTES = 512, 64
 
 
 class ParquetWriter(TableWriter):
     def __init__(self, file: IO[bytes], layout: TableLayout, earlier: Path | None) -> None:
-        types = _passed_types(layout)
+        self._passed = _passed_types(layout)
+        self._own = {}
         for name, (kind, is_list) in layout.own.items():
             item = pa.string() if kind.hasobject else pa.from_numpy_dtype(kind)
-            types[name] = pa.list_(item) if is_list else item
-        self._schema = pa.schema(types)
+            self._own[name] = pa.list_(item) if is_list else item
+        self._schema = pa.schema(self._passed | self._own)
         self._writer = pq.ParquetWriter(file, self._schema)
-        self._waiting: list[pa.RecordBatch] = []
-        self._bytes = 0
+        self._begin_row_group()
         if earlier is not None:
             with earlier.open("rb") as rows, pq.ParquetFile(rows) as stored:
                 if stored.schema_arrow != self._schema:
@@ -43,16 +45,21 @@ class ParquetWriter(TableWriter):
     def write(self, batch: Batch) -> None:
         for source, measures, is_filler in parts(batch, len(self._schema)):
             records = batch.records[source[0] : source[-1] + 1]
-            repeats = pa.array(source - source[0])
+            repeats = source - source[0]
             arrays = [
                 _array(measures[name], kind, is_filler)
                 if name in measures
                 else array_of([record.get(name) for record in records], kind).take(repeats)
-                for name, kind in zip(self._schema.names, self._schema.types, strict=True)
+                for name, kind in self._own.items()
             ]
-            self._waiting.append(pa.record_batch(arrays, schema=self._schema))
+            self._waiting.append(pa.record_batch(arrays, list(self._own)))
+            self._repeats.append(repeats + len(self._cells))
+            self._cells += (tuple(map(record.get, self._passed)) for record in records)
             self._bytes += self._waiting[-1].get_total_buffer_size() + _ARRAY_BYTES * len(arrays)
-            if self._bytes >= _ROW_GROUP_BYTES:
+            self._bytes += batch.widest * len(source) + _CELL_BYTES * len(self._passed) * len(
+                records
+            )
+            if self._bytes >= max(_ROW_GROUP_BYTES, _LEAST_COLUMN_BYTES * len(self._schema)):
                 self._flush()
 
     def finish(self) -> None:
@@ -66,8 +73,19 @@ class ParquetWriter(TableWriter):
 
     def _flush(self) -> None:
         if self._waiting:
-            self._writer.write_table(pa.Table.from_batches(self._waiting))
-        self._waiting, self._bytes = [], 0
+            repeats = pa.array(np.concatenate(self._repeats))
+            columns = zip(zip(*self._cells, strict=True), self._passed.values(), strict=True)
+            arrays = [array_of(*column).take(repeats) for column in columns]
+            own = pa.Table.from_batches(self._waiting).columns
+            self._writer.write_table(pa.table(arrays + own, schema=self._schema))
+        self._begin_row_group()
+
+    def _begin_row_group(self) -> None:
+        """The input's cells wait as they are, since a batch of a wide table has few rows."""
+        self._waiting: list[pa.RecordBatch] = []
+        self._cells: list[tuple[Any, ...]] = []
+        self._repeats: list[NDArray[Any]] = []
+        self._bytes = 0
 
 
 def _passed_types(layout: TableLayout) -> dict[str, pa.DataType]:

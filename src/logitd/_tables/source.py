@@ -25,12 +25,7 @@ STANDARD_STREAM = "-"
 PARQUET = b"PAR1\x15"
 ZIP = b"PK\x03\x04"
 
-_OTHER_FORMATS = {
-    b"\xfd7zXZ": "xz",
-    b"BZh91AY": "bzip2",
-    ZIP: "zip",
-    PARQUET: "Parquet",
-}
+_OTHER_FORMATS = {b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", ZIP: "zip", PARQUET: "Parquet"}
 _STARTS_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(\{|\]?$)")
 _STARTS_OBJECT = re.compile(rb'\{\s*["}]')
 # orjson reads an integer of more than 64 bits as a float.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from logitd._arrays import Ids
+from logitd._arrays import Ids, shared_length
 from logitd._backends.base import Segment
 from logitd._backends.torch.devices import indices
 from logitd._backends.torch.network import Network
@@ -42,12 +42,8 @@ class _CachedPath:
 
     def reach(self, segment: Segment) -> int:
         """How many of the segment's old tokens this can stand for."""
-        length = min(len(self.tokens), segment.start)
-        differing = np.flatnonzero(
-            (self.tokens[:length] != segment.tokens[:length])
-            | (self.slots[:length] != segment.slots[:length])
-        )
-        shared = int(differing[0]) if len(differing) else length
+        shared = shared_length(self.tokens, segment.tokens[: segment.start])
+        shared = shared_length(self.slots[:shared], segment.slots)
         return shared if shared == len(self.tokens) or self._can_crop() else 0
 
     def _can_crop(self) -> bool:

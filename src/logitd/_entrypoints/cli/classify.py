@@ -34,8 +34,7 @@ def classify(
     prompt: Annotated[
         str | None,
         typer.Option(
-            metavar="TEXT",
-            help="Or score each label after this, such as 'Review: {text}\\nMood:'.",
+            metavar="TEXT", help="Or score each label after this, such as 'Review: {text}\\nMood:'."
         ),
     ] = None,
     orderings: Annotated[

@@ -1,14 +1,15 @@
 """Makes a command's flags from the dataclasses of options that it takes."""
 
 import dataclasses
-import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
+from functools import partial, update_wrapper, wraps
 from typing import Annotated, Any
 
 import typer
 
+from logitd._entrypoints.http.settings import ServerSettings
 from logitd._interface.options import UNNAMED, Options
 from logitd._protocol.errors import LoadError
 from logitd._protocol.flags import flags_of, parse_size
@@ -25,14 +26,17 @@ Files = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the figures as one JSON object.")]
 
 
-def _size(text: str | int) -> int:
+def _parsed(parser: Callable[[str], Any], text: str) -> Any:
     try:
-        size = parse_size(text)
+        return parser(text)
     except LoadError as error:
         raise typer.BadParameter(str(error)) from None
-    if size == 0:
+
+
+def _size(text: str) -> int:
+    if not (size := _parsed(parse_size, text)):
         raise typer.BadParameter("It must be at least one byte.")
-    return size
+    return int(size)
 
 
 def _adapters(pairs: list[str] | None) -> dict[str, str] | None:
@@ -68,11 +72,13 @@ def _parameters(options: Any) -> Iterator[inspect.Parameter]:
     for name, (kind, flag) in flags_of(options).items():
         default, spelling = getattr(options, name), "--" + name.replace("_", "-")
         settings: dict[str, Any] = {"help": flag.help, "metavar": flag.metavar}
-        if flag.metavar == "N":
-            settings["min"] = flag.least
+        if flag.metavar in ("N", "PORT", "SECONDS"):
+            settings |= {"min": flag.least, "max": flag.most}
+        if flag.parser:
+            settings["parser"] = update_wrapper(partial(_parsed, flag.parser), flag.parser)
         if flag.metavar == "SIZE":
             settings |= {"parser": _size, "show_default": default and f"{default // MIB}MiB"}
-        if options in (Options, Limits):
+        if options in (Options, Limits, ServerSettings):
             settings |= {"envvar": f"LOGITD_{name.upper()}", "show_envvar": False}
         spellings = [spelling + f"/--no-{spelling[2:]}" * (default is True), flag.short]
         option = typer.Option(*filter(None, spellings), **settings)
@@ -109,7 +115,7 @@ def with_options(command: Command) -> Command:
         each for kind in groups.values() for each in _parameters(kind) if each.name not in own
     ]
 
-    @functools.wraps(command)
+    @wraps(command)
     def run(**given: Any) -> None:
         flags = {each.name: given.pop(each.name) for each in shared}
         command(**given, **{name: _built(kind, flags) for name, kind in groups.items()})

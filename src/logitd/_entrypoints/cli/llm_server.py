@@ -10,7 +10,6 @@ from typer import Option
 
 from logitd._entrypoints.cli.flags import with_options
 from logitd._entrypoints.cli.main import new_app, run
-from logitd._entrypoints.cli.serve import ApiKey, Host, Origins, Port
 from logitd._entrypoints.http.settings import ServerSettings
 from logitd._interface.options import Options
 from logitd._protocol.errors import LoadError, RequestError
@@ -24,7 +23,6 @@ _IDLE = "Accepted, and does nothing here."
 @app.command()
 @with_options
 def llm_server(
-    port: Port = ServerSettings.port,
     server_model_name: Annotated[
         str | None, Option(help="The model's name in replies.", metavar="NAME")
     ] = None,
@@ -51,17 +49,15 @@ def llm_server(
     replay_concurrent: Annotated[
         bool, Option("--replay-concurrent", help="Run the lines together, not one at a time.")
     ] = False,
-    verbose: Annotated[bool, Option("--verbose", help="Log a line for each request.")] = False,
+    access_log: Annotated[bool, Option("--verbose", help="Log a line for each request.")] = False,
     variant: Annotated[str | None, Option(help=_IDLE, metavar="NAME")] = None,
     kv_cache_strategy: Annotated[str | None, Option(help=_IDLE, metavar="NAME")] = None,
     kv_cache_initial_capacity: Annotated[int | None, Option(help=_IDLE, metavar="N")] = None,
     chunk_size: Annotated[int | None, Option(help=_IDLE, metavar="N")] = None,
     chunk_threshold: Annotated[int | None, Option(help=_IDLE, metavar="N")] = None,
     clear_coreai_cache: Annotated[bool, Option("--clear-coreai-cache", help=_IDLE)] = False,
-    host: Host = ServerSettings.host,
-    api_key: ApiKey = None,
-    allow_origin: Origins = None,
     *,
+    settings: ServerSettings,
     options: Options,
 ) -> None:
     """Serve a Hugging Face model, or replay a file, with the flags of Apple's llm-server."""
@@ -105,11 +101,7 @@ def llm_server(
     else:
         from logitd._entrypoints.http import server
 
-        origins = tuple(allow_origin or ())
-        settings = ServerSettings(
-            host=host, port=port, api_key=api_key, allowed_origins=origins, access_log=verbose
-        )
-        server.serve(options, settings)
+        server.serve(options, dataclasses.replace(settings, access_log=access_log))
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from logitd._reports.terminal import printable, say
 from logitd._tables.saving import check_replaceable, refuse_to_overwrite, save
 
 if TYPE_CHECKING:
-    from logitd._samplers.wasm import StepTrace
+    from logitd._samplers.wasm.host import StepTrace
 
 Spell = Callable[[Sequence[int]], str]
 
@@ -39,8 +39,7 @@ app = new_app(help="Build a sampler program, or run one and show its steps.", no
 def build(
     source: Annotated[Path, typer.Argument(metavar="FILE.c", exists=True, dir_okay=False)],
     output: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", metavar="OUT", help="By default, FILE.wasm."),
+        Path | None, typer.Option("-o", "--output", metavar="OUT", help="By default, FILE.wasm.")
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace OUT even if it is no WebAssembly module.")
@@ -115,7 +114,7 @@ def run(
 
 
 def _watch(service: Service, body: Json) -> Json:
-    from logitd._samplers.wasm import watch_steps
+    from logitd._samplers.wasm.sandbox import watch_steps
 
     def spell(tokens: Sequence[int]) -> str:
         text = b"".join(service.vocabulary.token_bytes[each] for each in tokens[-_SHOWN_TOKENS:])

@@ -36,10 +36,10 @@ def create_app(state: ServerState, loopback: bool) -> ASGIApp:
     app: ASGIApp = core
     if settings.api_key is not None:
         app = KeyGuard(app, settings.api_key)
-    if settings.allowed_origins:
+    if settings.allow_origin:
         app = CORSMiddleware(
             app,
-            allow_origins=settings.allowed_origins,
+            allow_origins=settings.allow_origin,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             allow_private_network=True,

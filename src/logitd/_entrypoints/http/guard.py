@@ -49,7 +49,7 @@ class OriginGuard:
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, loopback: bool) -> None:
         self._app = app
-        self._origins = settings.allowed_origins
+        self._origins = settings.allow_origin or ()
         self._names = {"localhost", settings.host.lower(), *map(_host_name, self._origins)}
         self._has_key = settings.api_key is not None
         self._loopback = loopback

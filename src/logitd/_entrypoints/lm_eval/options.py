@@ -5,7 +5,7 @@ import glob
 import os
 from pathlib import Path
 
-from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.options import make_options
 from logitd._interface.options import DEFAULT_MODEL, Options
 from logitd._interface.service import Json
 from logitd._models.gguf.file import shards

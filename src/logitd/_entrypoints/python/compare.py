@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from logitd._batch.compare.job import compare_texts
-from logitd._entrypoints.python import make_options
+from logitd._entrypoints.python.options import make_options
 from logitd._entrypoints.python.warn import warn
 from logitd._protocol.errors import RequestError
 from logitd._protocol.replies import Reply, ReplyWarning
@@ -70,10 +70,8 @@ def compare(
         candidates = [candidates]
     if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
         texts = [texts]
-    settings, windowing = (
-        make_options(_name(reference), **options),
-        Windowing(window, stride, prefix_token),
-    )
+    settings = make_options(_name(reference), **options)
+    windowing = Windowing(window, stride, prefix_token)
     figures = compare_texts(settings, list(map(_name, candidates)), _checked(texts), windowing)
     comparison = Comparison.model_validate(figures)
     warn(comparison.warnings)

@@ -101,8 +101,7 @@ def _several(texts: object, name: str = "texts") -> list[Any]:
     if not isinstance(plain, list):
         advice = " Give one of its columns." if hasattr(texts, "columns") else ""
         raise RequestError(
-            f"{name} should be a list of strings, not {type(texts).__name__}.{advice}",
-            name,
+            f"{name} should be a list of strings, not {type(texts).__name__}.{advice}", name
         )
     return plain
 

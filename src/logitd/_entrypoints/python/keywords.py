@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from logitd._protocol.fields import Measure
 from logitd._protocol.requests import Effort
-from logitd._samplers.python import Sampler
+from logitd._samplers.python.public import Sampler
 
 Object = Mapping[str, Any] | BaseModel
 """A JSON object, or a part of an earlier reply."""

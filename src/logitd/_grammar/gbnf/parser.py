@@ -3,15 +3,7 @@
 import re
 
 from logitd._grammar.errors import GrammarError
-from logitd._grammar.gbnf.nodes import (
-    Alternation,
-    Characters,
-    Node,
-    Repeat,
-    Rule,
-    Sequence,
-    Token,
-)
+from logitd._grammar.gbnf.nodes import Alternation, Characters, Node, Repeat, Rule, Sequence, Token
 from logitd._grammar.vocabulary import GrammarVocabulary
 
 _SPACE = re.compile(r"(?:\s++|#[^\r\n]*+)*+")

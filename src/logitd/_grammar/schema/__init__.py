@@ -8,13 +8,7 @@ arguments are not JSON.
 
 from logitd._grammar.schema.document import dumps, for_arguments
 from logitd._grammar.schema.notated import Arguments
-from logitd._grammar.schema.writer import (
-    AS_IN_TEMPLATES,
-    Values,
-    Writer,
-    check_ways,
-    to_lark,
-)
+from logitd._grammar.schema.writer import AS_IN_TEMPLATES, Values, Writer, check_ways, to_lark
 
 __all__ = [
     "AS_IN_TEMPLATES",

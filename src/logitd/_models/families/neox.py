@@ -32,11 +32,7 @@ def neox(config: Config) -> Decoder:
     heads, epsilon = Heads(count, count, width // count), config.number("layer_norm_eps")
     turning = rope(rope_settings(config), heads.size)
     attention = Attention(
-        heads=heads,
-        rope=turning,
-        name="attention",
-        layout=_interleaved_by_head,
-        output="dense",
+        heads=heads, rope=turning, name="attention", layout=_interleaved_by_head, output="dense"
     )
     inner, activation = config.count("intermediate_size"), config.activation("hidden_act")
     mlp = Mlp(inner, activation, up="dense_h_to_4h", down="dense_4h_to_h")

@@ -186,9 +186,7 @@ def _has_weights(files: list[str]) -> bool:
 
 
 def load_text(
-    checkpoint: Located,
-    supplied: str | os.PathLike[str] | None,
-    trust_remote_code: bool,
+    checkpoint: Located, supplied: str | os.PathLike[str] | None, trust_remote_code: bool
 ) -> tuple[Tokenizer, ChatTemplate]:
     """Loads the model's tokenizer and chat template, or those that were supplied.
 

@@ -139,8 +139,7 @@ def _item(item: object, info: ValidationInfo) -> Body:
 
 
 _Items = Annotated[
-    Items[Annotated[Item, checked(_item, Item)]],
-    Field(max_length=parts.MAX_MESSAGES),
+    Items[Annotated[Item, checked(_item, Item)]], Field(max_length=parts.MAX_MESSAGES)
 ]
 
 

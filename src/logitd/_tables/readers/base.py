@@ -52,7 +52,7 @@ class Row(NamedTuple):
         return len(self.text) if isinstance(self.text, str) else 0
 
 
-class Reader(ABC):
+class FileReader(ABC):
     """One file."""
 
     takes: ClassVar[tuple[str, ...]]

@@ -8,7 +8,7 @@ from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._tables.readers.base import (
     DEFAULT_FIELD,
-    Reader,
+    FileReader,
     Row,
     TableOptions,
     distinct_names,
@@ -20,7 +20,7 @@ from logitd._tables.source import InputFile
 _HEAD_RECORDS = 50
 
 
-class GridReader(Reader):
+class GridReader(FileReader):
     def __init__(self, source: InputFile, reading: TableOptions, readings: list[Header]) -> None:
         super().__init__(source)
         if not readings:

@@ -12,7 +12,14 @@ import pyarrow.parquet as pq
 from logitd._protocol.errors import LoadError
 from logitd._tables import cells
 from logitd._tables.arrow import plain
-from logitd._tables.readers.base import Reader, Row, distinct_names, find_column, loosely, text_in
+from logitd._tables.readers.base import (
+    FileReader,
+    Row,
+    distinct_names,
+    find_column,
+    loosely,
+    text_in,
+)
 from logitd._tables.source import InputFile
 
 # A file's sizes cannot say how large a batch will be, since repeated values are stored once.
@@ -20,7 +27,7 @@ _BATCH_ROWS = 64
 _TEXT = (pa.string(), pa.large_string(), pa.string_view(), pa.null())
 
 
-class ParquetReader(Reader):
+class ParquetReader(FileReader):
     takes = ("field",)
 
     def __init__(self, source: InputFile, field: str, wanted: Sequence[str] | None) -> None:

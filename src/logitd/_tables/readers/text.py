@@ -8,7 +8,7 @@ from logitd._protocol.errors import LoadError, RequestError
 from logitd._tables.readers.base import (
     DEFAULT_FIELD,
     ENCODING_ADVICE,
-    Reader,
+    FileReader,
     Row,
     find_column,
     text_in,
@@ -25,7 +25,7 @@ def _advised(error: RequestError) -> RequestError:
     return RequestError(error.message + advice, error.param, error.code, error.status)
 
 
-class TextReader(Reader):
+class TextReader(FileReader):
     """The whole file is one row, whose `id` is its name. Or each line that has text is one."""
 
     takes = ("encoding", "lines", "whole")
@@ -60,7 +60,7 @@ class TextReader(Reader):
                     yield Line(number, as_utf8(line.removesuffix("\n")))
 
 
-class JsonReader(Reader):
+class JsonReader(FileReader):
     """An object on each line, or as each item of one array."""
 
     takes = ("encoding", "field")

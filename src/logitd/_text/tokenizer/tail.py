@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from logitd._arrays import Ids
+from logitd._arrays import Ids, shared_length
 from logitd._text.tokenizer.tokenizer import Tokenizer
 
 _CHARACTERS = 192
@@ -21,9 +21,7 @@ class Tail(NamedTuple):
 
     def kept_by(self, extended: Ids) -> int:
         """How many of `ids` remain at the start of the ids of `text` and more."""
-        length = min(len(self.ids), len(extended))
-        differing = np.flatnonzero(self.ids[:length] != extended[:length])
-        return int(differing[0]) if len(differing) else length
+        return shared_length(self.ids, extended)
 
 
 def find_tail(tokenizer: Tokenizer, text: str, ids: Ids) -> Tail | None:

@@ -39,7 +39,7 @@ _KEY_NAMES = {
     "rope.scaling_beta": ("attention.temperature_scale", 0),
 }
 _WHERE_ABSENT: dict[str, dict[str, Any]] = {
-    "gemma3": {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6},
+    "gemma3": {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
 }
 # Keys that may be absent or wrong, and the tensors whose inputs they count.
 _EXPERT_WIDTH = {"expert_feed_forward_length": "ffn_down_exps.weight"}
