@@ -228,15 +228,14 @@ class ForwardBatch:
     def _scores(self, query: ScoreQuery, slots: Ids) -> Scores:
         cache, k = self._cache, query.k
         # Copies, as a view would keep the whole batch's arrays in memory.
-        if query.measures:
-            own, (totals, ids, top), measured = self._measured[query]
-            summary = _finite(Summary(totals[own], ids[own], top[own]))
-            first, *rest = [column[own].copy() for column in measured[2:]]
-        else:
-            summary = _finite(cache.summary(slots, max(k, cache.k)))
-            first, rest = cache.logprobs_of(slots, query.upcoming(len(slots)), summary), []
-        _, ids, top = summary
-        return Scores._make([first, ids[:, :k].copy(), top[:, :k].copy(), *rest])
+        if not query.measures:
+            _, ids, top = summary = _finite(cache.summary(slots, max(k, cache.k)))
+            logprobs = cache.logprobs_of(slots, query.upcoming(len(slots)), summary)
+            return Scores(logprobs, ids[:, :k].copy(), top[:, :k].copy())
+        own, (totals, ids, top), measured = self._measured[query]
+        _, ids, top = _finite(Summary(totals[own], ids[own, :k], top[own, :k]))
+        first, *rest = [column[own].copy() for column in measured[2:]]
+        return Scores._make([first, ids.copy(), top.copy(), *rest])
 
 
 def _spans(readings: list[Reading]) -> Iterator[tuple[Query, slice]]:
