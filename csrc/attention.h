@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "kv_cache.h"
@@ -7,30 +8,30 @@
 
 namespace logitd {
 
-// Attends over the KV cache of the layers that have one shape of heads.
+// Attends over the KV cache of the layers that have one shape of heads. A subclass has the
+// arithmetic of one dtype of cache.
 //
 // Rows whose paths share slots go over those together, so that the keys and values are read once.
-// Each row's chains then go on over the rest of its own path, so sharing moves no bit.
+// Each row's sums then go on over the rest of its own path, so sharing moves no bit.
 class Attention {
  public:
-  Attention(Pool& pool, Heads heads) : pool_(pool), heads_(heads), cache_(heads) {}
+  virtual ~Attention() = default;
 
   KvCache& cache() { return cache_; }
-  const KvCache& cache() const { return cache_; }
+  const Heads& heads() const { return heads_; }
 
   // Prepares for all the layers of one step.
   void plan(const std::vector<Segment>& segments);
-  // `layer` is a number that this cache gave out.
-  void attend(const op::Attention& op, int layer, Rows queries, Rows out);
+  // `layer` is a number that this cache gave out. `keys` may be overwritten.
+  virtual void store(int layer, int slot, float* keys, const float* values) = 0;
+  virtual void attend(const op::Attention& op, int layer, Rows queries, Rows out) = 0;
 
- private:
-  // Some consecutive rows of one segment. Here and below, `first` counts within `rows_`.
-  struct Piece {
-    size_t offsets;
-    int first, rows;
-    int shared;  // leading positions that it has in common with the piece before it
-  };
-  // Positions at which the paths of some rows have the same slots. It begins at a whole panel.
+ protected:
+  // Enough queries to pay for rearranging the keys or the values.
+  static constexpr int kTaskQueries = 48;
+
+  // Positions at which the paths of some rows have the same slots. Here and below, `first` counts
+  // within `rows_`.
   struct Span {
     size_t offsets;
     int first, rows, begin, end;
@@ -40,35 +41,42 @@ class Attention {
     int first, rows;
     size_t first_span, end_span;
   };
-  struct Task {
-    const Bundle& bundle;
-    int head;
-    Attend job;
+
+  // Spans begin at multiples of `span_step`. A key or a value takes `record_floats`.
+  Attention(Pool& pool, Heads heads, int span_step, int record_floats)
+      : pool_(pool), heads_(heads), cache_(heads.key_values, record_floats), span_step_(span_step) {}
+
+  // Makes room for the tasks of a step.
+  virtual void reserve(int most_rows, int longest) = 0;
+
+  int task_count() const { return int(bundles_.size()) * heads_.key_values; }
+  // Whether some threads would idle, unless tasks are cut up.
+  bool is_uneven() const {
+    return task_count() < 4 * pool_.threads() && task_count() % pool_.threads() != 0;
+  }
+  // The first position of a span that is in the window of any of its rows.
+  int first_seen(const Span& span, int window) const;
+
+  Pool& pool_;
+  Heads heads_;
+  KvCache cache_;
+  std::vector<int64_t> offsets_;
+  std::vector<int> rows_, lengths_;  // the step's rows in the order of their paths, and how long
+  std::vector<Span> spans_;
+  std::vector<Bundle> bundles_;
+
+ private:
+  // Some consecutive rows of one segment.
+  struct Piece {
+    size_t offsets;
+    int first, rows;
+    int shared;  // leading positions that it has in common with the piece before it
   };
 
   std::vector<Piece> cut(const std::vector<Segment>& segments, int most_rows);
   void add_spans(const Piece* first, const Piece* last, int begin);
 
-  int task_count() const { return int(bundles_.size()) * heads_.key_values; }
-  Task prepare(const op::Attention& op, int layer, int index, Rows in, float* scratch) const;
-  template <class Body>
-  void each_span(const Task& task, const Body& body) const;
-  void score(const Task& task, int part, int parts, float* panels) const;
-  void finish(const Task& task, int begin_dimension, int end_dimension, Rows out) const;
-  void attend_in_parts(const op::Attention& op, int layer, Rows in, Rows out);
-  size_t key_floats() const { return kernels().tile_panels * kPanel * cache_.padded_size(); }
-  float* scratch(int index) const { return scratch_.floats() + index * scratch_floats_; }
-
-  Pool& pool_;
-  Heads heads_;
-  KvCache cache_;
-  Pages scratch_;
-  std::vector<int64_t> offsets_;
-  std::vector<int> rows_, lengths_;  // the step's rows in the order of their paths, and how long
-  std::vector<Span> spans_;
-  std::vector<Bundle> bundles_;
-  size_t scores_stride_ = 0, scratch_floats_ = 0;
-  bool in_parts_ = false;
+  int span_step_;
 };
 
 }  // namespace logitd

@@ -4,10 +4,20 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "integer/kernels.h"
+
+#ifdef LOGITD_HAS_AVX_VNNI
+#include <cpuid.h>
+#elif defined(LOGITD_HAS_NEON_DOT) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace logitd {
 
 extern const Kernels kAvx512Bf16Kernels, kAvx512Kernels, kAvx2Kernels, kNeonKernels,
     kPortableKernels;
+extern const IntegerKernels kAvx512VnniIntegers, kAvxVnniIntegers, kAvx2Integers, kNeonDotIntegers,
+    kNeonIntegers, kPortableIntegers;
 
 // The compiler's checks also ask whether the operating system saves the registers.
 #ifdef LOGITD_EMULATED
@@ -18,26 +28,73 @@ extern const Kernels kAvx512Bf16Kernels, kAvx512Kernels, kAvx2Kernels, kNeonKern
 #define LOGITD_IS_AMD __builtin_cpu_is("amd")
 #endif
 
-std::vector<const Kernels*> supported_builds() {
-  std::vector<const Kernels*> builds;
+namespace {
+
+#ifdef LOGITD_HAS_AVX_VNNI
+// Older compilers cannot ask for it by name.
+bool has_avx_vnni() {
+#ifdef LOGITD_EMULATED
+  return true;
+#else
+  unsigned features, ignored;
+  return __get_cpuid_count(7, 1, &features, &ignored, &ignored, &ignored) && features >> 4 & 1;
+#endif
+}
+#endif
+
+#ifdef LOGITD_HAS_NEON_DOT
+bool has_neon_dot() {
+#if defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  return true;
+#else
+  return false;
+#endif
+}
+#endif
+
+std::vector<Kernels> find_builds() {
+  std::vector<Kernels> builds;
+  const auto add = [&](const char* name, const Kernels& floats, const IntegerKernels& integers) {
+    builds.push_back(floats);
+    builds.back().name = name, builds.back().integers = &integers;
+  };
 #ifdef LOGITD_HAS_AVX2
   // Every processor with both also has F16C, which older compilers cannot ask for.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifdef LOGITD_HAS_AVX512
     if (LOGITD_SUPPORTS_AVX512("f") && LOGITD_SUPPORTS_AVX512("bw") &&
         LOGITD_SUPPORTS_AVX512("dq") && LOGITD_SUPPORTS_AVX512("vl")) {
+      const auto& integers = LOGITD_SUPPORTS_AVX512("vnni") ? kAvx512VnniIntegers : kAvx2Integers;
       // Intel's current cores are reported to run `vdpbf16ps` slower than the two multiply-adds.
-      if (LOGITD_SUPPORTS_AVX512("bf16") && LOGITD_IS_AMD) builds.push_back(&kAvx512Bf16Kernels);
-      builds.push_back(&kAvx512Kernels);
+      if (LOGITD_SUPPORTS_AVX512("bf16") && LOGITD_IS_AMD) add("avx512", kAvx512Bf16Kernels, integers);
+      add("avx512", kAvx512Kernels, integers);
     }
 #endif
-    builds.push_back(&kAvx2Kernels);
+#ifdef LOGITD_HAS_AVX_VNNI
+    if (has_avx_vnni()) add("avx-vnni", kAvx2Kernels, kAvxVnniIntegers);
+#endif
+    add("avx2", kAvx2Kernels, kAvx2Integers);
   }
 #endif
-#ifdef LOGITD_HAS_NEON
-  builds.push_back(&kNeonKernels);
+#ifdef LOGITD_HAS_NEON_DOT
+  if (has_neon_dot()) add("neon-dot", kNeonKernels, kNeonDotIntegers);
 #endif
-  builds.push_back(&kPortableKernels);
+#ifdef LOGITD_HAS_NEON
+  add("neon", kNeonKernels, kNeonIntegers);
+#endif
+  add("portable", kPortableKernels, kPortableIntegers);
+  return builds;
+}
+
+}  // namespace
+
+std::vector<const Kernels*> supported_builds() {
+  // Never freed, since a thread may still compute while the process ends.
+  static const auto& found = *new std::vector<Kernels>(find_builds());
+  std::vector<const Kernels*> builds;
+  for (const Kernels& build : found) builds.push_back(&build);
   return builds;
 }
 

@@ -8,14 +8,12 @@ namespace logitd {
 
 // The keys and values, by slot, of the layers that have one shape of heads.
 //
-// Slots are stored in blocks of [layer][head][keys, values][slot][dimension]. Consecutive slots of
+// Slots are stored in blocks of [layer][head][keys, values][slot][record]. Consecutive slots of
 // one head are then contiguous, and the memory in use grows from one end.
 class KvCache {
  public:
-  explicit KvCache(Heads heads) : heads_(heads) {}
+  KvCache(int heads, int record_floats) : heads_(heads), record_floats_(record_floats) {}
 
-  const Heads& heads() const { return heads_; }
-  int padded_size() const { return int(round_up(heads_.size, kPanel)); }
   // Returns the new layer's number. All are added before `allocate`.
   int add_layer() { return layers_++; }
   size_t slot_bytes() const { return block_floats() * sizeof(float) / kBlockSlots; }
@@ -39,32 +37,22 @@ class KvCache {
 
   // From `keys` or `values` to those of a slot.
   int64_t offset(int slot) const {
-    return slot / kBlockSlots * block_floats() + slot % kBlockSlots * padded_size();
+    return slot / kBlockSlots * block_floats() + slot % kBlockSlots * record_floats_;
   }
   float* keys(int layer, int head) const {
-    return pages_.floats() + (size_t(layer) * heads_.key_values + head) * 2 * plane_floats();
+    return pages_.floats() + (size_t(layer) * heads_ + head) * 2 * plane_floats();
   }
   float* values(int layer, int head) const { return keys(layer, head) + plane_floats(); }
-
-  void store(int layer, int slot, const float* key, const float* value) {
-    const int64_t at = offset(slot);
-    for (int head = 0; head < heads_.key_values; ++head) {
-      std::copy_n(key + head * heads_.size, heads_.size, keys(layer, head) + at);
-      std::copy_n(value + head * heads_.size, heads_.size, values(layer, head) + at);
-    }
-  }
 
  private:
   static constexpr int kBlockSlots = 64, kMostPagesAhead = 8;
 
   size_t bytes_for(int slots) const { return round_up(slots, kBlockSlots) * slot_bytes(); }
-  size_t plane_floats() const { return size_t(kBlockSlots) * padded_size(); }
+  size_t plane_floats() const { return size_t(kBlockSlots) * record_floats_; }
   // The padding keeps one head's blocks from all landing in the same cache sets.
-  size_t block_floats() const {
-    return size_t(layers_) * heads_.key_values * 2 * plane_floats() + 1024;
-  }
+  size_t block_floats() const { return size_t(layers_) * heads_ * 2 * plane_floats() + 1024; }
 
-  Heads heads_;
+  int heads_, record_floats_;
   int layers_ = 0;
   Pages pages_;
   size_t touched_ = 0;

@@ -5,6 +5,7 @@
 
 #include "blocks.h"
 #include "require.h"
+#include "scalar.h"
 
 namespace logitd {
 namespace {
@@ -30,6 +31,7 @@ void copy_column(const std::byte* from, ptrdiff_t stride, FloatLayout layout, in
 
 size_t panel_bytes(WeightFormat format, Dtype products, int depth) {
   if (is_quantised(format)) return layout_of(format).bytes(depth);
+  if (is_integer(products)) return rounded_panel_bytes(products, depth);
   return FloatLayout(format, products, depth).bytes();
 }
 
@@ -54,16 +56,19 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
   if (first < 0 || first + count > outputs_) throw std::out_of_range("rows outside the matrix");
   require(!is_quantised(format_) || depth_stride == 1, "blocks must be contiguous");
   const ptrdiff_t size = element_bytes();
+  StandardArithmetic arithmetic;
   for (int i = 0; i < count; ++i) {
     const int lane = (first + i) % kPanel;
     const std::byte* from = static_cast<const std::byte*>(source) + i * output_stride * size;
     std::byte* to = panel((first + i) / kPanel);
     if (is_quantised(format_)) {
       pack_blocks(format_, from, depth_, to, lane);
-      continue;
+    } else if (is_rounded()) {
+      kernels().integers->pack_row({from, depth_stride, format_}, depth_, products_, to, lane);
+    } else {
+      const FloatLayout layout(format_, products_, depth_);
+      (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, layout, lane, to);
     }
-    const FloatLayout layout(format_, products_, depth_);
-    (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, layout, lane, to);
   }
 }
 
@@ -74,23 +79,36 @@ void Matrix::set_bias(std::vector<float> bias) {
 }
 
 void Matrix::multiply(const Multiply& job) const {
+  if (is_integer(products_)) return kernels().integers->multiply(job, products_);
   (products_ == Dtype::BFloat16 ? kernels().multiply_rounded : kernels().multiply)(job);
+}
+
+size_t Matrix::chunk_floats() const {
+  if (is_integer(products_)) return chunk_bytes(products_, group_of(format_)) / sizeof(float);
+  return Rows::stride_for(PreparedRow(depth_).size);
+}
+
+void Matrix::prepare_row(const float* in, float* out, size_t chunk_stride) const {
+  if (!is_integer(products_)) return kernels().prepare_row(in, depth_, format_, products_, out);
+  kernels().integers->round_row(in, depth_, format_, products_, out, chunk_stride);
 }
 
 float Matrix::multiply_one(const float* in, int output) const {
   const int index = output / kPanel;
   float out[kPanel];
-  std::vector<float> prepared(prepares_inputs() ? PreparedRow(depth_).size : 0);
+  std::vector<float> prepared(prepares_inputs() ? chunks() * chunk_floats() : 0);
   if (prepares_inputs()) {
-    kernels().prepare_row(in, depth_, format_, products_, prepared.data());
+    prepare_row(in, prepared.data(), chunk_floats());
     in = prepared.data();
   }
-  multiply({in, 0, 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
+  multiply({in, chunk_floats(), 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
   return out[output % kPanel];
 }
 
 void Matrix::read_row(int output, float* out) const {
-  kernels().widen_row(panel(output / kPanel), format_, products_, output % kPanel, depth_, out);
+  const std::byte* from = panel(output / kPanel);
+  if (is_rounded()) kernels().integers->widen_row(from, products_, output % kPanel, depth_, out);
+  else kernels().widen_row(from, format_, products_, output % kPanel, depth_, out);
 }
 
 Projection::Projection(std::vector<Weights> matrices) : matrices_(std::move(matrices)) {
@@ -126,9 +144,6 @@ void Products::add(const Projection& projection, Rows in, int rows, Rows out, bo
 
 // Once for each row, and not in each of the tasks that read it.
 void Products::prepare_inputs(Pool& pool) {
-  const auto stride_of = [](const Product& product) {
-    return Rows::stride_for(PreparedRow(product.matrix->depth_).size);
-  };
   const auto rows_of = [](const Product& each) {
     return each.matrix->prepares_inputs() ? each.rows : 0;
   };
@@ -136,20 +151,21 @@ void Products::prepare_inputs(Pool& pool) {
   size_t floats = 0;
   for (Product& product : products_) {
     product.first_row = rows;
-    rows += rows_of(product), floats += rows_of(product) * stride_of(product);
+    rows += rows_of(product);
+    floats += rows_of(product) * product.matrix->chunks() * product.matrix->chunk_floats();
   }
   if (rows == 0) return;
   float* next = prepared_.reserve_floats(floats);
   for (Product& product : products_) {
-    product.prepared = {next, stride_of(product)};
-    next = product.prepared[rows_of(product)];
+    product.prepared = {next, product.matrix->chunk_floats()};
+    next = product.prepared[rows_of(product) * product.matrix->chunks()];
   }
   pool.run_rows(rows, [this](int row, int) {
     const auto started = [row](const Product& each) { return each.first_row <= row; };
     const Product& product = std::partition_point(products_.begin(), products_.end(), started)[-1];
-    const Matrix& m = *product.matrix;
     row -= product.first_row;
-    kernels().prepare_row(product.in[row], m.depth_, m.format_, m.products_, product.prepared[row]);
+    product.matrix->prepare_row(product.in[row], product.prepared[row],
+                                product.rows * product.prepared.stride);
   });
   for (Product& product : products_) {
     if (product.matrix->prepares_inputs()) product.in = product.prepared;
@@ -176,7 +192,8 @@ void Products::run(Pool& pool) {
 int Products::Product::cut(int threads) {
   const Kernels& build = kernels();
   const int panels = matrix->panels();
-  abreast = build.panels_abreast(rows, matrix->format_);
+  const bool integers = is_integer(matrix->products_);
+  abreast = (integers ? build.integers->panels_abreast : build.panels_abreast)(rows, matrix->format_);
   if (abreast > 1) {
     parts = std::min(threads, panels);
     columns = divide_up(divide_up(panels, parts), abreast);
@@ -197,7 +214,7 @@ void Products::Product::run_abreast(int task) const {
   const auto edge = [&](int64_t part) { return int(m.panels() * part / parts); };
   const int first = edge(task / columns) + task % columns, end = edge(task / columns + 1);
   if (first >= end) return;
-  m.multiply({in.data, in.stride, rows, m.depth_, m.panel(first), m.format_,
+  m.multiply({in.data, in_stride(), rows, m.depth_, m.panel(first), m.format_,
               divide_up(end - first, columns), size_t(columns), m.bias(first), accumulate,
               out.data + first * kPanel, out.stride});
 }
@@ -206,7 +223,7 @@ void Products::Product::run(int task) const {
   if (abreast > 1) return run_abreast(task);
   const Matrix& m = *matrix;
   const int row = task / columns * block_rows, first = task % columns * width;
-  m.multiply({in[row], in.stride, std::min(block_rows, rows - row), m.depth_, m.panel(first),
+  m.multiply({in[row], in_stride(), std::min(block_rows, rows - row), m.depth_, m.panel(first),
               m.format_, std::min(width, m.panels() - first), 1, m.bias(first), accumulate,
               out[row] + first * kPanel, out.stride});
 }

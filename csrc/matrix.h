@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "graph.h"
-#include "kernels/kernels.h"
+#include "integer/kernels.h"
 #include "pages.h"
 #include "pool.h"
 
@@ -23,7 +23,8 @@ struct Rows {
   }
 };
 
-// The weights of a linear layer or an embedding, in the checkpoint's format, packed in panels.
+// The weights of a linear layer or an embedding, packed in panels. They keep the checkpoint's
+// format, except that floats are rounded for integer products.
 class Matrix {
  public:
   Matrix(int outputs, int depth, WeightFormat format, Numerics numerics = {});
@@ -51,6 +52,11 @@ class Matrix {
   friend class Products;
 
   void multiply(const Multiply& job) const;
+  bool is_rounded() const { return is_integer(products_) && !is_quantised(format_); }
+  // Prepared rows lie as [chunk][row]. Only those of integers have several chunks.
+  int chunks() const { return is_integer(products_) ? (depth_ - 1) / kIntegerBlock + 1 : 1; }
+  size_t chunk_floats() const;
+  void prepare_row(const float* in, float* out, size_t chunk_stride) const;
   bool prepares_inputs() const { return products_ != Dtype::Float32 || needs_input_sums(format_); }
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
   size_t panel_bytes() const { return logitd::panel_bytes(format_, products_, depth_); }
@@ -120,6 +126,7 @@ class Products {
     int cut(int threads);
     void run(int task) const;
     void run_abreast(int task) const;
+    size_t in_stride() const { return is_integer(matrix->products_) ? rows * in.stride : in.stride; }
   };
 
   void prepare_inputs(Pool& pool);

@@ -2,11 +2,16 @@
 
 #include <algorithm>
 
+#include "float_attention.h"
+#include "integer_attention.h"
 #include "require.h"
 #include "scalar.h"
 
 namespace logitd {
 namespace {
+
+// The length of the made-up path from which keys are centred. Changing it changes the numerics.
+constexpr int kProbeTokens = 16;
 
 void rotate(const float* table, int pairs, float* heads, int count, int size) {
   const float *cosines = table, *sines = table + pairs;
@@ -36,12 +41,16 @@ Network::Network(Graph graph, std::vector<Projection> weights, Numerics numerics
       low_rank_(*pool_, weights_),
       recurrence_(*pool_, graph_),
       buffers_(graph_.buffers.size()) {
-  require(numerics.cache == Dtype::Float32, "the KV cache holds only float32");
+  const bool integers = numerics.cache == Dtype::Int16;
+  require(integers || numerics.cache == Dtype::Float32, "the KV cache holds float32 or int16");
   for (const Heads& heads : graph_.kv_layers) {
     size_t index = 0;
-    while (index < attentions_.size() && !(attentions_[index].cache().heads() == heads)) ++index;
-    if (index == attentions_.size()) attentions_.emplace_back(*pool_, heads);
-    kv_layers_.push_back({index, attentions_[index].cache().add_layer()});
+    while (index < attentions_.size() && !(attentions_[index]->heads() == heads)) ++index;
+    if (index == attentions_.size()) {
+      if (integers) attentions_.push_back(std::make_unique<IntegerAttention>(*pool_, heads));
+      else attentions_.push_back(std::make_unique<FloatAttention>(*pool_, heads));
+    }
+    kv_layers_.push_back({attentions_[index].get(), attentions_[index]->cache().add_layer()});
   }
   for (const Operation& operation : graph_.operations) {
     if (const auto* embed = std::get_if<op::Embed>(&operation)) {
@@ -65,16 +74,41 @@ Network::Network(Graph graph, std::vector<Projection> weights, Numerics numerics
     }
   }
   extents_.push_back(weights_.table(graph_.head)->extent());
+  if (integers) centre_keys();
+}
+
+// Finds the part that a layer's keys share, from ids spread evenly over the vocabulary. The first
+// position is left out, as many models treat it as no other.
+void Network::centre_keys() {
+  const int count = std::min(kProbeTokens, position_limit_);
+  std::vector<int32_t> tokens, slots;
+  for (int i = 0; i < count; ++i) {
+    tokens.push_back(int(int64_t(token_limit_) * (2 * i + 1) / (2 * count))), slots.push_back(i);
+  }
+  allocate(count, 0);
+  forward({{tokens.data(), slots.data(), count, 0, 0, -1, {}, 0}});
+  // A cap or a sink makes a softmax depend on the scores' origin.
+  std::vector<bool> is_free(kv_layers_.size(), count > 1);
+  for (const Operation& operation : graph_.operations) {
+    const auto* op = std::get_if<op::Attention>(&operation);
+    if (op && (op->soft_cap != 0 || !op->sinks.empty())) is_free[op->kv_layer] = false;
+  }
+  StandardArithmetic arithmetic;
+  for (size_t i = 0; i < kv_layers_.size(); ++i) {
+    auto& attention = static_cast<IntegerAttention&>(*kv_layers_[i].attention);
+    if (is_free[i]) attention.centre_keys(kv_layers_[i].layer, 1, count - 1);
+  }
+  allocate(0, 0);
 }
 
 size_t Network::slot_bytes() const {
   size_t bytes = head_.slot_bytes() + recurrence_.slot_bytes();
-  for (const Attention& attention : attentions_) bytes += attention.cache().slot_bytes();
+  for (const auto& attention : attentions_) bytes += attention->cache().slot_bytes();
   return bytes;
 }
 
 void Network::allocate(int slots, int states) {
-  for (Attention& attention : attentions_) attention.cache().allocate(slots);
+  for (const auto& attention : attentions_) attention->cache().allocate(slots);
   head_.allocate(slots);
   recurrence_.allocate(slots, states);
 }
@@ -114,9 +148,9 @@ void Network::forward(const std::vector<Segment>& segments) {
   }
   int highest_slot = 0;
   for (const Token& token : tokens_) highest_slot = std::max(highest_slot, token.slot);
-  for (Attention& attention : attentions_) {
-    attention.cache().make_room(highest_slot, *pool_);
-    attention.plan(segments);
+  for (const auto& attention : attentions_) {
+    attention->cache().make_room(highest_slot, *pool_);
+    attention->plan(segments);
   }
   recurrence_.plan(segments);
   low_rank_.plan(segments);
@@ -205,8 +239,8 @@ void Network::run(const op::RopeTable& op) {
 
 void Network::run(const op::Attention& op) {
   const KvLayer home = kv_layers_[op.kv_layer];
-  Attention& attention = attentions_[home.attention];
-  const Heads& heads = attention.cache().heads();
+  Attention& attention = *home.attention;
+  const Heads& heads = attention.heads();
   const Rows queries = at(op.queries);
   each_row([&](int row) {
     const auto turn = [&](float* first, int count) {
@@ -215,7 +249,7 @@ void Network::run(const op::Attention& op) {
     turn(queries[row], heads.queries);
     if (!op.keys || tokens_[row].slot < 0) return;
     turn(at(*op.keys)[row], heads.key_values);
-    attention.cache().store(home.layer, tokens_[row].slot, at(*op.keys)[row], at(*op.values)[row]);
+    attention.store(home.layer, tokens_[row].slot, at(*op.keys)[row], at(*op.values)[row]);
   });
   attention.attend(op, home.layer, queries, at(op.out));
 }

@@ -32,10 +32,11 @@ class Network {
   };
   // Where a layer of the graph's KV cache lives.
   struct KvLayer {
-    size_t attention;
+    Attention* attention;
     int layer;
   };
 
+  void centre_keys();
   void take_tokens(const std::vector<Segment>& segments);
   int rows() const { return int(tokens_.size()); }
   Rows at(View view) const;
@@ -62,7 +63,7 @@ class Network {
   Experts experts_;
   LowRank low_rank_;
   Recurrence recurrence_;
-  std::vector<Attention> attentions_;  // one for each shape of heads
+  std::vector<std::unique_ptr<Attention>> attentions_;  // one for each shape of heads
   std::vector<KvLayer> kv_layers_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;
   int adapters_ = 0;

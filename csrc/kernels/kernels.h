@@ -76,6 +76,8 @@ struct Moments {
   float entropy, variance;
 };
 
+struct IntegerKernels;
+
 struct Kernels {
   const char* name;
   // A product of many rows is best cut at multiples of these.
@@ -122,6 +124,9 @@ struct Kernels {
   // For the benchmark's measure of the machine's limits. Each returns a value to keep it alive.
   float (*burn)(int64_t rounds);
   float (*stream)(const float* x, size_t n);
+
+  // Those of int8 and int16, which isa.cpp pairs with these.
+  const IntegerKernels* integers = nullptr;
 };
 
 constexpr int kBurnFlopsPerRound = 12 * 16 * 2;

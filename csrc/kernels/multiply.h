@@ -1,6 +1,7 @@
 // Matrix products on weights packed in panels: how one is cut into tiles.
 #pragma once
 
+#include "row_tiles.h"
 #include "tile.h"
 
 namespace logitd {
@@ -40,15 +41,6 @@ LOGITD_INLINE void multiply_abreast(int rows, int panels, const Tile& tile, bool
   if (rows == 2) return multiply_tile<Format, How, 2, 2>(tile);
   return multiply_tile<Format, How, 3, 2>(tile);
 }
-
-// Cuts rows into tiles of nearly equal height, since a short tile leaves the multipliers idle.
-struct RowTiles {
-  explicit RowTiles(int rows)
-      : count((rows + kTileRows - 1) / kTileRows), least(rows / count), taller(rows % count) {}
-  int first(int tile) const { return tile * least + lesser(tile, taller); }
-  int height(int tile) const { return least + (tile < taller); }
-  int count, least, taller;
-};
 
 // Cuts a product into tiles: by panel, by chain and by row.
 struct Tiling {

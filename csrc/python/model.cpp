@@ -35,7 +35,11 @@ void bind_weights(nb::module_& m) {
       .value("F16", WeightFormat::Float16)
       .value("BF16", WeightFormat::BFloat16);
   for (WeightFormat format : block_formats()) formats.value(name_of(format), format);
-  nb::enum_<Dtype>(m, "Dtype").value("float32", Dtype::Float32).value("bfloat16", Dtype::BFloat16);
+  nb::enum_<Dtype>(m, "Dtype")
+      .value("float32", Dtype::Float32)
+      .value("bfloat16", Dtype::BFloat16)
+      .value("int16", Dtype::Int16)
+      .value("int8", Dtype::Int8);
   nb::class_<Numerics>(m, "Numerics").def(nb::init<Dtype, Dtype>(), "products"_a, "cache"_a);
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<int, int, WeightFormat, Numerics>(), "outputs"_a, "depth"_a, "format"_a,

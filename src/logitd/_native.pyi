@@ -27,6 +27,8 @@ class WeightFormat(Enum):
 class Dtype(Enum):
     float32 = 0
     bfloat16 = 1
+    int16 = 2
+    int8 = 3
 
 class Numerics:
     def __init__(self, products: Dtype, cache: Dtype) -> None: ...

@@ -7,8 +7,10 @@ from logitd._arrays import Floats, Ids
 from logitd._backends.readouts import Head, Readouts
 from logitd._native import Pool
 
-DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
-"""The bytes that a number takes in each."""
+TORCH_DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
+INTEGER_DTYPES = {"int16": 2, "int8": 1}
+"""The bytes that a weight takes in each."""
+DTYPES = (*TORCH_DTYPES, *INTEGER_DTYPES)
 
 
 class Numerics(NamedTuple):

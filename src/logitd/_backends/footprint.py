@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from logitd._backends import machine
-from logitd._backends.base import DTYPES
+from logitd._backends.base import INTEGER_DTYPES, TORCH_DTYPES
 from logitd._backends.cpu.packing import is_kept
 from logitd._models.tensors import Tensor, block_size, can_widen
 from logitd._protocol.errors import LoadError
@@ -23,11 +23,10 @@ def _too_large(model: str, size: int, free: int, memory: str, ways_out: list[str
     )
 
 
-def _narrower(weights: int, free: int, flags: str = "") -> list[str]:
-    """Advice that names the dtypes in which this many weights fit, if there are any."""
-    sizes = {dtype: weights * size for dtype, size in DTYPES.items() if weights * size <= free}
-    choices = " or ".join(f"--dtype {dtype} ({_amount(size)})" for dtype, size in sizes.items())
-    return [f"accept more rounding with {flags}{choices}"] if sizes else []
+def _narrower(sizes: Mapping[str, int], free: int) -> list[str]:
+    """Advice that names the dtypes in which the weights fit, if there are any."""
+    fit = [f"--dtype {dtype} ({_amount(size)})" for dtype, size in sizes.items() if size <= free]
+    return [f"accept more rounding with {' or '.join(fit)}"] if fit else []
 
 
 def _stored(tensor: Tensor) -> int:
@@ -35,33 +34,37 @@ def _stored(tensor: Tensor) -> int:
     return math.prod(tensor.shape) // weights * size
 
 
-def check_cpu_fits(
-    model: str, tensors: Mapping[str, Tensor], tied: bool, suits_torch: bool
-) -> None:
+def _packed(tensor: Tensor, dtype: str) -> int:
+    """The bytes that the cpu backend takes for a tensor. Integers have a scale for every 256."""
+    weights, is_float = math.prod(tensor.shape), block_size(tensor.format)[0] == 1
+    if is_kept(tensor.format) and not (is_float and dtype in INTEGER_DTYPES):
+        return _stored(tensor)
+    return weights * INTEGER_DTYPES.get(dtype, 4) + weights // 64 * (dtype in INTEGER_DTYPES)
+
+
+def check_cpu_fits(model: str, tensors: Mapping[str, Tensor], tied: bool, dtype: str) -> None:
     """Refuses weights that do not fit in memory, and warns of formats that get widened."""
     # A tied head that is stored too is nearly always a copy, which is not loaded.
     loaded = [tensor for name, tensor in tensors.items() if not (tied and name == "lm_head.weight")]
-    kept = sum(_stored(tensor) for tensor in loaded if is_kept(tensor.format))
-    widened = [t for t in loaded if not is_kept(t.format) and can_widen(t.format)]
-    wide = sum(4 * math.prod(tensor.shape) for tensor in widened)
-    if kept + wide > (free := machine.free_memory()):
-        # This backend keeps the weights as they are stored, whatever the dtype.
-        weights = sum(math.prod(tensor.shape) for tensor in loaded)
-        ways_out = _narrower(weights, free, "--backend torch and ") if suits_torch else []
-        raise _too_large(model, kept + wide, free, "memory", ways_out)
-    if widened:
+    loaded = [tensor for tensor in loaded if is_kept(tensor.format) or can_widen(tensor.format)]
+    sizes = {each: sum(_packed(t, each) for t in loaded) for each in (dtype, *INTEGER_DTYPES)}
+    if sizes[dtype] > (free := machine.free_memory()):
+        raise _too_large(model, sizes[dtype], free, "memory", _narrower(sizes, free))
+    widened = [tensor for tensor in loaded if not is_kept(tensor.format)]
+    if widened and dtype not in INTEGER_DTYPES:
         logging.getLogger("logitd").warning(
             "The %s tensors of %s are widened to float32: they take %s of memory, and %s on disk.",
             " and ".join(sorted({tensor.format for tensor in widened})),
             model,
-            _amount(wide),
+            _amount(sum(_packed(tensor, dtype) for tensor in widened)),
             _amount(sum(map(_stored, widened))),
         )
 
 
 def check_torch_fits(model: str, weights: int, dtype: str, device: str, free: int) -> None:
     """Refuses this many weights, if they take more than is free on the device."""
-    if (size := weights * DTYPES[dtype]) > free:
-        ways_out = _narrower(weights, free) + ["pass --device cpu"] * (device != "cpu")
+    sizes = {each: weights * size for each, size in TORCH_DTYPES.items()}
+    if (size := sizes[dtype]) > free:
+        ways_out = _narrower(sizes, free) + ["pass --device cpu"] * (device != "cpu")
         memory = "memory" if device == "cpu" else f"memory on {device}"
         raise _too_large(model, size, free, f"{memory} in {dtype}", ways_out)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from logitd._backends.base import DTYPES, Backend
+from logitd._backends.base import DTYPES, INTEGER_DTYPES, Backend
 from logitd._backends.cpu.backend import NUMERICS, CpuBackend
 from logitd._backends.footprint import check_cpu_fits
 from logitd._models.families import describe
@@ -42,12 +42,12 @@ def open_backend(
         raise LoadError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
 
     refusals: list[str] = []
-    for name in _preferred(device) if backend == "auto" else [backend]:
+    for name in _preferred(device, dtype) if backend == "auto" else [backend]:
         try:
             if name == "cpu":
                 opened = _open_cpu(checkpoint, device, dtype, threads, adapters)
             else:
-                plain = _for_torch(checkpoint, adapters)
+                plain = _for_torch(checkpoint, adapters, dtype)
                 from logitd._backends.torch.backend import open_torch
 
                 opened = open_torch(plain, device, dtype, threads, trust_remote_code)
@@ -61,16 +61,18 @@ def open_backend(
     if adapters:
         refusals.append(f"Only the cpu backend can run the adapter {adapters[0].name}. {MERGE_IT}")
     elif backend == "cpu" and not isinstance(checkpoint, GgufCheckpoint):
-        refusals.append("Try --backend torch.")
+        refusals.append(f"Try --backend torch{' and --dtype float32' * (dtype in INTEGER_DTYPES)}.")
     raise LoadError(" ".join(refusals))
 
 
-def _preferred(device: str | None) -> list[str]:
+def _preferred(device: str | None, dtype: str) -> list[str]:
+    if dtype in INTEGER_DTYPES:
+        return ["cpu", "torch"]
     on_gpu = _torch_sees_gpu() if device is None else device != "cpu"
     return ["torch", "cpu"] if on_gpu else ["cpu", "torch"]
 
 
-def _for_torch(checkpoint: AnyCheckpoint, adapters: Sequence[Adapter]) -> Checkpoint:
+def _for_torch(checkpoint: AnyCheckpoint, adapters: Sequence[Adapter], dtype: str) -> Checkpoint:
     """Returns the checkpoint, if the torch backend is installed and can be given it."""
     if adapters:
         raise UnsupportedModelError("--backend torch does not apply adapters.")
@@ -78,9 +80,10 @@ def _for_torch(checkpoint: AnyCheckpoint, adapters: Sequence[Adapter]) -> Checkp
         raise UnsupportedModelError(
             f"{checkpoint.name} is a GGUF file, which only --backend cpu runs."
         )
+    if dtype in INTEGER_DTYPES:
+        raise UnsupportedModelError(f"Only --backend cpu computes in --dtype {dtype}.")
     if not _torch_is_installed():
         raise UnsupportedModelError(str(missing_extra("The torch backend", "torch")))
-
     return checkpoint
 
 
@@ -95,13 +98,12 @@ def _open_cpu(
         raise UnsupportedModelError(f"The cpu backend does not run on --device {device}.")
     if dtype not in NUMERICS:
         raise UnsupportedModelError(
-            f"The cpu backend computes in {' or '.join(NUMERICS)}, not --dtype {dtype}."
+            f"The cpu backend computes in one of {', '.join(NUMERICS)}, not --dtype {dtype}."
         )
     source = ModelSource(checkpoint)
     tied = describe(source.config).tied  # A refusal need not wait for a download.
     loras = [Lora(adapter) for adapter in adapters]
-    suits_torch = not adapters and not isinstance(checkpoint, GgufCheckpoint)
-    check_cpu_fits(checkpoint.name, source.tensors(), tied, suits_torch)
+    check_cpu_fits(checkpoint.name, source.tensors(), tied, dtype)
     return CpuBackend(source, threads, loras, dtype)
 
 

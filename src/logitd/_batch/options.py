@@ -58,6 +58,7 @@ def inputs_of(sources: Sequence[InputFile], models: Sequence[Options]) -> Inputs
     inputs = {source.name: source.status for source in sources}
     paths = [options.content_filter for options in models if options.content_filter]
     names = [name for each in models for name in (each.model, *(each.adapter or {}).values())]
+    names += [each.draft_model for each in models if each.draft_model]
     for model in (Path(os.path.expanduser(name)) for name in names):
         paths.append(model)  # It may be one file.
         if os.path.isdir(model):

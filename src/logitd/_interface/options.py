@@ -33,9 +33,9 @@ class Options:
     revision: Annotated[str | None, Flag("A branch, tag or commit on the hub.", "REVISION")] = None
     backend: Annotated[Literal["auto", "cpu", "torch"], Flag("What runs the model.")] = "auto"
     device: Annotated[str | None, Flag("For torch: cpu, cuda, cuda:1, mps.", "DEVICE")] = None
-    dtype: Annotated[str | None, Flag("float32 or bfloat16; on torch also float16.", "DTYPE")] = (
-        None
-    )
+    dtype: Annotated[
+        str | None, Flag("float32, int16, int8 or bfloat16; on torch, float16 too.", "DTYPE")
+    ] = None
     threads: Annotated[int | None, Flag("CPU threads. By default, one a core.", "N")] = None
     cache_memory: Annotated[
         int | None,
@@ -47,6 +47,9 @@ class Options:
     draft: Annotated[bool, Flag("Guess tokens ahead to decode faster, with the same output.")] = (
         True
     )
+    draft_model: Annotated[
+        str | Path | None, Flag("A smaller model with the same vocabulary, to guess them.", "DRAFT")
+    ] = None
     trust_remote_code: Annotated[bool, Flag("Let code from the model's repository run.")] = False
     content_filter: Annotated[
         Path | None, Flag("Phrases, one a line, that cut generated text short.", "FILE")

@@ -62,4 +62,4 @@ class Decoder:
         if len(tensors) == 1 or (self.tied and tensors[0].equals(tensors[1])):
             both = graph.matrix(Linear(tensors[0]))
             return both, both
-        return graph.matrix(Linear(tensors[0]), multiplied=False), graph.matrix(Linear(tensors[1]))
+        return graph.matrix(Linear(tensors[0])), graph.matrix(Linear(tensors[1]))

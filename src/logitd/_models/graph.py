@@ -21,8 +21,6 @@ class MatrixSpec(NamedTuple):
 
     layers: Sequence[Linear]
     """Their outputs lie side by side."""
-    multiplied: bool = True
-    """False for a table whose rows are only looked up."""
 
 
 class ModelGraph(NamedTuple):
@@ -81,11 +79,11 @@ class GraphBuilder:
     def add(self, operation: "_native.Operation") -> None:
         self._operations.append(operation)
 
-    def matrix(self, *layers: Linear, multiplied: bool = True) -> MatrixRef:
+    def matrix(self, *layers: Linear) -> MatrixRef:
         """Declares one matrix that has the layers' outputs side by side."""
         # Without their modules, whose indices would add up over thousands of experts.
         bare = [Linear(layer.weight, layer.bias) for layer in layers]
-        self._matrices.append(MatrixSpec(bare, multiplied))
+        self._matrices.append(MatrixSpec(bare))
         outputs, depth = sum(layer.outputs for layer in layers), layers[0].weight.shape[1]
         return MatrixRef(len(self._matrices) - 1, outputs, depth)
 

@@ -45,6 +45,7 @@ _LOCAL_ONLY = (
     "revision",
     "device",
     "dtype",
+    "draft_model",
     "max_context",
     "content_filter",
 )

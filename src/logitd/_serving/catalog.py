@@ -7,6 +7,8 @@ from typing import NamedTuple
 import xxhash
 
 from logitd._backends.base import Backend
+from logitd._backends.select import open_backend
+from logitd._engine.draft_model import DraftModel
 from logitd._interface.options import Options
 from logitd._interface.vocabulary import Vocabulary
 from logitd._models.loading.adapter import Adapter
@@ -44,6 +46,19 @@ class ModelSources:
             if name == self._found[0].name:
                 raise LoadError(f"The adapter {path} needs a name of its own, not {name!r}.")
             self._add(name, adapt(main, path))
+        self.tokenizer = self._found[0].tokenizer
+
+    def open_backend(self, backend: str, dtype: str | None) -> Backend:
+        options = self._options
+        return open_backend(
+            self.base,
+            adapters=self.adapters,
+            backend=backend,
+            device=options.device,
+            dtype=dtype,
+            threads=options.threads,
+            trust_remote_code=options.trust_remote_code,
+        )
 
     def _add(self, name: str, checkpoint: Located) -> None:
         number = 0
@@ -77,7 +92,7 @@ class ModelSources:
             for name, checkpoint, _, tokenizer, template in self._found
         }
 
-    def serve(self, backend: Backend, max_context: int) -> list[Model]:
+    def serve(self, backend: Backend, max_context: int, draft: DraftModel | None) -> list[Model]:
         """Makes the models on a loaded backend, the main one first."""
         options, content_filter = self._options, self._content_filter
         versions = (__version__, version("llguidance"), backend.name, backend.kernel_version)
@@ -100,6 +115,7 @@ class ModelSources:
                 content_filter=content_filter,
                 steering=twin.steering if twin else Steering(tokenizer, size, limits),
                 vocabulary=twin.vocabulary if twin else Vocabulary(tokenizer, size),
+                draft_model=draft,
             )
             models.append(model)
         return models

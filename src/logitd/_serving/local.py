@@ -4,11 +4,11 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 
 from logitd._backends.machine import usable_cores
 from logitd._backends.readouts import Head, Measures
-from logitd._backends.select import open_backend
 from logitd._engine.budget.account import Account, Budget
 from logitd._engine.job import Scores, Sink
 from logitd._engine.loop import Engine
@@ -37,6 +37,7 @@ from logitd._serving.call import EngineCall, ReadyCall, request_error
 from logitd._serving.catalog import ModelSources, joint_identity
 from logitd._serving.decisions.shapes import DecisionTask, SystemOneTask
 from logitd._serving.documents import encode_documents
+from logitd._serving.draft import DraftFiles
 from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.generation.repeats import RepeatWarning
 from logitd._serving.generation.task import GeneratingTask
@@ -63,16 +64,10 @@ class LocalService(Service):
     def __init__(self, options: Options) -> None:
         self.options = options
         self.sources = sources = ModelSources(options)
-        backend = open_backend(
-            sources.base,
-            adapters=sources.adapters,
-            backend=options.backend,
-            device=options.device,
-            dtype=options.dtype,
-            threads=options.threads,
-            trust_remote_code=options.trust_remote_code,
-        )
-        try:
+        draft_files = DraftFiles(options, sources.tokenizer) if options.draft_model else None
+        self.backend = backend = sources.open_backend(options.backend, options.dtype)
+        with ExitStack() as opened:
+            opened.callback(backend.close)
             self._engine = Engine(
                 backend,
                 cache_memory=options.cache_memory,
@@ -81,16 +76,15 @@ class LocalService(Service):
                 max_active=options.max_active,
                 fair=options.fair,
             )
-        except BaseException:
-            backend.close()
-            raise
-        self.max_context = self._engine.max_context
-        self.backend = backend
-        try:
-            models = sources.serve(backend, self._engine.max_context)
-        except BaseException:
-            self._engine.close()
-            raise
+            opened.pop_all()  # The engine now owns the backend.
+            opened.callback(self._engine.close)
+            draft = None
+            if draft_files:
+                draft = draft_files.open(backend, self._engine.stats()["cache_capacity"])
+                opened.callback(draft.close)
+            self.max_context = self._engine.max_context
+            models = sources.serve(backend, self.max_context, draft)
+            self._opened = opened.pop_all()
         self._models = {model.name: model for model in models}
         self.model, *adapters = models
         self.model_name, self.fingerprint = self.model.name, self.model.fingerprint
@@ -177,7 +171,7 @@ class LocalService(Service):
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._engine.close()
+            self._opened.close()
             for steering in {model.steering for model in self._models.values()}:
                 steering.close()
 

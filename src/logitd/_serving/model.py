@@ -9,6 +9,7 @@ import numpy as np
 
 from logitd._arrays import Ids
 from logitd._engine.budget.account import Account
+from logitd._engine.draft_model import DraftModel
 from logitd._interface.service import Json
 from logitd._interface.vocabulary import Vocabulary
 from logitd._protocol.errors import RequestError, past_context
@@ -54,6 +55,7 @@ class Model:
     template: ChatTemplate
     content_filter: ContentFilter | None
     steering: Steering
+    draft_model: DraftModel | None
     chance: random.Random = field(default_factory=random.Random)
     """For ids and fresh seeds. Asking the system each time would give up the GIL."""
 

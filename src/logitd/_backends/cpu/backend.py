@@ -28,10 +28,20 @@ _BLOCK_TOKENS = 96
 _MAX_BLOCKS = 12
 _MAX_SPARSE_BLOCKS = 4
 
-NUMERICS = {"float32": Numerics("float32"), "bfloat16": Numerics("bfloat16")}
+NUMERICS = {
+    "float32": Numerics("float32"),
+    "bfloat16": Numerics("bfloat16"),
+    "int16": Numerics("int16", cache="int16"),
+    "int8": Numerics("int8", cache="int16"),
+}
 """What each `--dtype` means here."""
 # Raise one with any change that moves a bit of any result; the pinned hashes will tell.
-KERNEL_VERSIONS = {"float32": "cpu-1", "bfloat16": "cpu-bfloat16-1"}
+KERNEL_VERSIONS = {
+    "float32": "cpu-1",
+    "bfloat16": "cpu-bfloat16-1",
+    "int16": "cpu-int16-1",
+    "int8": "cpu-int8-1",
+}
 
 _log = logging.getLogger("logitd")
 _shared_pools = weakref.WeakValueDictionary[tuple[int, int], _native.Pool]()
@@ -104,9 +114,8 @@ class CpuBackend:
         self.decode_tokens = min(9 * max(threads, 2), _BLOCK_TOKENS)
         # A step is bound by memory up to one tile of six tokens, unless each reads more experts,
         # or quantised weights leave less time to spare.
-        self.draft_tokens = (
-            3 if graph.idle_weights or _mostly_kept(graph, other_than=STORAGE) else 6
-        )
+        is_quantised = _mostly_kept(graph, other_than=STORAGE)
+        self.draft_tokens = 3 if graph.idle_weights or (is_quantised and dtype != "int8") else 6
         self.notice = (
             f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, {dtype}): "
             "the same request and seed give the same bits."

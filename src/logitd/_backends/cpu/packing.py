@@ -24,7 +24,6 @@ def pack(matrix: MatrixSpec, numerics: _native.Numerics = _FLOAT32) -> _native.P
         if runs[-1] and sum(layer.outputs for layer in runs[-1]) % _native.Projection.panel == 0:
             runs.append([])
         runs[-1] += run
-    numerics = numerics if matrix.multiplied else _FLOAT32
     return _native.Projection([_pack_run(run, numerics) for run in runs])
 
 

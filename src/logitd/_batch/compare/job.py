@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import replace
 
 from logitd._batch import migrations
-from logitd._batch.compare.models import survey
+from logitd._batch.compare.models import Against, survey
 from logitd._batch.compare.passes import Passes
 from logitd._batch.compare.states import STATES_MARK, states_path
 from logitd._batch.journal import Keep
@@ -40,13 +40,13 @@ class FileComparison:
     """What it has found stays readable if a later candidate cannot run."""
 
     def __init__(
-        self, run: Run, files: Files, options: Options, against: list[str], windowing: Windowing
+        self, run: Run, files: Files, options: Options, against: Against, windowing: Windowing
     ) -> None:
         self._run, self._states = run, None
         if (output := run.options.file) is not None and not is_stream(output):
             self._states = states_path(output)
             run.side_files.append(SideFile(self._states, "file of hidden states", STATES_MARK))
-        everyone = [options, *(replace(options, model=name) for name in against)]
+        everyone = [options, *(replace(options, model=name) for name in against.models)]
         self._table = Table(run, files, everyone, Keep.ALL, passed=["id"])
         self.passes = Passes(run, survey(options, against), windowing, self._states)
         self.figures: Json = {}
@@ -103,7 +103,7 @@ class FileComparison:
 
 
 def compare_texts(
-    options: Options, candidates: list[str], texts: Iterable[str], windowing: Windowing
+    options: Options, against: Against, texts: Iterable[str], windowing: Windowing
 ) -> Json:
     """Give the fields of `Comparison`. A text that fails raises `RequestError`."""
 
@@ -114,7 +114,7 @@ def compare_texts(
                 raise RequestError(message, "texts", result["code"], result["status"])
 
     with Run(RunOptions(), Display()) as run:
-        passes = Passes(run, survey(options, candidates), windowing)
+        passes = Passes(run, survey(options, against), windowing)
         with closing(passes.record(texts)) as results:
             refuse_failures(results, passes.models.reference.name)
         for number, candidate in enumerate(passes.models.candidates, 1):

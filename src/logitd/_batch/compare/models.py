@@ -2,23 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
+from logitd._backends.base import DTYPES
 from logitd._interface.options import UNNAMED, Options
 from logitd._models.loading.locate import Located
 from logitd._protocol.errors import LoadError
 from logitd._serving.local import find_model
+from logitd._text.tokenizer.vocabulary import first_difference
+
+
+class Against(NamedTuple):
+    """The candidates: each of the models, in each of the dtypes."""
+
+    models: Sequence[str]
+    """With none, the reference, or its adapters if there are no dtypes either."""
+    dtypes: Sequence[str] = ()
+    """With none, the reference's."""
 
 
 class Contender(NamedTuple):
     options: Options
     bytes: int
     """Of the files that hold its weights."""
+    names_dtype: bool = False
 
     @property
     def name(self) -> str:
         model, adapter = self.options.model, self.options.applied_adapter
         name = model if adapter is None else f"{model} + {adapter}"
+        name += f" in {self.options.dtype}" * self.names_dtype
         # A file's name may hold bytes that JSON cannot.
         return name.encode(errors="backslashreplace").decode()
 
@@ -32,9 +46,9 @@ class Models(NamedTuple):
     """Whether some candidate is the reference itself."""
 
 
-def survey(options: Options, candidates: Sequence[str]) -> Models:
+def survey(options: Options, against: Against) -> Models:
     """Find and check the models. `options` are the reference's."""
-    everyone = _everyone(options, candidates)
+    everyone = _everyone(replace(options, draft_model=None), against)
     for each in everyone:
         if each.is_remote:
             raise LoadError(
@@ -45,7 +59,7 @@ def survey(options: Options, candidates: Sequence[str]) -> Models:
     checkpoints = [reference]
     for each in everyone[1:]:
         checkpoint, other = _read(each)
-        if difference := _difference(vocabulary, other):
+        if difference := first_difference(vocabulary, other):
             raise LoadError(
                 f"{options.model} and {each.model} have different vocabularies ({difference}), so "
                 "there is no KL between them. Run logitd perplexity on each, and compare their "
@@ -56,17 +70,25 @@ def survey(options: Options, candidates: Sequence[str]) -> Models:
     files = [[file.resolve() for file in each.weight_files] for each in checkpoints]
     sizes = (sum(file.stat().st_size for file in each) for each in files)
     first, *others = map(Contender, everyone, sizes)
+    others = [each._replace(names_dtype=bool(against.dtypes)) for each in others]
     return Models(first, others, vocabulary, has_twin=files[0] in files[1:])
 
 
-def _everyone(options: Options, candidates: Sequence[str]) -> list[Options]:
+def _everyone(options: Options, against: Against) -> list[Options]:
     """The reference first. With no other candidate, the adapters are compared with their base."""
     bare = replace(options, adapter=None)
-    if candidates:
-        others = (replace(bare, model=name, revision=None) for name in candidates)
-        return [options.with_adapter_applied(), *others]
+    if unknown := [dtype for dtype in against.dtypes if dtype not in DTYPES]:
+        raise LoadError(f"--against-dtype must be one of {', '.join(DTYPES)}, not {unknown[0]!r}.")
+    if against.models or against.dtypes:
+        reference = options.with_adapter_applied()
+        others = [replace(bare, model=name, revision=None) for name in against.models]
+        pairs = product(others or [reference], [*against.dtypes] or [options.dtype or "float32"])
+        return [reference, *(replace(model, dtype=dtype) for model, dtype in pairs)]
     if not options.adapter:
-        raise LoadError("There is no candidate to compare with the reference. Give --against.")
+        raise LoadError(
+            "There is no candidate to compare with the reference. Give --against or "
+            "--against-dtype."
+        )
     return [bare, *(replace(bare, adapter={UNNAMED: path}) for path in options.adapter.values())]
 
 
@@ -76,14 +98,3 @@ def _read(options: Options) -> tuple[Located, list[bytes]]:
     rows = config.get("vocab_size")
     rows = rows if isinstance(rows, int) else tokenizer.size
     return checkpoint, tokenizer.token_bytes[:rows] + [b""] * (rows - tokenizer.size)
-
-
-def _difference(ours: list[bytes], theirs: list[bytes]) -> str | None:
-    if len(ours) != len(theirs):
-        return f"{len(ours):,} tokens and {len(theirs):,}"
-    for token, pair in enumerate(zip(ours, theirs, strict=True)):
-        # A row that only pads the head has a name in some files, and none in others.
-        if all(pair) and pair[0] != pair[1]:
-            first, second = (data.decode(errors="backslashreplace") for data in pair)
-            return f"id {token} is {first!r} and {second!r}"
-    return None

@@ -193,7 +193,7 @@ def _open(
     """Open the reference, or given that, a candidate. A worker gets the head for itself."""
     options = for_batches(options)
     if isinstance(reference, Options):
-        own = {name: getattr(reference, name) for name in ("model", "revision", "adapter")}
+        own = {name: getattr(reference, name) for name in ("model", "revision", "adapter", "dtype")}
         with LocalService(replace(options, **own)) as loaded:
             reference = loaded.close_but_for_head()
         del loaded

@@ -11,7 +11,7 @@ _SHORTEST_MATCH = 3
 _CONVINCING_MATCH = 8
 
 
-def look_up(path: Ids, spare: int, misses: int) -> list[int]:
+def look_up(path: Ids, spare: int, misses: int, *, only_convincing: bool = False) -> list[int]:
     """Drafts tokens by prompt lookup: those that last followed the path's ending in it.
 
     Each recent miss asks for a longer match, so text that copies nothing soon pays nothing. A
@@ -24,6 +24,8 @@ def look_up(path: Ids, spare: int, misses: int) -> list[int]:
         return []
     if convincing := _after_match(data, shortest + _CONVINCING_MATCH - _SHORTEST_MATCH):
         after, spare = convincing, spare if misses else 2 * spare + 1
+    elif only_convincing:
+        return []
     guesses: list[int] = path[after : after + spare].tolist()
     return guesses
 

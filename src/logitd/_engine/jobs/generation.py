@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._engine.draft_model import DraftModel
 from logitd._engine.jobs.constraint import Constraint
 from logitd._engine.sampling import Adjustments, Shaping
 from logitd._protocol.limits import EntryBudget
@@ -152,6 +153,7 @@ class Generation:
     aggregate: bool = False
     budget: EntryBudget | None = None
     """Charged as tokens are produced. None if the request was checked up front."""
+    draft_model: DraftModel | None = None
     on_first_token: Callable[[], None] | None = None
     """Called once, after the first draw."""
     emit: Callable[[Output | Outputs], None]

@@ -1,6 +1,7 @@
 """Draws `n` choices. Those with the same history are one branch with many draws."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise, repeat
@@ -14,6 +15,8 @@ from logitd._engine.jobs.branch import History, ReportedLogprobs, SamplingRules,
 from logitd._engine.jobs.constraint import Constraint
 from logitd._engine.jobs.drafts import look_up
 from logitd._engine.jobs.generation import Ending, Entry, Generation, Outputs
+from logitd._engine.namespace import Namespace
+from logitd._engine.sampling import shape
 from logitd._protocol.wire import without_collecting
 
 # Further branches wait, and go through in waves.
@@ -39,6 +42,8 @@ class _SampleBranch:
     query: NextQuery | None = None
     cached_next: Sequence[int] = ()
     misses: int = 0
+    reading: Future[None] | None = None
+    """The draft model's work on this path, if that took too long to wait for."""
     report: ReportedLogprobs | None = None
     """Of the row that was steered last, as it was before."""
 
@@ -63,6 +68,8 @@ class SampleJob(Job):
         self._forks: list[Iterator[_SampleBranch | None]] = [self._root()]
         self._unopened = 1
         self._on_first_token = generation.on_first_token
+        self._namespace: Namespace | None = None
+        """Known from the first answer on."""
 
     @property
     def done(self) -> bool:
@@ -93,6 +100,8 @@ class SampleJob(Job):
     def close(self) -> None:
         for branch in self._branches:
             branch.query = None  # It refers back to the job, and would keep its request in memory.
+            if branch.reading:
+                branch.reading.cancel()
         self._branches, self._forks = [], []
 
     def _root(self) -> Iterator[_SampleBranch]:
@@ -121,9 +130,9 @@ class SampleJob(Job):
         ahead = next(filter(None, (c.forced() for c in branch.constraints)), [])
         ahead = ahead[: min(room, _MOST_FORCED)]
         guesses = []
-        if not ahead and spare > 0 and (len(branch.choices) == 1 or generation.shaping.greedy):
-            guessed = branch.cached_next[: 2 * spare + 1] or look_up(path, spare, branch.misses)
-            ahead = guesses = list(guessed[:room])
+        is_one_path = len(branch.choices) == 1 or generation.shaping.greedy
+        if not ahead and spare > 0 and room > 0 and is_one_path:
+            ahead = guesses = list(self._guess(branch, spare, room)[:room])
         tokens = appended(path, ahead) if ahead else path
         steering = RowSteering(partial(self._steer, branch), generation.shaping)
         return NextQuery(
@@ -137,11 +146,33 @@ class SampleJob(Job):
             answer=partial(self._advance, branch),
         )
 
+    def _guess(self, branch: _SampleBranch, spare: int, room: int) -> Sequence[int]:
+        """Takes what followed this path before, or its ending, or else asks the draft model."""
+        generation, path, model = self._generation, branch.path, self._generation.draft_model
+        if self._namespace is None or (branch.reading and not branch.reading.done()):
+            model = None
+        guesses = branch.cached_next[: 2 * spare + 1]
+        guesses = guesses or look_up(path, spare, branch.misses, only_convincing=bool(model))
+        if guesses or model is None or self._namespace is None:
+            return guesses
+        key, stream, step = self._rules.key, int(branch.choices[0]), branch.history.length
+
+        def draw(row: Floats, number: int) -> tuple[int, float]:
+            # With the uniform of the real draw, alike distributions give the same token.
+            distribution = shape(row, generation.shaping)
+            token = distribution.draw(key, stream, step + number)
+            return token, float(distribution.logprobs()[token])
+
+        drawing = None if generation.shaping.greedy else draw
+        guesses, branch.reading = model.guess(path, self._namespace, min(spare, room), drawing)
+        return guesses
+
     def _advance(self, branch: _SampleBranch, found: Distributions) -> None:
         """Takes tokens for as long as the draws agree with those that were run ahead."""
         query, branch.query = branch.query, None
         assert query
         self.reused += query.progress.reused
+        self._namespace = query.namespace
         start = len(branch.path)
         ahead = [*query.tokens[start:].tolist(), *found.cached_next]
         branch.cached_next, agreed = (), 0

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from logitd._batch.compare.job import FileComparison
+from logitd._batch.compare.models import Against
 from logitd._batch.options import RunOptions
 from logitd._batch.rows.table import Files
 from logitd._batch.run import SideFile
@@ -27,6 +28,10 @@ def compare(
         list[str] | None,
         typer.Option(metavar="MODEL", help="A candidate to measure against --model. Repeatable."),
     ] = None,
+    against_dtype: Annotated[
+        list[str] | None,
+        typer.Option(metavar="DTYPE", help="Run the candidates, or --model, in it. Repeatable."),
+    ] = None,
     as_json: flags.AsJson = False,
     page: Annotated[
         Path | None,
@@ -43,7 +48,8 @@ def compare(
     """Measure how far other models depart from this one, by KL divergence."""
     with running(batch, prints_rows=False, as_json=as_json) as run:
         run.side_files += [SideFile(page, "report", comparison.MARK)] if page else []
-        job = FileComparison(run, Files(files, table), options, against or [], windowing)
+        candidates = Against(against or (), against_dtype or ())
+        job = FileComparison(run, Files(files, table), options, candidates, windowing)
         try:
             job.run(needs_passages=page is not None and not page.exists())
         finally:

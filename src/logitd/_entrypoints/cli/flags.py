@@ -65,6 +65,7 @@ _SPELLED: dict[str | None, tuple[Any, Callable[[Any], Any]]] = {
     "[NAME=]PATH": (list[str] | None, _adapters),
     "TEXT|ID": (str | None, _text_or_id),
     "FOLDER_OR_ID": (str | None, lambda given: given),
+    "DRAFT": (str | None, lambda given: given),
 }
 
 

@@ -27,7 +27,7 @@ _COMMANDS = {
 }
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 # Whoever gives two of these expects both to be used.
-_ONLY_ONCE = ("model", "tokenizer", "revision", "content_filter")
+_ONLY_ONCE = ("model", "draft_model", "tokenizer", "revision", "content_filter")
 
 
 class _Command(TyperCommand):

@@ -19,6 +19,7 @@ _OURS = (
     "cache_memory",
     "device",
     "draft",
+    "draft_model",
     "dtype",
     "max_context",
     "revision",

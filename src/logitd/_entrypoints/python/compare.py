@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from logitd._batch.compare.job import compare_texts
+from logitd._batch.compare.models import Against
 from logitd._entrypoints.python.options import make_options
 from logitd._entrypoints.python.warn import warn
 from logitd._protocol.errors import RequestError
@@ -56,6 +57,7 @@ def compare(
     candidates: ModelName | Iterable[ModelName],
     texts: str | Iterable[str],
     *,
+    against_dtype: str | Iterable[str] | None = None,
     window: int | None = None,
     stride: int | None = None,
     prefix_token: str | int | None = None,
@@ -64,6 +66,7 @@ def compare(
     """Measure KL(reference || candidate) over the whole vocabulary, at every token of the texts.
 
     The models are named as for `load`, whose options this takes, and are loaded one at a time.
+    The candidates run in each `against_dtype`, and if there are none, the reference does.
     Tokens are scored as by `perplexity`. A text that fails raises `RequestError`.
     """
     if isinstance(candidates, str | os.PathLike) or not isinstance(candidates, Iterable):
@@ -72,7 +75,9 @@ def compare(
         texts = [texts]
     settings = make_options(_name(reference), **options)
     windowing = Windowing(window, stride, prefix_token)
-    figures = compare_texts(settings, list(map(_name, candidates)), _checked(texts), windowing)
+    dtypes = [against_dtype] if isinstance(against_dtype, str) else list(against_dtype or ())
+    against = Against(list(map(_name, candidates)), dtypes)
+    figures = compare_texts(settings, against, _checked(texts), windowing)
     comparison = Comparison.model_validate(figures)
     warn(comparison.warnings)
     return comparison

@@ -33,12 +33,15 @@ class LoadKeywords(TypedDict, total=False):
     device: str | None
     """For the torch backend, such as "cuda"."""
     dtype: str | None
+    """By default "float32". "int16" and "int8" are faster, and round more."""
     threads: int | None
     cache_memory: Size
     """For the KV cache: bytes, or a text such as "512MB"."""
     max_context: int | None
     draft: bool | None
     """False turns speculative decoding off, which changes no result."""
+    draft_model: str | Path | None
+    """A smaller model with the same vocabulary, which guesses tokens for that."""
     trust_remote_code: bool | None
     content_filter: str | Path | None
     """A file of phrases that end a reply."""

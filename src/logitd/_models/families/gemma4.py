@@ -52,7 +52,7 @@ class _PerLayerInputs:
     def apply(self, graph: GraphBuilder, x: View) -> None:
         width = self.layers * self.size
         tensor = graph.weights.take("embed_tokens_per_layer.weight", self.vocab_size, width)
-        table = graph.matrix(Linear(tensor), multiplied=False)
+        table = graph.matrix(Linear(tensor))
         inputs = graph.shared[self] = graph.lasting_buffer(width)
         graph.add(_native.Embed(table, False, math.sqrt(self.size / 2), inputs))
         with graph.scope():

@@ -32,7 +32,7 @@ class _LearnedPositions:
 
     def apply(self, graph: GraphBuilder, x: _native.View) -> None:
         tensor = graph.weights.take("wpe.weight", self.count, x.width)
-        table = graph.matrix(Linear(tensor), multiplied=False)
+        table = graph.matrix(Linear(tensor))
         with graph.scope():
             positions = graph.buffer(x.width)
             graph.add(_native.Embed(table, by_position=True, scale=1, out=positions))

@@ -256,6 +256,7 @@ class PreparedRequest:
             stream=request.stream,
             aggregate=request.aggregate,
             budget=None if self._counts_up_front else self._entries,
+            draft_model=self.model.draft_model,
             on_first_token=on_first_token,
             emit=emit,
         )

@@ -86,3 +86,15 @@ def describe_dropped(character: str) -> str:
         f"This model's vocabulary cannot spell U+{ord(character):04X} ({character!a}). The bytes "
         "that it lacks are neither seen nor scored."
     )
+
+
+def first_difference(ours: list[bytes], theirs: list[bytes]) -> str | None:
+    """Describes how two vocabularies differ, if they do."""
+    if len(ours) != len(theirs):
+        return f"{len(ours):,} tokens and {len(theirs):,}"
+    for token, pair in enumerate(zip(ours, theirs, strict=True)):
+        # A row that only pads the head has a name in some files, and none in others.
+        if all(pair) and pair[0] != pair[1]:
+            first, second = (data.decode(errors="backslashreplace") for data in pair)
+            return f"id {token} is {first!r} and {second!r}"
+    return None
