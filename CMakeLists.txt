@@ -57,7 +57,7 @@ if(processor MATCHES "^(x86_64|AMD64|amd64)$")
   if(LOGITD_EMULATE_AVX512)
     # For the tests, through SIMDe.
     set(shim "${PROJECT_SOURCE_DIR}/tests/native/emulated_avx512.h")
-    set(avx2 ${avx2} -Wno-psabi -DLOGITD_EMULATED="${shim}")
+    list(APPEND avx2 -Wno-psabi "-DLOGITD_EMULATED=\"${shim}\"")
     set(avx512 ${avx2})
     set_source_files_properties(csrc/isa.cpp PROPERTIES COMPILE_DEFINITIONS LOGITD_EMULATED)
   endif()

@@ -1,5 +1,6 @@
 #include "trial.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "isa.h"
@@ -71,6 +72,82 @@ void Trial::least_normal_sums() {
   note(out);
 }
 
+void Trial::multiply_integers(WeightFormat format, Dtype products, Shape shape, int codes) {
+  const IntegerKernels& build = *build_.integers;
+  const auto [rows, depth, panels, panel_step] = shape;
+  const size_t spanned = (panels - 1) * panel_step + 1, width = spanned * kPanel;
+  const size_t bytes = panel_bytes(format, products, depth);
+  auto packed = weights(format, spanned * bytes);
+  if (is_quantised(format)) {
+    const BlockLayout& layout = layout_of(format);
+    for (size_t panel = 0; panel < packed.size(); panel += bytes) {
+      for (int first = 0; first < depth; first += kBlockChain) {
+        const int chain = std::min(kBlockChain, depth - first);
+        const size_t end = panel + layout.bytes(first + chain);
+        for (size_t at = end - plane_bytes(chain, layout.code_bits()); at < end; ++at) {
+          packed[at] = std::byte(codes < 0 ? random() >> 24 : codes);
+        }
+      }
+    }
+  } else {
+    const int stride = 1 + rows % 2, size = format == WeightFormat::Float32 ? 4 : 2;
+    for (size_t output = 0; output < width; ++output) {
+      const auto row = weights(format, round_up(depth * stride * size, 4));
+      build.pack_row({row.data(), stride, format}, depth, products,
+                     &packed[output / kPanel * bytes], output % kPanel);
+    }
+    std::vector<float> row(depth);
+    build.widen_row(packed.data(), products, (rows + depth) % kPanel, depth, row.data());
+    note(row);
+  }
+  const size_t chunk = chunk_bytes(products, group_of(format)) / sizeof(float);
+  std::vector<float> in(round_up(depth, kIntegerBlock) / kIntegerBlock * rows * chunk);
+  for (int r = 0; r < rows; ++r) {
+    const auto row = codes < 0 ? numbers(depth) : std::vector<float>(depth, r % 2 ? -127 : 127);
+    build.round_row(row.data(), depth, format, products, &in[r * chunk], rows * chunk);
+  }
+  const auto bias = numbers(width);
+  auto out = numbers(rows * width);
+  build.multiply({in.data(), rows * chunk, rows, depth, packed.data(), format, panels,
+                  size_t(panel_step), rows % 2 ? bias.data() : nullptr, rows % 3 == 1, out.data(),
+                  width},
+                 products);
+  note(out);
+}
+
+void Trial::attend_integers(int rows, int group, int size, int length, int window) {
+  const IntegerKernels& build = *build_.integers;
+  const int record = record_floats(size), width = group * size;
+  std::vector<float> keys(length * record), values(length * record + kPanel), out(rows * width);
+  std::vector<int64_t> offsets(length + kOffsetsPadding);
+  for (int i = 0; i < length; ++i) {
+    const int64_t at = offsets[i] = (length - 1 - i) * record;
+    build.round_key_and_value(numbers(size).data(), numbers(size).data(), size, &keys[at],
+                              &values[at]);
+  }
+  const auto queries = numbers(rows * width, 0.1f), sinks = numbers(group);
+  std::vector<int> lengths;
+  std::vector<const float*> from;
+  std::vector<float*> to;
+  for (int r = 0; r < rows; ++r) {
+    lengths.push_back(length - rows + 1 + r);
+    from.push_back(&queries[r * width]), to.push_back(&out[r * width]);
+  }
+  Queries job{rows, group, lengths.data(), size, window, 0.4f, window ? 3.f : 0,
+              window ? sinks.data() : nullptr, nullptr};
+  std::vector<float> scratch(job.scratch_floats()), first(job.softmax_floats()), second = first;
+  job.scratch = scratch.data();
+  build.round_queries(job, from.data());
+  build.begin_softmax(job, first.data()), build.begin_softmax(job, second.data());
+  const int middle = length / 2 / kRun * kRun;
+  build.attend(job, {keys.data(), values.data(), offsets.data(), 0, rows, 0, middle}, first.data());
+  build.attend(job, {keys.data(), values.data(), offsets.data(), 0, rows, middle, length},
+               second.data());
+  build.merge_softmax(job, second.data(), first.data());
+  build.finish_softmax(job, first.data(), to.data());
+  note(out);
+}
+
 void Trial::row_functions(int n) {
   const auto x = numbers(n), y = numbers(n);
   auto out = numbers(n);
@@ -124,6 +201,12 @@ bool passes_self_test(const Kernels& build) {
     trial.multiply(WeightFormat::Q4_1, Dtype::BFloat16, {1, kSlab, 3});
     trial.multiply(WeightFormat::BFloat16, Dtype::BFloat16, {1, 6, 2}, Trial::kNearDenormal);
     trial.least_normal_sums();
+    for (Dtype products : {Dtype::Int8, Dtype::Int16}) {
+      trial.multiply_integers(WeightFormat::BFloat16, products, {6, 9, build.tile_panels});
+      trial.multiply_integers(WeightFormat::Q5_1, products, {1, kSlab, 3});
+    }
+    trial.multiply_integers(WeightFormat::Q4_K, Dtype::Int8, {1, kIntegerBlock, 2});
+    trial.attend_integers(1, 1, 8, 5, 0), trial.attend_integers(3, 3, 8, 5, 0);
     trial.row_functions(43);
     trial.delta_step(3, 19);
   }

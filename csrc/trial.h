@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "integer/kernels.h"
 
 namespace logitd {
 
@@ -24,6 +24,10 @@ class Trial {
   void multiply(WeightFormat format, Dtype products, Shape shape, float size = 1);
   // Sums of bfloat16 products just under the least normal float, of which only some round up to it.
   void least_normal_sums();
+  // With `codes` from 0 to 255, a file's codes are all that byte, and every input is the largest.
+  void multiply_integers(WeightFormat format, Dtype products, Shape shape, int codes = -1);
+  // The last `rows` positions of a path attend to it, on a cache of integers.
+  void attend_integers(int rows, int group, int size, int length, int window);
   void row_functions(int n);
   void delta_step(int key_size, int columns);
 

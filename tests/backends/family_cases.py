@@ -100,3 +100,32 @@ CASES = {
     "qwen3.5-moe": Case("9d708e584c93", "qwen3_5_moe_text", QWEN3_5_MOE),
     "smollm3": Case("951b4cbf5074", "smollm3", SMOLLM3),
 }
+
+# The same hashes in int16, and in int8.
+IN_INTEGERS = {
+    "gemma2": ("7f77b9cddcd8", "2206def4a7ad"),
+    "gemma3": ("bd8d25040a2c", "da4ed6334ea1"),
+    "gemma4": ("384b62529622", "aaa148ef8b3c"),
+    "gemma4-moe": ("75ff22579b88", "9af377e2f342"),
+    "gemma4-unified": ("da8aa5d6ee0f", "9d0c5f183572"),
+    "gpt2": ("5a3911635d94", "87c6c6e49738"),
+    "gpt-oss": ("3eb520a71be1", "83c8e08ddb57"),
+    "granite": ("4e41a271b9ba", "00a0a5dfac96"),
+    "granite-moe": ("5bf0153b715b", "a8e062c67823"),
+    "lfm2": ("c6d36f818a18", "0522edb62858"),
+    "llama": ("b044fc07880f", "0b1d88d1c274"),
+    "ministral3": ("d144f063c410", "6acd53d1d2c5"),
+    "mistral": ("483e4be70641", "55595e0763c0"),
+    "mixtral": ("aebbe607dea5", "44e47dc1737c"),
+    "neox": ("81e3de349f47", "c17bbad54400"),
+    "olmo2": ("ab278e0db9dc", "5db4e925bcbd"),
+    "olmo3": ("218ebe5002bc", "8abaaeee5de7"),
+    "phi3": ("470654a0c02d", "cb69a42bc4a3"),
+    "phi4-mini": ("d6af29ddd092", "b24778d9d3d7"),
+    "qwen2": ("3a865fddea36", "22cb80419afd"),
+    "qwen3": ("c10541e1fde9", "9fe120fc2134"),
+    "qwen3-moe": ("dd6998077707", "c292fcb8e017"),
+    "qwen3.5": ("5ebb376aed42", "dcd1fe4975ad"),
+    "qwen3.5-moe": ("6bbb5a7136b0", "5a19721cafff"),
+    "smollm3": ("61d8b24b8c42", "459ed4dda396"),
+}

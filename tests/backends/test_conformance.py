@@ -6,10 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import logitd
 from logitd._backends.cpu.backend import CpuBackend
 from logitd._engine.jobs.score import ScoreJob
 from logitd._engine.sampling import Shaping
@@ -17,7 +19,7 @@ from logitd._models.families import FAMILIES
 from logitd._models.loading.locate import locate
 from logitd._models.source import ModelSource
 from tests.backends.agreement import assert_agrees_with_transformers
-from tests.backends.family_cases import CASES
+from tests.backends.family_cases import CASES, IN_INTEGERS
 from tests.support.bits import short_hash
 from tests.support.engine import (
     bits,
@@ -40,7 +42,14 @@ SAMPLINGS = [
 ]
 DRAWN = {"max_tokens": 10, "logprobs": 2, "ignore_eos": True}
 
+DTYPES = ("float32", "int16", "int8")
+
 each_family = pytest.mark.parametrize("name", CASES)
+each_dtype = pytest.mark.parametrize("dtype", DTYPES)
+
+
+def pinned(name, dtype):
+    return [CASES[name].pinned, *IN_INTEGERS[name]][DTYPES.index(dtype)]
 
 
 @pytest.fixture(scope="module")
@@ -97,27 +106,53 @@ def test_agrees_with_transformers(name, folder_of):
 
 
 @each_family
-def test_pinned_hash(name, folder_of):
-    assert short_hash(folder_of(name)) == CASES[name].pinned
+def test_integers_come_near_float32(name, folder_of):
+    def rows(dtype):
+        with logitd.load(folder_of(name), backend="cpu", dtype=dtype, cache_memory="16MB") as lm:
+            return lm.logprobs(TRUNK)
 
-
-def test_the_portable_build_gives_the_pinned_hashes(folder_of):
-    code = "import sys, logitd._native as n; from tests.support.bits import short_hash\n"
-    code += "print(n.instruction_set(), *map(short_hash, sys.argv[1:]))"
-    output = subprocess.check_output(
-        [sys.executable, "-c", code, *map(folder_of, CASES)],
-        env=os.environ | {"LOGITD_ISA": "portable"},
-        cwd=Path(__file__).parents[2],
-        text=True,
-    )
-    assert output.split() == ["portable", *(case.pinned for case in CASES.values())]
+    exact, *others = map(rows, DTYPES)
+    # The median, as a router may choose another expert for a few tokens.
+    wide, narrow = (np.median(np.abs(each - exact)) / exact.std() for each in others)
+    assert 0 < wide < 5e-4
+    assert wide < narrow < 0.06
 
 
 @each_family
-def test_same_bits_across_order_threads_eviction_and_drafts(name, folder_of):
+@each_dtype
+def test_pinned_hash(name, dtype, folder_of):
+    assert short_hash(folder_of(name), dtype) == pinned(name, dtype)
+
+
+@each_family
+@each_dtype
+def test_a_draft_model_moves_no_pinned_hash(name, dtype, folder_of):
+    assert short_hash(folder_of(name), dtype, draft_model=folder_of(name)) == pinned(name, dtype)
+
+
+def test_every_other_build_that_runs_here_gives_the_pinned_hashes(folder_of):
+    code = "import sys, logitd._native as n; print(n.instruction_set())\n"
+    code += "from tests.support.bits import short_hash\n"
+    code += f"print(*(short_hash(m, dtype) for m in sys.argv[1:] for dtype in {DTYPES}))"
+
+    def run(isa):
+        command = [sys.executable, "-c", code, *map(folder_of, CASES)]
+        where = {"env": os.environ | {"LOGITD_ISA": isa}, "cwd": Path(__file__).parents[2]}
+        return subprocess.run(command, **where, capture_output=True, text=True, check=False)
+
+    builds = run("none").stderr.rpartition("on this machine: ")[2].strip(".\n").split(", ")
+    assert builds[-1] == "portable"
+    expected = [pinned(name, dtype) for name in CASES for dtype in DTYPES]
+    for isa in builds[1:]:
+        assert run(isa).stdout.split() == [isa, *expected]
+
+
+@each_family
+@each_dtype
+def test_same_bits_across_order_threads_eviction_and_drafts(name, dtype, folder_of):
     order = list(reversed(range(len(FORKS))))
     stats = assert_same_bits_in_a_crowd(
-        folder_of(name), order, group=4, threads=3, batch_tokens=13, slots=100, states=5
+        folder_of(name), order, 4, dtype, threads=3, batch_tokens=13, slots=100, states=5
     )
     assert stats["cache_used"] == stats["cache_capacity"]
     assert 0 < stats["drafts_accepted"] < stats["tokens_drafted"]
@@ -129,6 +164,7 @@ def test_same_bits_across_order_threads_eviction_and_drafts(name, folder_of):
 @given(
     order=st.permutations(range(len(FORKS))),
     group=st.integers(1, len(FORKS)),
+    dtype=st.sampled_from(DTYPES),
     threads=st.integers(1, 5),
     batch_tokens=st.sampled_from([1, 2, 5, 16, 96, 500]),
     slots=st.sampled_from([90, 130, 4096]),

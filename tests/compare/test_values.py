@@ -181,9 +181,9 @@ def test_a_torch_head_keeps_no_other_weights(tmp_path, tied):
 
 
 def test_one_model_is_loaded_at_a_time(tiny_model, near, far, monkeypatch):
-    from logitd._serving import local
+    from logitd._serving import catalog
 
-    opened, open_backend = [], local.open_backend
+    opened, open_backend = [], catalog.open_backend
 
     def open_alone(*arguments, **options):
         assert [each() for each in opened] == [None] * len(opened)
@@ -191,7 +191,7 @@ def test_one_model_is_loaded_at_a_time(tiny_model, near, far, monkeypatch):
         opened.append(weakref.ref(backend))
         return backend
 
-    monkeypatch.setattr(local, "open_backend", open_alone)
+    monkeypatch.setattr(catalog, "open_backend", open_alone)
     logitd.compare(tiny_model, [near, far], "the sea", **SMALL)
     assert len(opened) == 3
 
@@ -271,3 +271,23 @@ def test_a_damaged_candidate_is_named(tiny_model, tmp_path):
     broken = edited(tiny_model, tmp_path / "broken", lambda _, x: x * np.nan)
     with pytest.raises(logitd.RequestError, match=r"broken, texts\[0\].*not finite"):
         logitd.compare(tiny_model, broken, "a", **SMALL)
+
+
+def test_a_dtype_is_measured_on_the_reference_or_on_the_candidates(tiny_model, far):
+    def logprobs(model, dtype):
+        with logitd.load(model, dtype=dtype, **SMALL) as lm:
+            return lm.logprobs([0, *lm.tokenize(CORPUS[:200])][:-1])
+
+    exact = logprobs(tiny_model, "float32")
+    for models, dtypes in ([], ["int8", "int16"]), ([far], ["int8"]):
+        found = logitd.compare(tiny_model, models, CORPUS[:200], against_dtype=dtypes, **SMALL)
+        (model,) = models or [tiny_model]
+        assert [each.model for each in found.candidates] == [f"{model} in {d}" for d in dtypes]
+        for each, dtype in zip(found.candidates, dtypes, strict=True):
+            expected = divergence(exact, logprobs(model, dtype)).mean()
+            assert each.kl.mean == pytest.approx(expected, rel=0.01)
+
+
+def test_an_unknown_dtype_is_refused_before_the_reference_runs():
+    with pytest.raises(logitd.LoadError, match=r"--against-dtype must be one of .*not 'int4'"):
+        logitd.compare("/no/such/model", [], "a", against_dtype="int4")

@@ -1,10 +1,10 @@
 // Branches that attend together must get the bits that each of their rows gets alone.
-#include "attention.h"
-
 #include <cmath>
 #include <cstring>
 
 #include "check.h"
+#include "float_attention.h"
+#include "integer_attention.h"
 #include "noise.h"
 
 namespace {
@@ -14,12 +14,12 @@ using namespace logitd;
 // Paths that fork from each other anywhere, and some that share nothing.
 class Forest {
  public:
-  Forest(int trunk, int count, int most_rows) {
+  Forest(int trunk, int count, int most_rows, int reach = 40) {
     grow({}, trunk);
     while (int(paths_.size()) < count) {
       std::vector<int32_t> path = paths_[below(int(paths_.size()))];
       const int length = int(path.size());
-      path.resize(below(8) ? length - below(std::min(length, 40)) : below(2) * below(length));
+      path.resize(below(8) ? length - below(std::min(length, reach)) : below(2) * below(length));
       grow(path, below(50) + path.empty());
     }
     for (const std::vector<int32_t>& path : paths_) {
@@ -42,10 +42,11 @@ class Forest {
   std::vector<std::vector<int32_t>> paths_;
 };
 
+template <class Kind = FloatAttention>
 void check_against_single_rows(const Forest& forest, Heads heads, int threads, int window) {
   Noise noise;
   Pool pool(threads);
-  Attention attention(pool, heads);
+  Kind attention(pool, heads);
   const int layer = attention.cache().add_layer(), width = heads.queries * heads.size;
   attention.cache().allocate(forest.slots);
   const int last_slot = forest.segments[0].length - 1;
@@ -54,7 +55,7 @@ void check_against_single_rows(const Forest& forest, Heads heads, int threads, i
     std::vector<float> both = noise.numbers(2 * size);
     // It must reach only the rows that see it.
     if (slot == last_slot) both[size] = NAN;
-    attention.cache().store(layer, slot, &both[0], &both[size]);
+    attention.store(layer, slot, &both[0], &both[size]);
   }
   op::Attention op{};
   op.scale = 0.7f;
@@ -77,7 +78,10 @@ void check_against_single_rows(const Forest& forest, Heads heads, int threads, i
   for (const Segment& segment : forest.segments) {
     for (int at = segment.start; at < segment.length; ++at, ++row) {
       const auto alone = attend({{nullptr, segment.slots, at + 1, at}}, &queries[row * width], 1);
-      CHECK(std::memcmp(alone.data(), &together[row * width], width * sizeof(float)) == 0);
+      for (int i = 0; i < width; ++i) {
+        const float found = together[row * width + i];
+        CHECK(std::isnan(alone[i]) ? std::isnan(found) : !std::memcmp(&alone[i], &found, 4));
+      }
     }
   }
 }
@@ -87,6 +91,15 @@ TEST(nested_branches_attend_as_each_row_does_alone) {
   for (int window : {0, 5, 75}) {
     check_against_single_rows(forest, {3, 1, 7}, 1, window);
     check_against_single_rows(forest, {2, 2, 16}, 2, window);
+  }
+}
+
+TEST(they_do_so_on_a_cache_of_integers) {
+  const Forest forest(150, 25, 20, 100), longer(kStretch + 30, 4, 3, 100);
+  for (int window : {0, 5, 75}) {
+    check_against_single_rows<IntegerAttention>(forest, {3, 1, 7}, 1, window);
+    check_against_single_rows<IntegerAttention>(forest, {2, 2, 16}, 2, window);
+    check_against_single_rows<IntegerAttention>(longer, {6, 3, 40}, 2 + window % 7, window);
   }
 }
 

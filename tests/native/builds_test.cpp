@@ -51,6 +51,44 @@ TEST(builds_agree_on_products_of_blocks) {
   }
 }
 
+void check_integer_products(WeightFormat format, int short_depth, int long_depth) {
+  const auto check = [&](Trial::Shape shape, int codes = -1) {
+    check_builds_agree([&](Trial& trial) {
+      for (Dtype dtype : {Dtype::Int8, Dtype::Int16}) {
+        trial.multiply_integers(format, dtype, shape, codes);
+      }
+    });
+  };
+  check({1, short_depth, 3, 2}), check({7, short_depth, 1});
+  if (effort == 1) return;
+  for (int rows : {1, 2, 3, 4, 5, 6, 9}) check({rows, short_depth, 5, 1 + rows % 2});
+  for (int rows : {1, 7}) check({rows, long_depth, 2});
+  // The lowest and the highest code of each width, where a narrow sum would overflow.
+  for (int codes : {0x00, 0x55, 0x77, 0x7f, 0x80, 0x88, 0xaa, 0xff}) {
+    if (is_quantised(format)) check({2, short_depth, 2}, codes);
+  }
+}
+
+TEST(builds_agree_on_integer_products) {
+  check_integer_products(WeightFormat::Float32, 1, 256 + 192);
+  check_integer_products(WeightFormat::Float16, 45, 512 + 128);
+  check_integer_products(WeightFormat::BFloat16, 64, 256 + 70);
+  for (WeightFormat format : block_formats()) {
+    const int block = layout_of(format).block;
+    check_integer_products(format, block, kBlockChain + block);
+  }
+}
+
+// Builds differ in how many queries they take as few.
+TEST(builds_agree_on_integer_attention) {
+  for (int rows = 1; rows < 18; rows += effort == 1 ? 8 : 1) {
+    check_builds_agree([&](Trial& trial) {
+      trial.attend_integers(rows, 1, 7, 135, rows % 2 * 70);
+      trial.attend_integers(rows, 3, rows % 2 ? 64 : 40, 20 + rows, rows % 3 * 5);
+    });
+  }
+}
+
 TEST(builds_agree_on_what_is_flushed) {
   for (int rows : {1, 3, 6, 23}) {
     check_builds_agree([&](Trial& trial) {

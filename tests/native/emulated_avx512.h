@@ -1,4 +1,4 @@
-// Stands in for <immintrin.h>, so that a processor with AVX2 runs the AVX-512 build.
+// Stands in for <immintrin.h>, so that a processor with AVX2 runs the AVX-512 and VNNI builds.
 #pragma once
 
 #include <cmath>
@@ -65,6 +65,22 @@ __attribute__((noinline)) __m512 vdpbf16ps(__m512 sums, __m512 a, __m512 b) {
   }
   _mm_setcsr(mode);
   return sums;
+}
+
+// `vpdpwssd` or `vpdpbusd`, from the same manual. Neither saturates.
+template <class Words>
+__attribute__((noinline)) void add_dots(bool halves, Words& sums, Words a, Words b) {
+  constexpr int kCount = sizeof(Words) / 4;
+  uint32_t totals[kCount], first[kCount], second[kCount];
+  std::memcpy(totals, &sums, sizeof sums);
+  std::memcpy(first, &a, sizeof a), std::memcpy(second, &b, sizeof b);
+  for (int i = 0; i < kCount; ++i) {
+    for (int at = 0; at < 32; at += halves ? 16 : 8) {
+      totals[i] += halves ? int16_t(first[i] >> at) * int16_t(second[i] >> at)
+                          : uint8_t(first[i] >> at) * int8_t(second[i] >> at);
+    }
+  }
+  std::memcpy(&sums, totals, sizeof sums);
 }
 
 }  // namespace emulated

@@ -16,7 +16,7 @@ constexpr int kVocabulary = 203, kWidth = 45, kLength = 280, kTop = 7;
 
 class MadeUp {
  public:
-  MadeUp() {
+  explicit MadeUp(Numerics numerics) : numerics(numerics) {
     graph.head = matrix(kVocabulary, kWidth, WeightFormat::BFloat16);
     graph.logit_cap = 9;
     const View x = graph.hidden = buffer(kWidth), positions = buffer(kWidth), rope = buffer(6);
@@ -40,6 +40,7 @@ class MadeUp {
     add(op::Normalise{noise_.numbers(kWidth), noise_.numbers(kWidth), 1e-5f, true, x, x, false});
   }
 
+  const Numerics numerics;
   Graph graph{};
   std::vector<Projection> weights;
 
@@ -53,7 +54,7 @@ class MadeUp {
   }
 
   MatrixRef matrix(int outputs, int depth, WeightFormat format) {
-    weights.push_back(Projection({noise_.matrix(outputs, depth, format)}));
+    weights.push_back(Projection({noise_.matrix(outputs, depth, format, numerics)}));
     return {int(weights.size()) - 1, outputs, depth};
   }
 
@@ -176,7 +177,7 @@ std::vector<float> checked_measures(Head& head, const std::vector<int32_t>& slot
 
 // Each inner list is a step, and gives the ends of its segments.
 uint64_t hash_of(const MadeUp& model, int threads, const std::vector<std::vector<int>>& steps) {
-  Network network(model.graph, model.weights, {}, std::make_shared<Pool>(threads));
+  Network network(model.graph, model.weights, model.numerics, std::make_shared<Pool>(threads));
   network.allocate(kLength, 1);
   std::vector<int32_t> tokens(kLength), slots(kLength), top_ids(kLength * kTop);
   for (int i = 0; i < kLength; ++i) tokens[i] = int(uniform(2, i, 0) * kVocabulary);
@@ -226,14 +227,18 @@ uint64_t hash_of(const MadeUp& model, int threads, const std::vector<std::vector
 }
 
 TEST(a_network_gives_the_same_bits_however_it_is_run) {
-  const MadeUp model;
-  const uint64_t hash = hash_of(model, 1, {{kLength}});
   const std::vector<std::vector<int>> steps{{1, 100, 260}, {261}, {262},    {265},
                                             {266},         {271}, {kLength}};
-  for (int threads = 3; threads < 3 + effort; ++threads) {
-    CHECK(hash == hash_of(model, threads, steps));
+  uint64_t hashes = 0;
+  for (Dtype products : {Dtype::Float32, Dtype::Int8, Dtype::Int16}) {
+    const MadeUp model({products, is_integer(products) ? Dtype::Int16 : Dtype::Float32});
+    const uint64_t hash = hash_of(model, 1, {{kLength}});
+    for (int threads = 3; threads < 3 + effort; ++threads) {
+      CHECK(hash == hash_of(model, threads, steps));
+    }
+    hashes = hashes * 31 + hash;
   }
-  std::printf("%s %016llx\n", kernels().name, (unsigned long long)hash);
+  std::printf("%s %016llx\n", kernels().name, (unsigned long long)hashes);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 """Builds and runs the C++ tests beside this file. scripts/sanitize runs them too."""
 
+import functools
 import os
 import platform
 import shutil
@@ -42,6 +43,7 @@ def build(folder, *flags):
     return folder / "native_tests"
 
 
+@functools.cache
 def network_hash(isa, *command):
     output = subprocess.check_output(command, env=os.environ | {"LOGITD_ISA": isa}, text=True)
     name, digest = output.split()[:2]
@@ -80,13 +82,23 @@ def test_neon_agrees(native_tests, tmp_path):
     else:
         require(*ARM_TOOLS)
         command = [ARM_TOOLS[1], build(tmp_path, *FOR_ARM)]
-    assert network_hash("neon", *command) == network_hash("portable", native_tests)
+    # It also holds the kernels that have no dot products against the portable ones.
+    best = "" if command == [native_tests] else "neon-dot"
+    assert network_hash(best, *command) == network_hash("portable", native_tests)
 
 
 def test_it_compiles_for_macos_on_arm64(tmp_path):
     zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos", "-std=c++17"]
-    builds = ["-DLOGITD_HAS_PORTABLE", "-DLOGITD_HAS_NEON", "-DLOGITD_BUILD_NEON"]
-    for source in *ROOT.glob("csrc/*.cpp"), ROOT / "csrc/kernels/kernels.cpp":
+    names = (
+        "HAS_PORTABLE",
+        "HAS_NEON",
+        "HAS_NEON_DOT",
+        "BUILD_NEON",
+        "DOTS",
+        "TABLE=kNeonIntegers",
+    )
+    builds = [f"-DLOGITD_{name}" for name in names]
+    for source in *ROOT.glob("csrc/*.cpp"), *ROOT.glob("csrc/*/kernels.cpp"):
         made = tmp_path / f"{source.stem}.o"
         subprocess.run(
             [*zig, *builds, "-O0", f"-I{ROOT}/csrc", "-c", source, "-o", made], check=True

@@ -48,6 +48,6 @@ def hashes(model, length=300, new_tokens=8, **options):
     return scored, sampled
 
 
-def short_hash(model):
+def short_hash(model, dtype="float32", **options):
     """Of both scoring and sampling, on a prompt just longer than a block of attention."""
-    return "".join(half[:6] for half in hashes(model, length=70, new_tokens=4, threads=1))
+    return "".join(half[:6] for half in hashes(model, 70, 4, threads=1, dtype=dtype, **options))
