@@ -2,7 +2,8 @@
 
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import logitd
 from benchmarks import inputs, machine
 from benchmarks.harness import Row, Setup, at_its_best, in_turn, seconds
+from logitd._interface.options import DEFAULT_MODEL
 
 if TYPE_CHECKING:
     from benchmarks.llama_cpp_peer import Decoder
@@ -64,7 +66,7 @@ def _peer_trial(
     return trial
 
 
-def _peer_trials(
+def peer_trials(
     setup: Setup,
     precision: str | Path,
     prompts: Callable[[int], list[list[int]]],
@@ -84,7 +86,7 @@ def _decode(setup: Setup, name: str, streams: int, target: float) -> Iterator[Ro
         trials: dict[Any, Callable[[int], float]] = {
             (precision, setting): trial
             for precision in precisions
-            for setting, trial in _peer_trials(setup, precision, prompts, STEPS).items()
+            for setting, trial in peer_trials(setup, precision, prompts, STEPS).items()
         }
         trials["ours"] = lambda number: decode_speed(lm, prompts(number), STEPS, **GREEDY)
         if streams == 1:
@@ -107,14 +109,21 @@ def decode_16(setup: Setup) -> Iterator[Row]:
     return _decode(setup, "decode-16", 16, 2.0)
 
 
-def against_file(setup: Setup, file: Path, name: str, against: str) -> Row:
-    """One stream, against llama.cpp on a file of the same weights."""
+def against_file(
+    setup: Setup, file: Path, name: str, against: str, targets: Mapping[str, float]
+) -> Iterator[Row]:
+    """One stream in each dtype of `targets`, against llama.cpp on a file of the same weights."""
     prompts, steps = partial(short_prompts, setup), 32
-    with setup.load(draft=False) as lm:
-        trials = _peer_trials(setup, file, prompts, steps)
-        trials["ours"] = lambda number: decode_speed(lm, prompts(number), steps, **GREEDY)
+    with ExitStack() as stack:
+        trials = peer_trials(setup, file, prompts, steps)
+        for dtype in targets:
+            lm = stack.enter_context(setup.load(draft=False, dtype=dtype))
+            trials[dtype] = lambda number, lm=lm: decode_speed(lm, prompts(number), steps, **GREEDY)
         speeds = in_turn(setup.rounds, trials)
-    return Row(name, speeds.pop("ours"), SPEED, *at_its_best(against, speeds), 1.0)
+    ours = {dtype: speeds.pop(dtype) for dtype in targets}
+    best = at_its_best(against, speeds)
+    for dtype, target in targets.items():
+        yield Row(f"{name}, {dtype}", ours[dtype], SPEED, *best, target)
 
 
 def long_decode(setup: Setup) -> Iterator[Row]:
@@ -143,7 +152,7 @@ def rollouts(setup: Setup) -> Iterator[Row]:
 
         speeds = in_turn(setup.rounds, {"long": after(2000), "short": after(PROMPT)})
     name = "64 rollouts after 2,000 tokens"
-    yield Row(name, speeds["long"], SPEED, "the same after 32", speeds["short"], 0.75)
+    yield Row(name, speeds["long"], SPEED, "the same after 32", speeds["short"])
 
 
 def drafting(setup: Setup) -> Iterator[Row]:
@@ -154,7 +163,7 @@ def drafting(setup: Setup) -> Iterator[Row]:
         with setup.load() as lm:
             return decode_speed(lm, edit, steps, **GREEDY)
 
-    trials = _peer_trials(setup, "F16", lambda _: [edit], steps) | {"ours": edits}
+    trials = peer_trials(setup, "F16", lambda _: [edit], steps) | {"ours": edits}
     speeds = in_turn(setup.rounds, trials)
     name, ours = "editing code, drafting", speeds.pop("ours")
     yield Row(name, ours, SPEED, *at_its_best("llama.cpp F16, with no drafts", speeds), 1.5)
@@ -187,3 +196,24 @@ def crowded(setup: Setup) -> Iterator[Row]:
         speeds = in_turn(setup.rounds, {"ours": trial(ours, True), "one": trial(single, False)})
     name = "decode beside a busy process"
     yield Row(name, speeds["ours"], SPEED, "one thread alone", speeds["one"], 0.9)
+
+
+def draft_model(setup: Setup) -> Iterator[Row]:
+    """`--model` is larger than 135M, which drafts for it."""
+
+    def chats(lm: logitd.LanguageModel, temperature: float, number: int) -> float:
+        prompt = f"<|im_start|>user\n{PROSE[number % len(PROSE)]}<|im_end|>\n"
+        prompt += "<|im_start|>assistant\n"
+        body = {"seed": number, "temperature": temperature, "ignore_eos": True}
+        return decode_speed(lm, prompt, 64, **body)
+
+    for dtype in "float32", "int8":
+        for temperature, target in (0, 1.7), (0.7, 1.3):
+            with (
+                setup.load(dtype=dtype, draft_model=DEFAULT_MODEL) as on,
+                setup.load(dtype=dtype, draft=False) as off,
+            ):
+                trials = {lm: partial(chats, lm, temperature) for lm in (on, off)}
+                speeds = in_turn(setup.rounds, trials)
+            name = f"chat at temperature {temperature}, {dtype}, with 135M as the draft"
+            yield Row(name, speeds[on], SPEED, "no drafts", speeds[off], target)

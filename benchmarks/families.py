@@ -53,7 +53,7 @@ def experts(setup: Setup) -> Iterator[Row]:
     return _rows(replace(setup, model=GRANITE), EXPERTS, windows=2)
 
 
-def _hybrid(setup: Setup) -> Setup:
+def with_hybrid(setup: Setup) -> Setup:
     folder = setup.scratch / "qwen3.5-0.8b-random"
     if not (folder / "tokenizer.json").exists():
         apart(_write_hybrid, folder, setup.model)
@@ -61,13 +61,14 @@ def _hybrid(setup: Setup) -> Setup:
 
 
 def hybrid(setup: Setup) -> Iterator[Row]:
-    return _rows(_hybrid(setup), HYBRID, windows=3)
+    return _rows(with_hybrid(setup), HYBRID, windows=3)
 
 
 def decode(setup: Setup) -> Iterator[Row]:
     from benchmarks.llama_cpp_peer import convert_any
 
     granite = replace(setup, model=GRANITE)
-    for model, name, flags in (granite, EXPERTS, []), (_hybrid(setup), HYBRID, ["--no-mtp"]):
+    for model, name, flags in (granite, EXPERTS, []), (with_hybrid(setup), HYBRID, ["--no-mtp"]):
         file = convert_any(model, *flags)
-        yield decoding.against_file(model, file, f"{name}: decode", "llama.cpp BF16")
+        targets = {"float32": 1}
+        yield from decoding.against_file(model, file, f"{name}: decode", "llama.cpp BF16", targets)

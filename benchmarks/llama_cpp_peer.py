@@ -197,3 +197,15 @@ def score_with_reuse(setup: Setup, prompts: list[list[int]]) -> tuple[float, lis
             totals.append((llama.scores[positions, prompt[1:]] - log_sum_exp[positions]).sum())
 
     return seconds(score), totals
+
+
+def whole_rows(setup: Setup, file: Path, windows: list[list[int]]) -> list[np.ndarray]:
+    """Every logprob after each token. It is more exact without flash attention."""
+    llama = _open(setup, file, Setting(False, False), n_ctx=len(windows[0]), logits_all=True)
+    rows = []
+    for window in windows:
+        llama.reset()
+        llama.eval(window)
+        logits = llama.scores[: len(window)] - llama.scores[: len(window)].max(1, keepdims=True)
+        rows.append(logits - np.log(np.exp(logits).sum(1, keepdims=True)))
+    return rows

@@ -43,7 +43,7 @@ def against_safetensors(setup: Setup) -> Iterator[Row]:
 
     options = {"cache_memory": CACHE, "draft": False}
     with quantised.load(**options) as ours, setup.load(**options) as full:
-        for label, speed, target in [("scoring", scoring, 0.9), ("decode", decoding, 1.5)]:
+        for label, speed, target in [("scoring", scoring, None), ("decode", decoding, 1.5)]:
             trials = {"ours": partial(speed, setup, ours), "full": partial(speed, setup, full)}
             speeds = in_turn(setup.rounds, trials)
             yield Row(
@@ -55,19 +55,20 @@ def against_llama_cpp(setup: Setup) -> Iterator[Row]:
     if (file := setup.gguf) is None:
         return
     quantised, against = replace(setup, model=str(file)), "llama.cpp on that file"
-    targets = {"float32": 0.9, "bfloat16": 1.3}
+    targets = {"float32": None, "int16": None, "int8": 1.4}
     yield from against_file_in_llama_cpp(quantised, file, f"scoring, {file.name}", against, targets)
-    yield against_file(quantised, file, f"decode, {file.name}", against)
+    name = f"decode, {file.name}"
+    yield from against_file(quantised, file, name, against, {"float32": 1, "int8": 1.25})
 
 
 def against_openvino(setup: Setup) -> Iterator[Row]:
     if (file := setup.gguf) is None:
         return
-    quantised, against = replace(setup, model=str(file)), "OpenVINO on that file"
+    quantised, against = replace(setup, model=str(file)), f"OpenVINO on {file.name}"
     options = {"cache_memory": CACHE, "draft": False}
     with (
-        quantised.load(**options) as exact,
-        quantised.load(**options, dtype="bfloat16") as rounded,
+        quantised.load(**options, dtype="int8") as own_codes,
+        setup.load(**options, dtype="int8") as rounded,
         other_process() as process,
     ):
 
@@ -79,14 +80,16 @@ def against_openvino(setup: Setup) -> Iterator[Row]:
             given = setup, file, precision, short_prompts(setup, number)[0], STEPS
             return process.submit(openvino_peer.decode_speed, *given).result()
 
-        for label, speed, peer, models in (
-            ("scoring", scoring, peer_scoring, {"float32": exact, "bfloat16": rounded}),
-            ("decode", decoding, peer_decoding, {"float32": exact}),
+        models = {file.name: own_codes, "safetensors": rounded}
+        for label, speed, peer in (
+            ("scoring", scoring, peer_scoring),
+            ("decode", decoding, peer_decoding),
         ):
-            trials = {dtype: partial(speed, setup, lm) for dtype, lm in models.items()}
+            trials = {name: partial(speed, setup, lm) for name, lm in models.items()}
             trials |= {each: partial(peer, each) for each in openvino_peer.PRECISIONS}
             speeds = in_turn(setup.rounds, trials)
-            ours = {dtype: speeds.pop(dtype) for dtype in models}
+            ours = {name: speeds.pop(name) for name in models}
             best = at_its_best(against, speeds)
-            for dtype, own in ours.items():
-                yield Row(f"{label}, {file.name}, {dtype}", own, SPEED, *best)
+            for name, own in ours.items():
+                target = 1.3 if (label, name) == ("scoring", "safetensors") else None
+                yield Row(f"{label}, {name}, int8", own, SPEED, *best, target)

@@ -24,7 +24,7 @@ def _windows(setup: Setup) -> list[list[int]]:
     return [inputs.passage(setup, number, WINDOW + 1) for number in range(setup.rounds)]
 
 
-def _in_turn(
+def scored_in_turn(
     setup: Setup, dtypes: Sequence[str], peers: Mapping[Any, Scorer]
 ) -> tuple[dict[Any, float], dict[Any, list[float]]]:
     """The median speed of each of our dtypes and of each peer, and the logprobs that it found."""
@@ -46,7 +46,7 @@ def _in_turn(
 def against_transformers(setup: Setup) -> Iterator[Row]:
     windows, against = _windows(setup), "transformers bfloat16"
     peer = partial(torch_peers.score_window, setup, dtype="bfloat16")
-    speeds, found = _in_turn(setup, ["bfloat16"], {against: peer})
+    speeds, found = scored_in_turn(setup, ["bfloat16"], {against: peer})
     yield Row(NAME, speeds["bfloat16"], "tokens/s", against, speeds[against], 1.1)
     exact = np.concatenate(_echo(setup, windows)[1])
     ours, theirs = np.abs([*found.values()] - exact).mean(1).tolist()
@@ -54,13 +54,13 @@ def against_transformers(setup: Setup) -> Iterator[Row]:
 
 
 def against_file_in_llama_cpp(
-    setup: Setup, file: Path, name: str, against: str, targets: Mapping[str, float]
+    setup: Setup, file: Path, name: str, against: str, targets: Mapping[str, float | None]
 ) -> Iterator[Row]:
     """A row for each dtype of `targets`, against the best of llama.cpp's settings."""
     from benchmarks.llama_cpp_peer import SETTINGS, score_window
 
     peers = {setting: partial(score_window, setup, file, setting) for setting in SETTINGS}
-    speeds, found = _in_turn(setup, list(targets), peers)
+    speeds, found = scored_in_turn(setup, list(targets), peers)
     means = [float(np.mean(logprobs)) for logprobs in found.values()]
     _agree(means[:1] * len(means), means, 0.05, "llama.cpp, on average")
     best = at_its_best(against, {setting: speeds[setting] for setting in SETTINGS})

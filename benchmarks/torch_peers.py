@@ -18,7 +18,7 @@ with torch.inference_mode():
 
 
 def harness_loglikelihoods(
-    setup: Setup, backend: str, pairs: list[tuple[str, str]]
+    setup: Setup, backend: str, pairs: list[tuple[str, str]], dtype: str = "float32"
 ) -> tuple[float, list[float]]:
     from lm_eval.api.instance import Instance
     from lm_eval.api.registry import get_model
@@ -28,12 +28,12 @@ def harness_loglikelihoods(
         import torch
 
         torch.set_num_threads(setup.threads)
-        options = {"dtype": "float32", "batch_size": 8, "device": "cpu"}
+        options = {"batch_size": 8, "device": "cpu"}
     else:
         import logitd._entrypoints.lm_eval.model  # noqa: F401 - registers the model
 
         options = {"backend": "cpu", "threads": setup.threads}
-    model = get_model(backend)(pretrained=setup.model, **options)
+    model = get_model(backend)(pretrained=setup.model, dtype=dtype, **options)
     requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
     results: list[tuple[float, bool]] = []
     taken = seconds(lambda: results.extend(model.loglikelihood(requests, disable_tqdm=True)))
@@ -64,3 +64,11 @@ def score_window(
         logprobs.extend(logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist())
 
     return seconds(score), logprobs
+
+
+def whole_rows(setup: Setup, windows: list[list[int]]) -> list[Any]:
+    """Every logprob after each token, in bfloat16."""
+    import torch
+
+    model = _warm_model(setup, "bfloat16")
+    return [model(torch.tensor([w])).logits[0].float().log_softmax(-1).numpy() for w in windows]

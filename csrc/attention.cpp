@@ -8,7 +8,8 @@ namespace logitd {
 namespace {
 
 int common_slots(const Segment& a, const Segment& b) {
-  return int(std::mismatch(a.slots, a.slots + a.length, b.slots, b.slots + b.length).first - a.slots);
+  return int(std::mismatch(a.slots, a.slots + a.length, b.slots, b.slots + b.length).first -
+             a.slots);
 }
 
 }  // namespace
@@ -90,7 +91,8 @@ void Attention::plan(const std::vector<Segment>& segments) {
 
 int Attention::first_seen(const Span& span, int window) const {
   const int* lengths = &lengths_[span.first];
-  return std::max(span.begin, window ? *std::min_element(lengths, lengths + span.rows) - window : 0);
+  return std::max(span.begin,
+                  window ? *std::min_element(lengths, lengths + span.rows) - window : 0);
 }
 
 }  // namespace logitd

@@ -44,7 +44,10 @@ class Attention {
 
   // Spans begin at multiples of `span_step`. A key or a value takes `record_floats`.
   Attention(Pool& pool, Heads heads, int span_step, int record_floats)
-      : pool_(pool), heads_(heads), cache_(heads.key_values, record_floats), span_step_(span_step) {}
+      : pool_(pool),
+        heads_(heads),
+        cache_(heads.key_values, record_floats),
+        span_step_(span_step) {}
 
   // Makes room for the tasks of a step.
   virtual void reserve(int most_rows, int longest) = 0;

@@ -23,7 +23,8 @@ void FloatAttention::reserve(int most_rows, int longest) {
   scores_stride_ = Rows::stride_for(longest + kPanel);
   const size_t queries = size_t(most_rows) * heads_.group();
   scratch_floats_ = key_floats() + queries * (2 * width_ + scores_stride_) + round_up(queries, 32);
-  scratch_.reserve_floats(scratch_floats_ * std::max(pool_.threads(), in_parts_ ? task_count() : 0));
+  scratch_.reserve_floats(scratch_floats_ *
+                          std::max(pool_.threads(), in_parts_ ? task_count() : 0));
 }
 
 // Scratch holds a tile's panels of keys, then the queries, outputs, scores and totals.
@@ -75,7 +76,8 @@ void FloatAttention::score(const Task& task, int part, int parts, float* panels)
   });
 }
 
-void FloatAttention::finish(const Task& task, int begin_dimension, int end_dimension, Rows out) const {
+void FloatAttention::finish(const Task& task, int begin_dimension, int end_dimension,
+                            Rows out) const {
   each_span(task, [&](const Attend& job, int begin, int end) {
     kernels().mix_values(job, begin, end, begin_dimension, end_dimension);
   });

@@ -83,10 +83,11 @@ bool IntegerAttention::attend_stretch(const Task& task, int stretch, float* soft
     const int end = std::min(span.end, (stretch + 1) * kStretch);
     if (begin >= end) continue;
     if (!std::exchange(seen, true)) kernels_.begin_softmax(task.job, softmax);
-    kernels_.attend(task.job,
-                    {cache_.keys(task.layer, task.head), cache_.values(task.layer, task.head),
-                     &offsets_[span.offsets], span.first - task.bundle.first, span.rows, begin, end},
-                    softmax);
+    kernels_.attend(
+        task.job,
+        {cache_.keys(task.layer, task.head), cache_.values(task.layer, task.head),
+         &offsets_[span.offsets], span.first - task.bundle.first, span.rows, begin, end},
+        softmax);
   }
   return seen;
 }
@@ -116,7 +117,8 @@ void IntegerAttention::attend(const op::Attention& op, int layer, Rows in, Rows 
       if (merged) kernels_.merge_softmax(whole.job, next, merged);
       else merged = next;
     }
-    with_rows(whole, out, [&](float* const* rows) { kernels_.finish_softmax(whole.job, merged, rows); });
+    with_rows(whole, out,
+              [&](float* const* rows) { kernels_.finish_softmax(whole.job, merged, rows); });
   });
 }
 

@@ -68,7 +68,8 @@ std::vector<Kernels> find_builds() {
         LOGITD_SUPPORTS_AVX512("dq") && LOGITD_SUPPORTS_AVX512("vl")) {
       const auto& integers = LOGITD_SUPPORTS_AVX512("vnni") ? kAvx512VnniIntegers : kAvx2Integers;
       // Intel's current cores are reported to run `vdpbf16ps` slower than the two multiply-adds.
-      if (LOGITD_SUPPORTS_AVX512("bf16") && LOGITD_IS_AMD) add("avx512", kAvx512Bf16Kernels, integers);
+      if (LOGITD_SUPPORTS_AVX512("bf16") && LOGITD_IS_AMD)
+        add("avx512", kAvx512Bf16Kernels, integers);
       add("avx512", kAvx512Kernels, integers);
     }
 #endif
@@ -99,7 +100,9 @@ std::vector<const Kernels*> supported_builds() {
 }
 
 ChosenBuild choose_build(const std::vector<const Kernels*>& builds, const std::string& wanted) {
-  const auto is_wanted = [&](const Kernels* each) { return wanted.empty() || each->name == wanted; };
+  const auto is_wanted = [&](const Kernels* each) {
+    return wanted.empty() || each->name == wanted;
+  };
   auto build = std::find_if(builds.begin(), builds.end(), is_wanted);
   if (build == builds.end()) {
     std::string names, last;

@@ -101,7 +101,8 @@ float Matrix::multiply_one(const float* in, int output) const {
     prepare_row(in, prepared.data(), chunk_floats());
     in = prepared.data();
   }
-  multiply({in, chunk_floats(), 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
+  multiply(
+      {in, chunk_floats(), 1, depth_, panel(index), format_, 1, 1, bias(index), false, out, 0});
   return out[output % kPanel];
 }
 
@@ -193,7 +194,8 @@ int Products::Product::cut(int threads) {
   const Kernels& build = kernels();
   const int panels = matrix->panels();
   const bool integers = is_integer(matrix->products_);
-  abreast = (integers ? build.integers->panels_abreast : build.panels_abreast)(rows, matrix->format_);
+  abreast = (integers ? build.integers->panels_abreast : build.panels_abreast)(rows,
+                                                                               matrix->format_);
   if (abreast > 1) {
     parts = std::min(threads, panels);
     columns = divide_up(divide_up(panels, parts), abreast);

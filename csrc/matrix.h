@@ -126,7 +126,9 @@ class Products {
     int cut(int threads);
     void run(int task) const;
     void run_abreast(int task) const;
-    size_t in_stride() const { return is_integer(matrix->products_) ? rows * in.stride : in.stride; }
+    size_t in_stride() const {
+      return is_integer(matrix->products_) ? rows * in.stride : in.stride;
+    }
   };
 
   void prepare_inputs(Pool& pool);

@@ -43,7 +43,8 @@ void round_queries(const Queries& job, const float* const* rows) {
   }
   for (int first = 0, count = lane; first < at.stride; first += kLanes) {
     const float* queries[kLanes];
-    for (int i = 0; i < kLanes; ++i) queries[i] = at.spare + lesser(first + i, count - 1) * at.words;
+    for (int i = 0; i < kLanes; ++i)
+      queries[i] = at.spare + lesser(first + i, count - 1) * at.words;
     for (int word = 0; word < at.words; word += 4) {
       Vec columns[4];
       load_columns(queries, word, columns);
@@ -67,15 +68,18 @@ void attend(const Queries& job, const KeySpan& span, float* softmax) {
     if (queries <= kFewQueries) at.prefetch(span.values + span.offsets[i]);
   }
   if (queries > kFewQueries) return attend_many(job, span, softmax);
-  with_constant<kFewQueries>(queries, [&](auto count) { FewQueries<count>(job, span).attend(softmax); });
+  with_constant<kFewQueries>(queries,
+                             [&](auto count) { FewQueries<count>(job, span).attend(softmax); });
 }
 
 // Adds a later stretch. One that was all masked changes nothing.
 void merge_softmax(const Queries& job, const float* later, float* softmax) {
   const size_t stride = job.lanes(), size = job.softmax_floats();
   for (size_t lane = 0; lane < stride; lane += kLanes) {
-    const Vec first = load(softmax + lane), second = load(later + lane), top = larger(first, second);
-    const Vec kept = power_of_two_negative(first - top), added = power_of_two_negative(second - top);
+    const Vec first = load(softmax + lane), second = load(later + lane),
+              top = larger(first, second);
+    const Vec kept = power_of_two_negative(first - top),
+              added = power_of_two_negative(second - top);
     store(softmax + lane, top);
     for (size_t at = stride + lane; at < size; at += stride) {
       store(softmax + at, fma(load(later + at), added, load(softmax + at) * kept));

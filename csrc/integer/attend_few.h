@@ -34,12 +34,15 @@ class FewQueries {
       for (int word = 0; word < at_.words; ++word, stored += 2 * at_.stride) {
         body(stored[0], out_[q][0][word]), body(stored[at_.stride], out_[q][1][word]);
       }
-      for (int word = int(at_.words); word % kLanes; ++word) out_[q][0][word] = out_[q][1][word] = 0;
+      for (int word = int(at_.words); word % kLanes; ++word)
+        out_[q][0][word] = out_[q][1][word] = 0;
     }
   }
 
   // The offsets of the run that is to be prefetched.
-  const int64_t* later() const { return span_.offsets + run_ + (span_.end - run_ > kRun ? kRun : 0); }
+  const int64_t* later() const {
+    return span_.offsets + run_ + (span_.end - run_ > kRun ? kRun : 0);
+  }
 
   LOGITD_INLINE void score(int first) {
     const int64_t* offsets = span_.offsets + run_ + first;
@@ -95,7 +98,8 @@ class FewQueries {
     float lanes[kLanes];
     store(lanes, most);
     for (int half = kLanes / 2; half; half /= 2) {
-      for (int i = 0; i < half; ++i) lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
+      for (int i = 0; i < half; ++i)
+        lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
     }
     const Vec top = splat(highest = lanes[0]);
     kept_[q] = power_of_two_negative(before - top);
@@ -127,7 +131,9 @@ class FewQueries {
     do {
       __builtin_prefetch(values + later[i] + kLanes, 0, 2);
       __builtin_prefetch(values + later[i + 1] + kLanes, 0, 2);
-      if (word == 0) __builtin_prefetch(values + later[i], 0, 2), __builtin_prefetch(values + later[i + 1], 0, 2);
+      if (word == 0)
+        __builtin_prefetch(values + later[i], 0, 2),
+            __builtin_prefetch(values + later[i + 1], 0, 2);
       const Vec first = load(values + offsets[i]), second = load(values + offsets[i + 1]);
       add_dots<Dot::Halves>(sums, [&](int q) LOGITD_LAMBDA { return rounded_[q] + i; },
                             [&](int odd) LOGITD_LAMBDA { return join_halves(first, second, odd); });

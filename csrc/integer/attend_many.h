@@ -45,7 +45,8 @@ class RunTile {
       LOGITD_UNROLL
       for (int c = 0; c < Columns; ++c) scales[c] = load(at_.scales + lane_ + c * kLanes);
       each_sum<kHeight, Columns>([&](int r, int c) LOGITD_LAMBDA {
-        store(scores_[first + r][c], sums_as_floats<Dot::Halves>(sums[r][c]) * splat(keys[r][words]) * scales[c]);
+        store(scores_[first + r][c],
+              sums_as_floats<Dot::Halves>(sums[r][c]) * splat(keys[r][words]) * scales[c]);
       });
     }
   }
@@ -58,7 +59,8 @@ class RunTile {
 
   void mask() {
     for (int c = 0; c < Columns; ++c) {
-      const Vec begin = load(at_.begins + lane_ + c * kLanes), end = load(at_.ends + lane_ + c * kLanes);
+      const Vec begin = load(at_.begins + lane_ + c * kLanes),
+                end = load(at_.ends + lane_ + c * kLanes);
       Vec position = splat(float(run_));
       for (int i = 0; i < count_; ++i, position = position + splat(1)) {
         store(scores_[i][c], masked(load(scores_[i][c]), position, begin, end));
@@ -69,7 +71,8 @@ class RunTile {
   // Turns the scores into rounded shares, two positions to a word.
   void weigh(const float* value_scales, float* softmax) {
     for (int c = 0; c < Columns; ++c) {
-      float *highest = at_.highest(softmax) + lane_ + c * kLanes, *total = at_.total(softmax) + lane_ + c * kLanes;
+      float *highest = at_.highest(softmax) + lane_ + c * kLanes,
+            *total = at_.total(softmax) + lane_ + c * kLanes;
       const Vec before = load(highest);
       Vec most[4];
       LOGITD_UNROLL
@@ -177,7 +180,8 @@ void attend_many(const Queries& job, const KeySpan& span, float* softmax) {
   for (int row = span.first_row, lane = first; lane < end; ++row) {
     const int length = job.lengths[row], begin = job.window ? length - job.window : 0;
     open = greater(open, begin), shut = lesser(shut, length);
-    for (int g = 0; g < job.group; ++g, ++lane) at.begins[lane] = float(begin), at.ends[lane] = float(length);
+    for (int g = 0; g < job.group; ++g, ++lane)
+      at.begins[lane] = float(begin), at.ends[lane] = float(length);
   }
 
   auto* pairs = reinterpret_cast<uint32_t*>(at.spare);

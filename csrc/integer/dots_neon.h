@@ -8,7 +8,9 @@ constexpr int tile_rows(Dot kind) { return kind == Dot::Halves ? kTileRows : kTi
 
 LOGITD_INLINE Words operator^(Words a, Words b) { return {a.lo ^ b.lo, a.hi ^ b.hi}; }
 
-LOGITD_INLINE Words bits_of(Vec v) { return {vreinterpretq_u8_f32(v.lo), vreinterpretq_u8_f32(v.hi)}; }
+LOGITD_INLINE Words bits_of(Vec v) {
+  return {vreinterpretq_u8_f32(v.lo), vreinterpretq_u8_f32(v.hi)};
+}
 
 LOGITD_INLINE Vec floats_of(Words bits) {
   return {vreinterpretq_f32_u8(bits.lo), vreinterpretq_f32_u8(bits.hi)};
@@ -88,5 +90,6 @@ struct Held<Dot::Halves> {
 
 template <Dot Kind>
 LOGITD_INLINE Vec sums_as_floats(Words sums) {
-  return {vcvtq_f32_s32(vreinterpretq_s32_u8(sums.lo)), vcvtq_f32_s32(vreinterpretq_s32_u8(sums.hi))};
+  return {vcvtq_f32_s32(vreinterpretq_s32_u8(sums.lo)),
+          vcvtq_f32_s32(vreinterpretq_s32_u8(sums.hi))};
 }

@@ -71,7 +71,9 @@ constexpr bool kSumsInHalves = true, kOffsetsSums = false;
 
 constexpr int tile_rows(Dot kind) { return kind == Dot::Bytes ? 4 : kTileRows; }
 
-LOGITD_INLINE Words add_halves(Words words) { return _mm256_madd_epi16(words, _mm256_set1_epi16(1)); }
+LOGITD_INLINE Words add_halves(Words words) {
+  return _mm256_madd_epi16(words, _mm256_set1_epi16(1));
+}
 
 template <Dot Kind>
 struct Held {

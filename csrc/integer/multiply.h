@@ -25,7 +25,8 @@ int panels_abreast(int rows, WeightFormat format) {
 template <Dot Kind, int Group>
 class IntegerTiling {
  public:
-  IntegerTiling(const Multiply& job, size_t panel_bytes) : job_(job), tiles_(job.rows, tile_rows(Kind)) {
+  IntegerTiling(const Multiply& job, size_t panel_bytes)
+      : job_(job), tiles_(job.rows, tile_rows(Kind)) {
     tile.panel_bytes = tile.ahead_panel_bytes = job.panel_step * panel_bytes;
     tile.out_stride = job.out_stride;
     tile.panel_outputs = job.panel_step * kPanel;
@@ -39,7 +40,8 @@ class IntegerTiling {
     panels = left >= most ? most : 1;
     for (int r = 0; r < job_.rows; ++r) {
       for (int c = 0; c < panels * kPanelVectors; ++c) {
-        const size_t at = (first_ + c / kPanelVectors) * tile.panel_outputs + c % kPanelVectors * kLanes;
+        const size_t at = (first_ + c / kPanelVectors) * tile.panel_outputs +
+                          c % kPanelVectors * kLanes;
         float* out = job_.out + r * job_.out_stride + at;
         const Vec bias = job_.bias ? load(job_.bias + at) : splat(0);
         store(out, job_.accumulate ? bias + load(out) : bias);
@@ -63,7 +65,8 @@ class IntegerTiling {
 
   void aim(int first_input, int row) {
     const float* chunk = job_.in + first_input / kIntegerBlock * job_.in_stride;
-    tile.rows = reinterpret_cast<const std::byte*>(chunk) + row * chunk_bytes(dtype_of(Kind), Group);
+    tile.rows = reinterpret_cast<const std::byte*>(chunk) +
+                row * chunk_bytes(dtype_of(Kind), Group);
     tile.depth = int(round_up(lesser(kIntegerBlock, job_.depth - first_input), kSlab));
     tile.out = job_.out + row * job_.out_stride + first_ * tile.panel_outputs;
   }
@@ -119,8 +122,9 @@ void multiply_packed(const Multiply& job) {
 template <int Group, class Slabs>
 void multiply_stored(const Multiply& job, const BlockLayout& layout) {
   constexpr int kMostPanels = panels_for(1, Group), kChunkGroups = kIntegerBlock / Group;
-  alignas(64) std::byte unpacked[kMostPanels][kChunkGroups * scales_bytes(true) +
-                                              kIntegerBlock / kSlab * Slabs::kWords * kPlaneRowBytes];
+  alignas(64)
+      std::byte unpacked[kMostPanels][kChunkGroups * scales_bytes(true) +
+                                      kIntegerBlock / kSlab * Slabs::kWords * kPlaneRowBytes];
   Groups groups[kMostPanels];
   const Slabs slabs(layout);
   IntegerTiling<Slabs::kKind, Group> tiling(job, layout.bytes(job.depth));
@@ -130,20 +134,23 @@ void multiply_stored(const Multiply& job, const BlockLayout& layout) {
   const size_t chunk_bytes = layout.bytes(kIntegerBlock), chain_bytes = layout.bytes(kBlockChain);
   const size_t headers_bytes = layout.headers_bytes(kIntegerBlock);
   while (tiling.next_panels()) {
-    const bool as_they_lie = kHasVectors && job.rows <= kSlabRows && tiling.panels == panels_for(job.rows, Group);
+    const bool as_they_lie = kHasVectors && job.rows <= kSlabRows &&
+                             tiling.panels == panels_for(job.rows, Group);
     for (int first = 0; first < job.depth; first += kIntegerBlock) {
       // The chunk's headers and slabs lie apart, within its chain.
       const int k = first % kBlockChain, depth = lesser(kIntegerBlock, job.depth - first);
       const size_t chain = first / kBlockChain * chain_bytes;
       const size_t headers = chain + k / kIntegerBlock * headers_bytes;
-      const size_t slabs_at = chain + layout.headers_bytes(lesser(kBlockChain, job.depth - (first - k))) +
+      const size_t slabs_at = chain +
+                              layout.headers_bytes(lesser(kBlockChain, job.depth - (first - k))) +
                               k / kSlab * Slabs::kSlabBytes;
       for (int p = 0; p < tiling.panels; ++p) {
         groups[p].read(layout, tiling.panel(p) + headers, depth, 1, float(layout.middle_code()));
       }
       if (!as_they_lie) {
         for (int p = 0; p < tiling.panels; ++p) {
-          unpack_slabs<Group>(tiling.panel(p) + slabs_at, depth, groups[p], tile.has_minimums, slabs, unpacked[p]);
+          unpack_slabs<Group>(tiling.panel(p) + slabs_at, depth, groups[p], tile.has_minimums,
+                              slabs, unpacked[p]);
         }
         tile.weights = unpacked[0], tile.panel_bytes = sizeof unpacked[0];
         tiling.multiply_chunk(first, tiling.ahead(first, chunk_bytes, chain_bytes), chunk_bytes);

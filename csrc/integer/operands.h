@@ -82,7 +82,9 @@ void widen_row(const std::byte* panel, Dtype products, int lane, int depth, floa
 }
 
 // How a file's codes go into a product.
-constexpr bool is_small(const BlockLayout& layout) { return layout.code_bits() < 8 && !layout.levels; }
+constexpr bool is_small(const BlockLayout& layout) {
+  return layout.code_bits() < 8 && !layout.levels;
+}
 
 constexpr int bias_of(const BlockLayout& layout, Dtype products) {
   return is_small(layout) ? layout.middle_code() : products == Dtype::Int8 ? kByteBias : 128;
@@ -141,7 +143,8 @@ void round_slabs(const float* in, int n, const BlockLayout& layout, std::byte* o
       std::memcpy(pairs, some, Group * sizeof(Code));
       for (int i = 0; sizeof(Code) == 1 && i < Group / 4; ++i) {
         const uint32_t word = pairs[i];
-        pairs[i] = (word & 0xff0000ff) | (word & 0xff00) << 8 | (word >> 8 & 0xff00);  // byte_in_quad
+        pairs[i] = (word & 0xff0000ff) | (word & 0xff00) << 8 |
+                   (word >> 8 & 0xff00);  // byte_in_quad
       }
       std::memcpy(out + sizeof terms, pairs, Group * sizeof(Code));
     }

@@ -34,15 +34,18 @@ template <Dot Kind, int Group, int Rows, int Columns>
 class TileSums {
  public:
   LOGITD_INLINE explicit TileSums(const IntegerTile& tile) : tile_(tile) {
-    if constexpr (kHasTotals) each_output([&](int r, int c, float* at) LOGITD_LAMBDA { totals_[r][c] = load(at); });
+    if constexpr (kHasTotals)
+      each_output([&](int r, int c, float* at) LOGITD_LAMBDA { totals_[r][c] = load(at); });
   }
 
   LOGITD_INLINE ~TileSums() {
-    if constexpr (kHasTotals) each_output([&](int r, int c, float* at) LOGITD_LAMBDA { store(at, totals_[r][c]); });
+    if constexpr (kHasTotals)
+      each_output([&](int r, int c, float* at) LOGITD_LAMBDA { store(at, totals_[r][c]); });
   }
 
   LOGITD_INLINE void begin(const std::byte* group) {
-    each_sum<Rows, Columns>([&](int r, int c) LOGITD_LAMBDA { sums_[r][c] = splat_word(&terms(group, r).start); });
+    each_sum<Rows, Columns>(
+        [&](int r, int c) LOGITD_LAMBDA { sums_[r][c] = splat_word(&terms(group, r).start); });
   }
 
   template <class Weights>
@@ -52,7 +55,8 @@ class TileSums {
 
   template <class Scale, class Minimum>
   LOGITD_INLINE void finish(const std::byte* group, Scale scale, Minimum minimum) {
-    const bool offsets = kOffsetsSums && Kind != Dot::Halves && Group < kIntegerBlock && tile_.has_offsets;
+    const bool offsets = kOffsetsSums && Kind != Dot::Halves && Group < kIntegerBlock &&
+                         tile_.has_offsets;
     if (Group < kIntegerBlock && tile_.has_minimums) {
       if (offsets) finish<true, true>(group, scale, minimum);
       else finish<true, false>(group, scale, minimum);
@@ -89,8 +93,10 @@ class TileSums {
     LOGITD_UNROLL
     for (int c = 0; c < Columns; ++c) scales[c] = scale(c);
     const auto add_to = [&](int r, int c, Vec& total) LOGITD_LAMBDA {
-      if (c == 0) input_scale = splat(terms(group, r).scale), input_sum = splat(terms(group, r).sum);
-      const Vec sum = HasOffsets ? floats_of(sums_[r][c]) - input_scale : sums_as_floats<Kind>(sums_[r][c]) * input_scale;
+      if (c == 0)
+        input_scale = splat(terms(group, r).scale), input_sum = splat(terms(group, r).sum);
+      const Vec sum = HasOffsets ? floats_of(sums_[r][c]) - input_scale
+                                 : sums_as_floats<Kind>(sums_[r][c]) * input_scale;
       add_product(total, sum, scales[c]);
       if constexpr (HasMinimums) add_product(total, input_sum, minimum(c));
     };
@@ -130,7 +136,8 @@ __attribute__((noinline)) void multiply_words(const IntegerTile& tile) {
   };
   const auto prefetch = [&](int line) LOGITD_LAMBDA {
     LOGITD_UNROLL
-    for (int p = 0; p < Panels; ++p) __builtin_prefetch(ahead + p * ahead_panel_bytes + 64 * line, 0, 2);
+    for (int p = 0; p < Panels; ++p)
+      __builtin_prefetch(ahead + p * ahead_panel_bytes + 64 * line, 0, 2);
   };
   for (int left = tile.depth; left > 0; left -= Group) {
     const std::byte *group = rows, *headers = weights;
@@ -181,7 +188,8 @@ class SlabWords {
 
   // Flipping the top bit of a signed number adds half of its range.
   template <int Bits>
-  LOGITD_INLINE static Words field(const std::byte* plane, int vector, int quad, int to, bool flip) {
+  LOGITD_INLINE static Words field(const std::byte* plane, int vector, int quad, int to,
+                                   bool flip) {
     Words words = load_words(plane + quad * Bits / 8 * kPlaneRowBytes + vector * 4 * kLanes);
     if (flip) words = words ^ each_byte(0xff / ((1 << Bits) - 1) << (Bits - 1));
     if constexpr (Bits == 8) return words;
@@ -193,7 +201,8 @@ class SlabWords {
     const Words low = field<LowBits>(slab, vector, index, 0, kFlipsLow);
     if constexpr (LookedUp) return look_up(levels_, low);
     if constexpr (HighBits > 0) {
-      return low | field<HighBits>(slab + plane_bytes(kSlab, LowBits), vector, index, LowBits, true);
+      return low |
+             field<HighBits>(slab + plane_bytes(kSlab, LowBits), vector, index, LowBits, true);
     }
     return low;
   }
@@ -205,7 +214,10 @@ class SlabWords {
 template <int Group, int Rows, int Panels, class Slabs>
 __attribute__((noinline)) void multiply_slabs(const IntegerTile& tile, const Groups* groups,
                                               const Slabs slabs) {
-  constexpr int kGroupWords = Slabs::kWords * Group / kSlab, kLines = Slabs::kSlabBytes / 64 + 1;
+  constexpr int kGroupWords = Slabs::kWords * Group / kSlab;
+  // Prefetches are spread over a slab's words. Its share of the headers is about one more line.
+  constexpr int kLines = (Slabs::kSlabBytes / 64 + 1) * Panels;
+  constexpr int kTurns = (kLines + Slabs::kWords - 1) / Slabs::kWords;
   TileSums<Slabs::kKind, Group, Rows, Panels * kPanelVectors> sums(tile);
   const std::byte *rows = tile.rows, *slab = tile.weights, *ahead = tile.ahead;
   const size_t panel_bytes = tile.panel_bytes;
@@ -215,11 +227,11 @@ __attribute__((noinline)) void multiply_slabs(const IntegerTile& tile, const Gro
       sums.begin(rows);
       LOGITD_UNROLL
       for (int i = first; i < first + kGroupWords; ++i) {
-        // A slab's share of the headers is about one more line.
-        constexpr int kAll = kLines * Panels;
         LOGITD_UNROLL
-        for (int line = i * kAll / Slabs::kWords; line < (i + 1) * kAll / Slabs::kWords; ++line) {
-          __builtin_prefetch(ahead + line % Panels * panel_bytes + line / Panels * 64, 0, 2);
+        for (int turn = 0; turn < kTurns; ++turn) {
+          const int line = i * kTurns + turn;
+          const std::byte* next = ahead + line % Panels * panel_bytes + line / Panels * 64;
+          if (line < kLines) __builtin_prefetch(next, 0, 2);
         }
         sums.add(rows + sizeof(GroupTerms) + 4 * (i - first), [&](int c) LOGITD_LAMBDA {
           return slabs.word(slab + c / kPanelVectors * panel_bytes, c % kPanelVectors, i);

@@ -115,7 +115,8 @@ struct Kernels {
   // Sums exp((x - shift) / divisor), and stores the terms if `out` is not null.
   double (*exponentials)(const float* x, int n, float shift, float divisor, float* out);
   // KL(softmax(from) || softmax(to)) in nats, given each row's log-sum-exp.
-  double (*divergence)(const float* from, double from_total, const float* to, double to_total, int n);
+  double (*divergence)(const float* from, double from_total, const float* to, double to_total,
+                       int n);
   Moments (*moments)(const float* logprobs, int n);
   void (*subtract)(const float* x, int n, double amount, float* out);
   // Writes the indices in [begin, end) whose value is above the threshold, and counts them.

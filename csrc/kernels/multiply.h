@@ -81,7 +81,8 @@ struct Tiling {
     const size_t step_bytes = chain_bytes / chain_depth;
     for (int panel = 0, abreast; panel < job.panels; panel += abreast) {
       const int left = job.panels - panel;
-      abreast = greater(left >= kTilePanels ? kTilePanels : 1, lesser(left, fewer_panels(job.rows)));
+      abreast = greater(left >= kTilePanels ? kTilePanels : 1,
+                        lesser(left, fewer_panels(job.rows)));
       const bool wide = is_wide_stream(abreast);
       tile.ahead_step = wide && !prefetches_wide_streams(step_bytes) ? 0 : kShortTurn * step_bytes;
       for (int chain = 0; chain < chains; ++chain) {
@@ -93,8 +94,8 @@ struct Tiling {
   }
 
   // Takes all rows past each chain of the panels from `first` on. prepare(i, weights, depth) comes
-  // first, for each panel of a tile, and then run(rows, panels). The tiles share out the prefetching
-  // of the next chain, a step for each `turn`, to read memory evenly.
+  // first, for each panel of a tile, and then run(rows, panels). The tiles share out the
+  // prefetching of the next chain, a step for each `turn`, to read memory evenly.
   template <class Prepare, class Run>
   void share_weights(int first, int turn, Prepare prepare, Run run) {
     const RowTiles tiles(job.rows);

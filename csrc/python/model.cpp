@@ -44,8 +44,10 @@ void bind_weights(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<int, int, WeightFormat, Numerics>(), "outputs"_a, "depth"_a, "format"_a,
            "numerics"_a = Numerics{})
-      .def("set_bias", [](Matrix& matrix,
-                          Floats bias) { matrix.set_bias({bias.data(), bias.data() + bias.size()}); })
+      .def("set_bias",
+           [](Matrix& matrix, Floats bias) {
+             matrix.set_bias({bias.data(), bias.data() + bias.size()});
+           })
       .def("fill", &fill);
   nb::class_<Projection>(m, "Projection")
       .def(nb::init<std::vector<Weights>>())

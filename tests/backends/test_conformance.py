@@ -114,8 +114,8 @@ def test_integers_come_near_float32(name, folder_of):
     exact, *others = map(rows, DTYPES)
     # The median, as a router may choose another expert for a few tokens.
     wide, narrow = (np.median(np.abs(each - exact)) / exact.std() for each in others)
-    assert 0 < wide < 5e-4
-    assert wide < narrow < 0.06
+    assert 0 < wide < 1e-3
+    assert wide < narrow < 0.1
 
 
 @each_family

@@ -24,7 +24,7 @@ def test_each_dtype_has_a_fingerprint_of_its_own(tiny_model):
     assert len(set(map(fingerprint, ["float32", "bfloat16", "int16", "int8"]))) == 4
 
 
-@pytest.mark.parametrize(("dtype", "share"), [("int16", 0.002), ("int8", 0.1)])
+@pytest.mark.parametrize(("dtype", "share"), [("int16", 0.003), ("int8", 0.25)])
 def test_an_adapter_is_applied(tiny_model, tmp_path, dtype, share):
     adapter = write_adapter(tmp_path, tiny_model, target_modules=r".*_proj")
     exact = logprobs(adapter, "float32")

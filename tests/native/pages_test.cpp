@@ -40,13 +40,15 @@ TEST(small_blocks_lie_side_by_side_from_the_start_of_a_huge_page) {
 TEST(making_room_for_a_slot_keeps_what_the_others_hold) {
   constexpr int kSlots = 1500, kSize = 1024;
   Pool pool(2);
-  KvCache cache({1, 1, kSize});
+  KvCache cache(1, kSize);
   cache.add_layer();
   cache.allocate(kSlots);
   const std::vector<float> numbers(kSize, 1.1f);
   for (int slot = 0; slot < kSlots; ++slot) {
     cache.make_room(slot, pool);
-    cache.store(0, slot, numbers.data(), numbers.data());
+    for (float* to : {cache.keys(0, 0), cache.values(0, 0)}) {
+      std::copy_n(numbers.data(), kSize, to + cache.offset(slot));
+    }
   }
   for (int slot = 0; slot < kSlots; ++slot) {
     CHECK(std::equal(numbers.begin(), numbers.end(), cache.keys(0, 0) + cache.offset(slot)));
