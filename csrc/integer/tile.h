@@ -231,7 +231,7 @@ __attribute__((noinline)) void multiply_slabs(const IntegerTile& tile, const Gro
         for (int turn = 0; turn < kTurns; ++turn) {
           const int line = i * kTurns + turn;
           const std::byte* next = ahead + line % Panels * panel_bytes + line / Panels * 64;
-          if (line < kLines) __builtin_prefetch(next, 0, 2);
+          if (line < kLines) __builtin_prefetch(next, 0, 3);
         }
         sums.add(rows + sizeof(GroupTerms) + 4 * (i - first), [&](int c) LOGITD_LAMBDA {
           return slabs.word(slab + c / kPanelVectors * panel_bytes, c % kPanelVectors, i);
