@@ -9,17 +9,15 @@ namespace {
 
 // Bytes by which prefetching leads a stream of weights that are each used once.
 constexpr size_t kStreamAhead = 3072;
-// The most rows that take a file's codes as they lie.
-constexpr int kSlabRows = 4;
 
-// As many panels as a tile of so few rows has registers for.
+// The panels of a tile. A few rows wait for memory, which is quickest as two streams. Short groups
+// need registers for their totals too.
 constexpr int panels_for(int rows, int group) {
-  return greater(group < kIntegerBlock ? lesser(kTilePanels, 2) : kTilePanels, rows <= 2 ? 2 : 1);
+  if (kTilePanels == 1) return rows <= 2 ? 2 : 1;
+  return rows <= kTileRows || group < kIntegerBlock ? 2 : kTilePanels;
 }
 
-int panels_abreast(int rows, WeightFormat format) {
-  return rows <= kTileRows ? panels_for(1, group_of(format)) : 1;
-}
+int panels_abreast(int rows, WeightFormat) { return rows <= kTileRows ? 2 : 1; }
 
 // Walks over a product's outputs, some panels at a time, and over the chunks of their depth.
 template <Dot Kind, int Group>
@@ -81,8 +79,10 @@ class IntegerTiling {
       tile.ahead = next + t * kTurns * tile.ahead_step;
       if (first_input + kIntegerBlock >= job_.depth) prefetch_next_outputs(tiles_.height(t));
       with_constant<tile_rows(Kind)>(tiles_.height(t), [&](auto rows) {
-        if (panels == 1) multiply_words<Kind, Group, rows, 1>(tile);
-        else multiply_words<Kind, Group, rows, panels_for(rows, Group)>(tile);
+        constexpr int kFew = panels_for(rows, Group), kMany = panels_for(kTileRows + 1, Group);
+        if (panels == kFew) multiply_words<Kind, Group, rows, kFew>(tile);
+        else if (panels == kMany) multiply_words<Kind, Group, rows, kMany>(tile);
+        else multiply_words<Kind, Group, rows, 1>(tile);
       });
     }
   }
@@ -134,7 +134,7 @@ void multiply_stored(const Multiply& job, const BlockLayout& layout) {
   const size_t chunk_bytes = layout.bytes(kIntegerBlock), chain_bytes = layout.bytes(kBlockChain);
   const size_t headers_bytes = layout.headers_bytes(kIntegerBlock);
   while (tiling.next_panels()) {
-    const bool as_they_lie = kHasVectors && job.rows <= kSlabRows &&
+    const bool as_they_lie = kHasVectors && job.rows <= kCodeRows &&
                              tiling.panels == panels_for(job.rows, Group);
     for (int first = 0; first < job.depth; first += kIntegerBlock) {
       // The chunk's headers and slabs lie apart, within its chain.
@@ -159,7 +159,7 @@ void multiply_stored(const Multiply& job, const BlockLayout& layout) {
         tile.weights = tiling.panel(0) + slabs_at;
         tile.ahead = tiling.ahead(first, chunk_bytes, 0);
         tile.ahead_step = chunk_bytes / (kIntegerBlock / kSlab);
-        with_constant<kSlabRows>(job.rows, [&](auto rows) {
+        with_constant<kCodeRows>(job.rows, [&](auto rows) {
           multiply_slabs<Group, rows, panels_for(rows, Group)>(tile, groups, slabs);
         });
       }

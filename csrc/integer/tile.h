@@ -137,7 +137,7 @@ __attribute__((noinline)) void multiply_words(const IntegerTile& tile) {
   const auto prefetch = [&](int line) LOGITD_LAMBDA {
     LOGITD_UNROLL
     for (int p = 0; p < Panels; ++p)
-      __builtin_prefetch(ahead + p * ahead_panel_bytes + 64 * line, 0, 2);
+      __builtin_prefetch(ahead + p * ahead_panel_bytes + 64 * line, 0, 3);
   };
   for (int left = tile.depth; left > 0; left -= Group) {
     const std::byte *group = rows, *headers = weights;
