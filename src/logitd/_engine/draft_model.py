@@ -17,7 +17,7 @@ from logitd._engine.namespace import Namespace
 # The main model waits this long. A draft that still has a long prompt to read goes on beside it.
 _PATIENCE_SECONDS = 0.25
 # One more guess is worth its step while the draft gives all so far these odds of holding.
-_LEAST_LOGPROB = math.log(0.05)
+_LEAST_LOGPROB = math.log(0.25)
 
 Draw = Callable[[Floats, int], tuple[int, float]]
 """Given a row of logprobs and the number of a guess, gives a token and its logprob."""
