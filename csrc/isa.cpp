@@ -68,8 +68,9 @@ std::vector<Kernels> find_builds() {
         LOGITD_SUPPORTS_AVX512("dq") && LOGITD_SUPPORTS_AVX512("vl")) {
       const auto& integers = LOGITD_SUPPORTS_AVX512("vnni") ? kAvx512VnniIntegers : kAvx2Integers;
       // Intel's current cores are reported to run `vdpbf16ps` slower than the two multiply-adds.
-      if (LOGITD_SUPPORTS_AVX512("bf16") && LOGITD_IS_AMD)
+      if (LOGITD_SUPPORTS_AVX512("bf16") && LOGITD_IS_AMD) {
         add("avx512", kAvx512Bf16Kernels, integers);
+      }
       add("avx512", kAvx512Kernels, integers);
     }
 #endif

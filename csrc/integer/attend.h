@@ -43,8 +43,9 @@ void round_queries(const Queries& job, const float* const* rows) {
   }
   for (int first = 0, count = lane; first < at.stride; first += kLanes) {
     const float* queries[kLanes];
-    for (int i = 0; i < kLanes; ++i)
+    for (int i = 0; i < kLanes; ++i) {
       queries[i] = at.spare + lesser(first + i, count - 1) * at.words;
+    }
     for (int word = 0; word < at.words; word += 4) {
       Vec columns[4];
       load_columns(queries, word, columns);
@@ -76,10 +77,10 @@ void attend(const Queries& job, const KeySpan& span, float* softmax) {
 void merge_softmax(const Queries& job, const float* later, float* softmax) {
   const size_t stride = job.lanes(), size = job.softmax_floats();
   for (size_t lane = 0; lane < stride; lane += kLanes) {
-    const Vec first = load(softmax + lane), second = load(later + lane),
-              top = larger(first, second);
-    const Vec kept = power_of_two_negative(first - top),
-              added = power_of_two_negative(second - top);
+    const Vec first = load(softmax + lane), second = load(later + lane);
+    const Vec top = larger(first, second);
+    const Vec kept = power_of_two_negative(first - top);
+    const Vec added = power_of_two_negative(second - top);
     store(softmax + lane, top);
     for (size_t at = stride + lane; at < size; at += stride) {
       store(softmax + at, fma(load(later + at), added, load(softmax + at) * kept));

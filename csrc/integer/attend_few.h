@@ -34,8 +34,9 @@ class FewQueries {
       for (int word = 0; word < at_.words; ++word, stored += 2 * at_.stride) {
         body(stored[0], out_[q][0][word]), body(stored[at_.stride], out_[q][1][word]);
       }
-      for (int word = int(at_.words); word % kLanes; ++word)
+      for (int word = int(at_.words); word % kLanes; ++word) {
         out_[q][0][word] = out_[q][1][word] = 0;
+      }
     }
   }
 
@@ -98,8 +99,9 @@ class FewQueries {
     float lanes[kLanes];
     store(lanes, most);
     for (int half = kLanes / 2; half; half /= 2) {
-      for (int i = 0; i < half; ++i)
+      for (int i = 0; i < half; ++i) {
         lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
+      }
     }
     const Vec top = splat(highest = lanes[0]);
     kept_[q] = power_of_two_negative(before - top);

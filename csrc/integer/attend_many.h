@@ -59,8 +59,8 @@ class RunTile {
 
   void mask() {
     for (int c = 0; c < Columns; ++c) {
-      const Vec begin = load(at_.begins + lane_ + c * kLanes),
-                end = load(at_.ends + lane_ + c * kLanes);
+      const Vec begin = load(at_.begins + lane_ + c * kLanes);
+      const Vec end = load(at_.ends + lane_ + c * kLanes);
       Vec position = splat(float(run_));
       for (int i = 0; i < count_; ++i, position = position + splat(1)) {
         store(scores_[i][c], masked(load(scores_[i][c]), position, begin, end));
@@ -71,8 +71,8 @@ class RunTile {
   // Turns the scores into rounded shares, two positions to a word.
   void weigh(const float* value_scales, float* softmax) {
     for (int c = 0; c < Columns; ++c) {
-      float *highest = at_.highest(softmax) + lane_ + c * kLanes,
-            *total = at_.total(softmax) + lane_ + c * kLanes;
+      float* highest = at_.highest(softmax) + lane_ + c * kLanes;
+      float* total = at_.total(softmax) + lane_ + c * kLanes;
       const Vec before = load(highest);
       Vec most[4];
       LOGITD_UNROLL
@@ -180,8 +180,9 @@ void attend_many(const Queries& job, const KeySpan& span, float* softmax) {
   for (int row = span.first_row, lane = first; lane < end; ++row) {
     const int length = job.lengths[row], begin = job.window ? length - job.window : 0;
     open = greater(open, begin), shut = lesser(shut, length);
-    for (int g = 0; g < job.group; ++g, ++lane)
+    for (int g = 0; g < job.group; ++g, ++lane) {
       at.begins[lane] = float(begin), at.ends[lane] = float(length);
+    }
   }
 
   auto* pairs = reinterpret_cast<uint32_t*>(at.spare);

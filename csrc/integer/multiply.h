@@ -122,9 +122,8 @@ void multiply_packed(const Multiply& job) {
 template <int Group, class Slabs>
 void multiply_stored(const Multiply& job, const BlockLayout& layout) {
   constexpr int kMostPanels = panels_for(1, Group), kChunkGroups = kIntegerBlock / Group;
-  alignas(64)
-      std::byte unpacked[kMostPanels][kChunkGroups * scales_bytes(true) +
-                                      kIntegerBlock / kSlab * Slabs::kWords * kPlaneRowBytes];
+  constexpr size_t kWordsBytes = kIntegerBlock / kSlab * Slabs::kWords * kPlaneRowBytes;
+  alignas(64) std::byte unpacked[kMostPanels][kChunkGroups * scales_bytes(true) + kWordsBytes];
   Groups groups[kMostPanels];
   const Slabs slabs(layout);
   IntegerTiling<Slabs::kKind, Group> tiling(job, layout.bytes(job.depth));

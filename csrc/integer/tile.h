@@ -34,13 +34,15 @@ template <Dot Kind, int Group, int Rows, int Columns>
 class TileSums {
  public:
   LOGITD_INLINE explicit TileSums(const IntegerTile& tile) : tile_(tile) {
-    if constexpr (kHasTotals)
+    if constexpr (kHasTotals) {
       each_output([&](int r, int c, float* at) LOGITD_LAMBDA { totals_[r][c] = load(at); });
+    }
   }
 
   LOGITD_INLINE ~TileSums() {
-    if constexpr (kHasTotals)
+    if constexpr (kHasTotals) {
       each_output([&](int r, int c, float* at) LOGITD_LAMBDA { store(at, totals_[r][c]); });
+    }
   }
 
   LOGITD_INLINE void begin(const std::byte* group) {
@@ -93,8 +95,9 @@ class TileSums {
     LOGITD_UNROLL
     for (int c = 0; c < Columns; ++c) scales[c] = scale(c);
     const auto add_to = [&](int r, int c, Vec& total) LOGITD_LAMBDA {
-      if (c == 0)
+      if (c == 0) {
         input_scale = splat(terms(group, r).scale), input_sum = splat(terms(group, r).sum);
+      }
       const Vec sum = HasOffsets ? floats_of(sums_[r][c]) - input_scale
                                  : sums_as_floats<Kind>(sums_[r][c]) * input_scale;
       add_product(total, sum, scales[c]);
@@ -136,8 +139,9 @@ __attribute__((noinline)) void multiply_words(const IntegerTile& tile) {
   };
   const auto prefetch = [&](int line) LOGITD_LAMBDA {
     LOGITD_UNROLL
-    for (int p = 0; p < Panels; ++p)
+    for (int p = 0; p < Panels; ++p) {
       __builtin_prefetch(ahead + p * ahead_panel_bytes + 64 * line, 0, 3);
+    }
   };
   for (int left = tile.depth; left > 0; left -= Group) {
     const std::byte *group = rows, *headers = weights;

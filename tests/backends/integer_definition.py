@@ -1,4 +1,4 @@
-"""The arithmetic of int8 and int16 as docs/kernels.md defines it, step by step in NumPy."""
+"""The arithmetic of int8 and int16 as docs/integers.md defines it, step by step in NumPy."""
 
 import numpy as np
 from scipy.linalg import hadamard

@@ -39,12 +39,14 @@ class DraftFiles:
 
     def open(self, main: Backend, tokens: int) -> DraftModel:
         """Opens it beside the main model, whose cache holds so many tokens."""
+        if not main.draft_tokens:
+            raise LoadError("--draft-model cannot be used: this model cannot take a guess back.")
         # Its rounding changes no result, so it takes the fastest arithmetic.
         dtype = "int8" if main.name == "cpu" else self._options.dtype
         try:
-            backend = self._sources.open_backend(backend=main.name, dtype=dtype)
-        except LoadError as error:
-            raise LoadError(f"--draft-model cannot be used. {error}") from error
+            backend = self._sources.open_backend(main.name, dtype)
+        except LoadError:
+            backend = self._sources.open_backend("auto", None)
         try:
             return DraftModel(backend, len(self._sources.adapters), tokens, main.vocab_size)
         except BaseException:
