@@ -34,7 +34,9 @@ def test_the_refusal_names_the_dtypes_that_fit(tiny_model, monkeypatch):
 
 def test_the_cpu_backend_names_them_too(tiny_model, monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 200_000)
-    assert "--backend torch and --dtype bfloat16" in refusal(tiny_model, device="cpu")
+    assert "rounding with --dtype int16 (0.2 MB) or --dtype int8 (0.1 MB)" in refusal(
+        tiny_model, device="cpu"
+    )
     assert open_backend(tiny_model, device="cpu", dtype="bfloat16").numerics.products == "bfloat16"
 
 
