@@ -78,7 +78,7 @@ def test_a_checkpoint_that_cannot_run_is_refused(edited, changes, message):
     [
         ({"device": "cuda:99"}, "cuda:99, but torch .* sees"),
         ({"device": "gpu"}, "--device must be"),
-        ({"dtype": "int8"}, "--dtype must be"),
+        ({"dtype": "int4"}, "--dtype must be"),
     ],
 )
 def test_bad_options_are_refused(folder_of, options, message):

@@ -22,7 +22,7 @@ class WorkbookReader(GridReader):
                 name = names[0] if reading.sheet is None else reading.sheet
                 if name not in names:
                     raise LoadError(f"{source.name} has no sheet {name!r}. It has {listed}.")
-                sheet = book.get_sheet_by_name(name)
+                sheet = book.get_sheet_by_name(name, load_merged_cells=False)
         except CalamineError as error:
             raise LoadError(
                 f"Cannot read {source.name} as a workbook: {error}. It may be damaged, locked with "
