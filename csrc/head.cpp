@@ -20,7 +20,8 @@ void gather(const float* row, const std::vector<int32_t>& ids, float* out) {
 float log_mass(const float* logprobs, int n) {
   const float most = kernels().maximum(logprobs, n);
   if (most == -INFINITY) return most;
-  return float(std::min(0.0, most + logarithm(kernels().exponentials(logprobs, n, most, 1, nullptr))));
+  return float(
+      std::min(0.0, most + logarithm(kernels().exponentials(logprobs, n, most, 1, nullptr))));
 }
 
 // Takes readouts from one row of logits.
@@ -84,6 +85,17 @@ void Head::allocate(int slots) {
   slots_ = slots;
 }
 
+void Head::set_centre(std::vector<float> centre, std::vector<float> logits) {
+  require(int(centre.size()) == width(), "a centre has the wrong length");
+  matrix_->set_bias(std::move(logits));
+  centre_ = std::move(centre);
+}
+
+void Head::copy_centred(const float* hidden_state, float* out) const {
+  std::copy_n(hidden_state, width(), out);
+  for (size_t i = 0; i < centre_.size(); ++i) out[i] -= centre_[i];
+}
+
 void Head::check_slots(const int32_t* slots, int count) const {
   require(std::all_of(slots, slots + count, [&](int slot) { return 0 <= slot && slot < slots_; }),
           "a slot is outside the cache");
@@ -94,11 +106,12 @@ void Head::run(int count, const Source& hidden_state_of, const Take& take) {
   StandardArithmetic arithmetic;
   Pool::Step step(pool_);
   const int size = vocabulary(), most = std::min(count, kHeadRows);
-  const Rows in = Rows::reserve(inputs_, most, width()), logits = Rows::reserve(logits_, most, size);
+  const Rows in = Rows::reserve(inputs_, most, width()),
+             logits = Rows::reserve(logits_, most, size);
 
   for (int first = 0; first < count; first += kHeadRows) {
     const int rows = std::min(kHeadRows, count - first);
-    for (int r = 0; r < rows; ++r) std::copy_n(hidden_state_of(first + r), width(), in[r]);
+    for (int r = 0; r < rows; ++r) copy_centred(hidden_state_of(first + r), in[r]);
     products_.add(*matrix_, in, rows, logits, false);
     products_.run(pool_);
     pool_.run(rows, [&](int r, int thread) {
@@ -143,7 +156,9 @@ void Head::read_directly(const int32_t* slots, const Readout& readout) const {
   const auto& out = std::get<readout::TokenLogits>(readout.kind);
   StandardArithmetic arithmetic;
   pool_.run_without_waiting(int(readout.count), [&](int row, int) {
-    out.logits[row] = matrix_->multiply_one(state_of(row), out.tokens[row]);
+    std::vector<float> in(width());
+    copy_centred(state_of(row), in.data());
+    out.logits[row] = matrix_->multiply_one(in.data(), out.tokens[row]);
   });
   if (logit_cap_ != 0) kernels().soft_cap(out.logits, int(readout.count), logit_cap_);
 }

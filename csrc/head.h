@@ -14,7 +14,15 @@ class Head {
       : pool_(pool), matrix_(std::move(matrix)), logit_cap_(logit_cap) {}
 
   // Shares the weights and has no slots, so it can outlive the network at little cost.
-  Head without_slots(Pool& pool) const { return {pool, matrix_, logit_cap_}; }
+  Head without_slots(Pool& pool) const {
+    Head head(pool, matrix_, logit_cap_);
+    head.centre_ = centre_;
+    return head;
+  }
+
+  // From now on, it multiplies each hidden state less `centre`, and adds that one's `logits`. Those
+  // should come from weights that are not rounded.
+  void set_centre(std::vector<float> centre, std::vector<float> logits);
 
   int width() const { return matrix_->depth(); }
   int vocabulary() const { return matrix_->outputs(); }
@@ -32,6 +40,7 @@ class Head {
 
  private:
   void check(const Readout& readout, int slots) const;
+  void copy_centred(const float* hidden_state, float* out) const;
   // Fills a readout that needs no whole rows of logits.
   void read_directly(const int32_t* slots, const Readout& readout) const;
   // Calls take(row, logits, thread) for each row, whose input is hidden_state_of(row).
@@ -41,6 +50,7 @@ class Head {
   Pool& pool_;
   Weights matrix_;
   float logit_cap_;
+  std::vector<float> centre_;  // may be empty
   int slots_ = 0;
   Pages hidden_, inputs_, logits_, scratch_;
   Products products_;

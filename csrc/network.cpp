@@ -10,7 +10,7 @@
 namespace logitd {
 namespace {
 
-// The length of the made-up path from which keys are centred. Changing it changes the numerics.
+// The length of the made-up path from which centres are found. Changing it changes the numerics.
 constexpr int kProbeTokens = 16;
 
 void rotate(const float* table, int pairs, float* heads, int count, int size) {
@@ -74,12 +74,12 @@ Network::Network(Graph graph, std::vector<Projection> weights, Numerics numerics
     }
   }
   extents_.push_back(weights_.table(graph_.head)->extent());
-  if (integers) centre_keys();
+  if (integers) find_centres();
 }
 
-// Finds the part that a layer's keys share, from ids spread evenly over the vocabulary. The first
-// position is left out, as many models treat it as no other.
-void Network::centre_keys() {
+// Finds the parts that a layer's keys share, and the final hidden states, from ids spread evenly
+// over the vocabulary. The first position is left out, as many models treat it as no other.
+void Network::find_centres() {
   const int count = std::min(kProbeTokens, position_limit_);
   std::vector<int32_t> tokens, slots;
   for (int i = 0; i < count; ++i) {
@@ -97,6 +97,11 @@ void Network::centre_keys() {
   for (size_t i = 0; i < kv_layers_.size(); ++i) {
     auto& attention = static_cast<IntegerAttention&>(*kv_layers_[i].attention);
     if (is_free[i]) attention.centre_keys(kv_layers_[i].layer, 1, count - 1);
+  }
+  for (int i = 0; i < head_.width(); ++i) {
+    float sum = 0;
+    for (int slot = 1; slot < count; ++slot) sum += head_.hidden_state(slot)[i];
+    hidden_centre_.push_back(count > 1 && std::isfinite(sum) ? sum / float(count - 1) : 0);
   }
   allocate(0, 0);
 }

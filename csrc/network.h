@@ -20,6 +20,8 @@ class Network {
           std::shared_ptr<Pool> pool);
 
   Head& head() { return head_; }
+  // The part that final hidden states share. It is empty unless the cache holds integers.
+  const std::vector<float>& hidden_centre() const { return hidden_centre_; }
   size_t slot_bytes() const;
   size_t state_bytes() const { return recurrence_.state_bytes(); }
   void allocate(int slots, int states);
@@ -36,7 +38,7 @@ class Network {
     int layer;
   };
 
-  void centre_keys();
+  void find_centres();
   void take_tokens(const std::vector<Segment>& segments);
   int rows() const { return int(tokens_.size()); }
   Rows at(View view) const;
@@ -67,6 +69,7 @@ class Network {
   std::vector<KvLayer> kv_layers_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;
   int adapters_ = 0;
+  std::vector<float> hidden_centre_;
   std::vector<Extent> extents_;  // of the linear layers and the head, in their order
 
   // Of the current step.

@@ -11,6 +11,7 @@
 #include "isa.h"
 #include "network.h"
 #include "require.h"
+#include "scalar.h"
 
 namespace logitd {
 namespace {
@@ -179,6 +180,20 @@ void read_slots(Network& network, Ids slots,
   network.head().read(slots.data(), int(slots.size()), readouts);
 }
 
+// In doubles and in a fixed order, which NumPy does not promise.
+Numbers multiply_exactly(Table rows, const Numbers& x) {
+  require(rows.shape(1) == x.size(), "the rows do not fit the vector");
+  nb::gil_scoped_release unlocked;
+  StandardArithmetic arithmetic;
+  Numbers out;
+  for (const float* row = rows.data(); out.size() < rows.shape(0); row += x.size()) {
+    double sum = 0;
+    for (size_t i = 0; i < x.size(); ++i) sum += double(row[i]) * x[i];
+    out.push_back(float(sum));
+  }
+  return out;
+}
+
 auto head_logits(Head& head, Table states) {
   require(states.shape(1) == size_t(head.width()), "the hidden states do not fit the head");
   auto logits = new_array<float>({states.shape(0), size_t(head.vocabulary())});
@@ -194,6 +209,7 @@ auto head_logits(Head& head, Table states) {
 void bind_graph(nb::module_& m) {
   nb::class_<MatrixRef>(m, "MatrixRef")
       .def(nb::init<int, int, int>())
+      .def_ro("index", &MatrixRef::index)
       .def_ro("outputs", &MatrixRef::outputs)
       .def_ro("depth", &MatrixRef::depth);
   nb::class_<View>(m, "View")
@@ -214,12 +230,18 @@ void bind_network(nb::module_& m) {
   bind_weights(m);
   m.def("rejected_builds", [] { return chosen_build().rejected; });
   m.def("has_bfloat16_instructions", [] { return kernels().has_bfloat16_instructions; });
+  m.def("multiply_exactly", &multiply_exactly);
   nb::class_<Pool>(m, "Pool", nb::is_weak_referenceable()).def(nb::init<int>());
   nb::class_<Head>(m, "Head").def("logits", &head_logits);
   nb::class_<Network>(m, "Network")
       .def(nb::init<Graph, std::vector<Projection>, Numerics, std::shared_ptr<Pool>>())
       .def_prop_ro("slot_bytes", &Network::slot_bytes)
       .def_prop_ro("state_bytes", &Network::state_bytes)
+      .def_prop_ro("hidden_centre", &Network::hidden_centre)
+      .def("centre_head",
+           [](Network& network, Numbers logits) {
+             network.head().set_centre(network.hidden_centre(), std::move(logits));
+           })
       .def("allocate", &Network::allocate)
       .def("forward", &forward)
       .def("read", &read_slots)

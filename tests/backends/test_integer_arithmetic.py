@@ -1,5 +1,7 @@
 """Products and attention in int8 and int16, against their definition and against doubles."""
 
+import hashlib
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -9,6 +11,7 @@ from logitd._backends.base import Segment
 from logitd._models.tensors import block_size
 from logitd._native import Dtype, MatrixRef, Projection, View
 from tests.backends import integer_definition as definition
+from tests.backends.test_quantised import PINNED as FORMATS
 from tests.backends.test_quantised import (
     assert_near_doubles,
     each_format,
@@ -184,3 +187,14 @@ def test_what_is_not_finite_shows_in_the_rows_that_see_it(part, steps):
     found = attend(*parts, steps, window=10)
     assert not found[:4].any()
     assert np.flatnonzero(np.isnan(found).any(1)).tolist() == list(range(70, 80 if part else 71))
+
+
+def hash_on_every_format(dtype):
+    found = [times(inputs(7), random_blocks(format), dtype, format) for format in FORMATS]
+    return hashlib.sha256(np.stack(found).tobytes()).hexdigest()[:12]
+
+
+@pytest.mark.parametrize(("dtype", "pinned"), [("int8", "4d55db5d91ff"), ("int16", "3a09a5136b89")])
+def test_products_with_a_files_codes_have_pinned_bits(dtype, pinned):
+    """See docs/kernels.md before you change one."""
+    assert hash_on_every_format(dtype) == pinned

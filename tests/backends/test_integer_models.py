@@ -1,5 +1,8 @@
 """Whole models in int8 and int16. test_conformance.py holds every family to its bits."""
 
+import itertools
+
+import gguf
 import numpy as np
 import pytest
 
@@ -7,6 +10,8 @@ import logitd
 from logitd._backends import machine
 from tests.backends.family_cases import CASES
 from tests.backends.test_conformance import open_cpu
+from tests.compare.support import edited
+from tests.gguf.tiny import convert, llama_tensors
 from tests.lora.support import ECHO, OPTIONS, logprobs_in, write_adapter
 from tests.support.reference import SMOLLM2
 
@@ -61,3 +66,29 @@ def test_the_errors_on_trained_weights():
     wide, narrow = (each.kl.mean for each in found.candidates)
     assert 0 < wide < 3e-6
     assert wide < narrow < 5e-3
+
+
+def test_a_large_part_that_all_hidden_states_share_costs_nothing(tmp_path):
+    def error(offset):
+        def edit(name, tensor):
+            return tensor + offset * np.sign(tensor) if name.endswith("ln_f.bias") else tensor
+
+        model = edited(plain, tmp_path / str(offset), edit)
+        return np.abs(logprobs(model, "int8") - logprobs(model, "float32")).mean()
+
+    plain = CASES["gpt2"].write(tmp_path / "plain")
+    assert error(100) < 2 * error(0)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("int16", 2e-3), ("int8", 0.2)])
+def test_a_file_that_mixes_codes_and_floats(tmp_path, dtype, most):
+    folder = CASES["llama"].write(
+        tmp_path / "wide", hidden_size=64, intermediate_size=96, head_dim=16
+    )
+    kinds = itertools.cycle([gguf.GGMLQuantizationType[n] for n in ("Q8_0", "Q5_1", "F16")])
+    tensors = {
+        name: (gguf.quantize(values, kind := next(kinds)), kind) if values.ndim == 2 else values
+        for name, values in llama_tensors(folder).items()
+    }
+    file = convert(folder, tmp_path / "mixed.gguf", tensors=tensors)
+    assert 0 < np.abs(logprobs(file, dtype) - logprobs(file, "float32")).mean() < most

@@ -122,3 +122,10 @@ def test_another_vocabulary_is_refused_before_any_weights_are_read(tiny_model, t
 def test_refusals_name_their_cause(tiny_model, options, cause):
     with pytest.raises(logitd.LoadError, match=cause):
         logitd.load(tiny_model, **SMALL, **options)
+
+
+def test_it_drafts_for_the_torch_backend_too(tiny_model, near):
+    body, options = {"temperature": 0, "logprobs": None}, {"backend": "torch", "device": "cpu"}
+    found, stats = run(tiny_model, body, draft_model=near, **options)
+    assert found == run(tiny_model, body, draft=False, **options)[0]
+    assert stats["drafts_accepted"] > 10

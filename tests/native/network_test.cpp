@@ -178,6 +178,9 @@ std::vector<float> checked_measures(Head& head, const std::vector<int32_t>& slot
 // Each inner list is a step, and gives the ends of its segments.
 uint64_t hash_of(const MadeUp& model, int threads, const std::vector<std::vector<int>>& steps) {
   Network network(model.graph, model.weights, model.numerics, std::make_shared<Pool>(threads));
+  if (!network.hidden_centre().empty()) {
+    network.head().set_centre(network.hidden_centre(), Noise().numbers(kVocabulary));
+  }
   network.allocate(kLength, 1);
   std::vector<int32_t> tokens(kLength), slots(kLength), top_ids(kLength * kTop);
   for (int i = 0; i < kLength; ++i) tokens[i] = int(uniform(2, i, 0) * kVocabulary);

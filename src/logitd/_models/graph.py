@@ -29,6 +29,7 @@ class ModelGraph(NamedTuple):
     operations: _native.Graph
     matrices: Sequence[MatrixSpec]
     """A `MatrixRef` in an operation is an index into these."""
+    head: MatrixSpec
     active_weights: int
     """The number that each token is multiplied by."""
     idle_weights: int
@@ -121,4 +122,5 @@ class GraphBuilder:
             head=head,
             logit_cap=logit_cap,
         )
-        return ModelGraph(graph, self._matrices, self.active_weights, self.idle_weights)
+        matrices, counts = self._matrices, (self.active_weights, self.idle_weights)
+        return ModelGraph(graph, matrices, matrices[head.index], *counts)

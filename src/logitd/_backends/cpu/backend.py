@@ -12,7 +12,7 @@ from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
 from logitd._backends.base import Numerics, Segment
-from logitd._backends.cpu.packing import is_kept, pack
+from logitd._backends.cpu.packing import centre_head, is_kept, pack
 from logitd._backends.readouts import Divergences, Head, Readouts, in_blocks
 from logitd._models.families import describe
 from logitd._models.graph import ModelGraph
@@ -94,6 +94,7 @@ class CpuBackend:
             self._pool = _pool(threads)
             weights = [pack(matrix, numerics) for matrix in graph.matrices]
             self._network = _native.Network(graph.operations, weights, numerics, self._pool)
+            centre_head(self._network, graph.head)
         except MemoryError as error:
             raise LoadError(f"There is not enough memory for {name}.") from error
         except (ValueError, RuntimeError) as error:

@@ -7,6 +7,7 @@ import numpy as np
 
 from logitd import _native
 from logitd._models.graph import MatrixSpec
+from logitd._models.tensors import STORAGE
 from logitd._models.weights import Linear
 
 _FLOAT32 = _native.Numerics(_native.Dtype.float32, _native.Dtype.float32)
@@ -25,6 +26,14 @@ def pack(matrix: MatrixSpec, numerics: _native.Numerics = _FLOAT32) -> _native.P
             runs.append([])
         runs[-1] += run
     return _native.Projection([_pack_run(run, numerics) for run in runs])
+
+
+def centre_head(network: _native.Network, head: MatrixSpec) -> None:
+    """Gives a head that was rounded the exact logits of the part that hidden states share."""
+    (layer,), centre = head.layers, network.hidden_centre
+    if centre and (layer.weight.format in STORAGE or not is_kept(layer.weight.format)):
+        chunks = (np.ascontiguousarray(chunk.floats()) for chunk in layer.weight.chunks())
+        network.centre_head([x for rows in chunks for x in _native.multiply_exactly(rows, centre)])
 
 
 def _pack_run(layers: Sequence[Linear], numerics: _native.Numerics) -> _native.Matrix:
