@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from logitd._protocol.responses.reply import Response
     from logitd._samplers.python.public import Program
+    from logitd._scoring.next_words import NextWord
     from logitd._scoring.totals import Perplexity
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "LoadError",
     "LogitdError",
     "Loglikelihood",
+    "NextWord",
     "Perplexity",
     "Program",
     "RequestError",
@@ -61,6 +63,7 @@ _MODULES = {
         "Loglikelihood",
     ),
     "_protocol.responses.reply": ("Response",),
+    "_scoring.next_words": ("NextWord",),
     "_scoring.totals": ("Perplexity",),
     "_samplers.python.public": ("Program",),
 }

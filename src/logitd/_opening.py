@@ -14,3 +14,13 @@ def open_service(options: Options) -> Service:
     from logitd._serving.local import LocalService
 
     return LocalService(options)
+
+
+def check_model(options: Options) -> None:
+    """Refuses a model that cannot be found, and loads none. For one that is to run much later."""
+    if options.is_remote:
+        open_service(options).close()
+    else:
+        from logitd._serving.local import find_model
+
+        find_model(options)

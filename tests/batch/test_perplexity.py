@@ -74,7 +74,7 @@ def test_a_window_may_be_the_whole_context(service):
 
 
 def test_a_long_text_goes_to_the_engine_in_parts_with_the_same_sum(cli, service, monkeypatch):
-    ids = next(service.encode([CORPUS])).ids
+    ids = next(service.encode([CORPUS])).tokens.ids
     at_once = service.score(list(Windows(16, 1).over(ids)), 0).result()
     expected = math.fsum(value for scores in at_once for value in scores.logprobs.tolist())
     sizes = []
@@ -97,7 +97,7 @@ def test_the_prefix_token_is_chosen_and_named(cli, service, given):
     write("in.jsonl", [{"text": "the sea"}])
     command = ["perplexity", "in.jsonl", "--json", "-o", "out"]
     (report,) = cli(*command, "--prefix-token", given).results
-    ids = np.array([2, *next(service.encode(["the sea"])).ids[1:]], np.int32)
+    ids = np.array([2, *next(service.encode(["the sea"])).tokens.ids[1:]], np.int32)
     (scores,) = service.score([Passage(ids, 1)], 0).result()
     for result in report, *report["documents"]:
         assert (result["prefix_token"], result["prefix_token_id"]) == ("<|im_end|>", 2)

@@ -17,6 +17,7 @@ from logitd._batch.compare.kl import Mean, Quantiles
 from logitd._batch.compare.works import Compared, Recorded
 from logitd._batch.spool import Spool
 from logitd._engine.job import Scores
+from logitd._interface.texts import MaskedTokens
 from logitd._scoring import texts as scorer
 from tests.backends.family_cases import CASES
 from tests.compare.support import SMALL, divergence, edited, with_noise
@@ -234,7 +235,8 @@ def test_the_passages_hold_the_highest_kl_of_all_documents_and_do_not_overlap():
         kl[list(peaks)] = list(peaks.values())
         ids[1:][69:71] = 1, 2
         scores = Scores(kl, ids[1:, None], kl[:, None])
-        departures.add(Compared(Recorded({}, ids, scores, None, 0), scores, None, kl, 0), name)
+        recorded = Recorded({}, MaskedTokens.after(1, ids), scores, None, 0)
+        departures.add(Compared(recorded, scores, None, kl, 0), name)
     found = [(e.document, e.start, e.start + e.peak, len(e.kl)) for e in departures.greatest]
     # The first would start at 70, in the middle of a character.
     assert found == [

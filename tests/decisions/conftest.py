@@ -1,5 +1,6 @@
 import pytest
 
+import logitd
 from tests.batch.conftest import cli  # noqa: F401
 from tests.serving.helpers import serve
 from tests.support.tiny import write_llama
@@ -14,3 +15,8 @@ def roomy_model(tmp_path_factory):
 def service(roomy_model):
     with serve(roomy_model) as service:
         yield service
+
+
+@pytest.fixture(scope="package")
+def lm(service):
+    return logitd.LanguageModel(service)

@@ -5,10 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from logitd._batch.rows import jobs
-from logitd._interface.steps import finish
-from logitd._protocol.errors import LoadError
-from logitd._scoring.classifier import Classifier
+from tests.batch.support import interrupted_after
 
 LABELS = ["sea", "fox, red"]
 GOLD = ["sea", "Fox, red ", "sea", "", "gull\x1b", "fox, red"] * 7
@@ -32,10 +29,10 @@ def run(cli, roomy_model):
         (["--prompt", r"{text}\nMood\\n:"], {"prompt": "{text}\nMood\\n:"}),
     ],
 )
-def test_rows_gain_a_label_and_its_odds(run, service, flags, how):
+def test_rows_gain_a_label_and_its_odds(run, lm, flags, how):
     finished = run(*ASKED, *flags)
     *rows, failed = finished.results
-    for name, values in finish(Classifier.of(LABELS, **how).run(service, TEXTS)).columns().items():
+    for name, values in lm.classify(TEXTS, LABELS, **how).to_pandas().iloc[:, 2:].items():
         assert [row[name] for row in rows] == values.tolist()
     assert [row["input_label"] or "" for row in rows] == GOLD
     assert (finished.status, failed["label"]) == (1, None)
@@ -53,8 +50,9 @@ def test_the_grades_are_those_of_the_rows_written(run):
     assert f"accuracy           {np.mean(odds.argmax(1) == gold):.1%}\n" in report
     assert f"log loss           {-np.log(odds[range(28), gold]).mean():.4f}\n" in report
     counts = np.bincount(odds.argmax(1)[gold == 1], minlength=2)
-    assert report.splitlines()[7].split() == ["fox,", "red", *map(str, counts)]
-    assert report.splitlines()[8:] == [
+    assert "commonest label    50.0%\n" in report
+    assert report.splitlines()[9].split() == ["fox,", "red", *map(str, counts)]
+    assert report.splitlines()[10:] == [
         "Left out: 7 rows with no gold label.",
         r"Left out: 7 rows with a gold label that is not in --labels, such as 'gull\x1b'.",
         "Left out: 1 row that failed.",
@@ -68,19 +66,11 @@ def test_the_summary_counts_the_rows_that_say_little_and_says_what_to_try(run):
     assert "spread" in Path("out.csv").read_text().splitlines()[0]
 
 
-def test_a_resumed_run_grades_every_row(run, monkeypatch):
+def test_a_resumed_run_grades_every_row(run):
     graded = [*QUESTION, "--gold", "label", "--json"]
     whole = run(*graded, "-o", "whole.csv")
-    add = jobs._Grader.add
-
-    def stop_in_the_second_chunk(self, rows, measured):
-        if rows[0].line > 1:
-            raise LoadError("Stopped.")
-        add(self, rows, measured)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(jobs._Grader, "add", stop_in_the_second_chunk)
-        assert run(*graded, "-o", "out.csv").status == 2
+    with interrupted_after(1):
+        assert run(*graded, "-o", "out.csv").status == 130
     assert run(*ASKED, "--question", "What?", "-o", "out.csv", "--resume").status == 2
     for _ in "unfinished", "finished":
         resumed = run(*graded, "-o", "out.csv", "--resume")
@@ -102,8 +92,8 @@ def test_a_resumed_run_grades_every_row(run, monkeypatch):
         (["--question", "a", "--labels", ""], "--labels should have 2"),
         (["--question", "a", "--gold", "lable"], "Did you mean 'label'?"),
         (["--question", "a", "--json"], "needs --gold"),
-        (["--prompt", "{text}\\nA. {Label}"], "{Label} names a column"),
-        (["--question", "Is it {label}?"], "{label} names a column"),
+        (["--prompt", "{text}\\nA. {lable}"], "{lable} names no column. Did you mean {label}?"),
+        (["--prompt", "Is it {label}?"], "--prompt needs {text}"),
     ],
 )
 def test_bad_flags_are_refused_before_a_model_loads(run, cli, flags, words):

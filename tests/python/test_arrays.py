@@ -61,12 +61,12 @@ def test_texts_come_in_any_collection(lm, encode):
 @pytest.mark.parametrize(
     ("texts", "words"),
     [
-        (pd.Series(["a", None]), "texts[1] should be a string"),
-        (pd.Series([7, 8]), "texts[0] should be a string"),
+        (pd.Series(["a", None]), "texts[1] must be a string"),
+        (pd.Series([7, 8]), "texts[0] must be a string"),
         (pd.DataFrame({"text": ["a"]}), "one of its columns"),
         ({"a": "b"}, "not dict"),
         (b"a", "not bytes"),
-        (["a", [1.5]], "texts[1] should be a string or a list of token ids, and holds 1.5"),
+        (["a", [1.5]], "texts[1] must list messages or token ids, and holds 1.5"),
         (["never scored", [2**70]], "texts[1]: "),
         (["never scored", "\ud800"], "texts[1]: The text holds a lone surrogate"),
     ],

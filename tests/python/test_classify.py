@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from logitd._entrypoints.python import calls
+from logitd._entrypoints.python import classify
 from tests.serving.helpers import refusal
 
 LABELS = ["sea", "light"]
@@ -17,7 +17,7 @@ def test_a_question_gives_the_odds_of_a_decision(lm):
 
 
 def test_a_frame_lines_up_with_the_series(lm, monkeypatch):
-    monkeypatch.setattr(calls, "_CLASSIFIED_AT_ONCE", 2)
+    monkeypatch.setattr(classify, "_AT_ONCE", 2)
     texts = pd.Series(["a", "the night", "ships"], index=[9, 8, 7])
     labelled = lm.classify(texts, pd.Series(LABELS), prompt="{text} is the")
     frame = labelled[1:].to_pandas()

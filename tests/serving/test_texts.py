@@ -215,7 +215,8 @@ def test_a_table_with_no_tokens_has_its_columns(service, texts):
     for by in UNITS:
         source, columns = table(scored, by)
         assert len(source) == (len(texts) if by == "document" else 0)
-        assert {name: column.dtype for name, column in columns.items()} == column_types(by, 2)
+        types = {name: kind.type for name, kind in column_types(by, 2).items()}
+        assert {name: column.dtype for name, column in columns.items()} == types
     assert table(scored, "token").columns["top_ids"].shape == (0, 2)
 
 

@@ -291,9 +291,9 @@ def test_a_parquet_file_is_known_by_its_content_and_refused_with_a_cause(read):
     data = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table({"n": [1, 2], " Text": ["a", None]}), data)
     first, second = read(data.getvalue(), "part-0")[1]
-    assert (first.text, second.text.message) == ("a", " Text must be a string, and is null.")
+    assert (first.text, second.text) == ("a", None)
     with pytest.raises(LoadError, match="holds int64, not text"):
-        read(data.getvalue(), "in.parquet", field="n")
+        read(data.getvalue(), "in.parquet", field="n")[0].inputs[0].check_field()
     with pytest.raises(LoadError, match=r"Cannot read .*in\.parquet as Parquet: it is cut short"):
         read(data.getvalue()[:-9], "in.parquet")
 

@@ -17,6 +17,8 @@ class Display:
     def __init__(self) -> None:
         self.warnings: list[Json] = []
         """Each once, and only the first few of a kind: the results have them all."""
+        self.prints_rows = False
+        """Whether the results of a run with no output file go to standard output."""
 
     def warn(self, warnings: Iterable[Json]) -> None:
         for warning in warnings:

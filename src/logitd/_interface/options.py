@@ -85,6 +85,11 @@ class Options:
         """The adapters that a request can choose."""
         return {name: path for name, path in (self.adapter or {}).items() if name != UNNAMED}
 
+    def for_other(self, model: str) -> Self:
+        """The same settings for another model, less those that belong to this one."""
+        own = dict.fromkeys(["adapter", "tokenizer", "revision", "draft_model", "pinned_prefix"])
+        return replace(self, model=model, **own)  # type: ignore[arg-type]
+
     def with_adapter_applied(self) -> Self:
         """Apply the adapter to the model, for a command with no requests that could name it."""
         if not self.adapter:

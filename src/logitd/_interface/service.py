@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
-from logitd._arrays import Ids, Places
+from logitd._arrays import Ids
 from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account, Budget
 from logitd._engine.job import Scores, Sink
 from logitd._interface.options import Options
+from logitd._interface.texts import Document, Text
 from logitd._interface.vocabulary import Vocabulary
 from logitd._protocol import decisions, requests
 from logitd._protocol.errors import RequestError
@@ -19,7 +20,6 @@ from logitd._protocol.wire import in_pieces
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
-Text = str | list[int]
 
 # With or without a host, Azure's prefixes, /v1, the outer slashes and a query.
 _SPELLING = re.compile(
@@ -130,26 +130,6 @@ class Passage(NamedTuple):
     start: int
 
 
-class Document(NamedTuple):
-    """A text of any length, ready to be scored."""
-
-    text: str
-    ids: Ids
-    """The prefix token, which is not scored, and then the text's."""
-    prefix_token: str
-    """Its name, as logprobs show it."""
-    scored_bytes: int
-    """How many of the text's UTF-8 bytes `ids[1:]` stand for."""
-    warnings: list[Json]
-    offsets: Places | None = None
-    """The character in which each of `ids[1:]` starts, if that was asked for."""
-
-    def labels(self) -> Json:
-        """What a result says besides its figures."""
-        labels: Json = {"prefix_token": self.prefix_token, "prefix_token_id": int(self.ids[0])}
-        return labels | ({"warnings": self.warnings} if self.warnings else {})
-
-
 class ServedAdapter(NamedTuple):
     name: str
     fingerprint: str
@@ -202,11 +182,11 @@ class Service(ABC):
     def encode(
         self, texts: Sequence[Text], prefix_token: str | int | None = None, offsets: bool = False
     ) -> Iterator[Document | RequestError]:
-        """Tokenise each text after the prefix token, which by default is the model's own."""
+        """Make tokens of each text. All but a chat start from the prefix token."""
 
     @abstractmethod
-    def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
-        """`value.join(pieces)` as a prompt in which the value stays text, or a refusal."""
+    def fill(self, parts: Sequence[str], model: str | None = None) -> str:
+        """Join the parts as a prompt in which every second one stays text, or refuse to."""
 
     @property
     @abstractmethod

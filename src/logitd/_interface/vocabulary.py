@@ -5,7 +5,14 @@ from functools import cache, cached_property, partial
 
 from logitd._text.tokenizer.display import token_names
 from logitd._text.tokenizer.tokenizer import Tokenizer
-from logitd._text.tokenizer.words import Spelling, WordEdges, spellings_of, word_edges
+from logitd._text.tokenizer.words import (
+    Spelling,
+    WordEdges,
+    WordParts,
+    spellings_of,
+    word_edges,
+    word_parts,
+)
 
 
 class Vocabulary:
@@ -41,6 +48,11 @@ class Vocabulary:
     @cached_property
     def word_edges(self) -> WordEdges:
         return word_edges(self._tokenizer, self.size)
+
+    @cached_property
+    def word_parts(self) -> WordParts:
+        ends = [token for token in self._tokenizer.eos_ids if token < self.size]
+        return word_parts(self.spellings[: self.size], ends)
 
     @cached_property
     def spellings_of(self) -> Callable[[str], list[Spelling]]:

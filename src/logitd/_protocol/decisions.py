@@ -4,7 +4,14 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from logitd._protocol.errors import RequestError
 from logitd._protocol.replies import Reply, ReplyWarning
@@ -15,6 +22,7 @@ MAX_QUESTIONS = 400
 MAX_OPTIONS = 255
 DEFAULT_ORDERINGS = 8
 _MAX_PARTS = 32_768
+_MAX_EXAMPLES = 1_024
 _MAX_NAME_LENGTH = 256
 
 Value = str | bool
@@ -98,6 +106,30 @@ class Level(Body):
     description: str = ""
 
 
+def _distinct(options: Sequence[Choice | Level]) -> Sequence[Choice | Level]:
+    if len(options) < 2:
+        raise invalid("should have at least 2 items")
+    seen = set()
+    for option in options:
+        if (value := option.value if isinstance(option, Choice) else option.label) in seen:
+            raise invalid(f"has {shown(value)} twice")
+        seen.add(value)
+    return options
+
+
+_Choices = Annotated[Items[Choice], Field(max_length=MAX_OPTIONS), AfterValidator(_distinct)]
+_Levels = Annotated[Items[Level], Field(max_length=MAX_OPTIONS), AfterValidator(_distinct)]
+
+
+class AnsweredExample(Body):
+    """By default it has the instructions and the choices of its question."""
+
+    input: Annotated[str, checked(_input, _Parts)]
+    value: Annotated[Value, checked(_value, Value)]
+    instructions: str | None = None
+    choices: _Choices | None = None
+
+
 class DecisionQuestion(Body):
     advice: ClassVar = {
         "options": "Use `choices`.",
@@ -108,20 +140,9 @@ class DecisionQuestion(Body):
     type: Literal["predicate", "choice", "score"]
     instructions: Annotated[str, checked(_text, _Parts)]
     name: str | None = None
-    choices: Annotated[Items[Choice], Field(max_length=MAX_OPTIONS)] | None = None
-    levels: Annotated[Items[Level], Field(max_length=MAX_OPTIONS)] | None = None
-
-    @field_validator("choices", "levels")
-    @classmethod
-    def _check_options(cls, options: Sequence[Choice | Level]) -> Sequence[Choice | Level]:
-        if len(options) < 2:
-            raise invalid("should have at least 2 items")
-        seen = set()
-        for option in options:
-            if (value := option.value if isinstance(option, Choice) else option.label) in seen:
-                raise invalid(f"has {shown(value)} twice")
-            seen.add(value)
-        return options
+    choices: _Choices | None = None
+    levels: _Levels | None = None
+    examples: Annotated[Items[AnsweredExample], Field(max_length=_MAX_EXAMPLES)] | None = None
 
 
 class QuestionsRequest(Request):
@@ -153,6 +174,13 @@ class DecisionRequest(QuestionsRequest):
                     raise RequestError(f"`{param}` is required for a {kind}.", param)
                 if question.type != kind and question.gives(name):
                     raise RequestError(f"`{param}` is for a {kind}, not a {question.type}.", param)
+            for place, example in enumerate(question.examples or ()):
+                param, choices = f"questions[{number}].examples", question.choices
+                if not choices:
+                    raise RequestError(f"`{param}` is for a choice, not a {question.type}.", param)
+                if example.value not in [choice.value for choice in example.choices or choices]:
+                    param += f"[{place}].value"
+                    raise RequestError(f"`{param}` is not one of its choices.", param)
             if question.type == "predicate" and not question.instructions.strip():
                 param = f"questions[{number}].instructions"
                 raise RequestError(f"`{param}` should not be empty.", param)

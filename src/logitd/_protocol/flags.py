@@ -9,6 +9,7 @@ from typing import Any, get_args
 from logitd._protocol.errors import LoadError
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.ASCII | re.IGNORECASE)
+_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ def flags_of(options: Any) -> dict[str, tuple[Any, Flag]]:
     """Give the type and the flag of each field of a dataclass that has one."""
     parts = {field.name: get_args(field.type) for field in fields(options)}
     return {name: each for name, each in parts.items() if each and isinstance(each[-1], Flag)}
+
+
+def unescaped(text: str) -> str:
+    """A shell's quotes leave `\\n` as two characters."""
+    return re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], text)
 
 
 def parse_size(size: str | int) -> int:

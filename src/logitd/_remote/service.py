@@ -16,14 +16,13 @@ from logitd._interface.options import Options
 from logitd._interface.service import (
     BODIES,
     Call,
-    Document,
     Json,
     Passage,
     Result,
     Route,
     Service,
-    Text,
 )
+from logitd._interface.texts import Document, MaskedTokens, Text
 from logitd._interface.vocabulary import Vocabulary
 from logitd._protocol.errors import LoadError, RequestError, queue_full
 from logitd._protocol.requests import CompletionOrChat, CompletionRequest, LoglikelihoodRequest
@@ -148,32 +147,31 @@ class RemoteService(Service):
         tokens, size = reply["tokens"], len(text.encode()) - reply.get("dropped_bytes", 0)
         if (start := self._prefixes.get(prefix_token)) is None:
             start = self._prefixes[prefix_token] = self._prefixed([], prefix_token)
-        if tokens[:1] == [start.ids[0]]:
+        if tokens[:1] == [start.tokens.ids[0]]:
             # Only the engine knows whether this is a token that it would double.
             start = self._prefixed(tokens[:1], prefix_token)
-            if len(start.ids) == 1:
+            if len(start.tokens.ids) == 1:
                 tokens, size = tokens[1:], size - len(start.prefix_token.encode())
-        ids = np.array([start.ids[0], *tokens], np.int32)
+        ids = np.array([start.tokens.ids[0], *tokens], np.int32)
         warnings = start.warnings + reply.get("warnings", [])
-        return Document(text, ids, start.prefix_token, size, warnings)
+        return Document(text, MaskedTokens.after(1, ids), start.prefix_token, size, warnings)
 
     def _prefixed(self, tokens: list[int], prefix_token: str | int | None) -> Document:
         body: Json = {"add_bos": True} if prefix_token is None else {"prefix_token": prefix_token}
         body |= {"prompt": tokens or "", "max_tokens": 0, "echo": True, "logprobs": 0}
         reply = self._ask(Route.COMPLETIONS, body | {"return_token_ids": True})
         choice = reply["choices"][0]
-        ids = np.array(choice["prompt_token_ids"], np.int32)
+        ids = MaskedTokens.after(1, np.array(choice["prompt_token_ids"], np.int32))
         return Document("", ids, choice["logprobs"]["tokens"][0], 0, reply.get("warnings", []))
 
     def _ask(self, route: Route, body: Json) -> Json:
         return self._start(lambda _: self._engine.post(route, body), bounded=False).result()
 
-    def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
-        if markers.suspects([value]):
+    def fill(self, parts: Sequence[str], model: str | None = None) -> str:
+        if markers.suspects(values := list(parts[1::2])):
             card = self._engine.tracker.card
-            checking = markers.refuse_markers([value], model or card.name, card, self._upstream)
-            self._wait_for(checking)
-        return value.join(pieces)
+            self._wait_for(markers.refuse_markers(values, model or card.name, card, self._upstream))
+        return "".join(parts)
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from logitd._batch.rows.perplexity import Perplexities
 from logitd._interface.service import Json
 from logitd._protocol import wire
-from logitd._protocol.validation import shown
 from logitd._reports.terminal import print_heading, printable, write_json
 from logitd._tables.layout import document_name
 
@@ -20,11 +19,6 @@ PERPLEXITY_HEADINGS = {
 HEADINGS = ("size", "mean KL", "±", "median", "p99", "max", "perplexity", "ratio", "same top")
 
 _UNITS = ((10**9, "GB"), (10**6, "MB"), (10**3, "kB"), (1, "B"))
-_LEFT_OUT = {
-    "blank": "with no gold label",
-    "unknown": "with a gold label that is not in --labels",
-    "failed": "that failed",
-}
 
 
 def rows(figures: Json) -> list[list[str]]:
@@ -65,7 +59,7 @@ def number_text(value: float | None, decimals: int, huge: str = ".3e") -> str:
     return f"{value:.{decimals}f}" if abs(value) < 1e6 else format(value, huge)
 
 
-def _aligned(table: Sequence[Sequence[str]]) -> list[list[str]]:
+def aligned(table: Sequence[Sequence[str]]) -> list[list[str]]:
     """Pad each column's cells on the left, to one width."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return [list(map(str.rjust, row, widths)) for row in table]
@@ -73,7 +67,7 @@ def _aligned(table: Sequence[Sequence[str]]) -> list[list[str]]:
 
 def print_comparison(figures: Json) -> None:
     table = [[*HEADINGS, "model"], *rows(figures)]
-    for number, (*cells, _) in enumerate(_aligned(table)):
+    for number, (*cells, _) in enumerate(aligned(table)):
         line = "  ".join([*cells, printable(table[number][-1])])
         (print if number else print_heading)(line + " (reference)" * (number == 1))
     print(f"KL is in nats a token, over {figures['tokens']:,} tokens.")
@@ -100,31 +94,3 @@ def print_perplexities_as_json(found: Perplexities, warnings: list[Json]) -> Non
     for index, line in enumerate(found.lines):
         write_json(b"," * bool(index) + line)
     write_json(b"]}\n")
-
-
-def grade_lines(figures: Json) -> list[str]:
-    lines = [f"graded rows        {figures['graded']:,}"]
-    if figures["graded"]:
-        lines += [
-            f"accuracy           {figures['accuracy']:.1%}",
-            f"log loss           {figures['log_loss']:.4f}",
-            f"calibration error  {figures['calibration_error']:.4f}",
-            "",
-            *_confusion(figures["confusion"]),
-        ]
-    for kind, words in _LEFT_OUT.items():
-        if count := figures["left_out"][kind]:
-            examples = ", ".join(map(shown, figures["unknown_labels"])) * (kind == "unknown")
-            lines.append(
-                f"Left out: {count:,} row{'s' * (count > 1)} {words}"
-                + (f", such as {examples}." if examples else ".")
-            )
-    return lines
-
-
-def _confusion(confusion: dict[str, dict[str, int]]) -> list[str]:
-    table = [["gold \\ label", *map(printable, confusion)]]
-    table += [
-        [printable(gold), *map("{:,}".format, row.values())] for gold, row in confusion.items()
-    ]
-    return ["  ".join([name.lstrip().ljust(len(name)), *cells]) for name, *cells in _aligned(table)]

@@ -10,17 +10,15 @@ from logitd._reports.terminal import printable, say, write_json
 
 
 class Terminal(Display):
-    """Shows a batch run. With `prints_rows`, its results go to standard output."""
-
     def __init__(self, *, prints_rows: bool) -> None:
         super().__init__()
-        self._prints_rows = prints_rows
+        self.prints_rows = prints_rows
 
     def say(self, message: str) -> None:
         say(printable(message))
 
     def write(self, lines: bytes) -> None:
-        if self._prints_rows:
+        if self.prints_rows:
             write_json(lines)
 
     @contextmanager
@@ -29,7 +27,7 @@ class Terminal(Display):
     ) -> Iterator[Callable[[int], None]]:
         """`note` is called, on another thread, for the text at the end of each redrawn line."""
         # Results that scroll past on the terminal are their own progress.
-        if not sys.stderr.isatty() or (self._prints_rows and sys.stdout.isatty()):
+        if not sys.stderr.isatty() or (self.prints_rows and sys.stdout.isatty()):
             yield lambda count: None
             return
 

@@ -5,7 +5,9 @@ from bisect import bisect
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from logitd._arrays import Listed
 from logitd._batch.rows.chunks import Measured
+from logitd._batch.rows.entries import Entry
 from logitd._interface.service import Json
 from logitd._protocol.errors import RequestError
 from logitd._reports.passages import surprisals
@@ -13,7 +15,6 @@ from logitd._reports.terminal import printable, say
 from logitd._scoring.scored import Excerpt, Unit
 from logitd._scoring.totals import Tally
 from logitd._tables.cells import as_text
-from logitd._tables.readers.base import Row
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -31,6 +32,7 @@ _COLUMNS: dict[Unit, tuple[str, ...]] = {
     "document": ("tokens", "logprob", "perplexity", "bits_per_byte", "mean_entropy", "min_k"),
     "word": ("word", "tokens", "logprob", "surprisal", "entropy"),
     "token": ("token", "token_id", "logprob", "rank", "entropy", "top_ids"),
+    "sequence": ("input_ids", "scored", "logprobs"),
 }
 
 
@@ -49,7 +51,7 @@ class View:
         self._all_rows, self._is_cut = 0, False
         self._total = Tally()
 
-    def add(self, rows: list[Row], measured: Measured) -> None:
+    def add(self, rows: list[Entry], measured: Measured) -> None:
         source, columns = measured.source, measured.columns
         self._all_rows += len(source)
         if self._by == "document" and len(source):
@@ -57,8 +59,11 @@ class View:
         if len(self._texts) <= _SHOWN_TEXTS < len(self._texts) + len(rows) and not self._is_cut:
             self._is_cut = True
             say(f"This will show the first {_SHOWN_TEXTS} texts. To keep all, pass -o OUT.")
-        for number, row in enumerate(rows[: _SHOWN_TEXTS - len(self._texts)]):
-            label = printable(as_text(row.cells.get("id")) or str(len(self._texts) + 1))
+        for number, entry in enumerate(rows[: _SHOWN_TEXTS - len(self._texts)]):
+            name = as_text(entry.row.cells.get("id"))
+            if entry.labels:
+                name = " ".join([name or str(entry.row.line), *entry.labels.values()])
+            label = printable(name or str(len(self._texts) + 1))
             if len(label) > _LONGEST_LABEL:
                 label = f"…{label[1 - _LONGEST_LABEL :]}"
             self._texts.append(
@@ -143,10 +148,11 @@ def _cell(name: str, value: Any) -> str:
     if isinstance(value, str):
         shown = printable(value[:40].replace(" ", "␣") if name == "token" else value[:40])
         return shown + "…" * (len(value) > 40)
-    if isinstance(value, list):
-        return " ".join(map(str, value[:8])) + " …" * (len(value) > 8)
+    if isinstance(value, list | Listed):
+        items = value if isinstance(value, list) else value.tolist()
+        return " ".join(_cell("token_id", item) for item in items[:8]) + " …" * (len(items) > 8)
     if value is None or math.isnan(value):
         return "-"
     if isinstance(value, int):
-        return str(value) if name == "token_id" else f"{value:,}"
+        return str(int(value)) if name == "token_id" else f"{value:,}"
     return f"{value:,.2f}" if abs(value) < 1e6 else f"{value:.2e}"

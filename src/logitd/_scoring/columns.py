@@ -1,4 +1,4 @@
-"""Scored texts as tables, with a row for each document, word or token.
+"""Scored texts as tables, with a row for each document, word, token or sequence.
 
 A value depends on its own text alone: sums are exact, or run through the tokens in order.
 """
@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd._arrays import Doubles, Floats, Places
+from logitd._arrays import Column, Doubles, Floats, Listed, Places
 from logitd._scoring.scored import ScoredTexts, Unit
-from logitd._text.tokenizer.words import split_words, text_bases
+from logitd._text.tokenizer.words import WordSpans, split_words, text_bases
 
 DEFAULT_MIN_K = 0.2
 
@@ -56,8 +56,12 @@ _TYPES: dict[Unit, dict[str, type]] = {
         "entropy": np.float32,
         "variance": np.float32,
     },
+    "sequence": {"input_ids": np.int32, "scored": np.bool_, "logprobs": np.float32},
 }
 _ALTERNATIVES: dict[str, type] = {"top_ids": np.int32, "top_logprobs": np.float32}
+
+PIECE_COLUMNS = ("tokens", "logprob", "corrected_logprob", "surprisal", "entropy")
+"""Those of a word that a piece of a group gets."""
 
 _Columns = dict[str, Any]
 
@@ -66,23 +70,41 @@ class ScoreTable(NamedTuple):
     source: Places
     """The number of each row's text."""
     columns: dict[str, NDArray[Any]]
-    """Strings are objects, a missing value is NaN, and alternatives have a second axis."""
+    """As `Column.array` makes them."""
 
 
-def column_types(by: Unit, top_k: int) -> dict[str, np.dtype[Any]]:
-    types = _TYPES[by] | (_ALTERNATIVES if by == "token" and top_k else {})
-    return {name: np.dtype(kind) for name, kind in types.items()}
+def column_types(by: Unit, top_k: int) -> dict[str, Column]:
+    is_listed = by == "sequence"
+    types = _TYPES[by] | (_ALTERNATIVES if by in ("token", "sequence") and top_k else {})
+    return {
+        name: Column(np.dtype(kind), is_listed + (name in _ALTERNATIVES))
+        for name, kind in types.items()
+    }
 
 
 def table(scored: ScoredTexts, by: Unit, min_k: float = DEFAULT_MIN_K) -> ScoreTable:
     """`min_k` is the share of a document's tokens that its two Min-K% columns average."""
-    if by == "document":
-        source, columns = np.arange(len(scored)), _documents(scored, min_k)
+    if by in ("document", "sequence"):
+        source = np.arange(len(scored))
+        columns = _documents(scored, min_k) if by == "document" else _sequences(scored)
     else:
         source, columns = _words(scored) if by == "word" else _tokens(scored)
         columns["position"] = _positions(source)
     types = column_types(by, scored.top_ids.shape[1])
-    return ScoreTable(source, {name: np.asarray(columns[name], types[name]) for name in types})
+    return ScoreTable(source, {name: kind.array(columns[name]) for name, kind in types.items()})
+
+
+def _sequences(scored: ScoredTexts) -> _Columns:
+    masks = [document.tokens.mask for document in scored.documents]
+    spread = list(zip(scored.rows(), masks, strict=True))
+    return {
+        "input_ids": [Listed(document.tokens.ids) for document in scored.documents],
+        "scored": list(map(Listed, masks)),
+        **{
+            name: [Listed(getattr(scored, name)[rows], mask) for rows, mask in spread]
+            for name in ("logprobs", *_ALTERNATIVES)
+        },
+    }
 
 
 def _positions(source: Places) -> Places:
@@ -128,7 +150,8 @@ def _words(scored: ScoredTexts) -> tuple[Places, _Columns]:
     assert scored.offsets is not None
     assert scored.edges is not None
     assert scored.entropy is not None
-    words, bases, source = split_words(scored.texts), text_bases(scored.texts), scored.sources()
+    words = _pieces(scored) or split_words(scored.texts)
+    bases, source = text_bases(scored.texts), scored.sources()
     owners = np.searchsorted(
         bases[words.source] + words.ends, bases[source] + scored.offsets, "right"
     )
@@ -152,6 +175,19 @@ def _words(scored: ScoredTexts) -> tuple[Places, _Columns]:
         "surprisal": -corrected / math.log(2),
         "entropy": entropy,
     }
+
+
+def _pieces(scored: ScoredTexts) -> WordSpans | None:
+    """The pieces of texts that were given as such, which stand for their words."""
+    found = [
+        (document.text[start:end], number, start, end)
+        for number, document in enumerate(scored.documents)
+        for start, end in (document.pieces.spans if document.pieces else ())
+    ]
+    if not found:
+        return None
+    words, *places = zip(*found, strict=True)
+    return WordSpans(list(words), *(np.array(each, np.int64) for each in places))
 
 
 def _tokens(scored: ScoredTexts) -> tuple[Places, _Columns]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal, NamedTuple, Self
 
@@ -9,10 +10,11 @@ import numpy as np
 
 from logitd._arrays import Floats, Ids, Places
 from logitd._interface.service import Json
+from logitd._interface.texts import Document
 from logitd._protocol.errors import RequestError
 from logitd._scoring.totals import Tally
 
-Unit = Literal["document", "word", "token"]
+Unit = Literal["document", "word", "token", "sequence"]
 """What a row of a table stands for."""
 
 
@@ -55,21 +57,25 @@ class _Tokens:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ScoredTexts(_Tokens):
-    texts: list[str]
+    documents: list[Document]
     """One that failed is empty here, and has no tokens."""
     bounds: Places
     """Text i has the rows `bounds[i]:bounds[i + 1]`."""
-    prefix_ids: Ids
-    prefix_tokens: list[str]
-    scored_bytes: Places
     errors: dict[int, RequestError]
-    warnings: dict[int, list[Json]]
     names: Sequence[str]
     """Of every id. Like `token_bytes`, it comes with `offsets`, and is otherwise empty."""
     token_bytes: Sequence[bytes]
 
     def __len__(self) -> int:
-        return len(self.texts)
+        return len(self.documents)
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return [document.text for document in self.documents]
+
+    @cached_property
+    def warnings(self) -> dict[int, list[Json]]:
+        return {n: each.warnings for n, each in enumerate(self.documents) if each.warnings}
 
     def sources(self) -> Places:
         """The number of each token's text."""
@@ -78,23 +84,15 @@ class ScoredTexts(_Tokens):
     def token_names(self) -> list[str]:
         return [self.names[token] for token in self.ids.tolist()]
 
-    def tallies(self) -> list[Tally]:
-        spans, sizes = pairwise(self.bounds.tolist()), self.scored_bytes.tolist()
-        return [
-            Tally.of(text, size, self.logprobs[start:end])
-            for text, size, (start, end) in zip(self.texts, sizes, spans, strict=True)
-        ]
+    def rows(self) -> list[slice]:
+        return [slice(*ends) for ends in pairwise(self.bounds.tolist())]
 
     def totals(self) -> list[Json]:
         """The fields of `Perplexity` for each text."""
-        prefixes = zip(self.prefix_tokens, self.prefix_ids.tolist(), strict=True)
-        totals = [
-            tally.figures() | {"prefix_token": name, "prefix_token_id": token}
-            for tally, (name, token) in zip(self.tallies(), prefixes, strict=True)
+        return [
+            Tally.of(each.text, each.scored_bytes, self.logprobs[rows]).figures() | each.labels()
+            for each, rows in zip(self.documents, self.rows(), strict=True)
         ]
-        for number, warnings in self.warnings.items():
-            totals[number]["warnings"] = warnings
-        return totals
 
     def excerpt(self, number: int, characters: int) -> Excerpt:
         assert self.offsets is not None
@@ -122,13 +120,9 @@ class ScoredTexts(_Tokens):
         arrays = {field.name: getattr(self, field.name) for field in fields(_Tokens)}
         return replace(
             self,
-            texts=[self.texts[number] for number in numbers],
+            documents=[self.documents[number] for number in numbers],
             bounds=bounds,
-            prefix_ids=self.prefix_ids[chosen],
-            prefix_tokens=[self.prefix_tokens[number] for number in numbers],
-            scored_bytes=self.scored_bytes[chosen],
             errors={i: self.errors[n] for i, n in enumerate(numbers) if n in self.errors},
-            warnings={i: self.warnings[n] for i, n in enumerate(numbers) if n in self.warnings},
             **{name: array[rows] for name, array in arrays.items() if array is not None},
         )
 

@@ -14,6 +14,12 @@ def shares(logprobs: Sequence[float]) -> tuple[list[float], float]:
     return [weight / total for weight in weights], total * float(exp(decimal.Decimal(best)))
 
 
+def logs(probabilities: Sequence[float]) -> list[float]:
+    """That of 0 is finite, as that of the least float is."""
+    ln = decimal.Context(prec=20).ln
+    return [float(ln(decimal.Decimal(max(each, math.ulp(0))))) for each in probabilities]
+
+
 def log_of_sum(logprobs: Sequence[float], signs: Sequence[int]) -> float:
     """The log of the probabilities' signed sum."""
     with decimal.localcontext(decimal.Context(prec=20)):

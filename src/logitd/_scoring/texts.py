@@ -8,8 +8,9 @@ import numpy as np
 from logitd._backends.machine import free_memory
 from logitd._backends.readouts import Measures
 from logitd._engine.job import Scores, Sink
-from logitd._interface.service import Document, Passage, Service, Text
+from logitd._interface.service import Passage, Service
 from logitd._interface.steps import Steps, result_of
+from logitd._interface.texts import Document, MaskedTokens, Text
 from logitd._interface.vocabulary import Vocabulary
 from logitd._protocol.errors import RequestError
 from logitd._scoring.scored import ScoredTexts, Unit, bounds_of
@@ -23,7 +24,7 @@ _PASSAGE_OVERHEAD = 2048
 _ALTERNATIVE_BYTES = 3 * 8
 _SURELY_FREE = 64 << 20
 _NO_IDS, _NO_OFFSETS = np.empty(0, np.int32), np.empty(0, np.int64)
-_FAILED = Document("", np.zeros(1, np.int32), "", 0, [], _NO_OFFSETS)
+_FAILED = Document("", MaskedTokens(np.zeros(1, np.int32), ()), "", 0, [], _NO_OFFSETS)
 
 
 class Scoring(NamedTuple):
@@ -40,7 +41,8 @@ class Scoring(NamedTuple):
 
     def by(self, unit: Unit) -> Self:
         """With all that a table of that unit needs. What words need serves every table."""
-        return self._replace(measures=True, offsets=unit != "document", words=unit == "word")
+        has_offsets = unit in ("word", "token")
+        return self._replace(measures=unit != "sequence", offsets=has_offsets, words=unit == "word")
 
     def memory(self, characters: int) -> int:
         """About the bytes that the windows of so much text take while it is scored."""
@@ -69,10 +71,16 @@ def score_texts(
 ) -> Steps[ScoredTexts]:
     """A bad text is listed among the errors, or if `strict`, refused before any is scored."""
     identity = service.identity
-    documents = service.encode(texts, scoring.prefix_token, scoring.offsets)
-    scorer = TextScorer(documents, scoring, service.vocabulary if scoring.offsets else None)
+    documents = list(service.encode(texts, scoring.prefix_token, scoring.offsets))
     if strict:
-        refuse_first(scorer.errors)
+        refuse_first(
+            {n: each for n, each in enumerate(documents) if isinstance(each, RequestError)}
+        )
+    # Those that share a context run while it is cached.
+    contexts = [d.tokens.context.tobytes() if isinstance(d, Document) else b"" for d in documents]
+    order = sorted(range(len(documents)), key=contexts.__getitem__)
+    vocabulary = service.vocabulary if scoring.offsets else None
+    scorer = TextScorer((documents[number] for number in order), scoring, vocabulary)
     what = f"`top_k` of {scoring.top_k:,} for {scorer.tokens:,} tokens"
     check_fits(_ALTERNATIVE_BYTES * scoring.top_k * scorer.tokens, what, "top_k")
     scores = []
@@ -81,7 +89,8 @@ def score_texts(
     if service.identity != identity:
         message = "The remote engine changed its model while this text was being scored."
         raise RequestError(message, code="remote_error", status=502)
-    return scorer.combined(scores)
+    scored = scorer.combined(scores)
+    return scored if order == sorted(order) else scored.take(np.argsort(order).tolist())
 
 
 def score_passages(
@@ -125,8 +134,8 @@ class TextScorer:
         given = list(documents)
         self.errors = {n: each for n, each in enumerate(given) if isinstance(each, RequestError)}
         self.documents = [each if isinstance(each, Document) else _FAILED for each in given]
-        self._filled = [each for each in self.documents if len(each.ids) > 1]
-        self.tokens = sum(len(each.ids) - 1 for each in self._filled)
+        self._filled = [each for each in self.documents if each.tokens.spans]
+        self.tokens = sum(each.tokens.size for each in self._filled)
         self._words = None
         if scoring.words and vocabulary is not None:
             self._words = WordEnds(vocabulary, scoring.windows, self._filled)
@@ -135,7 +144,7 @@ class TextScorer:
         scoring = self._scoring
         if self._words is not None:
             return self._words.passes(scoring.top_k)
-        passages = (each for text in self._filled for each in scoring.windows.over(text.ids))
+        passages = (each for text in self._filled for each in scoring.windows.passages(text.tokens))
         return [Pass(passages, scoring.top_k, Measures() if scoring.measures else None)]
 
     def combined(self, passes: Sequence[Scores]) -> ScoredTexts:
@@ -143,16 +152,12 @@ class TextScorer:
         documents, has_measures = self.documents, self._scoring.measures
         offsets = [each.offsets for each in documents if each.offsets is not None]
         return ScoredTexts(
-            texts=[each.text for each in documents],
-            bounds=bounds_of([len(each.ids) - 1 for each in documents]),
-            prefix_ids=np.array([each.ids[0] for each in documents], np.int32),
-            prefix_tokens=[each.prefix_token for each in documents],
-            scored_bytes=np.array([each.scored_bytes for each in documents], np.int64),
+            documents=documents,
+            bounds=bounds_of([each.tokens.size for each in documents]),
             errors=self.errors,
-            warnings={i: each.warnings for i, each in enumerate(documents) if each.warnings},
             names=self._vocabulary.names if self._vocabulary else (),
             token_bytes=self._vocabulary.token_bytes if self._vocabulary else (),
-            ids=np.concatenate([_NO_IDS, *(each.ids[1:] for each in self._filled)]),
+            ids=np.concatenate([_NO_IDS, *(each.tokens.counted for each in self._filled)]),
             logprobs=scores.logprobs,
             top_ids=scores.top_ids,
             top_logprobs=scores.top_logprobs,
@@ -164,12 +169,11 @@ class TextScorer:
         )
 
 
-def refuse_first(errors: Mapping[int, RequestError], first: int = 0) -> None:
-    """`errors` are by the place of their texts, counted from text number `first`."""
+def refuse_first(errors: Mapping[int, RequestError], name: str = "texts") -> None:
+    """`errors` are by the place of their texts in the argument of that name."""
     if errors:
         error = errors[place := min(errors)]
-        message = f"texts[{first + place}]: {error.message}"
-        raise RequestError(message, "texts", error.code, error.status)
+        raise RequestError(f"{name}[{place}]: {error.message}", name, error.code, error.status)
 
 
 def check_fits(size: int, what: str, param: str) -> None:

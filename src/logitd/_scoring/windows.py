@@ -8,6 +8,7 @@ import numpy as np
 
 from logitd._arrays import Ids
 from logitd._interface.service import Json, Passage
+from logitd._interface.texts import MaskedTokens
 from logitd._protocol.errors import RequestError, past_context
 from logitd._protocol.flags import Flag
 
@@ -32,6 +33,8 @@ class Windows(NamedTuple):
     stride: int
     start: tuple[int, ...] = ()
     """The ids that open each window after the first, inside its size."""
+    widest: int = 0
+    """The size for a text that has a context, if that is larger."""
 
     @classmethod
     def choose(cls, model: Windowed, window: int | None, stride: int | None) -> Self:
@@ -58,19 +61,32 @@ class Windows(NamedTuple):
                 f"A stride of {stride:,} would skip tokens: it is at most the window, {window:,}.",
                 "stride",
             )
-        return cls(window, min(stride, window - len(start)), start)
+        return cls(window, min(stride, window - len(start)), start, 0 if is_given else context or 0)
 
     def fields(self) -> Json:
         return {"window": self.size, "stride": self.stride}
 
-    def over(self, ids: Ids) -> Iterator[Passage]:
-        """Passages that between them predict each of `ids[1:]` once, in order."""
-        scored, last = 0, len(ids) - 1
+    def fitted(self, tokens: MaskedTokens) -> Self:
+        """Give the windows of some tokens. A context is there to be seen, and a chat is not cut."""
+        if tokens.is_chat:
+            return self._replace(size=len(tokens.ids), stride=len(tokens.ids))
+        return self._replace(size=max(self.size, self.widest)) if tokens.has_context else self
+
+    def passages(self, tokens: MaskedTokens) -> Iterator[Passage]:
+        """Passages that between them predict each token that counts once, in order."""
+        windows = self.fitted(tokens)
+        for start, end in tokens.spans:
+            yield from windows.over(tokens.ids[:end], start)
+
+    def over(self, ids: Ids, start: int = 1) -> Iterator[Passage]:
+        """As `passages`, for `ids[start:]`. The first keeps half a window of context or more."""
+        scored, last = start - 1, len(ids) - 1
+        end = max(self.size, scored + min(self.stride, max(self.size // 2, 1)))
         while scored < last:
-            end = min(scored + self.stride if scored else self.size, last)
+            end = min(end, last)
             tokens = np.concatenate([self.last(ids[:end], self.size), ids[end : end + 1]])
             yield Passage(tokens, len(tokens) - (end - scored))
-            scored = end
+            scored, end = end, end + self.stride
 
     def last(self, ids: Ids, size: int) -> Ids:
         """The input of a window of at most `size` tokens that ends where `ids` do."""

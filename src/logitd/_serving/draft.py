@@ -1,5 +1,6 @@
 """Finds, checks and opens the model that `--draft-model` names."""
 
+import logging
 import os
 from dataclasses import replace
 
@@ -43,6 +44,7 @@ class DraftFiles:
             raise LoadError("--draft-model cannot be used: this model cannot take a guess back.")
         # Its rounding changes no result, so it takes the fastest arithmetic.
         dtype = "int8" if main.name == "cpu" else self._options.dtype
+        logging.getLogger("logitd").info("Opening the draft model, %s.", self._options.model)
         try:
             backend = self._sources.open_backend(main.name, dtype)
         except LoadError:

@@ -16,15 +16,14 @@ from logitd._interface.options import Options
 from logitd._interface.service import (
     BODIES,
     Call,
-    Document,
     Json,
     Passage,
     Route,
     ServedAdapter,
     Service,
-    Text,
     Timing,
 )
+from logitd._interface.texts import Document, Text
 from logitd._interface.vocabulary import Vocabulary
 from logitd._models.loading.locate import Located, load_text, locate
 from logitd._protocol import requests, validation
@@ -148,8 +147,8 @@ class LocalService(Service):
     ) -> Iterator[Document | RequestError]:
         return encode_documents(self.model, texts, prefix_token, offsets)
 
-    def fill(self, pieces: Sequence[str], value: str, model: str | None = None) -> str:
-        return self.named(model).template.markers.fill(pieces, value)
+    def fill(self, parts: Sequence[str], model: str | None = None) -> str:
+        return self.named(model).template.markers.fill(parts)
 
     @property
     def vocabulary(self) -> Vocabulary:

@@ -1,9 +1,9 @@
 """Chooses a reader for each input file, and gives all their rows as one table."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain, islice
 
 from logitd._interface.service import Json
@@ -44,6 +44,7 @@ class Corpus:
         wanted: Sequence[str] | None = None,
         *,
         refuses_lines: bool = False,
+        takes_any_flag: bool = False,
     ) -> None:
         if reading.lines and reading.whole:
             raise LoadError("--lines makes each line a text, and --whole each file. Pass one.")
@@ -53,7 +54,7 @@ class Corpus:
         self.inputs = list(map(self._open, sources))
         taken = {"keep", "raw_csv", *(name for each in self.inputs for name in each.takes)}
         for name, value in asdict(reading).items():
-            if value not in (None, False) and name not in taken:
+            if value not in (None, False) and name not in taken and not takes_any_flag:
                 flag = name.replace("_", "-")
                 raise LoadError(f"--{flag} does not apply to the kind of file that was given.")
         self.warnings = [warning for each in self.inputs for warning in each.warnings]
@@ -152,3 +153,16 @@ class Corpus:
                 "to take them as one."
             )
         return TextReader(source, by_line=False)
+
+
+def by_first_field(
+    read: Callable[[TableOptions], Corpus], reading: TableOptions, fields: Sequence[str | None]
+) -> Corpus:
+    """Read a table by the first of these fields that it has, unless the user has named one."""
+    errors = []
+    for field in fields if reading.field is None else [reading.field]:
+        try:
+            return read(replace(reading, field=field))
+        except LoadError as error:
+            errors.append(error)
+    raise errors[0]

@@ -6,21 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd._arrays import Places
+from logitd._arrays import COUNT, TEXT, Column, Places
 from logitd._interface.service import Json
 from logitd._tables import cells
 from logitd._tables.corpus import Corpus
 from logitd._tables.readers.base import Row
 
-
-class Column(NamedTuple):
-    """One of a job's own. Strings are objects."""
-
-    type: np.dtype[Any]
-    is_list: bool = False
-
-
-TEXT, COUNT, NUMBER = (Column(np.dtype(kind)) for kind in (object, np.int64, np.float64))
 LOCATION = {"file": TEXT, "line": COUNT}
 FAILURE = {"error": TEXT, "status": COUNT, "code": TEXT}
 
@@ -35,7 +26,7 @@ class Batch(NamedTuple):
     source: Places = np.empty(0, np.int64)
     """For each row of the measures, the number of its record, ascending."""
     measures: Mapping[str, NDArray[Any]] = {}
-    """A missing number is NaN, and a list has a second axis."""
+    """As `Column.array` makes them."""
 
 
 class TableLayout:
@@ -61,10 +52,6 @@ class TableLayout:
         """Say which document a result is for: where it was, and the cells that it has filled."""
         filled = {name: cell for name, cell in self.cells(row).items() if cell is not None}
         return {"file": row.file, "line": row.line} | filled
-
-    def widest(self, rows: Sequence[Row]) -> int:
-        has_text = self.corpus.text_column in self.renamed
-        return max(row.size - (0 if has_text else row.characters) for row in rows)
 
 
 def document_name(labels: Json) -> str:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from logitd._arrays import Listed
 from logitd._protocol.errors import LoadError
 from logitd._tables.arrow import CellType, array_of, arrow_type, type_of, widened
 from logitd._tables.layout import Batch, TableLayout
@@ -25,9 +26,10 @@ class ParquetWriter(TableWriter):
     def __init__(self, file: IO[bytes], layout: TableLayout, earlier: Path | None) -> None:
         self._passed = _passed_types(layout)
         self._own = {}
-        for name, (kind, is_list) in layout.own.items():
-            item = pa.string() if kind.hasobject else pa.from_numpy_dtype(kind)
-            self._own[name] = pa.list_(item) if is_list else item
+        for name, (kind, depth) in layout.own.items():
+            self._own[name] = pa.string() if kind.hasobject else pa.from_numpy_dtype(kind)
+            for _ in range(depth):
+                self._own[name] = pa.list_(self._own[name])
         self._schema = pa.schema(self._passed | self._own)
         self._writer = pq.ParquetWriter(file, self._schema)
         self._begin_row_group()
@@ -106,6 +108,14 @@ def _passed_types(layout: TableLayout) -> dict[str, pa.DataType]:
 
 
 def _array(values: NDArray[Any], kind: pa.DataType, is_filler: NDArray[np.bool_]) -> pa.Array:
+    if isinstance(values[0], Listed):
+        items = [_items(cell, kind.value_type) for cell in values]
+        # A filler has borrowed another row's list, and a null one must be empty.
+        items = [each[:0] if lacks else each for each, lacks in zip(items, is_filler, strict=True)]
+        offsets = pa.array(np.cumsum([0, *map(len, items)]), pa.int32())
+        return pa.ListArray.from_arrays(
+            offsets, pa.concat_arrays(items), kind, mask=pa.array(is_filler)
+        )
     if values.ndim > 1:
         flat = pa.FixedSizeListArray.from_arrays(
             values.ravel(), values.shape[1], mask=pa.array(is_filler)
@@ -113,3 +123,12 @@ def _array(values: NDArray[Any], kind: pa.DataType, is_filler: NDArray[np.bool_]
         return flat.cast(kind)
     is_missing = is_filler | (np.isnan(values) if values.dtype.kind == "f" else False)
     return pa.array(values, kind, mask=is_missing)
+
+
+def _items(cell: Listed, kind: pa.DataType) -> pa.Array:
+    if not len(cell.values):
+        return pa.nulls(0 if cell.present is None else len(cell.present), kind)
+    items = _array(cell.values, kind, np.zeros(len(cell.values), np.bool_))
+    if cell.present is None:
+        return items
+    return items.take(pa.array(np.cumsum(cell.present) - 1, mask=~cell.present))

@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from logitd._arrays import Places
+from logitd._arrays import Listed, Places
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError
 from logitd._protocol.validation import near_spelling
@@ -55,11 +55,17 @@ def parts(batch: Batch, width: int) -> Iterator[RowSlice]:
     # A filler borrows the measures of the row after it.
     rows = np.minimum(np.cumsum(~is_filler) - ~is_filler, len(batch.source) - 1)
     measures = batch.measures if len(batch.source) else {}
-    width += sum(values[0].size for values in measures.values() if values.ndim > 1)
+    width += sum(map(_longest_list, measures.values()))
     step = max(_PART_BYTES // (batch.widest + _CELL_BYTES * width), 1)
     for some in (slice(first, first + step) for first in range(0, len(source), step)):
         taken = {name: values[rows[some]] for name, values in measures.items()}
         yield RowSlice(source[some], taken, is_filler[some])
+
+
+def _longest_list(values: NDArray[Any]) -> int:
+    if isinstance(values[0], Listed):
+        return int(max(cell.values.size for cell in values))
+    return values[0].size if values.ndim > 1 else 0
 
 
 class TableWriter(ABC):
@@ -170,7 +176,7 @@ class _CsvWriter(_JsonlWriter):
 
     def _measured(self, values: NDArray[Any], is_filler: NDArray[np.bool_]) -> list[Any]:
         """Numbers get all the digits that JSONL has, so that the formats agree."""
-        if values.ndim > 1:
+        if values.ndim > 1 or isinstance(values[0], Listed):
             listed = np.array([cells.as_json(row) for row in values.tolist()], object)
             return list(np.where(is_filler, None, listed))  # type: ignore[call-overload]
         is_missing = is_filler | (np.isnan(values) if values.dtype.kind == "f" else False)

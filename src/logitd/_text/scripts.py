@@ -1,6 +1,20 @@
-"""Which scripts are written without spaces between words."""
+"""Which scripts are written without spaces between words, and so where a space belongs."""
 
+import re
 from functools import cache
+
+_OPENING = re.compile(r"""([(\[{<“]|[\s:=(\[{]["'`])\Z""")
+
+
+def space_between(before: str, after: str) -> str:
+    """A space, unless there is whitespace already, or either side's script has none."""
+    sides = before[-1:], after[:1]
+    return "" if any(not side or side.isspace() or is_unspaced(side) for side in sides) else " "
+
+
+def ends_open(text: str) -> bool:
+    """Whether it ends in a bracket or a quotation mark that opens, which no space follows."""
+    return _OPENING.search(text[-2:]) is not None
 
 
 @cache

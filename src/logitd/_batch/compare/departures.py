@@ -50,7 +50,7 @@ class Departures:
         return min(e.kl[e.peak] for e in self.greatest) if len(self.greatest) == _KEPT else 0
 
     def _excerpt(self, document: Compared, name: str, start: int, peak: int, end: int) -> Departure:
-        ids = document.recorded.ids[1:]
+        ids = document.recorded.tokens.counted
         while start < peak and self._is_mid_character(ids[start]):
             start += 1
         while peak + 1 < end < len(ids) and self._is_mid_character(ids[end]):

@@ -5,21 +5,23 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from logitd._batch import migrations
+from logitd._arrays import COUNT, NUMBER, TEXT
 from logitd._batch.compare.models import Against, survey
 from logitd._batch.compare.passes import Passes
 from logitd._batch.compare.states import STATES_MARK, states_path
 from logitd._batch.journal import Keep
 from logitd._batch.options import RunOptions
+from logitd._batch.rows.measures import ScoreMeasure
 from logitd._batch.rows.table import Files, Table
 from logitd._batch.run import Run, SideFile
 from logitd._batch.runner import Runner
 from logitd._batch.summary import Display
 from logitd._interface.options import Options
 from logitd._interface.service import Json
+from logitd._interface.texts import Text
 from logitd._protocol.errors import RequestError
 from logitd._scoring.windows import Windowing
-from logitd._tables.layout import COUNT, FAILURE, LOCATION, NUMBER, TEXT, Batch, document_name
+from logitd._tables.layout import FAILURE, LOCATION, Batch, document_name
 from logitd._tables.saving import is_stream
 
 _LISTED_FAILURES = 20
@@ -64,13 +66,13 @@ class FileComparison:
             nonlocal stored
             names = [candidate.name for candidate in passes.models.candidates]
             settings = {"command": "compare", "against": names, **passes.about}
-            job = migrations.ResumedJob(lambda spans: iter(()))
+            job = table.job_of(ScoreMeasure(passes.scoring, None))
             table.begin(settings, runner, _COLUMNS, job, reorders=len(names) > 1)
             has_results = run.journal is not None and run.journal.span_at(0) is not None
             stored = None if needs_passages and has_results else table.stored
             return stored is None
 
-        deque(passes.record((row.text for row in table.corpus.rows()), begin), maxlen=0)
+        deque(passes.record((entry.text for entry in table.entries()), begin), maxlen=0)
         for number, candidate in enumerate(passes.models.candidates, 1):
             if stored is not None:
                 passes.check(number)
@@ -103,7 +105,7 @@ class FileComparison:
 
 
 def compare_texts(
-    options: Options, against: Against, texts: Iterable[str], windowing: Windowing
+    options: Options, against: Against, texts: Iterable[Text], windowing: Windowing
 ) -> Json:
     """Give the fields of `Comparison`. A text that fails raises `RequestError`."""
 

@@ -33,6 +33,7 @@ from logitd._batch.summary import RunSummary
 from logitd._batch.work import Work
 from logitd._interface.options import Options
 from logitd._interface.service import Json, Service
+from logitd._interface.texts import Text
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._scoring.texts import Scoring
 from logitd._scoring.totals import Tally
@@ -61,7 +62,7 @@ class Passes:
 
     about: Json
     """The windows and the prefix token."""
-    _scoring: Scoring
+    scoring: Scoring
     _states: States
 
     def __init__(
@@ -76,25 +77,25 @@ class Passes:
         self._documents = run.enter_context(closing(Spool[Recorded | Json]()))
 
     def record(
-        self, texts: Iterable[str | RequestError], begin: Callable[[Runner], bool] = bool
+        self, texts: Iterable[Text | RequestError], begin: Callable[[Runner], bool] = bool
     ) -> Generator[Json, None, None]:
         """Run the reference, if `begin` says to. Yields each document's failure, or else {}."""
         options = self._run.with_prefix(self.models.reference.options)
         opener = partial(_open, is_serial=self._is_serial)
         with closing(self._run.open_runner(options, opener)) as runner:
             windows = self._windowing.windows(runner.model)
-            self._scoring = Scoring(windows, self._windowing.prefix_token)
-            self.about = windows.fields() | runner.apply(ScoreMeasure(self._scoring, None).check)
+            self.scoring = Scoring(windows, self._windowing.prefix_token)
+            self.about = windows.fields() | runner.apply(ScoreMeasure(self.scoring, None).check)
             if begin(runner):
                 yield from self._recorded(runner, texts)
 
-    def _recorded(self, runner: Runner, texts: Iterable[str | RequestError]) -> Iterator[Json]:
+    def _recorded(self, runner: Runner, texts: Iterable[Text | RequestError]) -> Iterator[Json]:
         run = self._run
         if self._path is not None and not (run.journal and run.journal.is_resumed):
             self._path.unlink(missing_ok=True)
         self._states = run.enter_context(closing(States(self._path)))
         works = (
-            Recording(number * self._places, text, self._scoring, self._states, self._travels)
+            Recording(number * self._places, text, self.scoring, self._states, self._travels)
             for number, text in enumerate(texts)
         )
         with closing(run.outcomes(runner, works, RunSummary("document"))) as ended:
@@ -114,7 +115,7 @@ class Passes:
         """Yield the nth candidate's result for each document, after that document's labels."""
         run, candidate = self._run, self.models.candidates[number - 1]
         with self._candidate(number) as runner, closing(Spool[bytes]()) as spool:
-            mean, departures = Mean(self._scoring.windows.size), Departures(self.models.vocabulary)
+            mean, departures = Mean(self.scoring.windows.size), Departures(self.models.vocabulary)
             totals = _Totals(mean, Quantiles(spool), departures)
             works = self._comparisons(number, candidate.name)
             with closing(run.outcomes(runner, works, RunSummary("document"))) as ended:
@@ -153,7 +154,7 @@ class Passes:
     @contextmanager
     def _candidate(self, number: int) -> Iterator[Runner]:
         gc.collect()  # The model before may be held by a cycle.
-        candidate, window = self.models.candidates[number - 1], self._scoring.windows.size
+        candidate, window = self.models.candidates[number - 1], self.scoring.windows.size
         reference = self._head or self.models.reference.options
         opener = partial(_open, reference=reference, is_serial=self._is_serial)
         with closing(self._run.open_runner(candidate.options, opener)) as runner:
@@ -173,7 +174,7 @@ class Passes:
         for index, document in enumerate(self._documents):
             place = index * self._places + number
             if isinstance(document, Recorded):
-                yield Comparing(place, document, self._scoring, self._states, model, self._travels)
+                yield Comparing(place, document, self.scoring, self._states, model, self._travels)
             else:
                 yield Failed(place, document, model)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
-from logitd._arrays import Floats, Ids
+from logitd._arrays import Floats
 from logitd._backends.readouts import Head
 from logitd._batch.compare.kl import document_figures
 from logitd._batch.compare.states import States
@@ -18,8 +18,9 @@ from logitd._batch.packing import packed, unpacked
 from logitd._batch.work import Outcome, Work, error_fields
 from logitd._engine.job import DivergenceSink, HiddenStateSink, Scores
 from logitd._interface.options import Options
-from logitd._interface.service import Document, Json, Service
+from logitd._interface.service import Json, Service
 from logitd._interface.steps import Steps
+from logitd._interface.texts import MaskedTokens, Text
 from logitd._protocol import wire
 from logitd._protocol.errors import LoadError, RequestError
 from logitd._scoring.texts import Scoring, score_passages
@@ -57,8 +58,7 @@ class Recorded(NamedTuple):
     """A document as the reference saw it."""
 
     labels: Json
-    ids: Ids
-    """The prefix token, and then those that are scored."""
+    tokens: MaskedTokens
     scores: Scores
     tally: Tally
     first_row: int
@@ -67,8 +67,9 @@ class Recorded(NamedTuple):
 
     def outcome(self, data: bytes | None = None) -> Outcome:
         if data is None:
-            fields = self._asdict() | {"ids": packed(self.ids), "tally": astuple(self.tally)}
-            del fields["scores"]
+            fields = self._asdict() | self.tokens._asdict() | {"ids": packed(self.tokens.ids)}
+            fields["tally"] = astuple(self.tally)
+            del fields["scores"], fields["tokens"]
             data = wire.dumps(fields | _record_of(self.scores), newline=True)
         warnings = self.labels.get("warnings", ())
         return Outcome(data, prompt_tokens=self.tally.tokens, warnings=warnings, detail=self)
@@ -76,7 +77,8 @@ class Recorded(NamedTuple):
     @classmethod
     def from_record(cls, record: Json) -> Self:
         ids, scores, tally = unpacked(record["ids"]), _scores_in(record), Tally(*record["tally"])
-        return cls(record["labels"], ids, scores, tally, record["first_row"], record["checksum"])
+        tokens = MaskedTokens(ids, tuple(map(tuple, record["spans"])), record["is_chat"])
+        return cls(record["labels"], tokens, scores, tally, record["first_row"], record["checksum"])
 
 
 class CandidateScores(NamedTuple):
@@ -121,10 +123,11 @@ def ratios(tally: Tally, reference: Tally, agreed: int) -> Json:
 
 class Recording(Work):
     def __init__(
-        self, place: int, text: str | RequestError, scoring: Scoring, states: States, travels: bool
+        self, place: int, text: Text | RequestError, scoring: Scoring, states: States, travels: bool
     ) -> None:
         self.place, self._text, self._scoring = place, text, scoring
-        self.prompt = text.encode() if isinstance(text, str) else b""
+        # Of the other kinds, what is shared comes first.
+        self.prompt = b"" if isinstance(text, RequestError) else str(text).encode(errors="replace")
         self.size = size = len(self.prompt)
         self.memory = (_MEMORY_PER_CHARACTER + travels * _STATES_PER_BYTE) * size
         self.memory += scoring.memory(size)
@@ -158,18 +161,22 @@ class Recording(Work):
     def recall(self, data: bytes, record: Json) -> Outcome | None:
         if "error" in record:
             return _failure(record)
-        return Recorded.from_record(record).outcome(data) if isinstance(self._text, str) else None
+        if isinstance(self._text, RequestError):
+            return None
+        return Recorded.from_record(record).outcome(data)
 
     def _score(self, service: Service, states: States) -> Steps[Recorded]:
         text, scoring = self._text, self._scoring
-        (document,) = service.encode([text], scoring.prefix_token) if type(text) is str else [text]
-        if not isinstance(document, Document):
-            raise cast(RequestError, document)
-        sink = HiddenStateSink(write=states.write, first=states.claim(len(document.ids) - 1))
-        passages = scoring.windows.over(document.ids)
+        if isinstance(text, RequestError):
+            raise text
+        (document,) = service.encode([text], scoring.prefix_token)
+        if isinstance(document, RequestError):
+            raise document
+        sink = HiddenStateSink(write=states.write, first=states.claim(document.tokens.size))
+        passages = scoring.windows.passages(document.tokens)
         scores = yield from score_passages(service, passages, 1, sink=sink)
         tally = Tally.of(document.text, document.scored_bytes, scores.logprobs)
-        return Recorded(document.labels(), document.ids, scores, tally, sink.first)
+        return Recorded(document.labels(), document.tokens, scores, tally, sink.first)
 
     def _outcome(self, recorded: Recorded, states: States) -> Outcome:
         checksum = states.checksum(recorded.first_row, recorded.tally.tokens)
@@ -199,8 +206,9 @@ class Comparing(Work):
         travels: bool,
     ) -> None:
         self.place, self.recorded, self._windows = place, recorded, scoring.windows
-        tokens, self.size = len(recorded.ids), recorded.ids.nbytes
-        self.prompt = recorded.ids[: scoring.windows.size].tobytes()
+        ids = recorded.tokens.ids
+        tokens, self.size = len(ids), ids.nbytes
+        self.prompt = ids[: scoring.windows.size].tobytes()
         self.memory = (_MEMORY_PER_TOKEN + travels * 4 * states.width) * tokens
         self.memory += scoring.memory(tokens)
         self._read: Callable[[int, int], Floats] = states.read
@@ -224,7 +232,7 @@ class Comparing(Work):
             reference=cast(CandidateService, service).reference,
             hidden_states=self._read,
         )
-        passages = self._windows.over(recorded.ids)
+        passages = self._windows.passages(recorded.tokens)
         scores = yield from score_passages(service, passages, 1, sink=sink)
         if not (np.isfinite(kl).all() and np.isfinite(scores.logprobs).all()):
             message = "KL is not finite: this model rules out a token that the reference allows."

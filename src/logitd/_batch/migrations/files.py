@@ -17,14 +17,16 @@ import orjson
 
 from logitd._batch.journal import Journal, Record, cannot_resume, recalled
 from logitd._batch.migrations.models import is_same_model
-from logitd._batch.migrations.outdated import has_later_windows, outdated_among
+from logitd._batch.migrations.outdated import has_later_windows, is_read_anew, outdated_among
 from logitd._batch.migrations.spot_check import SpotCheck
 from logitd._batch.output import as_found, misplaced
+from logitd._batch.packing import unpacked
 from logitd._batch.replay.results import status_of
 from logitd._batch.rows.chunks import Chunk, Measured, Spans
 from logitd._batch.runner import Runner
 from logitd._batch.work import Work
 from logitd._interface.service import Json
+from logitd._interface.texts import MaskedTokens
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 from logitd._scoring.windows import Windows
@@ -32,6 +34,10 @@ from logitd._tables.corpus import Corpus
 from logitd._tables.readers.grid import GridReader
 
 _CHECKED_AT_ONCE = 64
+_NEW_SETTINGS = (
+    *("fields", "group", "context"),
+    *("choices", "gold_values", "examples", "calibrate", "max_error", "against"),
+)
 
 logger = logging.getLogger("logitd")
 
@@ -55,6 +61,8 @@ def migrate(journal: Journal, state: Json, runner: Runner, job: ResumedJob) -> N
         lowered = min(saved["stride"], saved["window"] - len(runner.model.window_start))
         settings["stride"] = saved["stride"] if lowered == state["stride"] else state["stride"]
     journal.check(settings)
+    if added := [name for name in _NEW_SETTINGS if state.get(name) and name not in saved]:
+        raise cannot_resume(journal.output, f"it was begun without {added[0]}")
     if all(digest != saved.get("input") for digest in _digests(state, job.corpus)):
         problem = "the input has changed, or is read otherwise than by the release that began it"
         raise cannot_resume(journal.output, problem)
@@ -160,7 +168,8 @@ def _answers(work: Work, data: bytes) -> bool:
         return recalled(work, data) is not None
     try:
         line = orjson.loads(data)
-        return bool(line["line"] == work.rows[0].line and ("error" in line or line["bytes"] >= 0))
+        is_result = "error" in line or line["bytes"] >= 0
+        return bool(line["line"] == work.entries[0].row.line and is_result)
     except (KeyError, TypeError, ValueError):
         return False
 
@@ -193,16 +202,19 @@ def _migrate_journal(journal: Journal, state: Json, runner: Runner, job: Resumed
         windows = Windows(state["window"], state["stride"], runner.model.window_start)
         count, models = state["rows"], 1 + len(state["against"])
         kept = {place: place % count * models + place // count for place, *_ in journal.records()}
+        changed = {n for n, work in enumerate(job.works(lambda place: 1)) if is_read_anew(work)}
         outdated = {
             kept[place]
             for place, _, data in journal.records()
-            if has_later_windows(windows, _tokens(data))
+            if has_later_windows(windows, _tokens(data)) or place % count in changed
         }
-        records = (Record(kept[place], 1, data) for place, _, data in journal.records())
+        records = (Record(kept[place], 1, _masked(data)) for place, _, data in journal.records())
     else:
+        # Such a row moves the cuts between chunks, by whose numbers the results were kept.
+        is_cut_alike = not any(map(is_read_anew, job.works(lambda place: None)))
 
         def chunks() -> Iterator[tuple[Work, bytes]]:
-            for number, work in enumerate(job.works(lambda place: None)):
+            for number, work in enumerate(job.works(lambda place: None) if is_cut_alike else ()):
                 if (data := journal.result(number)) and recalled(work, data):
                     yield work, data
 
@@ -218,6 +230,15 @@ def _outdated(runner: Runner, kept: Iterator[tuple[Work, bytes]]) -> set[int]:
     while some := list(islice(kept, _CHECKED_AT_ONCE)):
         places.update(runner.apply(partial(outdated_among, some)))
     return places
+
+
+def _masked(data: bytes) -> bytes:
+    """Give a document under the reference its mask: all of its tokens but the first counted."""
+    record = orjson.loads(data)
+    if "ids" not in record:
+        return data
+    spans = MaskedTokens.after(1, unpacked(record["ids"])).spans
+    return wire.dumps(record | {"spans": spans, "is_chat": False}, newline=True)
 
 
 def _tokens(data: bytes) -> int:

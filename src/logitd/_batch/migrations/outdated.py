@@ -9,13 +9,15 @@ from logitd._batch.replay.results import reply_in, status_of
 from logitd._batch.rows.chunks import Chunk, Measured
 from logitd._batch.rows.measures import LabelMeasure, ScoreMeasure
 from logitd._batch.work import Work
-from logitd._interface.service import Document, Json, Route, Service
+from logitd._interface.service import Json, Route, Service
+from logitd._interface.texts import Document
 from logitd._protocol import requests
 from logitd._protocol.errors import RequestError
 from logitd._protocol.responses.request import ResponseRequest
 from logitd._protocol.validation import parse
-from logitd._scoring.classifier import PLACE, ByPrompt, Classifier
 from logitd._scoring.coverage import LEAST_COVERAGE, overlap
+from logitd._scoring.labels.classifier import ByPrompt, Classifier
+from logitd._scoring.labels.items import Item
 from logitd._scoring.texts import Scoring
 from logitd._scoring.windows import Windows
 from logitd._scoring.word_ends import split_spaces
@@ -37,6 +39,8 @@ def _is_outdated(service: Service, work: Work, record: Json) -> bool:
     if isinstance(work, RequestLine):
         return work.refusal is None and _of_request(service, work.route, work.body, record)
     assert isinstance(work, Chunk)
+    if is_read_anew(work):
+        return True
     kept, texts = Measured.decode(record), list(work.texts.values())
     # Rows of another width than the header's were padded or trimmed.
     ragged = {number for number, error in kept.errors.items() if error.code == "ragged_row"}
@@ -55,6 +59,15 @@ def _is_outdated(service: Service, work: Work, record: Json) -> bool:
     return True
 
 
+def is_read_anew(work: Work) -> bool:
+    """Whether it has messages or ids, which failed or were text, or fills in another column."""
+    texts = work.texts.values() if isinstance(work, Chunk) else ()
+    return any(
+        set(text.parts[1::2]) - {text.text} if isinstance(text, Item) else not isinstance(text, str)
+        for text in texts
+    )
+
+
 def has_later_windows(windows: Windows, tokens: int) -> bool:
     """Whether a text has windows that lacked their BOS."""
     return bool(windows.start) and tokens > windows.size
@@ -63,23 +76,23 @@ def has_later_windows(windows: Windows, tokens: int) -> bool:
 def _of_scores(service: Service, scoring: Scoring, texts: Sequence[str]) -> bool:
     return any(
         # By word, the place after the last token is scored too.
-        has_later_windows(scoring.windows, len(text.ids) - 1 + scoring.words)
+        has_later_windows(scoring.windows, text.tokens.size + scoring.words)
         or (scoring.words and bool(split_spaces(service.vocabulary, text)))
         for text in service.encode(texts, scoring.prefix_token, scoring.offsets)
         if isinstance(text, Document)
     )
 
 
-def _of_labels(service: Service, classifier: Classifier, texts: list[str], kept: Measured) -> bool:
+def _of_labels(service: Service, classifier: Classifier, items: list[Item], kept: Measured) -> bool:
     if not isinstance(classifier, ByPrompt):
         return True  # It has no `spread`.
-    if classifier.join is not None or (kept.columns["coverage"] < LEAST_COVERAGE).any():
+    if classifier.asking.join is not None or (kept.columns["coverage"] < LEAST_COVERAGE).any():
         return True
-    for text in texts:
-        plain = classifier.prompt.replace(PLACE, text)
-        if classifier.filled(service, text) != plain:
+    for item in items:
+        plain = "".join(item.parts)
+        if classifier.filled(service, item) != plain:
             return True
-        if any(map(is_unspaced, [*plain[-1:], *(label[0] for label in classifier.labels)])):
+        if any(map(is_unspaced, [*plain[-1:], *(label[0] for label in item.options)])):
             return True
     return False
 

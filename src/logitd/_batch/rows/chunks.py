@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from logitd._arrays import Places
 from logitd._batch.packing import packed, unpacked
+from logitd._batch.rows.entries import Entry
 from logitd._batch.work import Outcome, Work
 from logitd._interface.outage import is_the_engines
 from logitd._interface.service import Json, Service
@@ -16,7 +17,6 @@ from logitd._interface.steps import Steps
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 from logitd._scoring.scored import Excerpt
-from logitd._tables.readers.base import Row
 
 Spans = Callable[[int], int | None]
 """Given a row's number, the rows of the kept chunk that starts there, if one does."""
@@ -26,6 +26,8 @@ _CHUNK_BYTES = 1 << 20
 # A row's Python objects, which count towards how far the runner reads ahead.
 _ROW_OVERHEAD = 256
 _MEMORY_PER_CHARACTER = 32
+# A shorter opening costs less to compute again than its rows would to schedule apart.
+_LONG_OPENING = 128
 
 
 class Measured(NamedTuple):
@@ -34,7 +36,7 @@ class Measured(NamedTuple):
     source: Places = np.empty(0, np.int64)
     """The number of each row's text, ascending."""
     columns: Mapping[str, NDArray[Any]] = {}
-    """Strings are objects, a missing number is NaN, and a list has a second axis."""
+    """As `Column.array` makes them."""
     errors: Mapping[int, RequestError] = {}
     warnings: Mapping[int, Sequence[Json]] = {}
     tokens: int = 0
@@ -99,7 +101,7 @@ class Measure(ABC):
         """Raise `RequestError` for what would fail every text. Returns what all of them share."""
 
     @abstractmethod
-    def run(self, service: Service, texts: list[str]) -> Steps[Measured]: ...
+    def run(self, service: Service, texts: list[Any]) -> Steps[Measured]: ...
 
     def memory(self, characters: int) -> int:
         return _MEMORY_PER_CHARACTER * characters
@@ -108,19 +110,21 @@ class Measure(ABC):
 class Chunk(Work):
     """Its outcome's detail is a `Measured`, in which a failed text has no rows."""
 
-    def __init__(self, place: int, rows: list[Row], measure: Measure) -> None:
-        self.place, self.span = place, len(rows)
-        self.rows, self.measure = rows, measure
-        self.texts = {n: row.text for n, row in enumerate(rows) if isinstance(row.text, str)}
-        self.unread = {n: row.text for n, row in enumerate(rows) if not isinstance(row.text, str)}
-        self.size = sum(row.size + _ROW_OVERHEAD for row in rows)
-        self.memory = measure.memory(sum(map(len, self.texts.values())))
-        if len(rows) == 1:
-            self.prompt = self.texts.get(0, "")[:_CHUNK_CHARACTERS].encode()
+    def __init__(self, place: int, entries: list[Entry], measure: Measure) -> None:
+        self.place, self.span = place, len(entries)
+        self.entries, self.measure = entries, measure
+        texts = dict(enumerate(entry.text for entry in entries))
+        self.unread = {n: text for n, text in texts.items() if isinstance(text, RequestError)}
+        self.texts = {n: text for n, text in texts.items() if n not in self.unread}
+        self.size = sum(entry.size + _ROW_OVERHEAD for entry in entries)
+        self.memory = measure.memory(sum(entry.characters for entry in entries))
+        is_one_text = len(entries) == 1 and isinstance(texts[0], str)
+        start = texts[0] if is_one_text else _opening(entries[0])
+        self.prompt = start[:_CHUNK_CHARACTERS].encode(errors="replace")
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process needs only the texts."""
-        return vars(self) | {"rows": []}
+        return vars(self) | {"entries": []}
 
     def run(self, service: Service) -> Steps[Outcome]:
         measured = (
@@ -156,13 +160,25 @@ def _outcome(data: bytes, measured: Measured) -> Outcome:
     return Outcome(data, len(measured.errors), measured.tokens, warnings=warnings, detail=measured)
 
 
-def chunks(rows: Iterable[Row], measure: Measure, spans: Spans, first: int = 0) -> Iterator[Chunk]:
-    """Cut the rows, of which the first has that number, where any kept chunks were cut."""
-    some: list[Row] = []
+def _opening(entry: Entry) -> str:
+    return entry.opening if len(entry.opening) >= _LONG_OPENING else ""
+
+
+def chunks(
+    entries: Iterable[Entry], measure: Measure, spans: Spans, first: int = 0
+) -> Iterator[Chunk]:
+    """Cut the entries, of which the first has that number, where any kept chunks were cut.
+
+    A chunk has one opening, so that the runner can bring those that share it together.
+    """
+    some: list[Entry] = []
     characters = size = 0
-    for row in rows:
-        some.append(row)
-        characters, size = characters + row.characters, size + row.size
+    for entry in entries:
+        if some and _opening(entry) != _opening(some[0]) and spans(first) is None:
+            yield Chunk(first, some, measure)
+            first, some, characters, size = first + len(some), [], 0, 0
+        some.append(entry)
+        characters, size = characters + entry.characters, size + entry.size
         is_full = characters >= _CHUNK_CHARACTERS or size >= _CHUNK_BYTES
         is_full = is_full or len(some) == measure.chunk_rows or spans(first + len(some)) is not None
         if is_full if (kept := spans(first)) is None else len(some) == kept:

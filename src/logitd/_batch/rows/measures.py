@@ -7,8 +7,10 @@ import numpy as np
 from logitd._batch.rows.chunks import Measure, Measured
 from logitd._interface.service import Json, Service
 from logitd._interface.steps import Steps
-from logitd._scoring.classifier import Classifier
+from logitd._interface.texts import Text
 from logitd._scoring.columns import DEFAULT_MIN_K, table
+from logitd._scoring.labels.classifier import Classifier
+from logitd._scoring.labels.items import Item
 from logitd._scoring.scored import Unit
 from logitd._scoring.texts import Scoring, check_scoring, score_texts
 
@@ -23,13 +25,12 @@ class ScoreMeasure(Measure):
     """The characters of each text that its excerpt has."""
 
     def check(self, service: Service) -> Json:
-        empty = check_scoring(service, self.scoring)
-        return {"prefix_token": empty.prefix_token, "prefix_token_id": int(empty.ids[0])}
+        return check_scoring(service, self.scoring)._replace(warnings=[]).labels()
 
     def memory(self, characters: int) -> int:
         return super().memory(characters) + self.scoring.memory(characters)
 
-    def run(self, service: Service, texts: list[str]) -> Steps[Measured]:
+    def run(self, service: Service, texts: list[Text]) -> Steps[Measured]:
         scoring = self.scoring._replace(offsets=self.scoring.offsets or self.shown > 0)
         scored = yield from score_texts(service, texts, scoring)
         if self.by is None:
@@ -51,7 +52,8 @@ class LabelMeasure(Measure):
         self.classifier.check(service)
         return {}
 
-    def run(self, service: Service, texts: list[str]) -> Steps[Measured]:
+    def run(self, service: Service, texts: list[Item]) -> Steps[Measured]:
         done = yield from self.classifier.run(service, texts)
-        source = np.arange(len(texts))
-        return Measured(source, done.columns(), done.errors, done.warnings, sum(done.tokens))
+        source = np.array(list(done.answers), np.int64)
+        columns = self.classifier.columns([(texts[n], each) for n, each in done.answers.items()])
+        return Measured(source, columns, done.errors, done.warnings, done.tokens)

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import orjson
 
+from logitd._arrays import TEXT, Column
 from logitd._batch.journal import Keep
 from logitd._batch.rows.chunks import Measured
+from logitd._batch.rows.entries import Entry
 from logitd._batch.rows.measures import ScoreMeasure
 from logitd._batch.rows.table import Files, Table
 from logitd._batch.run import Run
@@ -24,8 +26,7 @@ from logitd._scoring.texts import Scoring
 from logitd._scoring.totals import Tally
 from logitd._scoring.windows import Windowing
 from logitd._tables import cells
-from logitd._tables.layout import FAILURE, LOCATION, TEXT, Batch, Column, TableLayout, document_name
-from logitd._tables.readers.base import Row
+from logitd._tables.layout import FAILURE, LOCATION, Batch, TableLayout, document_name
 
 
 @dataclass
@@ -63,9 +64,9 @@ def perplexity_of_files(
     settings |= {"prefix_token_id": prefix["prefix_token_id"]}
     table.begin(settings, runner, columns, table.job_of(measure))
     with closing(table.measured(runner, measure, "document")) as chunks:
-        for rows, measured in chunks:
-            results = list(_results(table.layout, rows, measured))
-            table.writer.write(Batch(results, table.layout.widest(rows)))
+        for entries, measured in chunks:
+            results = list(_results(table.layout, entries, measured))
+            table.writer.write(Batch(results, table.widest(entries)))
             for number, result in enumerate(results):
                 found.total += (tally := Tally.in_fields(result))
                 if listed:
@@ -77,8 +78,8 @@ def perplexity_of_files(
     return found
 
 
-def _results(layout: TableLayout, rows: list[Row], measured: Measured) -> Iterator[Json]:
+def _results(layout: TableLayout, entries: list[Entry], measured: Measured) -> Iterator[Json]:
     totals = iter(measured.columns.get("totals", ()))
-    for number, row in enumerate(rows):
+    for number, entry in enumerate(entries):
         error = measured.errors.get(number)
-        yield layout.labels(row) | (next(totals) if error is None else error_fields(error))
+        yield layout.labels(entry.row) | (next(totals) if error is None else error_fields(error))

@@ -1,12 +1,11 @@
 """`logitd classify`."""
 
-import re
 from typing import Annotated
 
 import typer
 
+from logitd._batch.classify.job import Besides, FileClassification
 from logitd._batch.options import RunOptions
-from logitd._batch.rows.jobs import classify_files
 from logitd._batch.rows.table import Files
 from logitd._entrypoints.cli import flags
 from logitd._entrypoints.cli.running import exit_status, running
@@ -14,20 +13,27 @@ from logitd._interface.options import Options
 from logitd._protocol import wire
 from logitd._protocol.decisions import MAX_OPTIONS
 from logitd._protocol.errors import LoadError
-from logitd._reports.figures import grade_lines
+from logitd._protocol.flags import unescaped
+from logitd._reports.grades import grade_lines
 from logitd._reports.terminal import say, write_json
-from logitd._scoring.classifier import UNINFORMATIVE, Classifier
+from logitd._scoring.labels.asking import DEFAULT_CONFIDENCE, Asking
+from logitd._scoring.labels.classifier import UNINFORMATIVE
 from logitd._tables.readers.base import TableOptions, comma_separated
-
-_ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 
 
 @flags.with_options
 def classify(
     files: flags.Files,
     labels: Annotated[
-        str, typer.Option(metavar="A,B,...", help="Put one that has a comma in double quotes.")
-    ],
+        str | None,
+        typer.Option(metavar="A,B,...", help="Put one that has a comma in double quotes."),
+    ] = None,
+    choices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A,B,...", help="Or the columns with each row's options, or one of lists."
+        ),
+    ] = None,
     question: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Ask a chat model this about each text.")
     ] = None,
@@ -61,6 +67,33 @@ def classify(
     gold: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Grade the labels against this column.")
     ] = None,
+    gold_values: Annotated[
+        str | None,
+        typer.Option(metavar="A,B,...", help="What that column calls each label, in order."),
+    ] = None,
+    examples: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Labelled rows to show before each text.")
+    ] = None,
+    calibrate: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Labelled rows to fit a temperature and biases to."),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="Abstain so that at most this share of the rest is wrong."
+        ),
+    ] = None,
+    confidence: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE", help="How sure that is.", show_default=str(DEFAULT_CONFIDENCE)
+        ),
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Run a second model, and test the difference."),
+    ] = None,
     as_json: flags.AsJson = False,
     *,
     table: TableOptions,
@@ -68,22 +101,36 @@ def classify(
     options: Options,
 ) -> None:
     """Add a label, and the probability of each, to a table of texts."""
-    if as_json and gold is None:
+    if as_json and gold is None and calibrate is None:
         raise LoadError("--json prints the grades, so it needs --gold COLUMN.")
-    options, names = options.with_adapter_applied(), comma_separated(labels, "--labels")
-    prompt, join = prompt and _unescaped(prompt), join and _unescaped(join)
-    with running(batch, prints_rows=gold is None, as_json=as_json) as run:
-        classifier = Classifier.of(names, question, prompt, orderings, None, join, parse_special)
-        figures = classify_files(run, Files(files, table), options, classifier, gold)
+    with running(batch, prints_rows=False, as_json=as_json) as run:
+        asking = Asking(
+            labels=_listed(labels, "--labels"),
+            choices=_listed(choices, "--choices"),
+            question=question,
+            prompt=prompt and unescaped(prompt),
+            orderings=orderings,
+            join=join and unescaped(join),
+            parse_special=parse_special,
+            gold=gold,
+            gold_values=_listed(gold_values, "--gold-values"),
+            max_error=max_error,
+            confidence=confidence,
+        )
+        given, besides = Files(files, table), Besides(examples, calibrate, against)
+        job = FileClassification(run, given, options.with_adapter_applied(), asking, besides)
+        # With no grades to print, the rows are the result.
+        prints_rows = batch.names_stdout or not (batch.output or job.plan.gold or as_json)
+        run.display.prints_rows = prints_rows
+        figures = job.run()
     if count := figures.get(UNINFORMATIVE):
-        say(f"Uninformative: {count:,} of {run.count:,} rows. {classifier.advice}")
+        say(f"Uninformative: {count:,} of {run.count:,} rows. {job.plan.classifier.advice}")
     if as_json:
         write_json(wire.dumps(figures, newline=True))
-    elif gold is not None:
-        (say if batch.names_stdout else print)("\n".join(grade_lines(figures)))
-    raise exit_status(run.summary.failed)
+    elif lines := grade_lines(figures):
+        (say if prints_rows else print)("\n".join(lines))
+    raise exit_status(job.failed)
 
 
-def _unescaped(text: str) -> str:
-    """A shell's quotes leave `\\n` as two characters."""
-    return re.sub(r"\\[nt\\]", lambda found: _ESCAPES[found[0]], text)
+def _listed(names: str | None, flag: str) -> tuple[str, ...]:
+    return tuple(comma_separated(names, flag)) if names else ()

@@ -8,6 +8,7 @@ import typer
 from logitd._batch.compare.job import FileComparison
 from logitd._batch.compare.models import Against
 from logitd._batch.options import RunOptions
+from logitd._batch.rows.entries import TextColumns
 from logitd._batch.rows.table import Files
 from logitd._batch.run import SideFile
 from logitd._entrypoints.cli import flags
@@ -41,6 +42,7 @@ def compare(
     ] = None,
     *,
     table: TableOptions,
+    texts: TextColumns,
     windowing: Windowing,
     batch: RunOptions,
     options: Options,
@@ -49,7 +51,7 @@ def compare(
     with running(batch, prints_rows=False, as_json=as_json) as run:
         run.side_files += [SideFile(page, "report", comparison.MARK)] if page else []
         candidates = Against(against or (), against_dtype or ())
-        job = FileComparison(run, Files(files, table), options, candidates, windowing)
+        job = FileComparison(run, Files(files, table, texts), options, candidates, windowing)
         try:
             job.run(needs_passages=page is not None and not page.exists())
         finally:

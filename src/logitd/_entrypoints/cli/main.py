@@ -27,12 +27,16 @@ _COMMANDS = {
 }
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 # Whoever gives two of these expects both to be used.
-_ONLY_ONCE = ("model", "draft_model", "tokenizer", "revision", "content_filter")
+_ONLY_ONCE = (
+    *("model", "draft_model", "tokenizer", "revision", "content_filter"),
+    *("field", "context", "choices", "gold", "examples", "calibrate", "against"),
+)
 
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given = [parameter.name for parameter in self.make_parser(ctx).parse_args(list(args))[2]]
+        parsed = self.make_parser(ctx).parse_args(list(args))[2]
+        given = [parameter.name for parameter in parsed if not parameter.multiple]
         for name in _ONLY_ONCE:
             if given.count(name) > 1:
                 raise given_twice("--" + name.replace("_", "-"))

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from logitd._batch.options import RunOptions
+from logitd._batch.rows.entries import TextColumns
 from logitd._batch.rows.perplexity import perplexity_of_files
 from logitd._batch.rows.table import Files
 from logitd._batch.run import SideFile
@@ -29,6 +30,7 @@ def perplexity(
     ] = None,
     *,
     table: TableOptions,
+    texts: TextColumns,
     windowing: Windowing,
     batch: RunOptions,
     options: Options,
@@ -41,7 +43,7 @@ def perplexity(
         run.side_files += [SideFile(page, "report", report.MARK)] if page else []
         found = perplexity_of_files(
             run,
-            Files(files, table),
+            Files(files, table, texts),
             options.with_adapter_applied(),
             windowing,
             listed=is_listed or page is not None,

@@ -49,6 +49,7 @@ class AsyncLanguageModel:
 
     score = _awaitable(Calls.score)
     perplexity = _awaitable(Calls.perplexity)
+    next_words = _awaitable(Calls.next_words)
     logprobs = _awaitable(Calls.logprobs)
     loglikelihood = _awaitable(Calls.loglikelihood)
     complete = _awaitable(Calls.complete)

@@ -5,6 +5,8 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast, get_args
 
 import numpy as np
@@ -12,8 +14,11 @@ import numpy as np
 from logitd._arrays import Floats
 from logitd._engine.job import WholeRowSink
 from logitd._entrypoints.python import inputs
-from logitd._entrypoints.python.classifications import Classification, Classifications, classified
+from logitd._entrypoints.python.classifications import Classifications
+from logitd._entrypoints.python.classify import Table, classified, planned
 from logitd._entrypoints.python.keywords import (
+    Cell,
+    Cells,
     ChatKeywords,
     CompletionKeywords,
     DecisionKeywords,
@@ -25,12 +30,14 @@ from logitd._entrypoints.python.keywords import (
     ResponseKeywords,
     TextOrIds,
     TokenizeKeywords,
+    Tools,
     spelled_out,
 )
 from logitd._entrypoints.python.scores import TextScores
 from logitd._entrypoints.python.warn import warn
 from logitd._interface.service import Call, Json, Passage, Route, Service
 from logitd._interface.steps import Steps, result_of
+from logitd._opening import check_model, open_service
 from logitd._protocol import wire
 from logitd._protocol.decisions import Decision
 from logitd._protocol.errors import LoadError, RequestError
@@ -40,15 +47,18 @@ from logitd._protocol.replies import (
     Completion,
     CompletionChunk,
     Loglikelihood,
+    ReplyWarning,
     Tokenized,
 )
 from logitd._protocol.responses.reply import Response
-from logitd._scoring.classifier import Classifier
-from logitd._scoring.texts import Scoring, check_fits, check_scoring, refuse_first, score_texts
+from logitd._scoring.cells import as_text
+from logitd._scoring.next_words import NextWord, next_words
+from logitd._scoring.texts import Scoring, check_fits, check_scoring, score_texts
 from logitd._scoring.totals import Perplexity
 from logitd._scoring.windows import Windows
 
 if TYPE_CHECKING:
+    from logitd._entrypoints.python.model import LanguageModel
     from logitd._serving.local import LocalService
 
 Chunk = CompletionChunk | ChatCompletionChunk
@@ -58,7 +68,6 @@ LOAD_IN_WORKER = (
     "Call logitd.load in the worker process, or use threads, which share one model and its batches."
 )
 
-_CLASSIFIED_AT_ONCE = 256
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _Reply = TypeVar("_Reply", Completion, ChatCompletion, Response, Decision, Loglikelihood, Tokenized)
 
@@ -81,29 +90,40 @@ class Calls:
 
     def score(
         self,
-        texts: str | Iterable[TextOrIds],
+        texts: Cells,
         top_k: int = 0,
         window: int | None = None,
         stride: int | None = None,
         prefix_token: str | int | None = None,
+        *,
+        context: Cells | None = None,
+        tools: Tools | None = None,
+        join: str | None = None,
+        group: Iterable[Any] | None = None,
     ) -> Steps[TextScores]:
-        """Score every token of some texts, of any length, in shared batches.
+        """Score every token of some texts, or the assistant's of some chats, in shared batches.
 
         Each item of the result has a text's `tokens`, and arrays of their `ids`, `offsets`,
         `logprobs`, `rank`, `entropy` and `variance`. Its `to_pandas` gives a row for each
-        document, word or token.
+        document, word, token or sequence.
 
         Args:
-            texts: A string, or strings or lists of ids in a list, a Series or any iterable.
+            texts: A string, a list of ids or of messages, or any iterable of those.
             top_k: How many of the likeliest tokens to keep in each place.
             window: The tokens that the model sees at once: by default its context, up to 2,048.
             stride: The tokens that each later window predicts: by default as many as it can.
             prefix_token: What the first token is scored after: by default BOS, or the document
                 separator where there is none or it opens a chat turn.
+            context: What each text follows, or one for all. It conditions and does not count.
+                After messages, a text is the assistant's reply.
+            tools: Those of each chat, or of all.
+            join: What follows a context or parts a group's pieces: by default a space, where
+                the script is written with them.
+            group: A value for each text. Neighbours with one value are the pieces of one text.
         """
         windows = Windows.choose(self.service, *map(inputs.listed, (window, stride)))
         scoring = Scoring(windows, prefix_token, inputs.listed(top_k)).by("word")
-        items = inputs.texts_or_ids(texts)
+        items = inputs.scored_texts(texts, context, tools, join, group)
         check_scoring(self.service, scoring)
         scored = yield from score_texts(self.service, items, scoring, strict=True)
         results = TextScores(scored, inputs.index_of(texts))
@@ -112,22 +132,39 @@ class Calls:
 
     def perplexity(
         self,
-        text: str,
+        text: Cell,
         window: int | None = None,
         stride: int | None = None,
         prefix_token: str | int | None = None,
+        *,
+        context: Cell | None = None,
+        tools: Tools | None = None,
+        join: str | None = None,
     ) -> Steps[Perplexity]:
-        """The totals of one text of any length, whose tokens are scored as by `score`."""
-        if not isinstance(text, str):
-            raise RequestError(f"The text must be a string, not {type(text).__name__}.", "text")
+        """The totals of one text of any length or one chat, which is scored as by `score`."""
+        given = as_text(*map(inputs.plain, (text, "text", context, tools, join)))
         windows = Windows.choose(self.service, *map(inputs.listed, (window, stride)))
         scoring = Scoring(windows, inputs.listed(prefix_token))
-        scored = yield from score_texts(self.service, [text], scoring)
+        scored = yield from score_texts(self.service, [given], scoring)
         for error in scored.errors.values():
             raise error
         result = Perplexity(**scored.totals()[0])
         warn(result.warnings)
         return result
+
+    def next_words(
+        self, context: Cell, n: int = 10, *, prefix_token: str | int | None = None
+    ) -> Steps[list[NextWord]]:
+        """The n likeliest whole words after a text, or at the start of a reply to messages.
+
+        Each has its `word`, and its `probability` over all the ways to tokenise it. A word is a
+        run of letters and digits, so punctuation ends one as whitespace does.
+        """
+        words, warnings = yield from next_words(
+            self.service, inputs.plain(context), inputs.listed(n), inputs.listed(prefix_token)
+        )
+        warn(ReplyWarning(**warning) for warning in warnings)
+        return words
 
     def logprobs(self, text_or_ids: TextOrIds) -> Steps[Floats]:
         """Whole distributions: float32, tokens x vocabulary. Row i is for what follows token i.
@@ -216,8 +253,8 @@ class Calls:
 
     def classify(
         self,
-        texts: str | Iterable[str],
-        labels: Iterable[str],
+        texts: Table,
+        labels: Iterable[str] | None = None,
         *,
         question: str | None = None,
         prompt: str | None = None,
@@ -225,31 +262,65 @@ class Calls:
         model: str | None = None,
         join: str | None = None,
         parse_special: bool = False,
+        field: str | None = None,
+        choices: str | Iterable[str] | Iterable[Iterable[str]] | None = None,
+        gold: str | Iterable[Any] | None = None,
+        gold_values: Iterable[Any] | None = None,
+        examples: Table = None,
+        calibrate: Table = None,
+        max_error: float | None = None,
+        confidence: float | None = None,
+        against: "LanguageModel | str | os.PathLike[str] | None" = None,
     ) -> Steps[Classifications]:
         """Give each text one of the labels, with every label's probability.
 
         Args:
-            texts: A string, or strings in a list, a Series or any iterable.
+            texts: A string, any iterable of strings, or rows: a DataFrame, or mappings.
             labels: From 2 to 255 of them.
             question: For a chat model, which is asked it as by `decide`.
-            prompt: For a base model, in its place: what the labels continue, with `{text}` in it.
+            prompt: For a base model, in its place: what the labels continue. In both, `{text}`
+                stands for the text, and `{column}` for a row's cell.
             orderings: With a question, in how many rotations the labels are listed.
             model: The name of an adapter that `load` was given.
             join: What goes between a prompt and a label: by default a space, where the script
                 is written with them.
             parse_special: Read markers such as `<|im_end|>` in the texts as tokens.
+            field: The column of rows that has the text: by default "text".
+            choices: In the place of labels: the columns with each row's options, or a list of
+                options for each text.
+            gold: The column with the right labels, or one for each text. It gives `grades`.
+            gold_values: What the gold labels call each label, in order.
+            examples: Labelled rows to show before each text: rows, pairs of a text and its label,
+                or a file.
+            calibrate: Labelled rows, to which a temperature and biases are fitted.
+            max_error: With `calibrate`: abstain so that at most this share of the rest is wrong.
+            confidence: How sure that is: by default 0.9.
+            against: A second model, or its name, whose accuracy is tested against this one's.
         """
         asked = {"question": question, "prompt": prompt, "orderings": orderings, "model": model}
-        sent = inputs.as_sent(asked | {"join": join, "parse_special": parse_special})
-        classifier = Classifier.of(inputs.strings(labels, "labels"), **sent)
-        given, items = inputs.strings(texts, "texts"), list[Classification]()
-        # A part at a time, so that a text that fails does so before all the rest have run.
-        for first in range(0, len(given), _CLASSIFIED_AT_ONCE):
-            part = given[first : first + _CLASSIFIED_AT_ONCE]
-            done = yield from classifier.run(self.service, part)
-            refuse_first(done.errors, first)
-            items += classified(part, done)
-        results = Classifications(items, classifier, inputs.index_of(texts))
+        asked |= {"join": join, "max_error": max_error, "confidence": confidence}  # type: ignore[dict-item]
+        keywords = {name: inputs.listed(value) for name, value in asked.items()}
+        keywords |= {"labels": labels, "choices": choices, "parse_special": bool(parse_special)}
+        keywords |= {"gold": gold, "gold_values": gold_values}
+        labelled, options = {"examples": examples, "calibrate": calibrate}, self.service.options
+        plan = planned(texts, field, keywords, labelled, options.limits.max_body_size)
+        if against is not None and plan.gold is None:
+            raise RequestError("`against` compares two accuracies, so it needs `gold`.", "against")
+        if isinstance(against, str | os.PathLike):
+            check_model(options.for_other(os.fspath(against)))
+        index, classifier = inputs.index_of(texts), plan.classifier
+        results, grades = yield from classified(self.service, plan, classifier, index)
+        if against is not None:
+            with ExitStack() as stack:
+                if isinstance(against, str | os.PathLike):
+                    other = stack.enter_context(open_service(options.for_other(os.fspath(against))))
+                else:
+                    other = against._calls.service
+                classifier = replace(classifier, asking=replace(classifier.asking, model=None))
+                results.against, theirs = yield from classified(other, plan, classifier, index)
+            assert results.grades is not None
+            paired = theirs.figures() | grades.against(theirs)
+            results.grades["against"] = {"model": other.model_name} | paired
         warn(results.warnings)
         return results
 

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from logitd._entrypoints.python.results import Results, frame
+from logitd._interface.service import Json
 from logitd._protocol.replies import ReplyWarning
 from logitd._protocol.validation import shown
-from logitd._scoring.classifier import Classifier, Labelled, column_types
+from logitd._scoring.labels.classifier import Classifier, Labellings
+from logitd._scoring.labels.items import Item
 
 if TYPE_CHECKING:
     import pandas
@@ -18,58 +20,76 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Classification:
     text: str
+    """The field, or where there is none, the prompt or the question as it was filled in."""
     label: str
     """The likeliest."""
-    probabilities: dict[str, float]
-    """By label, in the order given. They sum to 1."""
+    probabilities: Any
+    """A dict by label in the order given, or with `choices`, a list. They sum to 1."""
     coverage: float
     """The mass that the model put on any of the labels. If it is low, distrust the rest."""
     warnings: list[ReplyWarning]
     spread: float | None = None
     """With a question: how far the probabilities move with the order of the labels."""
+    label_index: int = 0
+    logprobs: list[float] | None = None
+    """With `choices` after a prompt: each option's, not normalised or calibrated."""
+    abstain: bool | None = None
+    """With `max_error`: whether the label is too unsure to keep."""
 
     def __repr__(self) -> str:
-        odds = f"p={self.probabilities[self.label]:.3g}, coverage={self.coverage:.3g}"
+        key = self.label if isinstance(self.probabilities, dict) else self.label_index
+        odds = f"p={self.probabilities[key]:.3g}, coverage={self.coverage:.3g}"
         return f"<Classification {shown(self.text)}: {shown(self.label)}, {odds}>"
-
-
-def classified(texts: Sequence[str], done: Labelled) -> list[Classification]:
-    rows = zip(texts, done.columns()["label"], done.probabilities, strict=True)
-    return [
-        Classification(
-            text,
-            label,
-            dict(zip(done.labels, shares.tolist(), strict=True)),
-            warnings=[ReplyWarning(**warning) for warning in done.warnings.get(number, ())],
-            **{name: float(column[number]) for name, column in done.checks.items()},
-        )
-        for number, (text, label, shares) in enumerate(rows)
-    ]
 
 
 class Classifications(Results[Classification]):
     """An item for each text, in the order given."""
 
-    def __init__(self, items: list[Classification], classifier: Classifier, index: Any) -> None:
+    grades: Json | None = None
+    """With `gold`: those of all the texts, as `logitd classify --json` prints them."""
+    calibration: Json | None = None
+    """With `calibrate`: the `temperature`, the `biases` and any `threshold`."""
+    against: "Classifications | None" = None
+    """The second model's results."""
+
+    def __init__(
+        self,
+        items: Sequence[Item],
+        done: Labellings,
+        classifier: Classifier,
+        index: Any,
+        warnings: list[Json],
+    ) -> None:
         super().__init__(len(items), index)
-        self._items, self._labels, self._checks = items, classifier.labels, classifier.checks
+        self._items, self._done, self._classifier, self._shared = items, done, classifier, warnings
 
     def _item(self, number: int) -> Classification:
-        return self._items[number]
+        item, answer = self._items[number], self._done.answers[number]
+        odds: Any = answer.probabilities
+        return Classification(
+            _text_of(item),
+            item.options[answer.best],
+            dict(zip(item.options, odds, strict=True)) if self._classifier.asking.labels else odds,
+            warnings=[ReplyWarning(**each) for each in self._warnings_of(number)],
+            label_index=answer.best,
+            logprobs=answer.logprobs,
+            abstain=answer.abstain,
+            **dict(zip(self._classifier.checks, answer.checks, strict=True)),
+        )
 
-    def _warnings_of(self, number: int) -> list[dict[str, str]]:
-        return [warning.model_dump() for warning in self._items[number].warnings]
+    def _warnings_of(self, number: int) -> list[Json]:
+        return [*self._shared, *self._done.warnings.get(number, ())]
 
     def to_pandas(self) -> "pandas.DataFrame":
-        """A row for each text: `label`, a `p_LABEL` for each label, `coverage` and any `spread`.
+        """A row for each text, with the columns of `logitd classify`.
 
-        If the texts were a Series, each row keeps its label there, so `frame.join` lines them up.
+        If the texts had an index, each row keeps its label there, so `frame.join` lines them up.
         """
-        rows = [
-            (item.label, *item.probabilities.values(), *(vars(item)[c] for c in self._checks))
-            for item in self
-        ]
-        columns = {"text": np.array([item.text for item in self], object)}
-        for place, (name, kind) in enumerate(column_types(self._labels, self._checks).items()):
-            columns[name] = np.array([row[place] for row in rows], kind)
+        rows = [(self._items[number], self._done.answers[number]) for number in self._numbers]
+        texts = np.array([_text_of(item) for item, _ in rows], object)
+        columns = {"text": texts, **self._classifier.columns(rows)}
         return frame(np.array(self._numbers, np.int64), columns, self._index)
+
+
+def _text_of(item: Item) -> str:
+    return "".join(item.parts) if item.text is None else item.text

@@ -1,16 +1,17 @@
 """`logitd.compare`, and its result."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import Field
 
 from logitd._batch.compare.job import compare_texts
 from logitd._batch.compare.models import Against
+from logitd._entrypoints.python import inputs
+from logitd._entrypoints.python.keywords import Cells, Tools
 from logitd._entrypoints.python.options import make_options
 from logitd._entrypoints.python.warn import warn
-from logitd._protocol.errors import RequestError
 from logitd._protocol.replies import Reply, ReplyWarning
 from logitd._scoring.windows import Windowing
 
@@ -55,8 +56,11 @@ class Comparison(Reply):
 def compare(
     reference: ModelName,
     candidates: ModelName | Iterable[ModelName],
-    texts: str | Iterable[str],
+    texts: Cells,
     *,
+    context: Cells | None = None,
+    tools: Tools | None = None,
+    join: str | None = None,
     against_dtype: str | Iterable[str] | None = None,
     window: int | None = None,
     stride: int | None = None,
@@ -67,17 +71,16 @@ def compare(
 
     The models are named as for `load`, whose options this takes, and are loaded one at a time.
     The candidates run in each `against_dtype`, and if there are none, the reference does.
-    Tokens are scored as by `perplexity`. A text that fails raises `RequestError`.
+    Texts and chats are scored as by `lm.score`. One that fails raises `RequestError`.
     """
     if isinstance(candidates, str | os.PathLike) or not isinstance(candidates, Iterable):
         candidates = [candidates]
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        texts = [texts]
+    given = inputs.scored_texts(texts, context, tools, join)
     settings = make_options(_name(reference), **options)
     windowing = Windowing(window, stride, prefix_token)
     dtypes = [against_dtype] if isinstance(against_dtype, str) else list(against_dtype or ())
     against = Against(list(map(_name, candidates)), dtypes)
-    figures = compare_texts(settings, against, _checked(texts), windowing)
+    figures = compare_texts(settings, against, given, windowing)
     comparison = Comparison.model_validate(figures)
     warn(comparison.warnings)
     return comparison
@@ -89,15 +92,3 @@ def _name(model: ModelName) -> str:
             f"compare loads each model itself, so give its name or path, not {model!r}."
         )
     return os.fspath(model)
-
-
-def _checked(texts: Iterable[str]) -> Iterator[str]:
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            message = f"texts[{index}] must be a string, not {type(text).__name__}."
-            raise RequestError(message, "texts")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"texts[{index}] holds a lone surrogate.", "texts") from None
-        yield str(text)

@@ -2,16 +2,20 @@
 
 import base64
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Set
+from itertools import groupby
 from numbers import Integral
 from typing import Any, cast
 
 from pydantic import BaseModel
 
 from logitd._interface.service import Json
+from logitd._interface.texts import Group, Text
 from logitd._protocol import wire
 from logitd._protocol.errors import RequestError
 from logitd._protocol.validation import InProcess, shown
+from logitd._scoring.cells import as_text
 
 
 def as_sent(body: Mapping[str, Any]) -> Json:
@@ -61,6 +65,20 @@ def listed(value: object) -> Any:
     return list(value)
 
 
+def plain(value: object) -> Any:
+    """A cell as JSON's types. pandas has NaN or NA where one is missing."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value := listed(value), list):
+        return value if set(map(type, value)) <= {int} else list(map(plain, value))
+    is_missing = (isinstance(value, float) and math.isnan(value)) or repr(value) == "<NA>"
+    return None if is_missing else value
+
+
 def with_messages_named(body: Json) -> Json:
     """Renames `prompt` to `messages` if it holds messages."""
     match body.get("prompt"):
@@ -93,7 +111,7 @@ def _is_id(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _several(texts: object, name: str = "texts") -> list[Any]:
+def several(texts: object, name: str = "texts") -> list[Any]:
     """Makes a list of the texts. One string is a list of one."""
     plain = list(texts) if isinstance(texts, Set) else listed(texts)
     if isinstance(plain, str):
@@ -107,22 +125,66 @@ def _several(texts: object, name: str = "texts") -> list[Any]:
 
 
 def strings(texts: object, name: str) -> list[str]:
-    items = _several(texts, name)
+    items = several(texts, name)
     for number, item in enumerate(items):
         if not isinstance(item, str):
             raise RequestError(f"{name}[{number}] should be a string, not {shown(item)}.", name)
     return list(map(str, items))
 
 
-def texts_or_ids(texts: object) -> list[str | list[int]]:
-    items = _several(texts)
+def _cells(given: object, name: str) -> tuple[list[Any], bool]:
+    """Lists the cells, and says whether they were one: a string, or bare ids or messages."""
+    items = several(given, name)
     # A column of numbers is more likely a mistake than the ids of one text.
-    if items and all(map(_is_id, items)) and index_of(texts) is None:
-        items = [items]
-    return [text_or_ids(item, f"texts[{number}]") for number, item in enumerate(items)]
+    is_bare = all(map(_is_id, items)) or all(isinstance(i, Mapping | BaseModel) for i in items)
+    if items and is_bare and index_of(given) is None:
+        return [plain(items)], True
+    return list(map(plain, items)), isinstance(given, str)
+
+
+def _beside(given: object, name: str, count: int) -> list[Any]:
+    """A cell for each of so many texts, given those or one for all."""
+    cells, is_one = ([None], True) if given is None else _cells(given, name)
+    if not is_one and len(cells) != count:
+        raise RequestError(f"`{name}` has {len(cells):,} items, for {count:,} texts.", name)
+    return cells * count if is_one else cells
+
+
+def scored_texts(
+    texts: object,
+    context: object = None,
+    tools: object = None,
+    join: object = None,
+    group: object = None,
+) -> list[Text]:
+    """With a `group`, there is a text for each run of one of its values."""
+    if not isinstance(join, str | None):
+        raise RequestError(f"`join` should be text, not {shown(join)}.", "join")
+    if join is not None and context is None and group is None:
+        raise RequestError("`join` follows a `context`, or parts a `group`. Give one.", "join")
+    cells = _cells(texts, "texts")[0] if group is None else strings(texts, "texts")
+    contexts, listed_tools = (
+        _beside(context, "context", len(cells)),
+        _beside(tools, "tools", len(cells)),
+    )
+    firsts: Iterable[tuple[int, Any]] = enumerate(cells)
+    if group is not None:
+        keys = list(map(plain, several(group, "group")))
+        if len(keys) != len(cells) or None in keys:
+            raise RequestError(f"`group` needs a value for each of {len(cells):,} texts.", "group")
+        runs = [list(run) for _, run in groupby(range(len(keys)), keys.__getitem__)]
+        firsts = [(run[0], Group([cells[n] for n in run], join)) for run in runs]
+    found = []
+    for n, cell in firsts:
+        try:
+            found.append(as_text(cell, f"texts[{n}]", contexts[n], listed_tools[n], join))
+        except RequestError as error:
+            place = "" if f"texts[{n}]" in error.message else f"texts[{n}]: "
+            raise RequestError(place + error.message, "texts") from None
+    return found
 
 
 def index_of(texts: object) -> Any:
-    """The index of a pandas Series, or None."""
+    """The index of a pandas Series or DataFrame, or None."""
     index = getattr(texts, "index", None)
     return index if hasattr(index, "take") else None

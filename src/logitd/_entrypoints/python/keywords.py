@@ -18,6 +18,10 @@ Object = Mapping[str, Any] | BaseModel
 Messages = Iterable[Object]
 TextOrIds = str | Iterable[int]
 Prompts = TextOrIds | Iterable[TextOrIds]
+Cell = TextOrIds | Messages
+Cells = Cell | Iterable[Cell]
+"""One, or one for each text."""
+Tools = Iterable[Object] | Iterable[Iterable[Object]]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -65,6 +65,7 @@ class LanguageModel:
 
     score = _blocking(Calls.score)
     perplexity = _blocking(Calls.perplexity)
+    next_words = _blocking(Calls.next_words)
     logprobs = _blocking(Calls.logprobs)
     loglikelihood = _blocking(Calls.loglikelihood)
     complete = _blocking(Calls.complete)

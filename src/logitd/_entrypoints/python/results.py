@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar, overload
 
 from numpy.typing import NDArray
 
-from logitd._arrays import Places
+from logitd._arrays import Listed, Places
 from logitd._protocol.replies import ReplyWarning
 from logitd._protocol.warnings import Warnings
 from logitd._reports.notebook import count
@@ -65,13 +65,21 @@ class Results(Sequence[_Item]):
         return "\n".join(lines + [f"Warning: {warning.message}" for warning in self.warnings])
 
 
-def frame(numbers: Places, columns: Mapping[str, NDArray[Any]], index: Any) -> "pandas.DataFrame":
-    """Makes a DataFrame. `numbers` says which text each row belongs to."""
+def frame(
+    numbers: Places, columns: Mapping[str, NDArray[Any]], index: Any, places: Places | None = None
+) -> "pandas.DataFrame":
+    """`numbers` says which text each row belongs to, and `places` which label, if that differs."""
     try:
         import pandas
     except ImportError as error:
         raise ImportError("to_pandas needs pandas: pip install pandas") from error
 
-    cells = {name: each if each.ndim == 1 else list(each.copy()) for name, each in columns.items()}
-    labels = None if index is None else index.take(numbers)
+    cells = {name: _cells(each) for name, each in columns.items()}
+    labels = None if index is None else index.take(numbers if places is None else places)
     return pandas.DataFrame({"document": numbers, **cells}, index=labels)
+
+
+def _cells(column: NDArray[Any]) -> Any:
+    if column.size and isinstance(column[0], Listed):
+        return [cell.tolist() for cell in column]
+    return column if column.ndim == 1 else list(column.copy())

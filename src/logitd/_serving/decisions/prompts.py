@@ -30,16 +30,32 @@ class Prompt(NamedTuple):
 
 
 class PromptBuilder:
+    """`shown` are earlier turns: what each example asks, and the label that answers it."""
+
     def __init__(
-        self, model: Model, text: str, param: str, warnings: Warnings, parse_special: bool
+        self,
+        model: Model,
+        text: str,
+        param: str,
+        warnings: Warnings,
+        parse_special: bool,
+        shown: Sequence[tuple[str, str]] = (),
     ) -> None:
         self._model = model
         self._warnings = warnings
-        model.refuse_huge([text], param)
+        model.refuse_huge([text, "".join(asking for asking, _ in shown)], param)
         self._as_text: Callable[[str], str] = (
             str if parse_special else model.template.markers.escape
         )
-        before, after = _frame(model, f"{self._as_text(text)}\n\n" if text else "")
+        earlier = [
+            Message.model_construct(role=role, content=content)
+            for asking, label in shown
+            for role, content in [
+                ("user", self._as_text(asking)),
+                ("assistant", f"{_PREFILL} {label}"),
+            ]
+        ]
+        before, after = _frame(model, earlier, f"{self._as_text(text)}\n\n" if text else "")
         ids = model.prompt_ids(before, PrefixedRequest.model_construct(), param, warnings)
         self._start = TokenisedContext(model.tokenizer, before, ids)
         self._ending = after + _PREFILL
@@ -68,7 +84,7 @@ class PromptBuilder:
         return self._labels[label]
 
 
-def _frame(model: Model, start: str) -> tuple[str, str]:
+def _frame(model: Model, earlier: list[Message], start: str) -> tuple[str, str]:
     """What stands before a question that follows `start`, and between it and the answer."""
     if "default" not in model.template.sources:
         raise RequestError(
@@ -80,7 +96,7 @@ def _frame(model: Model, start: str) -> tuple[str, str]:
     def render(messages: Sequence[Message], prompt: bool) -> str:
         return model.render(_NO_THINKING, messages, add_generation_prompt=prompt).text
 
-    asked = [Message.model_construct(role="user", content=start + _MARK)]
+    asked = [*earlier, Message.model_construct(role="user", content=start + _MARK)]
     try:
         whole, form = model.render(_NO_THINKING, asked)
     except RequestError as error:

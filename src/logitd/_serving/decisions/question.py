@@ -1,7 +1,7 @@
 """How a question is put to the model. A change to these words would move every probability."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product
@@ -21,6 +21,14 @@ class AnswerOption(NamedTuple):
     description: str = ""
 
 
+class Shot(NamedTuple):
+    """An example: a text, the question about it, and the number of the right option."""
+
+    text: str
+    question: "Question"
+    answer: int
+
+
 @dataclass(frozen=True)
 class Question:
     kind: Literal["predicate", "choice", "score"]
@@ -28,6 +36,7 @@ class Question:
     options: Sequence[AnswerOption]
     """In the order given. A predicate's are true, then false."""
     param: str
+    examples: Sequence[Shot] = ()
 
     @cached_property
     def sorted_order(self) -> list[int]:
@@ -75,6 +84,14 @@ class Question:
             lines = [f"{label}. {self._line(number)}" for label, number in listed]
             request = f"Answer with the {'number' if self.labels[0].isdigit() else 'letter'} only."
         return "\n".join([self.instructions.strip(), request, *lines]).lstrip()
+
+    def shown(self, turn: int, asked: int | None) -> Iterator[tuple[str, str]]:
+        """What each example asks and its label, rotated as this question's nth ordering is."""
+        for text, question, answer in self.examples:
+            orderings = question.orderings(asked)
+            ordering = orderings[turn % len(orderings)]
+            asking = "\n\n".join(filter(None, [text, question.text(ordering)]))
+            yield asking, question.labels[ordering.index(answer)]
 
     def _line(self, number: int) -> str:
         name, description = self._names[number], self.options[number].description

@@ -3,16 +3,21 @@
 from logitd._engine.budget.account import Account
 from logitd._interface.service import Json
 from logitd._protocol.decisions import (
+    Choice,
     DecisionQuestion,
     DecisionRequest,
     SystemOneQuestion,
     SystemOneRequest,
     as_text,
 )
-from logitd._serving.decisions.question import AnswerOption, Question
+from logitd._serving.decisions.question import AnswerOption, Question, Shot
 from logitd._serving.decisions.task import QuestionsTask
 from logitd._serving.decisions.verdict import Verdict
 from logitd._serving.model import Model
+
+
+def _options(choices: list[Choice]) -> list[AnswerOption]:
+    return [AnswerOption(choice.value, choice.description) for choice in choices]
 
 
 class DecisionTask(QuestionsTask):
@@ -28,10 +33,16 @@ class DecisionTask(QuestionsTask):
     def _question(given: DecisionQuestion, param: str) -> Question:
         options = [AnswerOption(True), AnswerOption(False)]
         if given.choices:
-            options = [AnswerOption(choice.value, choice.description) for choice in given.choices]
+            options = _options(given.choices)
         elif given.levels:
             options = [AnswerOption(level.label, level.description) for level in given.levels]
-        return Question(given.type, given.instructions, options, param)
+        shots = []
+        for example in given.examples or ():
+            own = _options(example.choices) if example.choices else options
+            words = given.instructions if example.instructions is None else example.instructions
+            answer = [option.value for option in own].index(example.value)
+            shots.append(Shot(example.input, Question("choice", words, own, param), answer))
+        return Question(given.type, given.instructions, options, param, shots)
 
     def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:
         usage = {

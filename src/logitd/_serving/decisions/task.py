@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import accumulate, islice
 
 import numpy as np
@@ -42,9 +42,14 @@ class QuestionsTask(Task[Json]):
         self._warn_of_fewer_orderings(request.orderings or 0)
         answers = sum(len(each.options) * len(orderings) for each, orderings in self._asked)
         self._check(answers, "options", "max_prompts", "too_many_prompts")
-        with account.borrowing(model.tokenising_size([text])):
-            prompts = PromptBuilder(model, text, param, self._warnings, request.parse_special)
-        self._prompts = list(self._tokenised(prompts, account))
+
+        def builder(shown: Sequence[tuple[str, str]]) -> PromptBuilder:
+            whole = "".join([text, *(asking for asking, _ in shown)])
+            with account.borrowing(model.tokenising_size([whole])):
+                special = request.parse_special
+                return PromptBuilder(model, text, param, self._warnings, special, shown)
+
+        self._prompts = list(self._tokenised(builder, request.orderings, account))
         places = [(len(shared), own.tobytes()) for shared, own, _ in self._prompts]
         self._order = sorted(range(len(places)), key=places.__getitem__)
         self._distinct, self._total = self._count_tokens(account)
@@ -68,23 +73,36 @@ class QuestionsTask(Task[Json]):
         advice = "Lower `orderings`, or send them in several requests."
         self.model.limits.check(limit, size, what, "questions", code, advice)
 
-    def _tokenised(self, prompts: PromptBuilder, account: Account) -> Iterator[Prompt]:
-        def tokenise(question: Question, ordering: Ordering) -> Prompt:
-            text = question.text(ordering)
+    def _tokenised(
+        self,
+        builder: Callable[[Sequence[tuple[str, str]]], PromptBuilder],
+        asked: int | None,
+        account: Account,
+    ) -> Iterator[Prompt]:
+        plain = cache(partial(builder, ()))
+
+        def tokenise(question: Question, ordering: Ordering, turn: int) -> Prompt:
+            text, shown = question.text(ordering), list(question.shown(turn, asked))
+            prompts = builder(shown) if shown else plain()
             with account.borrowing(self.model.tokenising_size([text])):
                 prompt = prompts.asking(text, question.labels, question.param)
             account.take(_PROMPT_BYTES + 2 * prompt.own.nbytes + _LABEL_BYTES * len(ordering))
+            if shown:  # Each ordering has its own.
+                account.take(prompt.shared.nbytes)
+                account.pace()
             return prompt
 
         # Orderings are about as long as each other, so the first of each shows what is too much.
         firsts, tokens = [], 0
         for question, orderings in self._asked:
-            firsts.append(tokenise(question, orderings[0]))
-            tokens += len(firsts[-1].own) * len(orderings)
+            firsts.append(first := tokenise(question, orderings[0], 0))
+            tokens += (len(first.own) + len(first.shared) * bool(question.examples)) * len(
+                orderings
+            )
             self._check(tokens, "tokens", "max_entries", "too_many_entries")
         for first, (question, orderings) in zip(firsts, self._asked, strict=True):
             yield first
-            yield from (tokenise(question, ordering) for ordering in orderings[1:])
+            yield from (tokenise(question, each, n) for n, each in enumerate(orderings) if n)
 
     def _count_tokens(self, account: Account) -> tuple[int, int]:
         """The tokens that an empty cache would compute, and those of all the paths one by one."""

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from logitd._interface.service import Json
-from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.errors import LoadError
 from logitd._protocol.flags import Flag
 from logitd._protocol.validation import near_spelling
-from logitd._tables.source import InputFile, json_name
+from logitd._tables.source import InputFile
 
 DEFAULT_FIELD = "text"
 ENCODING_ADVICE = "Or name its encoding, such as --encoding windows-1252 for Excel's plain CSV."
@@ -42,14 +42,11 @@ class Row(NamedTuple):
     file: str
     line: int
     """From 1. In a table it counts the rows of data."""
-    text: str | RequestError
+    text: Any
+    """The field's cell, or the `RequestError` for which the row cannot be read."""
     cells: Json
     size: int
     """About its bytes, with all its cells."""
-
-    @property
-    def characters(self) -> int:
-        return len(self.text) if isinstance(self.text, str) else 0
 
 
 class FileReader(ABC):
@@ -78,6 +75,9 @@ class FileReader(ABC):
 
         Stored runs hold a digest of these, so they must stay the same for the same file.
         """
+
+    def check_field(self) -> None:  # noqa: B027 - most files declare no types
+        """Refuse a field whose type is neither text nor a list."""
 
     def _warn(self, code: str, message: str) -> None:
         self.warnings.append({"code": code, "message": message})
@@ -125,9 +125,3 @@ def distinct_names(names: Sequence[str]) -> list[str]:
             taken.add(name)
         distinct[name] = None
     return list(distinct)
-
-
-def text_in(cell: object, column: str) -> str | RequestError:
-    if isinstance(cell, str):
-        return cell
-    return RequestError(f"{column} must be a string, and is {json_name(cell)}.", column)

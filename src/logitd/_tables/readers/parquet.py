@@ -18,7 +18,6 @@ from logitd._tables.readers.base import (
     distinct_names,
     find_column,
     loosely,
-    text_in,
 )
 from logitd._tables.source import InputFile
 
@@ -44,16 +43,19 @@ class ParquetReader(FileReader):
         names = distinct_names([each.name for each in fields])
         self.columns = dict(zip(names, (_decoded(each.type) for each in fields), strict=True))
         self.unread = [name for name in stored.names if loosely(name) not in chosen]
-        if self.columns[self._field] not in _TEXT:
+
+    def check_field(self) -> None:
+        kind = self.columns[self._field]
+        if kind not in (*_TEXT, pa.json_()) and not hasattr(kind, "value_field"):
             raise LoadError(
-                f"The column {self._field!r} of {source.name} holds {self.columns[self._field]}, "
-                "not text. Name another with --field."
+                f"The column {self._field!r} of {self._source.name} holds {kind}, not text. Name "
+                "another with --field."
             )
 
     def rows(self) -> Iterator[Row]:
         for number, row in enumerate(self._cells(), 1):
             size = sum(map(_size, row.values()))
-            yield Row(self.name, number, text_in(row[self._field], self._field), row, size)
+            yield Row(self.name, number, row[self._field], row, size)
 
     def survey(self) -> Iterator[bytes]:
         return (orjson.dumps(row, partial(plain, in_utc=True)) for row in self._cells())

@@ -11,7 +11,6 @@ from logitd._tables.readers.base import (
     FileReader,
     Row,
     find_column,
-    text_in,
 )
 from logitd._tables.source import InputFile, Line, as_utf8, decoded
 
@@ -103,9 +102,9 @@ class JsonReader(FileReader):
             return Row(self.name, line.number, _advised(error), {}, len(line.data))
         return Row(self.name, line.number, self._text(cells), cells, len(line.data))
 
-    def _text(self, cells: Json) -> str | RequestError:
+    def _text(self, cells: Json) -> object:
         if self._field in cells:
-            return text_in(cells[self._field], self._field)
+            return cells[self._field]
         present = ", ".join(repr(key[:40]) for key in list(cells)[:8]) or "none"
         message = f"The line has no field {self._field!r}. Name one with --field; it has {present}."
         return RequestError(message, self._field)

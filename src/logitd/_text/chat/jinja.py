@@ -11,19 +11,22 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from logitd._text.chat.transcript import GENERATION
+
 PACE = "logitd pace"
 """The variable with a function to call in every turn of a loop. No template can spell it."""
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+    """`{% generation %}` marks the assistant's text for training."""
 
     tags = {"generation"}  # noqa: RUF012 - Jinja declares it
 
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return nodes.Scope(body, lineno=line)
+        edge = nodes.Output([nodes.Filter(nodes.Const(None), GENERATION, [], [], None, None)])
+        return nodes.Scope([edge, *body, edge]).set_lineno(line)
 
 
 class _PublicNamespace(Namespace):
@@ -72,11 +75,16 @@ def _pace(context: Context, _: None) -> None:
         pace()
 
 
+@jinja2.pass_context
+def _edge(context: Context, _: None) -> Any:
+    return context.parent.get(GENERATION, "")
+
+
 def compile_template(source: str) -> jinja2.Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
-    environment.filters |= {"tojson": _to_json, PACE: _pace}
+    environment.filters |= {"tojson": _to_json, PACE: _pace, GENERATION: _edge}
     environment.globals.update(
         raise_exception=_raise_exception, namespace=_PublicNamespace, dict=_DictMaker()
     )

@@ -139,6 +139,12 @@ class TemplateTraits:
         return text
 
     @cached_property
+    def after_answers(self) -> tuple[str, str]:
+        """What it writes after an answer that ends a conversation, and after an earlier one."""
+        last = self.probe([QUESTION, _ANSWER])
+        return last.partition("probe_answer")[2], self._dialogue.partition("probe_answer")[2]
+
+    @cached_property
     def around_results(self) -> tuple[str, str]:
         """What it writes between a call and its result, and after the result."""
         closing = self._turn(_calling(1)).rpartition("probe_value")[2]

@@ -1,8 +1,8 @@
 """Turns messages into a prompt with the model's chat template."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,6 +15,7 @@ from logitd._text.chat import history, roles
 from logitd._text.chat.forms import CallForm, ReplyForm, Thinking
 from logitd._text.chat.known_forms import FALLBACK_FORM
 from logitd._text.chat.probing import QUESTION, REASONING_KEYS, Message, TemplateTraits, Tool
+from logitd._text.chat.transcript import GENERATION, Transcript, TurnEnds
 from logitd._text.files import read_settings, read_text
 from logitd._text.tokenizer.markers import Markers
 from logitd._text.tokenizer.tokenizer import Tokenizer
@@ -25,7 +26,14 @@ if TYPE_CHECKING:
 FIXED_DATE = "2025-01-01"
 """What `strftime_now` reports, so that replies repeat. The kwarg `date` overrides it."""
 
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_OWN_VARIABLES = (
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "continue_final_message",
+    GENERATION,
+)
+_COUNTS = "logitd counts"
 _END_MARK = "LOGITD_END_OF_PREFILL "
 
 
@@ -120,6 +128,16 @@ def _cut_at_mark(text: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
+@contextmanager
+def _running_template() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise RequestError(f"The model's chat template failed: {error}", "messages") from None
+
+
 class _Template:
     """One template, compiled when first used."""
 
@@ -127,9 +145,8 @@ class _Template:
         self.source = source
         self._tokenizer = tokenizer
         endings = filter(None, (tokenizer.token_bytes[token] for token in tokenizer.eos_ids))
-        self.traits = TemplateTraits(
-            self.render, source, [end.decode(errors="replace") for end in endings]
-        )
+        self._endings = [end.decode(errors="replace") for end in endings]
+        self.traits = TemplateTraits(self.render, source, self._endings)
 
     @cached_property
     def _compiled(self) -> "jinja2.Template":
@@ -169,6 +186,12 @@ class _Template:
             special = (text for text in added if added[text] in tokenizer.special_ids)
             found.update(text for text in special if text in before or text in after)
         return Markers(found | {text for text in added if added[text] in bounds})
+
+    @cached_property
+    def turn_ends(self) -> TurnEnds:
+        after = self.traits.after_answers
+        added = [text for text in self._tokenizer.added_ids if text.strip()]
+        return TurnEnds(*after, self._endings, [text for text in added if text in "".join(after)])
 
     def conversation(
         self,
@@ -240,8 +263,9 @@ class ChatTemplate:
     def end_of_turn(self) -> int | None:
         """The end-of-sequence token that the template writes after an assistant's message."""
         ends = self._tokenizer.eos_ids
-        text = self._probe([QUESTION, {"role": "assistant", "content": "probe_answer"}])
-        after = self._tokenizer.encode_fragment(text.partition("probe_answer")[2]).tolist()
+        default = self._templates.get("default")
+        text = default.traits.after_answers[0] if default else ""
+        after = self._tokenizer.encode_fragment(text).tolist()
         return next((token for token in (*after, *ends) if token in ends), None)
 
     @cached_property
@@ -282,9 +306,14 @@ class ChatTemplate:
         return (lengths[1] - lengths[0]) * 3 // 4
 
     @cached_property
+    def first_marker(self) -> int | None:
+        """The added token that a conversation starts with, if it starts with one."""
+        first = self._tokenizer.encode_fragment(self._probe([QUESTION], prompt=True))[:1].tolist()
+        return next((token for token in first if token in self._tokenizer.added_ids.values()), None)
+
+    @property
     def starts_with_bos(self) -> bool:
-        text = self._probe([QUESTION], prompt=True)
-        return self._tokenizer.bos_id in self._tokenizer.encode_fragment(text)[:1].tolist()
+        return self.first_marker is not None and self.first_marker == self._tokenizer.bos_id
 
     def render(
         self,
@@ -303,17 +332,10 @@ class ChatTemplate:
 
         `pace` is called often, and can stop the work by raising `RequestError`.
         """
-        template = self._choose(bool(tools))
-        if not messages:
-            raise RequestError("A conversation needs at least one message.", "messages")
+        template, turns, tools = self._prepared(messages, tools, parse_special)
         variables = _variables(kwargs or {}, reasoning_effort)
-        turns = [_as_templates_expect(m, "developer" in template.source) for m in messages]
-        tools = list(tools or ())
-        if not parse_special:
-            turns = [self._escaped(turn, template) for turn in turns]
-            tools = self.markers.escape(tools)
-            if "documents" in variables:
-                variables["documents"] = self.markers.escape(variables["documents"])
+        if "documents" in variables and not parse_special:
+            variables["documents"] = self.markers.escape(variables["documents"])
         final = turns[-1]
         continues = is_continued(final["role"], "tool_calls" in final, continue_final_message)
         prefill = turns[-1]["content"] if continues else None
@@ -326,14 +348,10 @@ class ChatTemplate:
         def written(turns: list[Message]) -> tuple[str, CallForm | None]:
             return template.conversation(turns, tools, prompt, variables, pace)
 
-        try:
+        with _running_template():
             if merge_roles:
                 turns = roles.arranged(turns, lambda marked: written(marked)[0])
             text, calls = written(turns)
-        except RequestError:
-            raise
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise RequestError(f"The model's chat template failed: {error}", "messages") from None
         if continues:
             text = _cut_at_mark(text)
         form = ReplyForm(
@@ -343,6 +361,40 @@ class ChatTemplate:
             replaces_own=calls is FALLBACK_FORM and traits.knows_tools,
         )
         return ChatPrompt(text, _inside_content(form) if continues else form)
+
+    def transcript(
+        self, messages: Sequence[Message], tools: Sequence[Tool], first: int
+    ) -> tuple[Transcript, ReplyForm]:
+        """Renders a finished conversation, whose assistant counts from message `first` on."""
+        template, turns, shown = self._prepared(messages, tools, parse_special=False)
+
+        def written(turns: list[Message], variables: Mapping[str, Any] = {}) -> str:
+            with _running_template():
+                return template.conversation(turns, shown, False, variables)[0]
+
+        # Merging renumbers the turns.
+        turns = [turn | {_COUNTS: number >= first} for number, turn in enumerate(turns)]
+        with _running_template():
+            turns = roles.arranged(turns, lambda t: template.conversation(t, shown, False, {})[0])
+            counts = [turn.pop(_COUNTS) and turn["role"] == "assistant" for turn in turns]
+            text, calls = template.conversation(turns, shown, False, {})
+        counted = [number for number, is_counted in enumerate(counts) if is_counted]
+        form = ReplyForm(replaces_own=calls is FALLBACK_FORM and template.traits.knows_tools)
+        return Transcript(written, turns, counted, calls, template.turn_ends, text), form
+
+    def _prepared(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Sequence[Tool] | None,
+        parse_special: bool,
+    ) -> tuple[_Template, list[Message], list[Tool]]:
+        template, tools = self._choose(bool(tools)), list(tools or ())
+        if not messages:
+            raise RequestError("A conversation needs at least one message.", "messages")
+        turns = [_as_templates_expect(m, "developer" in template.source) for m in messages]
+        if parse_special:
+            return template, turns, tools
+        return template, [self._escaped(t, template) for t in turns], self.markers.escape(tools)
 
     def _probe(self, messages: list[Message], prompt: bool = False) -> str:
         default = self._templates.get("default")

@@ -18,14 +18,20 @@ Render = Callable[[Sequence[Message], bool], str]
 
 BLANK_TURN = Message.model_construct(role="assistant")
 
-_MARK = "LOGITD_CONTENT"
+CONTENT_MARK = "LOGITD_CONTENT"
+
 # Templates trim content, escape it, or look in it for markup. Other text is written as it is.
 _MAY_BE_REWRITTEN = re.compile(r'^\s|\s$|[<\["\\\x00-\x1f]')
 _HALF_A_TAG = re.compile(r"[<\[][^<>\[\]\s]{0,64}$")
 
 
-def _common_start(one: str, other: str) -> str:
+def common_start(one: str, other: str) -> str:
     return os.path.commonprefix([one, other])  # noqa: RUF071 - these are no paths
+
+
+def without_half_tag(text: str) -> str:
+    """Two texts that part at a tag still share its start, such as `<|`."""
+    return _HALF_A_TAG.sub("", text)
 
 
 class RenderedTurn(NamedTuple):
@@ -74,8 +80,8 @@ class Turn:
     def _frame(self, message: Message, prefill: str = "") -> tuple[str, str] | None:
         """What is written before and after the content. None if the template leaves it out."""
         with suppress(RequestError):
-            text = self._ending_with(message.model_copy(update={"content": prefill + _MARK}))
-            before, mark, after = text.rpartition(_MARK)
+            marked = message.model_copy(update={"content": prefill + CONTENT_MARK})
+            before, mark, after = self._ending_with(marked).rpartition(CONTENT_MARK)
             return (before, after) if mark else None
         return None
 
@@ -84,11 +90,11 @@ class Turn:
         start = len(before)
         if not whole.startswith(before):
             # A call, or reasoning inside the content, starts where it departs from a plain answer.
-            shared = max((_common_start(whole, text) for text in (before, self._prompt)), key=len)
-            history = _common_start(self._prompt, self._render(self._history, False))
+            shared = max((common_start(whole, text) for text in (before, self._prompt)), key=len)
+            history = common_start(self._prompt, self._render(self._history, False))
             if len(shared) < len(history):
                 return None
-            start = len(_HALF_A_TAG.sub("", shared))
+            start = len(without_half_tag(shared))
         text = whole[start:]
         if text.endswith(after) and not message.tool_calls:
             return RenderedTurn(whole[:start], text.removesuffix(after))

@@ -7,7 +7,7 @@ for markers. So escaped text is still a string, which a template can trim, quote
 import re
 import secrets
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -47,16 +47,13 @@ class Markers:
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return list(map(self.escape, value)) if isinstance(value, list) else value
 
-    def fill(self, pieces: Sequence[str], value: str) -> str:
-        """`value.join(pieces)`, with only the markers that lie wholly in a piece left as such."""
-        spans, start = [], 0
-        for piece in pieces:
-            spans.append((start, start + len(piece)))
-            start += len(piece) + len(value)
+    def fill(self, parts: Sequence[str]) -> str:
+        """Joins a prompt's own pieces and the values between them, which keep no marker."""
+        spans = list(pairwise([0, *accumulate(map(len, parts))]))[::2]
 
         def escaped(found: re.Match[str]) -> str:
             first, last = found.start(), found.end(found.lastindex or 0)
             is_own = any(start <= first and last <= end for start, end in spans)
             return found[0] if is_own else found[0] + ESCAPE
 
-        return self._pattern.sub(escaped, value.join(pieces))
+        return self._pattern.sub(escaped, "".join(parts))

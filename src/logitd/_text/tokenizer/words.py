@@ -1,15 +1,15 @@
 """Words, which are split on whitespace, and the tokens that mark their edges."""
 
+import codecs
+import unicodedata
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from logitd._arrays import Ids, Places
+from logitd._arrays import Flags, Ids, Places
 from logitd._text.tokenizer.tokenizer import Tokenizer
-
-Flags = NDArray[np.bool_]
 
 
 class WordEdges(NamedTuple):
@@ -17,6 +17,7 @@ class WordEdges(NamedTuple):
 
     opens_with_space: Flags
     closes_with_space: Flags
+    ends_sequence: Flags
     ends_word: Flags
     """It starts with whitespace, or is end-of-sequence."""
     starts_text: Flags
@@ -29,7 +30,38 @@ def word_edges(tokenizer: Tokenizer, vocab_size: int) -> WordEdges:
     opens = np.array([text[:1].isspace() for text in texts])
     closes = np.array([text[-1:].isspace() for text in texts])
     is_end = np.isin(np.arange(vocab_size), tokenizer.eos_ids)
-    return WordEdges(opens, closes, opens | is_end, ~opens | is_end)
+    return WordEdges(opens, closes, is_end, opens | is_end, ~opens | is_end)
+
+
+def word_start(data: bytes) -> tuple[bytes, bool]:
+    """The letters, digits and marks that some bytes start with, and whether another follows."""
+    if data.isalnum():
+        return data, False
+    text, _ = codecs.utf_8_decode(data, "replace", False)
+    word = "".join(takewhile(lambda each: unicodedata.category(each)[0] in "LMN", text))
+    return word.encode(), len(word) < len(text)
+
+
+class WordParts(NamedTuple):
+    """The ids that can stand at each place in a word, where punctuation also ends one."""
+
+    after_space: Places
+    in_word: Places
+    in_character: Places
+    ends_word: Places
+
+
+def word_parts(spellings: Sequence[bytes], ends: Sequence[int]) -> WordParts:
+    kinds: tuple[list[int], ...] = [], [], [], list(ends)
+    after_space, in_word, in_character, ends_word = kinds
+    for token, data in enumerate(spellings):
+        if data[:1] == b" " and word_start(data[1:]) != (b"", True):
+            after_space.append(token)
+        if b"\x80" <= data < b"\xc0":
+            in_character.append(token)
+        elif data:
+            (ends_word if word_start(data) == (b"", True) else in_word).append(token)
+    return WordParts(*(np.array(each, np.int64) for each in kinds))
 
 
 class Spelling(NamedTuple):

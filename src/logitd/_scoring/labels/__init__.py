@@ -1,0 +1,1 @@
+"""Labelling rows: what to ask about each, its probabilities, their calibration and grades."""
