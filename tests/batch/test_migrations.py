@@ -144,3 +144,20 @@ def test_in_this_release_too_the_arithmetic_counts_and_not_the_flags(cli):
     assert "1 kept" in cli(*command, "--resume", "--dtype", "float32", "--backend", "cpu").err
     assert "arithmetic" in cli(*command, "--resume", "--dtype", "bfloat16").err
     assert "arithmetic" in cli(*command, "--resume", "--backend", "torch").err
+
+
+def test_a_run_of_an_earlier_release_does_not_resume_with_a_newer_flag(run):
+    write("shots.jsonl", [{"text": "a", "label": "sea"}])
+    refused = run("prompt.jsonl", "--resume", "--examples", "shots.jsonl")
+    assert (refused.status, "it was begun without examples" in refused.err) == (2, True)
+
+
+@pytest.mark.parametrize(("name", "flags"), [("windows.jsonl", []), ("kl-chatty.jsonl", BOS)])
+def test_results_for_cells_that_are_now_chats_are_computed_again(run, monkeypatch, name, flags):
+    """The stored inputs have no chats, so here every text is read as one."""
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    monkeypatch.setattr("logitd._batch.rows.entries._value", lambda cell, column: chat)
+    run(name, *flags, output="fresh.jsonl")
+    resumed = run(name, "--resume")
+    assert "kept from before" not in resumed.err
+    assert [r.get("tokens") for r in lines(name)] == [r.get("tokens") for r in lines("fresh.jsonl")]

@@ -160,6 +160,6 @@ def test_the_command_applies_what_it_prints_and_resumes_with_it(cli, lm, roomy_m
 
 
 def test_examples_are_no_rows_to_calibrate_by(lm):
-    rows = [(word, "sea") for word in dict.fromkeys(CORPUS.split())][:12] + [("x", "fox")]
+    rows = [(word, "sea" if n else "fox") for n, word in enumerate("abcdefghijklm")]
     found = lm.classify("a", ["sea", "fox"], prompt="{text}", examples=rows[:4], calibrate=rows)
     assert found.calibration["rows"] == 9

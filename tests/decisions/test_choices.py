@@ -185,16 +185,20 @@ def test_examples_are_written_before_each_text_in_its_form(run, lm, flags):
         )
 
 
-def test_examples_of_a_question_are_earlier_turns_in_the_same_rotation(lm, service):
+def test_examples_of_a_question_are_earlier_turns_in_each_rotation(lm, service):
+    def asking(text, first, second):
+        return CHATML.format(
+            f"{text}\n\nWhich?\nAnswer with the letter only.\nA. {first}\nB. {second}"
+        )
+
+    shown = f"{asking('A ship', 'fox', 'sea')}Answer: B<|im_end|>\n"
+    shown += f"{asking('A gull', 'sea', 'fox')}Answer: A<|im_end|>\n"
     shares = []
-    for first, second, label in ("fox", "sea", "B"), ("sea", "fox", "A"):
-        asking = f"\n\nWhich?\nAnswer with the letter only.\nA. {first}\nB. {second}"
-        shown = f"{CHATML.format('A ship' + asking)}Answer: {label}<|im_end|>\n"
-        found = masses(service, shown + CHATML.format("The night" + asking), "AB")
-        shares.append(found[label == "B"] / sum(found))
-    (item,) = lm.classify(
-        "The night", ["fox", "sea"], question="Which?", examples=[("A ship", "sea")]
-    )
+    for order in ("fox", "sea"), ("sea", "fox"):
+        found = masses(service, shown + asking("The night", *order), "AB")
+        shares.append(found[order.index("sea")] / sum(found))
+    examples = [("A ship", "sea"), ("A gull", "sea")]
+    (item,) = lm.classify("The night", ["fox", "sea"], question="Which?", examples=examples)
     assert item.probabilities["sea"] == pytest.approx(np.mean(shares))
     wrong = choice("fox", "sea", examples=[{"input": "a", "value": "gull"}])
     assert refusal(decide, service, wrong).param == "questions[0].examples[0].value"

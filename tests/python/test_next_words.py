@@ -32,12 +32,11 @@ def probability(model, vocabulary, ends, context, text, floor):
             share = mass * odds(path)[token]
             if token in ends:
                 total += 0 if rest or begun else share
-            elif data and (rest.startswith(data) or data.startswith(rest)):
-                # Bytes that break a character spell nothing.
-                if rest or bool(begun) == (b"\x80" <= data < b"\xc0"):
-                    total += after(
-                        (*path, token), share, rest[len(data) :], begun + data[len(rest) :]
-                    )
+                continue
+            # Bytes that break a character spell nothing.
+            is_sound = rest or bool(begun) == (b"\x80" <= data < b"\xc0")
+            if data and is_sound and (rest.startswith(data) or data.startswith(rest)):
+                total += after((*path, token), share, rest[len(data) :], begun + data[len(rest) :])
         return total
 
     return after((), 1.0, text.encode(), b"")

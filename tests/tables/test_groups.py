@@ -43,7 +43,7 @@ def test_each_word_has_its_values_in_the_joined_text(cli, lm, suffix):
 
 def test_a_region_is_the_sum_of_its_words(lm):
     regions = pd.Series(
-        ["The keeper", "", "counted the ships ", "in", " the night."], list("abcde")
+        [" The keeper", "", "counted the ships ", " in", " the night."], list("abcde")
     )
     found = lm.score(regions, group=[7] * 5).to_pandas("word")
     words = lm.score("The keeper counted the ships in the night.").to_pandas("word")

@@ -180,8 +180,9 @@ def _joined(group: Group) -> tuple[str, Pieces, list[int]]:
     """
     parts, spans, cuts, size = list[str](), [], [], 0
     has_spaces = False
-    for piece in group.pieces:
-        gap = ""
+    for given in group.pieces:
+        # Where we put the spaces in, a cell's padding would double them.
+        piece, gap = given.strip(" ") if group.join is None else given, ""
         if piece and parts:
             last = parts[-1][-1]
             gap = space_between(last, piece) if group.join is None else group.join

@@ -10,6 +10,7 @@ from logitd._arrays import TEXT
 from logitd._batch.backlog import Backlog
 from logitd._batch.classify.rows import FileRows
 from logitd._batch.journal import Keep
+from logitd._batch.prefixes import opening_of
 from logitd._batch.rows.chunks import Measured, chunks
 from logitd._batch.rows.entries import Entry
 from logitd._batch.rows.jobs import begin_rows, finish_rows, written
@@ -184,7 +185,7 @@ class FileClassification:
 def _entry(row: Row, item: Item | RequestError) -> Entry:
     if isinstance(item, RequestError):
         return Entry([row], item)
-    return Entry([row], item, sum(map(len, item.cells)), item.opening)
+    return Entry([row], item, sum(map(len, item.cells)), opening_of(item.opening))
 
 
 def _digest(items: Sequence[Item]) -> str | None:

@@ -26,8 +26,6 @@ _CHUNK_BYTES = 1 << 20
 # A row's Python objects, which count towards how far the runner reads ahead.
 _ROW_OVERHEAD = 256
 _MEMORY_PER_CHARACTER = 32
-# A shorter opening costs less to compute again than its rows would to schedule apart.
-_LONG_OPENING = 128
 
 
 class Measured(NamedTuple):
@@ -118,9 +116,9 @@ class Chunk(Work):
         self.texts = {n: text for n, text in texts.items() if n not in self.unread}
         self.size = sum(entry.size + _ROW_OVERHEAD for entry in entries)
         self.memory = measure.memory(sum(entry.characters for entry in entries))
-        is_one_text = len(entries) == 1 and isinstance(texts[0], str)
-        start = texts[0] if is_one_text else _opening(entries[0])
-        self.prompt = start[:_CHUNK_CHARACTERS].encode(errors="replace")
+        self.prompt = entries[0].opening
+        if len(entries) == 1 and isinstance(texts[0], str):
+            self.prompt = texts[0][:_CHUNK_CHARACTERS].encode(errors="replace")
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process needs only the texts."""
@@ -160,10 +158,6 @@ def _outcome(data: bytes, measured: Measured) -> Outcome:
     return Outcome(data, len(measured.errors), measured.tokens, warnings=warnings, detail=measured)
 
 
-def _opening(entry: Entry) -> str:
-    return entry.opening if len(entry.opening) >= _LONG_OPENING else ""
-
-
 def chunks(
     entries: Iterable[Entry], measure: Measure, spans: Spans, first: int = 0
 ) -> Iterator[Chunk]:
@@ -174,7 +168,7 @@ def chunks(
     some: list[Entry] = []
     characters = size = 0
     for entry in entries:
-        if some and _opening(entry) != _opening(some[0]) and spans(first) is None:
+        if some and entry.opening != some[0].opening and spans(first) is None:
             yield Chunk(first, some, measure)
             first, some, characters, size = first + len(some), [], 0, 0
         some.append(entry)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Annotated, Any, NamedTuple
 
+from logitd._batch.prefixes import opening_of
 from logitd._interface.service import Json
 from logitd._interface.texts import Chat, Group, InContext, Text
 from logitd._protocol import wire
@@ -64,8 +65,8 @@ class Entry(NamedTuple):
     text: Any
     """What its measure takes, or the `RequestError` for which it cannot be read."""
     characters: int = 0
-    opening: str = ""
-    """The start that it may share with others, if it has more than that."""
+    opening: bytes = b""
+    """What precedes its text, and may precede others, by `opening_of`."""
     labels: Json | None = None
     """The columns that tell it from the other entries of its row."""
 
@@ -169,13 +170,13 @@ def _value(cell: object, column: str) -> object:
     raise RequestError(f"{column} looks like a list, but is not valid JSON or Python.", column)
 
 
-def _opening(text: Text) -> str:
+def _opening(text: Text) -> bytes:
     match text:
         case InContext(Chat() as chat):
             return _opening(chat)
         case InContext(context):
-            return str(context)
+            return opening_of(str(context))
         case Chat(messages, tools, first):
             roles = (n for n, m in enumerate(messages) if n >= first and m["role"] == "assistant")
-            return repr([tools, messages[: next(roles, None)]])
-    return ""
+            return opening_of(str(tools), *(m["content"] for m in messages[: next(roles, None)]))
+    return b""

@@ -191,7 +191,7 @@ class _ByQuestion(Classifier):
     checks = ("coverage", "spread")
     advice = (
         "The model follows the order of the labels, or answers with none of them. Try a larger "
-        "model, or a prompt that shows a few labelled examples in place of the question."
+        "model, or a prompt with a few labelled examples in place of the question."
     )
 
     def _submit(self, service: Service, item: Item) -> Call[Json]:
@@ -222,8 +222,8 @@ def _asked(item: Item) -> Json:
 class ByPrompt(Classifier):
     checks = ("coverage",)
     advice = (
-        "The model expects none of the labels after this prompt. Try a prompt that shows a few "
-        "labelled examples, with the labels spelled as there."
+        "The model expects none of the labels after this prompt. Try showing it a few labelled "
+        "examples."
     )
 
     def filled(self, service: Service, item: Item) -> str:

@@ -85,9 +85,9 @@ class Question:
             request = f"Answer with the {'number' if self.labels[0].isdigit() else 'letter'} only."
         return "\n".join([self.instructions.strip(), request, *lines]).lstrip()
 
-    def shown(self, turn: int, asked: int | None) -> Iterator[tuple[str, str]]:
-        """What each example asks and its label, rotated as this question's nth ordering is."""
-        for text, question, answer in self.examples:
+    def shown(self, asked: int | None) -> Iterator[tuple[str, str]]:
+        """What each example asks, and its label. They take turns with the orderings."""
+        for turn, (text, question, answer) in enumerate(self.examples):
             orderings = question.orderings(asked)
             ordering = orderings[turn % len(orderings)]
             asking = "\n\n".join(filter(None, [text, question.text(ordering)]))

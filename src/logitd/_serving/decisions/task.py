@@ -22,6 +22,7 @@ from logitd._serving.task import Emit, Event, Task, finite, is_brief, scores_by_
 
 _PROMPT_BYTES = 512
 _LABEL_BYTES = 16
+_EXAMPLE_BYTES = 8
 
 
 class QuestionsTask(Task[Json]):
@@ -43,13 +44,20 @@ class QuestionsTask(Task[Json]):
         answers = sum(len(each.options) * len(orderings) for each, orderings in self._asked)
         self._check(answers, "options", "max_prompts", "too_many_prompts")
 
-        def builder(shown: Sequence[tuple[str, str]]) -> PromptBuilder:
-            whole = "".join([text, *(asking for asking, _ in shown)])
-            with account.borrowing(model.tokenising_size([whole])):
-                special = request.parse_special
-                return PromptBuilder(model, text, param, self._warnings, special, shown)
+        def builder(question: Question) -> PromptBuilder:
+            return after(tuple(question.shown(request.orderings)))
 
-        self._prompts = list(self._tokenised(builder, request.orderings, account))
+        @cache
+        def after(shown: tuple[tuple[str, str], ...]) -> PromptBuilder:
+            size = model.tokenising_size(["".join([text, *(asking for asking, _ in shown)])])
+            with account.borrowing(size):
+                special = request.parse_special
+                made = PromptBuilder(model, text, param, self._warnings, special, shown)
+            account.take(_EXAMPLE_BYTES * sum(len(asking) for asking, _ in shown))
+            account.pace()
+            return made
+
+        self._prompts = list(self._tokenised(builder, account))
         places = [(len(shared), own.tobytes()) for shared, own, _ in self._prompts]
         self._order = sorted(range(len(places)), key=places.__getitem__)
         self._distinct, self._total = self._count_tokens(account)
@@ -74,35 +82,24 @@ class QuestionsTask(Task[Json]):
         self.model.limits.check(limit, size, what, "questions", code, advice)
 
     def _tokenised(
-        self,
-        builder: Callable[[Sequence[tuple[str, str]]], PromptBuilder],
-        asked: int | None,
-        account: Account,
+        self, builder: Callable[[Question], PromptBuilder], account: Account
     ) -> Iterator[Prompt]:
-        plain = cache(partial(builder, ()))
-
-        def tokenise(question: Question, ordering: Ordering, turn: int) -> Prompt:
-            text, shown = question.text(ordering), list(question.shown(turn, asked))
-            prompts = builder(shown) if shown else plain()
+        def tokenise(question: Question, ordering: Ordering) -> Prompt:
+            text, prompts = question.text(ordering), builder(question)
             with account.borrowing(self.model.tokenising_size([text])):
                 prompt = prompts.asking(text, question.labels, question.param)
             account.take(_PROMPT_BYTES + 2 * prompt.own.nbytes + _LABEL_BYTES * len(ordering))
-            if shown:  # Each ordering has its own.
-                account.take(prompt.shared.nbytes)
-                account.pace()
             return prompt
 
         # Orderings are about as long as each other, so the first of each shows what is too much.
         firsts, tokens = [], 0
         for question, orderings in self._asked:
-            firsts.append(first := tokenise(question, orderings[0], 0))
-            tokens += (len(first.own) + len(first.shared) * bool(question.examples)) * len(
-                orderings
-            )
+            firsts.append(first := tokenise(question, orderings[0]))
+            tokens += len(first.own) * len(orderings) + len(first.shared) * bool(question.examples)
             self._check(tokens, "tokens", "max_entries", "too_many_entries")
         for first, (question, orderings) in zip(firsts, self._asked, strict=True):
             yield first
-            yield from (tokenise(question, each, n) for n, each in enumerate(orderings) if n)
+            yield from (tokenise(question, ordering) for ordering in orderings[1:])
 
     def _count_tokens(self, account: Account) -> tuple[int, int]:
         """The tokens that an empty cache would compute, and those of all the paths one by one."""
