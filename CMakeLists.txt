@@ -12,9 +12,9 @@ add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno)
 find_package(Threads REQUIRED)
 add_library(core STATIC
   csrc/attention.cpp csrc/blocks.cpp csrc/distribution.cpp csrc/experts.cpp csrc/float_attention.cpp
-  csrc/graph.cpp csrc/head.cpp csrc/integer_attention.cpp csrc/isa.cpp csrc/low_rank.cpp
-  csrc/matrix.cpp csrc/network.cpp csrc/pages.cpp csrc/pool.cpp csrc/recurrence.cpp csrc/tree.cpp
-  csrc/trial.cpp)
+  csrc/graph.cpp csrc/head.cpp csrc/indexer.cpp csrc/integer_attention.cpp csrc/isa.cpp
+  csrc/low_rank.cpp csrc/mapped_table.cpp csrc/matrix.cpp csrc/network.cpp csrc/pages.cpp
+  csrc/pool.cpp csrc/recurrence.cpp csrc/tree.cpp csrc/trial.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)

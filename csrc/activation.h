@@ -2,6 +2,6 @@
 
 namespace logitd {
 
-enum class Activation { Silu, Gelu, GeluTanh, Relu, Sigmoid, Identity };
+enum class Activation { Silu, Gelu, GeluTanh, Relu, ReluSquared, Sigmoid, Identity };
 
 }  // namespace logitd

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "distribution.h"
 #include "matrix.h"
 
 namespace logitd {
@@ -21,6 +22,11 @@ class Experts {
     int place;  // its row among the grouped ones
   };
 
+  // Each writes a row's choices. Ties go to the lower index.
+  static void route_by_softmax(const op::Experts& op, float* scores, std::vector<Ranked>& top,
+                               Choice* choices);
+  static void route_by_sigmoids(const op::Experts& op, float* scores, std::vector<Ranked>& top,
+                                Choice* choices);
   void route(const op::Experts& op, int rows, Rows scores);
   void group(int experts);
   void multiply(const std::vector<MatrixRef>& matrices, Rows in, Rows out);

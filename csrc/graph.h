@@ -4,6 +4,7 @@
 // executor's, so it includes none of an executor's headers.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -36,6 +37,14 @@ struct ClampedSwiglu {
   float slope, limit;
 };
 
+// Experts weigh the sigmoids of their scores, and are chosen by those plus `biases`. They come only
+// from the `chosen_groups` of equal groups whose two best add up highest.
+struct SigmoidRouting {
+  std::vector<float> biases;
+  int groups, chosen_groups;
+  float epsilon;  // added to the sum by which weights are renormalised
+};
+
 // With `accumulate`, an operation adds its result to `out`.
 namespace op {
 
@@ -44,6 +53,19 @@ struct Embed {
   MatrixRef table;
   bool by_position;
   float scale;
+  View out;
+};
+
+// The rows that hashes of the latest few tokens pick, side by side. A hash is the exclusive or of
+// each token times its multiplier.
+struct EmbedNgrams {
+  struct Hash {
+    int tokens, modulus, first_row;
+  };
+  MatrixRef table;                   // among those that stay on disk
+  std::vector<int64_t> multipliers;  // the latest token's first
+  std::vector<Hash> hashes;
+  int boundary;  // an earlier token that stands for all before it too, and for those before the start
   View out;
 };
 
@@ -64,6 +86,16 @@ struct Linear {
   bool accumulate;
 };
 
+// A matrix for each head, from the last columns of that head of `in` to the last of its `out`.
+// Any columns of `out` before those are copied from the start of the head.
+struct LinearByHead {
+  std::vector<MatrixRef> matrices;
+  View in, out;
+
+  int in_size() const { return in.width / int(matrices.size()); }
+  int out_size() const { return out.width / int(matrices.size()); }
+};
+
 // LoRA. On the rows of each adapter, adds scale * up(down(in)) to `out`, from `column` on.
 struct LowRank {
   struct Update {
@@ -75,7 +107,7 @@ struct LowRank {
   View in, out;
 };
 
-// activation(in) * times. If `in` has one column, it applies to all those of `times`.
+// activation(in) * times. If `in` is narrower, each of its columns applies to a run of `times`.
 struct Activate {
   Activation activation;
   View in;
@@ -89,6 +121,13 @@ struct Scale {
   bool accumulate;
 };
 
+// For each of `out`'s columns, s is the product of a run of n columns of `a` and `b`, over the
+// root of n. The result is sign(s) * sqrt(max(|s|, least)).
+struct Similarity {
+  float least;
+  View a, b, out;
+};
+
 // Multiplies by 1 + strength * log(1 + floor(position / period)), in place.
 struct ScaleByPosition {
   float strength;
@@ -96,11 +135,26 @@ struct ScaleByPosition {
   View x;
 };
 
-// The cosines, then the sines, by which RoPE turns each position.
+// The cosines, then the sines, by which RoPE turns the position that is `lag` before each.
 struct RopeTable {
   std::vector<float> frequencies;
   float amplitude;
+  int lag;
   View out;
+};
+
+// Limits attention to the `budget` best whole blocks of positions, and those after the last block.
+// A block's key is the mean of its tokens', normalised, and turned as its first position is.
+struct Index {
+  int block, budget;
+  View queries;  // heads of the keys' size, which the attention's own RoPE turns
+  View keys;
+  std::vector<float> key_norm;
+  float epsilon;
+  View block_rope;
+
+  int heads() const { return queries.width / keys.width; }
+  int most_positions() const { return (budget + 1) * block - 1; }
 };
 
 // Applies RoPE in place, stores the keys and values in a layer of the KV cache, and attends to it.
@@ -115,18 +169,23 @@ struct Attention {
   float soft_cap;  // 0 for none
   std::vector<float> sinks;  // empty, or a score for each query head, which takes weight from all
   View out;
+  std::optional<Index> index = {};
 };
 
-// Sends each row through the `per_token` gated MLPs with the highest scores, and adds up their
-// results, weighted by the softmax of those scores.
+// Sends each row through the `per_token` MLPs with the highest scores, and adds up their results,
+// weighted by the softmax of those scores unless the routing is by sigmoids.
 struct Experts {
-  std::vector<MatrixRef> gate_and_up, down;
+  std::vector<MatrixRef> gate_and_up, down;  // the first has half the outputs if there is no gate
   std::vector<float> scales;  // of each one's weight
   std::variant<Activation, ClampedSwiglu> activation;
   int per_token;
-  bool renormalise;  // the softmax is over the chosen alone
-  View scores, in, out;
+  bool renormalise;  // the weights of the chosen sum to one
+  View scores;       // may be overwritten
+  View in, out;
   bool accumulate;
+  std::optional<SigmoidRouting> sigmoid = {};
+
+  bool gated() const { return gate_and_up[0].outputs != down[0].depth; }
 };
 
 // Each column is convolved with its own last few inputs. If `by_token`, each token stores its
@@ -140,24 +199,30 @@ struct Convolve {
   int taps() const { return int(weights.size()) / in.width; }
 };
 
-// The gated delta rule. Each value head keeps a matrix in the recurrent state, which
-// decays by exp(-exp(log_rates) * softplus(steps + step_biases)) and learns at sigmoid(betas).
-struct DeltaRule {
+// Each value head keeps a matrix in the recurrent state, which decays by
+// exp(-exp(log_rates) * step), where step = softplus(steps + step_biases).
+//
+// With `betas` it learns by the gated delta rule, at most_beta * sigmoid(betas). Without, it is
+// Mamba 2: it adds step * key x value, and the result gets skips * value too.
+struct LinearAttention {
   int key_size;
   std::vector<float> log_rates, step_biases;
-  View queries, keys, values;
-  View steps, betas;  // overwritten
+  View queries, keys, values, steps;
+  std::optional<View> betas;
+  float most_beta;
+  std::vector<float> skips;  // may be empty
   View out;
 
-  int heads() const { return betas.width; }
+  int heads() const { return steps.width; }
   int value_size() const { return values.width / heads(); }
 };
 
 }  // namespace op
 
-using Operation = std::variant<op::Embed, op::Normalise, op::Linear, op::Activate, op::Scale,
-                               op::ScaleByPosition, op::RopeTable, op::Attention, op::Experts,
-                               op::Convolve, op::DeltaRule, op::LowRank>;
+using Operation =
+    std::variant<op::Embed, op::EmbedNgrams, op::Normalise, op::Linear, op::LinearByHead,
+                 op::LowRank, op::Activate, op::Scale, op::Similarity, op::ScaleByPosition,
+                 op::RopeTable, op::Attention, op::Experts, op::Convolve, op::LinearAttention>;
 
 struct Graph {
   std::vector<int> buffers;  // their widths

@@ -27,7 +27,34 @@ void copy_column(const std::byte* from, ptrdiff_t stride, FloatLayout layout, in
   });
 }
 
+size_t element_bytes(WeightFormat format) {
+  return is_quantised(format) ? 1 : format == WeightFormat::Float32 ? 4 : 2;
+}
+
+void pack_row(const std::byte* from, ptrdiff_t stride, WeightFormat format, Dtype products,
+              int depth, std::byte* panel, int lane) {
+  if (is_quantised(format)) {
+    pack_blocks(format, from, depth, panel, lane);
+  } else if (is_integer(products)) {
+    kernels().integers->pack_row({from, stride, format}, depth, products, panel, lane);
+  } else {
+    const FloatLayout layout(format, products, depth);
+    (element_bytes(format) == 4 ? copy_column<4> : copy_column<2>)(from, stride, layout, lane, panel);
+  }
+}
+
 }  // namespace
+
+size_t stored_row_bytes(WeightFormat format, int depth) {
+  return is_quantised(format) ? stored_bytes(format, depth) : depth * element_bytes(format);
+}
+
+void widen_stored_row(const std::byte* row, WeightFormat format, int depth, float* out) {
+  std::vector<float> room(panel_bytes(format, Dtype::Float32, depth) / sizeof(float) + kPanel);
+  auto* panel = reinterpret_cast<std::byte*>(room.data());
+  pack_row(row, 1, format, Dtype::Float32, depth, panel, 0);
+  kernels().widen_row(panel, format, Dtype::Float32, 0, depth, out);
+}
 
 size_t panel_bytes(WeightFormat format, Dtype products, int depth) {
   if (is_quantised(format)) return layout_of(format).bytes(depth);
@@ -43,13 +70,9 @@ Matrix::Matrix(int outputs, int depth, WeightFormat format, Numerics numerics)
   weights_ = take_from_slab(panels() * panel_bytes());
 }
 
-size_t Matrix::element_bytes() const {
-  return is_quantised(format_) ? 1 : format_ == WeightFormat::Float32 ? 4 : 2;
-}
+size_t Matrix::element_bytes() const { return logitd::element_bytes(format_); }
 
-size_t Matrix::row_elements() const {
-  return is_quantised(format_) ? stored_bytes(format_, depth_) : depth_;
-}
+size_t Matrix::row_elements() const { return stored_row_bytes(format_, depth_) / element_bytes(); }
 
 void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_stride,
                   ptrdiff_t depth_stride) {
@@ -58,17 +81,9 @@ void Matrix::fill(int first, int count, const void* source, ptrdiff_t output_str
   const ptrdiff_t size = element_bytes();
   StandardArithmetic arithmetic;
   for (int i = 0; i < count; ++i) {
-    const int lane = (first + i) % kPanel;
     const std::byte* from = static_cast<const std::byte*>(source) + i * output_stride * size;
-    std::byte* to = panel((first + i) / kPanel);
-    if (is_quantised(format_)) {
-      pack_blocks(format_, from, depth_, to, lane);
-    } else if (is_rounded()) {
-      kernels().integers->pack_row({from, depth_stride, format_}, depth_, products_, to, lane);
-    } else {
-      const FloatLayout layout(format_, products_, depth_);
-      (size == 4 ? copy_column<4> : copy_column<2>)(from, depth_stride, layout, lane, to);
-    }
+    pack_row(from, depth_stride, format_, products_, depth_, panel((first + i) / kPanel),
+             (first + i) % kPanel);
   }
 }
 

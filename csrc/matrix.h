@@ -23,6 +23,10 @@ struct Rows {
   }
 };
 
+// Of a row of weights as a file has it.
+size_t stored_row_bytes(WeightFormat format, int depth);
+void widen_stored_row(const std::byte* row, WeightFormat format, int depth, float* out);
+
 // The weights of a linear layer or an embedding, packed in panels. They keep the checkpoint's
 // format, except that floats are rounded for integer products.
 class Matrix {

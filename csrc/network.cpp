@@ -5,6 +5,7 @@
 #include "float_attention.h"
 #include "integer_attention.h"
 #include "require.h"
+#include "rope.h"
 #include "scalar.h"
 
 namespace logitd {
@@ -13,17 +14,6 @@ namespace {
 // The length of the made-up path from which centres are found. Changing it changes the numerics.
 constexpr int kProbeTokens = 16;
 
-void rotate(const float* table, int pairs, float* heads, int count, int size) {
-  const float *cosines = table, *sines = table + pairs;
-  for (float* head = heads; head < heads + count * size; head += size) {
-    for (int i = 0; i < pairs; ++i) {
-      const float x = head[i], y = head[pairs + i];
-      head[i] = x * cosines[i] - y * sines[i];
-      head[pairs + i] = y * cosines[i] + x * sines[i];
-    }
-  }
-}
-
 Graph checked(Graph graph) {
   check(graph);
   return graph;
@@ -31,15 +21,17 @@ Graph checked(Graph graph) {
 
 }  // namespace
 
-Network::Network(Graph graph, std::vector<Projection> weights, Numerics numerics,
-                 std::shared_ptr<Pool> pool)
+Network::Network(Graph graph, std::vector<Projection> weights, std::vector<MappedTable> tables,
+                 Numerics numerics, std::shared_ptr<Pool> pool)
     : graph_(checked(std::move(graph))),
       weights_(std::move(weights)),
+      tables_(std::move(tables)),
       pool_(std::move(pool)),
       head_(*pool_, weights_.table(graph_.head), graph_.logit_cap),
       experts_(*pool_, weights_),
       low_rank_(*pool_, weights_),
       recurrence_(*pool_, graph_),
+      indexer_(*pool_, graph_),
       buffers_(graph_.buffers.size()) {
   const bool integers = numerics.cache == Dtype::Int16;
   require(integers || numerics.cache == Dtype::Float32, "the KV cache holds float32 or int16");
@@ -56,6 +48,15 @@ Network::Network(Graph graph, std::vector<Projection> weights, Numerics numerics
     if (const auto* embed = std::get_if<op::Embed>(&operation)) {
       int& limit = embed->by_position ? position_limit_ : token_limit_;
       limit = std::min(limit, weights_.table(embed->table)->outputs());
+    } else if (const auto* ngrams = std::get_if<op::EmbedNgrams>(&operation)) {
+      const MappedTable& table = tables_.at(ngrams->table.index);
+      require(table.rows() == ngrams->table.outputs && table.depth() == ngrams->table.depth,
+              "a table was mapped in another shape than the graph's");
+    } else if (const auto* by_head = std::get_if<op::LinearByHead>(&operation)) {
+      for (MatrixRef matrix : by_head->matrices) {
+        weights_.check(matrix);
+        require(matrix.outputs % kPanel == 0, "a head's outputs must be whole panels");
+      }
     } else if (const auto* low_rank = std::get_if<op::LowRank>(&operation)) {
       const int adapters = int(low_rank->updates.size());
       require(adapters_ == 0 || adapters_ == adapters, "the layers differ in their adapters");
@@ -107,7 +108,7 @@ void Network::find_centres() {
 }
 
 size_t Network::slot_bytes() const {
-  size_t bytes = head_.slot_bytes() + recurrence_.slot_bytes();
+  size_t bytes = head_.slot_bytes() + recurrence_.slot_bytes() + indexer_.slot_bytes();
   for (const auto& attention : attentions_) bytes += attention->cache().slot_bytes();
   return bytes;
 }
@@ -116,6 +117,7 @@ void Network::allocate(int slots, int states) {
   for (const auto& attention : attentions_) attention->cache().allocate(slots);
   head_.allocate(slots);
   recurrence_.allocate(slots, states);
+  indexer_.allocate(slots);
 }
 
 Rows Network::at(View view) const {
@@ -138,7 +140,7 @@ void Network::take_tokens(const std::vector<Segment>& segments) {
     for (int i = segment.start; i < segment.length; ++i) {
       require(0 <= segment.tokens[i] && segment.tokens[i] < token_limit_, "no such token");
       const bool cached = i - segment.start < segment.repeated;
-      tokens_.push_back({segment.tokens[i], i, cached ? -1 : segment.slots[i]});
+      tokens_.push_back({segment.tokens, i, cached ? -1 : segment.slots[i]});
     }
   }
 }
@@ -157,7 +159,9 @@ void Network::forward(const std::vector<Segment>& segments) {
     attention->cache().make_room(highest_slot, *pool_);
     attention->plan(segments);
   }
+  segments_ = &segments;
   recurrence_.plan(segments);
+  indexer_.plan(segments);
   low_rank_.plan(segments);
   extents_used_ = 0;
   for (const Operation& operation : graph_.operations) {
@@ -175,8 +179,29 @@ void Network::run(const op::Embed& op) {
   const Rows out = at(op.out);
   const Matrix& table = *weights_.table(op.table);
   each_row([&](int row) {
-    table.read_row(op.by_position ? tokens_[row].position : tokens_[row].id, out[row]);
+    const Token& token = tokens_[row];
+    table.read_row(op.by_position ? token.position : token.path[token.position], out[row]);
     for (int i = 0; i < op.out.width; ++i) out[row][i] *= op.scale;
+  });
+}
+
+void Network::run(const op::EmbedNgrams& op) {
+  const Rows out = at(op.out);
+  const MappedTable& table = tables_[op.table.index];
+  each_row([&](int row) {
+    const Token& token = tokens_[row];
+    float* to = out[row];
+    for (const auto& [tokens, modulus, first_row] : op.hashes) {
+      uint64_t hash = 0;
+      bool ended = false;
+      for (int back = 0; back < tokens; ++back) {
+        const int position = token.position - back;
+        ended = ended || position < 0 || (back > 0 && token.path[position] == op.boundary);
+        hash ^= uint64_t(ended ? op.boundary : token.path[position]) * op.multipliers[back];
+      }
+      table.read_row(first_row + int((int64_t(hash) % modulus + modulus) % modulus), to);
+      to += table.depth();
+    }
   });
 }
 
@@ -199,6 +224,24 @@ void Network::run(const op::Linear& op) {
   products_.run(*pool_);
 }
 
+void Network::run(const op::LinearByHead& op) {
+  const Rows in = at(op.in), out = at(op.out);
+  const int heads = int(op.matrices.size()), in_size = op.in_size(), out_size = op.out_size();
+  for (int head = 0; head < heads; ++head) {
+    const MatrixRef matrix = op.matrices[head];
+    const Rows from{in.data + (head + 1) * in_size - matrix.depth, in.stride};
+    const Rows to{out.data + (head + 1) * out_size - matrix.outputs, out.stride};
+    products_.add(weights_[matrix], from, rows(), to, false);
+  }
+  products_.run(*pool_);
+  each_row([&](int row) {
+    for (int head = 0; head < heads; ++head) {
+      const int copied = out_size - op.matrices[head].outputs;
+      std::copy_n(in[row] + head * in_size, copied, out[row] + head * out_size);
+    }
+  });
+}
+
 void Network::run(const op::LowRank& op) { low_rank_.run(op, at(op.in), at(op.out)); }
 
 void Network::run(const op::Activate& op) {
@@ -208,9 +251,11 @@ void Network::run(const op::Activate& op) {
     if (op.in.width == op.out.width) {
       return kernels().activate(op.activation, in[row], times[row], op.out.width, out[row]);
     }
-    float factor;
-    kernels().activate(op.activation, in[row], nullptr, 1, &factor);
-    kernels().scale(times[row], op.out.width, factor, false, out[row]);
+    for (int i = 0, n = op.out.width / op.in.width; i < op.in.width; ++i) {
+      float factor;
+      kernels().activate(op.activation, in[row] + i, nullptr, 1, &factor);
+      kernels().scale(times[row] + i * n, n, factor, false, out[row] + i * n);
+    }
   });
 }
 
@@ -218,6 +263,19 @@ void Network::run(const op::Scale& op) {
   const Rows in = at(op.in), out = at(op.out);
   each_row([&](int row) {
     kernels().scale(in[row], op.out.width, op.factor, op.accumulate, out[row]);
+  });
+}
+
+void Network::run(const op::Similarity& op) {
+  const Rows a = at(op.a), b = at(op.b), out = at(op.out);
+  const int n = op.a.width / op.out.width;
+  each_row([&](int row) {
+    for (int run = 0; run < op.out.width; ++run) {
+      double sum = 0;
+      for (int i = run * n; i < (run + 1) * n; ++i) sum += double(a[row][i]) * b[row][i];
+      const double root = std::sqrt(std::max(std::fabs(sum) / std::sqrt(n), double(op.least)));
+      out[row][run] = sum == 0 ? 0 : float(std::copysign(root, sum));
+    }
   });
 }
 
@@ -233,9 +291,10 @@ void Network::run(const op::RopeTable& op) {
   const Rows out = at(op.out);
   const int pairs = int(op.frequencies.size());
   each_row([&](int row) {
+    const float position = float(std::max(tokens_[row].position - op.lag, 0));
     for (int i = 0; i < pairs; ++i) {
       // The angle is rounded to a float, as it was when the model was trained.
-      auto [cosine, sine] = cosine_and_sine(float(tokens_[row].position) * op.frequencies[i]);
+      auto [cosine, sine] = cosine_and_sine(position * op.frequencies[i]);
       out[row][i] = float(cosine) * op.amplitude;
       out[row][pairs + i] = float(sine) * op.amplitude;
     }
@@ -256,7 +315,15 @@ void Network::run(const op::Attention& op) {
     turn(at(*op.keys)[row], heads.key_values);
     attention.store(home.layer, tokens_[row].slot, at(*op.keys)[row], at(*op.values)[row]);
   });
+  const std::vector<Segment>* chosen = nullptr;
+  if (const auto& index = op.index) {
+    chosen = indexer_.select(
+        op, {at(index->queries), at(index->keys), at(*op.rope), at(index->block_rope)});
+  }
+  // Keys hold their positions already, so a row attends to its chosen ones as to any path.
+  if (chosen) attention.plan(*chosen);
   attention.attend(op, home.layer, queries, at(op.out));
+  if (chosen) attention.plan(*segments_);
 }
 
 void Network::run(const op::Experts& op) {
@@ -265,9 +332,9 @@ void Network::run(const op::Experts& op) {
 
 void Network::run(const op::Convolve& op) { recurrence_.convolve(op, at(op.in), at(op.out)); }
 
-void Network::run(const op::DeltaRule& op) {
-  recurrence_.delta_rule(op, rows(), {at(op.queries), at(op.keys), at(op.values), at(op.steps),
-                                      at(op.betas), at(op.out)});
+void Network::run(const op::LinearAttention& op) {
+  recurrence_.attend(op, rows(), {at(op.queries), at(op.keys), at(op.values), at(op.steps),
+                                  at(op.betas.value_or(op.steps)), at(op.out)});
 }
 
 }  // namespace logitd

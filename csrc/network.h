@@ -7,7 +7,9 @@
 #include "experts.h"
 #include "graph.h"
 #include "head.h"
+#include "indexer.h"
 #include "low_rank.h"
+#include "mapped_table.h"
 #include "recurrence.h"
 
 namespace logitd {
@@ -16,8 +18,8 @@ namespace logitd {
 // whole step. Several networks may share a pool, and then take turns.
 class Network {
  public:
-  Network(Graph graph, std::vector<Projection> weights, Numerics numerics,
-          std::shared_ptr<Pool> pool);
+  Network(Graph graph, std::vector<Projection> weights, std::vector<MappedTable> tables,
+          Numerics numerics, std::shared_ptr<Pool> pool);
 
   Head& head() { return head_; }
   // The part that final hidden states share. It is empty unless the cache holds integers.
@@ -29,7 +31,8 @@ class Network {
 
  private:
   struct Token {
-    int id, position;
+    const int32_t* path;
+    int position;
     int slot;  // negative if it is cached already
   };
   // Where a layer of the graph's KV cache lives.
@@ -46,25 +49,30 @@ class Network {
   void each_row(const Body& body);
 
   void run(const op::Embed& op);
+  void run(const op::EmbedNgrams& op);
   void run(const op::Normalise& op);
   void run(const op::Linear& op);
+  void run(const op::LinearByHead& op);
   void run(const op::LowRank& op);
   void run(const op::Activate& op);
   void run(const op::Scale& op);
+  void run(const op::Similarity& op);
   void run(const op::ScaleByPosition& op);
   void run(const op::RopeTable& op);
   void run(const op::Attention& op);
   void run(const op::Experts& op);
   void run(const op::Convolve& op);
-  void run(const op::DeltaRule& op);
+  void run(const op::LinearAttention& op);
 
   Graph graph_;
   PackedWeights weights_;
+  std::vector<MappedTable> tables_;
   std::shared_ptr<Pool> pool_;
   Head head_;
   Experts experts_;
   LowRank low_rank_;
   Recurrence recurrence_;
+  Indexer indexer_;
   std::vector<std::unique_ptr<Attention>> attentions_;  // one for each shape of heads
   std::vector<KvLayer> kv_layers_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;
@@ -73,6 +81,7 @@ class Network {
   std::vector<Extent> extents_;  // of the linear layers and the head, in their order
 
   // Of the current step.
+  const std::vector<Segment>* segments_ = nullptr;
   std::vector<Token> tokens_;
   std::vector<Pages> buffers_;
   Products products_;

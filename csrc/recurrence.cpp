@@ -21,7 +21,7 @@ size_t Recurrence::Sizes::add(const op::Convolve& op) {
   return std::exchange(state, state + size_t(op.taps() - 1) * op.in.width);
 }
 
-size_t Recurrence::Sizes::add(const op::DeltaRule& op) {
+size_t Recurrence::Sizes::add(const op::LinearAttention& op) {
   const size_t floats = op.heads() * round_up(op.value_size(), kDeltaColumns) * op.key_size;
   return std::exchange(state, state + floats);
 }
@@ -29,7 +29,7 @@ size_t Recurrence::Sizes::add(const op::DeltaRule& op) {
 Recurrence::Recurrence(Pool& pool, const Graph& graph) : pool_(pool) {
   for (const Operation& operation : graph.operations) {
     if (const auto* convolve = std::get_if<op::Convolve>(&operation)) total_.add(*convolve);
-    if (const auto* delta_rule = std::get_if<op::DeltaRule>(&operation)) total_.add(*delta_rule);
+    if (const auto* linear = std::get_if<op::LinearAttention>(&operation)) total_.add(*linear);
   }
 }
 
@@ -106,16 +106,21 @@ void Recurrence::convolve(const op::Convolve& op, Rows in, Rows out) {
   });
 }
 
-void Recurrence::delta_rule(const op::DeltaRule& op, int rows, const DeltaRows& at) {
+void Recurrence::attend(const op::LinearAttention& op, int rows, const AttentionRows& at) {
   const int heads = op.heads(), size = op.value_size();
   const size_t offset = used_.add(op);
+  const Rows decays = Rows::reserve(gates_, rows, 2 * heads);
+  const Rows betas{decays.data + heads, decays.stride};
   pool_.run_rows(rows, [&](int row, int) {
     for (int head = 0; head < heads; ++head) {
       const double step = softplus(at.steps[row][head] + op.step_biases[head]);
       const double decay = exponential(-exponential(op.log_rates[head]) * step);
-      at.steps[row][head] = decay < kLeastDecay ? 0 : float(decay);
+      decays[row][head] = decay < kLeastDecay ? 0 : float(decay);
+      betas[row][head] = float(step);
     }
-    kernels().activate(Activation::Sigmoid, at.betas[row], nullptr, heads, at.betas[row]);
+    if (!op.betas) return;
+    kernels().activate(Activation::Sigmoid, at.betas[row], nullptr, heads, betas[row]);
+    kernels().scale(betas[row], heads, op.most_beta, false, betas[row]);
   });
 
   const int strips = (size + kDeltaColumns - 1) / kDeltaColumns;
@@ -124,10 +129,13 @@ void Recurrence::delta_rule(const op::DeltaRule& op, int rows, const DeltaRows& 
   pool_.run(heads * strips, [&](int task, int thread) {
     const int head = task / strips, first = task % strips * kDeltaColumns;
     const int key = head / group * op.key_size, value = head * size + first;
+    const int columns = std::min(kDeltaColumns, size - first);
     const auto step = [&](int row, const float* before, float* after) {
-      kernels().delta_step({before, after, op.key_size, std::min(kDeltaColumns, size - first),
-                            at.queries[row] + key, at.keys[row] + key, at.values[row] + value,
-                            at.steps[row][head], at.betas[row][head], at.out[row] + value});
+      float *values = at.values[row] + value, *out = at.out[row] + value;
+      kernels().delta_step({before, after, op.key_size, columns, at.queries[row] + key,
+                            at.keys[row] + key, values, decays[row][head], betas[row][head],
+                            op.betas.has_value(), out});
+      if (!op.skips.empty()) kernels().scale(values, columns, op.skips[head], true, out);
     };
     carry(offset + size_t(task) * floats, floats, scratch[thread], step);
   });

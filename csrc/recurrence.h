@@ -13,7 +13,7 @@ namespace logitd {
 // stays in the core's cache while the tokens pass, and no two threads touch the same memory.
 class Recurrence {
  public:
-  struct DeltaRows {
+  struct AttentionRows {
     Rows queries, keys, values, steps, betas, out;
   };
 
@@ -25,7 +25,7 @@ class Recurrence {
   // The segments must last until the step's end, and the operations run in the graph's order.
   void plan(const std::vector<Segment>& segments);
   void convolve(const op::Convolve& op, Rows in, Rows out);
-  void delta_rule(const op::DeltaRule& op, int rows, const DeltaRows& at);
+  void attend(const op::LinearAttention& op, int rows, const AttentionRows& at);
 
  private:
   // Floats that each token keeps, and floats of the state that is kept only after some tokens.
@@ -34,7 +34,7 @@ class Recurrence {
 
     // Each makes room for an operation, and returns where that room begins.
     size_t add(const op::Convolve& op);
-    size_t add(const op::DeltaRule& op);
+    size_t add(const op::LinearAttention& op);
   };
 
   float* of_token(int slot) const { return tokens_.floats() + slot * total_.token; }
@@ -45,7 +45,7 @@ class Recurrence {
   Pool& pool_;
   Sizes total_, used_;  // by all operations, and by those that have run in this step
   int state_count_ = 0;
-  Pages tokens_, states_, scratch_;
+  Pages tokens_, states_, scratch_, gates_;
   const std::vector<Segment>* segments_ = nullptr;
 };
 

@@ -181,9 +181,11 @@ void Trial::row_functions(int n) {
 void Trial::delta_step(int key_size, int columns) {
   const auto query = numbers(key_size), key = numbers(key_size), value = numbers(columns);
   auto state = numbers(key_size * kDeltaColumns), out = numbers(columns);
-  build_.delta_step({state.data(), state.data(), key_size, columns, query.data(), key.data(),
-                     value.data(), 0.9f, 0.4f, out.data()});
-  note(state), note(out);
+  for (bool recalls : {true, false}) {
+    build_.delta_step({state.data(), state.data(), key_size, columns, query.data(), key.data(),
+                       value.data(), 0.9f, 0.4f, recalls, out.data()});
+    note(state), note(out);
+  }
 }
 
 // The plain build takes nearly all of the time, so the shapes are the least that fill a tile.

@@ -68,6 +68,7 @@ struct DeltaStep {
   int columns;  // those in use
   const float *query, *key, *value;
   float decay, beta;
+  bool recalls;  // without that, as in Mamba 2, the value is written whatever the state holds
   float* out;
 };
 

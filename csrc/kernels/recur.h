@@ -24,7 +24,7 @@ void delta_step(const DeltaStep& step) {
   float* const after = step.after;
   const int size = step.key_size;
   Vec sums[kVectors] = {}, errors[kVectors];
-  for (int k = 0; k < size; ++k) {
+  for (int k = 0, recalled = step.recalls ? size : 0; k < recalled; ++k) {
     LOGITD_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       add_product(sums[v], key + k, load(before + k * kDeltaColumns + v * kLanes));

@@ -50,6 +50,8 @@ void activate(Activation kind, const float* in, const float* times, int n, float
       });
     case Activation::Relu:
       return map(in, times, n, out, [](Vec x) { return larger(splat(0), x); });
+    case Activation::ReluSquared:
+      return map(in, times, n, out, [](Vec x) { return larger(splat(0), x) * larger(splat(0), x); });
     case Activation::Sigmoid:
       return map(in, times, n, out, [](Vec x) { return sigmoid(x); });
     case Activation::Identity:

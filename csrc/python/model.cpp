@@ -55,6 +55,11 @@ void bind_weights(nb::module_& m) {
       .def_prop_ro("outputs", &Projection::outputs)
       .def_prop_ro("depth", &Projection::depth)
       .def_ro_static("panel", &kPanel);
+  nb::class_<MappedTable>(m, "MappedTable")
+      .def(nb::init<int, WeightFormat>(), "depth"_a, "format"_a)
+      .def("add", [](MappedTable& table, nb::bytes path, size_t offset, int rows) {
+        table.add({path.c_str(), path.size()}, offset, rows);
+      });
 }
 
 void bind_operations(nb::module_& m) {
@@ -63,16 +68,23 @@ void bind_operations(nb::module_& m) {
       .value("GELU", Activation::Gelu)
       .value("GELU_TANH", Activation::GeluTanh)
       .value("RELU", Activation::Relu)
+      .value("RELU_SQUARED", Activation::ReluSquared)
       .value("SIGMOID", Activation::Sigmoid)
       .value("IDENTITY", Activation::Identity);
   nb::class_<ClampedSwiglu>(m, "ClampedSwiglu").def(nb::init<float, float>());
   nb::class_<op::Embed>(m, "Embed")
       .def(nb::init<MatrixRef, bool, float, View>(), "table"_a, "by_position"_a, "scale"_a,
            "out"_a);
+  nb::class_<op::EmbedNgrams::Hash>(m, "NgramHash")
+      .def(nb::init<int, int, int>(), "tokens"_a, "modulus"_a, "first_row"_a);
+  nb::class_<op::EmbedNgrams>(m, "EmbedNgrams")
+      .def(nb::init<MatrixRef, std::vector<int64_t>, decltype(op::EmbedNgrams::hashes), int, View>(),
+           "table"_a, "multipliers"_a, "hashes"_a, "boundary"_a, "out"_a);
   nb::class_<op::Normalise>(m, "Normalise")
       .def(nb::init<Numbers, Numbers, float, bool, View, View, bool>(), "weight"_a, "bias"_a,
            "epsilon"_a, "centred"_a, "x"_a, "out"_a, "accumulate"_a);
   nb::class_<op::Linear>(m, "Linear").def(nb::init<MatrixRef, View, View, bool>());
+  nb::class_<op::LinearByHead>(m, "LinearByHead").def(nb::init<Matrices, View, View>());
   nb::class_<op::LowRank::Update>(m, "LowRankUpdate")
       .def(nb::init<MatrixRef, MatrixRef, float, int>(), "down"_a, "up"_a, "scale"_a, "column"_a);
   nb::class_<op::LowRank>(m, "LowRank").def(nb::init<decltype(op::LowRank::updates), View, View>());
@@ -81,24 +93,34 @@ void bind_operations(nb::module_& m) {
            "out"_a);
   nb::class_<op::Scale>(m, "Scale")
       .def(nb::init<float, View, View, bool>(), "factor"_a, "x"_a, "out"_a, "accumulate"_a);
-  nb::class_<op::RopeTable>(m, "RopeTable").def(nb::init<Numbers, float, View>());
+  nb::class_<op::Similarity>(m, "Similarity").def(nb::init<float, View, View, View>());
+  nb::class_<op::RopeTable>(m, "RopeTable").def(nb::init<Numbers, float, int, View>());
   nb::class_<op::ScaleByPosition>(m, "ScaleByPosition").def(nb::init<float, int, View>());
+  nb::class_<op::Index>(m, "Index")
+      .def(nb::init<int, int, View, View, Numbers, float, View>(), "block"_a, "budget"_a,
+           "queries"_a, "keys"_a, "key_norm"_a, "epsilon"_a, "block_rope"_a);
   nb::class_<op::Attention>(m, "Attention")
-      .def(nb::init<int, View, MaybeView, MaybeView, MaybeView, float, int, float, Numbers, View>(),
+      .def(nb::init<int, View, MaybeView, MaybeView, MaybeView, float, int, float, Numbers, View,
+                    std::optional<op::Index>>(),
            "kv_layer"_a, "queries"_a, "keys"_a.none(), "values"_a.none(), "rope"_a.none(),
-           "scale"_a, "window"_a, "soft_cap"_a, "sinks"_a, "out"_a);
+           "scale"_a, "window"_a = 0, "soft_cap"_a = 0.f, "sinks"_a = Numbers{}, "out"_a,
+           "index"_a = nb::none());
+  nb::class_<SigmoidRouting>(m, "SigmoidRouting")
+      .def(nb::init<Numbers, int, int, float>(), "biases"_a, "groups"_a, "chosen_groups"_a,
+           "epsilon"_a);
   nb::class_<op::Experts>(m, "Experts")
       .def(nb::init<Matrices, Matrices, Numbers, decltype(op::Experts::activation), int, bool,
-                    View, View, View, bool>(),
+                    View, View, View, bool, std::optional<SigmoidRouting>>(),
            "gate_and_up"_a, "down"_a, "scales"_a, "activation"_a, "per_token"_a, "renormalise"_a,
-           "scores"_a, "x"_a, "out"_a, "accumulate"_a);
+           "scores"_a, "x"_a, "out"_a, "accumulate"_a, "sigmoid"_a.none());
   nb::class_<op::Convolve>(m, "Convolve")
       .def(nb::init<Numbers, Numbers, bool, View, View>(), "weights"_a, "bias"_a,
            "by_token"_a, "x"_a, "out"_a);
-  nb::class_<op::DeltaRule>(m, "DeltaRule")
-      .def(nb::init<int, Numbers, Numbers, View, View, View, View, View, View>(),
-           "key_size"_a, "log_rates"_a, "step_biases"_a, "queries"_a, "keys"_a,
-           "values"_a, "steps"_a, "betas"_a, "out"_a);
+  nb::class_<op::LinearAttention>(m, "LinearAttention")
+      .def(nb::init<int, Numbers, Numbers, View, View, View, View, MaybeView, float, Numbers,
+                    View>(),
+           "key_size"_a, "log_rates"_a, "step_biases"_a, "queries"_a, "keys"_a, "values"_a,
+           "steps"_a, "betas"_a = nb::none(), "most_beta"_a = 1.f, "skips"_a = Numbers{}, "out"_a);
 }
 
 void forward(Network& network, const std::vector<Path>& paths) {
@@ -234,7 +256,8 @@ void bind_network(nb::module_& m) {
   nb::class_<Pool>(m, "Pool", nb::is_weak_referenceable()).def(nb::init<int>());
   nb::class_<Head>(m, "Head").def("logits", &head_logits);
   nb::class_<Network>(m, "Network")
-      .def(nb::init<Graph, std::vector<Projection>, Numerics, std::shared_ptr<Pool>>())
+      .def(nb::init<Graph, std::vector<Projection>, std::vector<MappedTable>, Numerics,
+                    std::shared_ptr<Pool>>())
       .def_prop_ro("slot_bytes", &Network::slot_bytes)
       .def_prop_ro("state_bytes", &Network::state_bytes)
       .def_prop_ro("hidden_centre", &Network::hidden_centre)

@@ -68,14 +68,28 @@ class Activation(Enum):
     GELU = 1
     GELU_TANH = 2
     RELU = 3
-    SIGMOID = 4
-    IDENTITY = 5
+    RELU_SQUARED = 4
+    SIGMOID = 5
+    IDENTITY = 6
 
 class ClampedSwiglu:
     def __init__(self, slope: float, limit: float, /) -> None: ...
 
 class Embed:
     def __init__(self, table: MatrixRef, by_position: bool, scale: float, out: View) -> None: ...
+
+class NgramHash:
+    def __init__(self, tokens: int, modulus: int, first_row: int) -> None: ...
+
+class EmbedNgrams:
+    def __init__(
+        self,
+        table: MatrixRef,
+        multipliers: Sequence[int],
+        hashes: Sequence[NgramHash],
+        boundary: int,
+        out: View,
+    ) -> None: ...
 
 class Normalise:
     def __init__(
@@ -92,6 +106,9 @@ class Normalise:
 class Linear:
     def __init__(self, matrix: MatrixRef, x: View, out: View, accumulate: bool, /) -> None: ...
 
+class LinearByHead:
+    def __init__(self, matrices: Sequence[MatrixRef], x: View, out: View, /) -> None: ...
+
 class LowRankUpdate:
     def __init__(self, down: MatrixRef, up: MatrixRef, scale: float, column: int) -> None: ...
 
@@ -106,11 +123,28 @@ class Activate:
 class Scale:
     def __init__(self, factor: float, x: View, out: View, accumulate: bool) -> None: ...
 
+class Similarity:
+    def __init__(self, least: float, a: View, b: View, out: View, /) -> None: ...
+
 class ScaleByPosition:
     def __init__(self, strength: float, period: int, x: View, /) -> None: ...
 
 class RopeTable:
-    def __init__(self, frequencies: Sequence[float], amplitude: float, out: View, /) -> None: ...
+    def __init__(
+        self, frequencies: Sequence[float], amplitude: float, lag: int, out: View, /
+    ) -> None: ...
+
+class Index:
+    def __init__(
+        self,
+        block: int,
+        budget: int,
+        queries: View,
+        keys: View,
+        key_norm: Sequence[float],
+        epsilon: float,
+        block_rope: View,
+    ) -> None: ...
 
 class Attention:
     def __init__(
@@ -121,10 +155,17 @@ class Attention:
         values: View | None,
         rope: View | None,
         scale: float,
-        window: int,
-        soft_cap: float,
-        sinks: Sequence[float],
+        *,
+        window: int = 0,
+        soft_cap: float = 0,
+        sinks: Sequence[float] = (),
         out: View,
+        index: Index | None = None,
+    ) -> None: ...
+
+class SigmoidRouting:
+    def __init__(
+        self, biases: Sequence[float], groups: int, chosen_groups: int, epsilon: float
     ) -> None: ...
 
 class Experts:
@@ -140,6 +181,7 @@ class Experts:
         x: View,
         out: View,
         accumulate: bool,
+        sigmoid: SigmoidRouting | None,
     ) -> None: ...
 
 class Convolve:
@@ -147,7 +189,7 @@ class Convolve:
         self, weights: Sequence[float], bias: Sequence[float], by_token: bool, x: View, out: View
     ) -> None: ...
 
-class DeltaRule:
+class LinearAttention:
     def __init__(
         self,
         key_size: int,
@@ -157,23 +199,29 @@ class DeltaRule:
         keys: View,
         values: View,
         steps: View,
-        betas: View,
+        *,
+        betas: View | None = None,
+        most_beta: float = 1,
+        skips: Sequence[float] = (),
         out: View,
     ) -> None: ...
 
 Operation: TypeAlias = (
     Embed
+    | EmbedNgrams
     | Normalise
     | Linear
+    | LinearByHead
     | LowRank
     | Activate
     | Scale
+    | Similarity
     | ScaleByPosition
     | RopeTable
     | Attention
     | Experts
     | Convolve
-    | DeltaRule
+    | LinearAttention
 )
 
 class Graph:
@@ -187,6 +235,10 @@ class Graph:
         logit_cap: float,
     ) -> None: ...
 
+class MappedTable:
+    def __init__(self, depth: int, format: WeightFormat) -> None: ...
+    def add(self, path: bytes, offset: int, rows: int, /) -> None: ...
+
 class Pool:
     def __init__(self, threads: int, /) -> None: ...
 
@@ -198,7 +250,13 @@ class Network:
     state_bytes: Final[int]
     hidden_centre: Final[list[float]]
     def __init__(
-        self, graph: Graph, weights: Sequence[Projection], numerics: Numerics, pool: Pool, /
+        self,
+        graph: Graph,
+        weights: Sequence[Projection],
+        tables: Sequence[MappedTable],
+        numerics: Numerics,
+        pool: Pool,
+        /,
     ) -> None: ...
     def centre_head(self, logits: Sequence[float], /) -> None: ...
     def allocate(self, slots: int, states: int, /) -> None: ...

@@ -132,7 +132,7 @@ def attend(queries, keys, values, steps, *, window=0, cap=0, sinks=(), threads=1
     graph = _native.Graph([3 * size, size], heads, operations, out, head, 0)
     weights = [Projection([matrix_of(each, "F32")]) for each in (table, keys)]
     numerics = _native.Numerics(Dtype.float32, Dtype.int16)
-    network = _native.Network(graph, weights, numerics, _native.Pool(threads))
+    network = _native.Network(graph, weights, [], numerics, _native.Pool(threads))
     network.allocate(rows, 0)
     ids = np.arange(rows, dtype=np.int32)
     for start, end in zip([0, *steps], [*steps, rows], strict=True):

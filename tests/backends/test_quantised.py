@@ -99,7 +99,7 @@ def run(table, shape, projection=None, threads=1, head=None):
         )
     head = head or _native.Matrix(rows, widths[-1], _native.WeightFormat.F32)
     graph = _native.Graph(widths, [], operations, hidden, declare(head), 0)
-    network = _native.Network(graph, weights, numerics_of("float32"), _native.Pool(threads))
+    network = _native.Network(graph, weights, [], numerics_of("float32"), _native.Pool(threads))
     ids = np.arange(rows, dtype=np.int32)
     network.allocate(rows, 0)
     network.forward([Segment(ids, ids, 0)])
@@ -247,7 +247,7 @@ def test_a_matrix_must_be_packed_in_the_shape_that_the_graph_declares():
     graph = _native.Graph([8], [], [], View(0, 0, 8), _native.MatrixRef(0, 5, 8), 0)
     weights = [Projection([_native.Matrix(4, 8, _native.WeightFormat.F32)])]
     with pytest.raises(ValueError, match="another shape"):
-        _native.Network(graph, weights, numerics_of("float32"), _native.Pool(1))
+        _native.Network(graph, weights, [], numerics_of("float32"), _native.Pool(1))
 
 
 def test_rows_must_be_whole_contiguous_blocks():

@@ -2,6 +2,8 @@
 // results, which must be the same for every build.
 #include "network.h"
 
+#include <unistd.h>
+
 #include <cmath>
 #include <numeric>
 
@@ -23,13 +25,16 @@ class MadeUp {
     add(op::Embed{graph.head, false, 2, x});
     add(op::Embed{matrix(kLength, kWidth, WeightFormat::Float16), true, 1, positions});
     add(op::Scale{0.5f, positions, x, true});
-    add(op::RopeTable{{1, 0.3f, 0.01f}, 1.1f, rope});
+    add(op::RopeTable{{1, 0.3f, 0.01f}, 1.1f, 0, rope});
+    ngrams();
+    indexed_attention(rope);
     attention({3, 1, 40}, rope, 0, 0);
     attention({2, 2, 7}, std::nullopt, 21, 4);
     experts(Activation::Silu, false);
     experts(ClampedSwiglu{1.7f, 2}, true);
+    experts(Activation::ReluSquared, true, SigmoidRouting{noise_.numbers(6), 3, 2, 1e-6f});
     add_to_hidden(convolve(19, true));
-    delta_net();
+    linear_attention(true), linear_attention(false);
     for (Activation activation : {Activation::Silu, Activation::Gelu, Activation::GeluTanh,
                                   Activation::Relu, Activation::Identity}) {
       const int inner = activation == Activation::Silu ? 777 : 21;
@@ -43,6 +48,7 @@ class MadeUp {
   const Numerics numerics;
   Graph graph{};
   std::vector<Projection> weights;
+  std::vector<MappedTable> tables;
 
  private:
   static View part(View view, int offset, int width) { return {view.buffer, offset, width}; }
@@ -104,12 +110,46 @@ class MadeUp {
     add_to_hidden(out);
   }
 
-  void experts(std::variant<Activation, ClampedSwiglu> activation, bool renormalise) {
+  // Its queries come from a product for each head.
+  void indexed_attention(View rope) {
+    constexpr int kSize = 19, kIndexSize = 7;
+    const View in = linear(normed(), 2 * 12), queries = buffer(2 * kSize), out = buffer(2 * kSize);
+    add(op::LinearByHead{{projection(kPanel, 9), projection(kPanel, 9)}, in, queries});
+    const View both = linear(normed(), 2 * kSize), own = linear(normed(), 6 * kIndexSize);
+    const op::Index index{3, 4, part(own, kIndexSize, 5 * kIndexSize), part(own, 0, kIndexSize),
+                          noise_.numbers(kIndexSize), 1e-6f, buffer(rope.width)};
+    add(op::RopeTable{{1, 0.3f, 0.01f}, 1.1f, 2, index.block_rope});
+    graph.kv_layers.push_back({2, 1, kSize});
+    add(op::Attention{int(graph.kv_layers.size()) - 1, queries, part(both, 0, kSize),
+                      part(both, kSize, kSize), rope, 0.2f, 0, 0, {}, out, index});
+    add_to_hidden(out);
+  }
+
+  void ngrams() {
+    constexpr int kRows = 30, kDepth = 5;
+    char path[] = "/tmp/logitd-table-XXXXXX";
+    const int file = mkstemp(path);
+    const std::vector<float> rows = noise_.numbers(kRows * kDepth);
+    CHECK(write(file, rows.data(), rows.size() * sizeof(float)) > 0);
+    MappedTable& table = tables.emplace_back(kDepth, WeightFormat::Float32);
+    table.add(path, 20 * kDepth * sizeof(float), 10), table.add(path, 0, 20);
+    close(file), unlink(path);
+    const View out = buffer(2 * kDepth), scores = buffer(2);
+    add(op::EmbedNgrams{{0, kRows, kDepth}, {INT64_MAX / 3, -77, 5}, {{2, 13, 0}, {3, 17, 13}}, 7,
+                        out});
+    add(op::Similarity{1e-6f, out, linear(normed(), out.width), scores});
+    add(op::Activate{Activation::Sigmoid, scores, out, out});
+    add_to_hidden(out);
+  }
+
+  // With sigmoids they have no gates.
+  void experts(std::variant<Activation, ClampedSwiglu> activation, bool renormalise,
+               std::optional<SigmoidRouting> sigmoid = {}) {
     const View in = normed();
-    op::Experts op{{}, {}, noise_.numbers(5), activation, 2, renormalise, linear(in, 5), in,
-                   graph.hidden, true};
-    for (int expert = 0; expert < 5; ++expert) {
-      op.gate_and_up.push_back(projection(2 * 11, kWidth));
+    op::Experts op{{}, {}, noise_.numbers(6), activation, 2, renormalise, linear(in, 6), in,
+                   graph.hidden, true, sigmoid};
+    for (int expert = 0; expert < 6; ++expert) {
+      op.gate_and_up.push_back(projection(sigmoid ? 11 : 2 * 11, kWidth));
       op.down.push_back(projection(kWidth, 11));
     }
     add(op);
@@ -122,14 +162,16 @@ class MadeUp {
     return op.out;
   }
 
-  void delta_net() {
+  void linear_attention(bool delta_rule) {
     constexpr int kKey = 9, kValues = 2 * 125;
     const View qkv = convolve(2 * kKey + kValues, false), gates = linear(normed(), 5);
     const View both = part(qkv, 0, 2 * kKey), out = buffer(kValues);
     add(op::Normalise{std::vector<float>(kKey, 1.f / 3), {}, 1e-6f, false, both, both, false});
-    const op::DeltaRule op{kKey, noise_.numbers(2), noise_.numbers(2),
-                           part(qkv, 0, kKey), part(qkv, kKey, kKey), part(qkv, 2 * kKey, kValues),
-                           part(gates, 0, 2), part(gates, 2, 2), out};
+    op::LinearAttention op{kKey, noise_.numbers(2), noise_.numbers(2), part(qkv, 0, kKey),
+                           part(qkv, kKey, kKey), part(qkv, 2 * kKey, kValues), part(gates, 0, 2),
+                           {}, 1.5f, {}, out};
+    if (delta_rule) op.betas = part(gates, 2, 2);
+    else op.skips = noise_.numbers(2);
     add(op);
     add(op::Activate{Activation::Sigmoid, part(gates, 4, 1), out, out});
     add_to_hidden(out);
@@ -177,7 +219,8 @@ std::vector<float> checked_measures(Head& head, const std::vector<int32_t>& slot
 
 // Each inner list is a step, and gives the ends of its segments.
 uint64_t hash_of(const MadeUp& model, int threads, const std::vector<std::vector<int>>& steps) {
-  Network network(model.graph, model.weights, model.numerics, std::make_shared<Pool>(threads));
+  Network network(model.graph, model.weights, model.tables, model.numerics,
+                  std::make_shared<Pool>(threads));
   if (!network.hidden_centre().empty()) {
     network.head().set_centre(network.hidden_centre(), Noise().numbers(kVocabulary));
   }

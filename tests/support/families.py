@@ -69,6 +69,8 @@ def fix_weights(folder):
 
     tensors = load_file(folder / "model.safetensors")
     for name, tensor in tensors.items():
+        if not tensor.is_floating_point():
+            continue
         values = _noise(name, tensor.shape, 0) * (1.5 * _spread(name, tensor))
         is_factor = tensor.ndim == 1 and not name.endswith(("bias", "A_log"))
         tensors[name] = torch.tensor(values + is_factor).to(tensor.dtype)

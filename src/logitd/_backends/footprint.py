@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from logitd._backends import machine
 from logitd._backends.base import INTEGER_DTYPES, TORCH_DTYPES
 from logitd._backends.cpu.packing import is_kept
-from logitd._models.tensors import Tensor, block_size, can_widen
+from logitd._models.graph import ModelGraph
+from logitd._models.tensors import Tensor, block_size
 from logitd._protocol.errors import LoadError
 
 
@@ -42,11 +43,9 @@ def _packed(tensor: Tensor, dtype: str) -> int:
     return weights * INTEGER_DTYPES.get(dtype, 4) + weights // 64 * (dtype in INTEGER_DTYPES)
 
 
-def check_cpu_fits(model: str, tensors: Mapping[str, Tensor], tied: bool, dtype: str) -> None:
-    """Refuses weights that do not fit in memory, and warns of formats that get widened."""
-    # A tied head that is stored too is nearly always a copy, which is not loaded.
-    loaded = [tensor for name, tensor in tensors.items() if not (tied and name == "lm_head.weight")]
-    loaded = [tensor for tensor in loaded if is_kept(tensor.format) or can_widen(tensor.format)]
+def check_cpu_fits(model: str, graph: ModelGraph, dtype: str) -> None:
+    """Refuses matrices that do not fit in memory, and warns of formats that get widened."""
+    loaded = [layer.weight for matrix in graph.matrices for layer in matrix.layers]
     sizes = {each: sum(_packed(t, each) for t in loaded) for each in (dtype, *INTEGER_DTYPES)}
     if sizes[dtype] > (free := machine.free_memory()):
         raise _too_large(model, sizes[dtype], free, "memory", _narrower(sizes, free))

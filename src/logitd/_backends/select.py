@@ -8,7 +8,6 @@ from pathlib import Path
 
 from logitd._backends.base import DTYPES, INTEGER_DTYPES, Backend
 from logitd._backends.cpu.backend import NUMERICS, CpuBackend
-from logitd._backends.footprint import check_cpu_fits
 from logitd._models.families import describe
 from logitd._models.gguf.checkpoint import GgufCheckpoint
 from logitd._models.loading.adapter import MERGE_IT, Adapter
@@ -101,10 +100,8 @@ def _open_cpu(
             f"The cpu backend computes in one of {', '.join(NUMERICS)}, not --dtype {dtype}."
         )
     source = ModelSource(checkpoint)
-    tied = describe(source.config).tied  # A refusal need not wait for a download.
-    loras = [Lora(adapter) for adapter in adapters]
-    check_cpu_fits(checkpoint.name, source.tensors(), tied, dtype)
-    return CpuBackend(source, threads, loras, dtype)
+    describe(source.config)  # A refusal need not wait for a download.
+    return CpuBackend(source, threads, [Lora(adapter) for adapter in adapters], dtype)
 
 
 def _torch_is_installed() -> bool:

@@ -7,8 +7,9 @@ from logitd import _native
 from logitd._models.loading.checkpoint import UnsupportedModelError
 from logitd._protocol.errors import LoadError
 
+# The kinds of attention in `layer_types`.
 SLIDING, FULL = "sliding_attention", "full_attention"
-"""The kinds of attention in `layer_types`."""
+LINEAR, INDEXED = "linear_attention", "indexed_attention"
 
 _ACTIVATIONS = {
     "silu": _native.Activation.SILU,
@@ -18,6 +19,8 @@ _ACTIVATIONS = {
     "gelu_fast": _native.Activation.GELU_TANH,
     "gelu_pytorch_tanh": _native.Activation.GELU_TANH,
     "relu": _native.Activation.RELU,
+    "relu2": _native.Activation.RELU_SQUARED,
+    "sigmoid": _native.Activation.SIGMOID,
 }
 _MOST_LAYERS = 10_000
 

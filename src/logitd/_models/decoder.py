@@ -1,10 +1,10 @@
 """A whole model: the embedding, the layers and the head."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from logitd import _native
-from logitd._models.graph import GraphBuilder, ModelGraph
+from logitd._models.graph import GraphBuilder, ModelGraph, split_evenly
 from logitd._models.layers.base import Block, Part
 from logitd._models.lora import Lora
 from logitd._models.source import ModelSource
@@ -23,6 +23,8 @@ class Decoder:
     final: Part
     """Turns the last layer's output into the head's input."""
     tied: bool
+    streams: int = 1
+    """Residual streams of that width, side by side. Each begins as the embedding."""
     embedding_scale: float = 1
     prologue: Sequence[Block] = ()
     """Comes between the embedding and the layers."""
@@ -32,21 +34,29 @@ class Decoder:
     head_names: Sequence[str] = ("lm_head",)
     transposed: bool = False
     """The checkpoint stores each linear layer as inputs x outputs."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """Parts of tensors' names, as a checkpoint may have them and as the layers do."""
+    guessing_layers: int = 0
+    """They follow the others, and guess further tokens, which changes no probability."""
 
     def build(self, source: ModelSource, loras: Sequence[Lora] = ()) -> ModelGraph:
-        graph = GraphBuilder(Weights(source, self.transposed), loras)
+        graph = GraphBuilder(Weights(source, self.transposed, self.renamed), loras)
+        depth = len(self.layers)
+        graph.weights.ignore_layers(range(depth, depth + self.guessing_layers))
         embedding, head = self._embedding_and_head(graph)
-        x = graph.buffer(self.width)
-        graph.add(_native.Embed(embedding, by_position=False, scale=self.embedding_scale, out=x))
+        x = graph.buffer(self.streams * self.width)
+        streams = split_evenly(x, self.streams)
+        for stream in streams:
+            graph.add(_native.Embed(embedding, False, self.embedding_scale, stream))
         for block in self.prologue:
             block.apply(graph, x)
         for index, layer in enumerate(self.layers):
             with graph.scope(f"{self.layers_name}.{index}"):
                 for block in layer:
                     block.apply(graph, x)
-        self.final.build(graph, x, x, False)
+        self.final.build(graph, x, streams[0], False)
         graph.active_weights += self.vocab_size * self.width
-        return graph.finish(x, head, self.logit_cap)
+        return graph.finish(streams[0], head, self.logit_cap)
 
     def _embedding_and_head(self, graph: GraphBuilder) -> tuple[MatrixRef, MatrixRef]:
         """Declares both, as one matrix if tied. As in transformers, a head that differs wins."""

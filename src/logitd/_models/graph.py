@@ -8,12 +8,17 @@ from typing import NamedTuple
 from logitd import _native
 from logitd._models.layers.rope import Rope
 from logitd._models.lora import Lora
+from logitd._models.tensors import Tensor
 from logitd._models.weights import Linear, Weights
 from logitd._native import MatrixRef, View
 
 
 def split(view: View, *widths: int) -> list[View]:
     return [View(view.buffer, view.offset + sum(widths[:i]), n) for i, n in enumerate(widths)]
+
+
+def split_evenly(view: View, count: int) -> list[View]:
+    return split(view, *[view.width // count] * count)
 
 
 class MatrixSpec(NamedTuple):
@@ -29,6 +34,8 @@ class ModelGraph(NamedTuple):
     operations: _native.Graph
     matrices: Sequence[MatrixSpec]
     """A `MatrixRef` in an operation is an index into these."""
+    tables: Sequence[Sequence[Tensor]]
+    """Those that stay on disk, each as runs of its rows."""
     head: MatrixSpec
     active_weights: int
     """The number that each token is multiplied by."""
@@ -45,6 +52,7 @@ class GraphBuilder:
         """Results that are computed once, for several layers."""
         self._operations: list[_native.Operation] = []
         self._matrices: list[MatrixSpec] = []
+        self._tables: list[Sequence[Tensor]] = []
         self._kv_layers: list[_native.Heads] = []
         self._widths: list[int] = []
         self._in_scope: list[View] = []
@@ -54,12 +62,12 @@ class GraphBuilder:
     @contextlib.contextmanager
     def scope(self, name: str = "") -> Iterator[None]:
         """Looks tensors up below `name` inside the block, and frees its buffers after it."""
-        outer, outer_buffers = self.weights.prefix, self._in_scope
-        self.weights.prefix, self._in_scope = f"{outer}{name}." if name else outer, []
-        yield
+        outer, self._in_scope = self._in_scope, []
+        with self.weights.below(name):
+            yield
         for view in self._in_scope:
             self._free[view.width].append(view)
-        self.weights.prefix, self._in_scope = outer, outer_buffers
+        self._in_scope = outer
 
     def buffer(self, width: int) -> View:
         view = self._free[width].pop() if self._free[width] else self.lasting_buffer(width)
@@ -88,6 +96,14 @@ class GraphBuilder:
         outputs, depth = sum(layer.outputs for layer in layers), layers[0].weight.shape[1]
         return MatrixRef(len(self._matrices) - 1, outputs, depth)
 
+    def mapped_table(self, shards: Sequence[Tensor]) -> MatrixRef:
+        """Declares a table that is only looked up, and so need not be loaded."""
+        self._tables.append(shards)
+        rows = sum(shard.shape[0] for shard in shards)
+        if rows >= 1 << 31:
+            raise ValueError(f"{shards[0].name} has too many rows")
+        return MatrixRef(len(self._tables) - 1, rows, shards[0].shape[1])
+
     def linear(
         self, layers: Sequence[Linear], x: View, out: View | None = None, accumulate: bool = False
     ) -> View:
@@ -95,20 +111,35 @@ class GraphBuilder:
         matrix = self.matrix(*layers)
         out = out or self.buffer(matrix.outputs)
         self.add(_native.Linear(matrix, x, out, accumulate))
+        self._adapt(layers, x, out)
+        return out
+
+    def linear_by_head(self, layers: Sequence[Linear], x: View, size: int) -> View:
+        """Adds a product for each head of `x`, into new heads of this size. See `LinearByHead`."""
+        out = self.buffer(len(layers) * size)
+        self.add(_native.LinearByHead([self.matrix(layer) for layer in layers], x, out))
+        heads = (split_evenly(view, len(layers)) for view in (x, out))
+        for layer, head, result in zip(layers, *heads, strict=True):
+            outputs, depth = layer.weight.shape
+            last = split(head, head.width - depth, depth)[1]
+            self._adapt([layer], last, split(result, size - outputs, outputs)[1])
+        return out
+
+    def _adapt(self, layers: Sequence[Linear], x: View, out: View) -> None:
+        """Follows a product with its adapters' updates, and counts its weights."""
         if any(updates := [lora.updates(layers, self.matrix) for lora in self._loras]):
             self.add(_native.LowRank(updates, x, out))
-        self.active_weights += matrix.outputs * matrix.depth
-        return out
+        self.active_weights += x.width * out.width
 
     def project(self, name: str, x: View, out: View, accumulate: bool = False) -> View:
         return self.linear([self.weights.linear(name, out.width, x.width)], x, out, accumulate)
 
-    def rope_table(self, rope: Rope) -> View:
+    def rope_table(self, rope: Rope, lag: int = 0) -> View:
         """Returns RoPE's table, which is computed once for all the layers that share it."""
-        if rope not in self.shared:
-            table = self.shared[rope] = self.lasting_buffer(2 * len(rope.frequencies))
-            self.add(_native.RopeTable(rope.frequencies, rope.amplitude, table))
-        return self.shared[rope]
+        if (rope, lag) not in self.shared:
+            table = self.shared[rope, lag] = self.lasting_buffer(2 * len(rope.frequencies))
+            self.add(_native.RopeTable(rope.frequencies, rope.amplitude, lag, table))
+        return self.shared[rope, lag]
 
     def finish(self, hidden: View, head: MatrixRef, logit_cap: float) -> ModelGraph:
         self.weights.check_all_taken()
@@ -123,4 +154,4 @@ class GraphBuilder:
             logit_cap=logit_cap,
         )
         matrices, counts = self._matrices, (self.active_weights, self.idle_weights)
-        return ModelGraph(graph, matrices, matrices[head.index], *counts)
+        return ModelGraph(graph, matrices, self._tables, matrices[head.index], *counts)

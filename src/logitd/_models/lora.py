@@ -4,14 +4,12 @@ import itertools
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from logitd import _native
-from logitd._arrays import Floats
 from logitd._models.loading.adapter import Adapter, layer_of
 from logitd._models.source import WRAPPERS
 from logitd._models.tensors import STORAGE, Tensor
@@ -26,21 +24,9 @@ _KEYS_OR_VALUES = re.compile(r"(?P<attention>.+)\.[kv]_proj")
 _Declare = Callable[[Linear], _native.MatrixRef]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Widened(Tensor):
-    """A view that reads as float32, with its columns in another order."""
-
-    stored_format: str
-    columns: NDArray[np.intp] | slice
-
-    def raw(self) -> Floats:
-        place = self.offset, self.shape, self.strides, self.order
-        return Tensor(self.name, self.path, self.stored_format, *place).floats()[:, self.columns]
-
-
 def _widened(tensor: Tensor, columns: NDArray[np.intp] | slice = slice(None)) -> Linear:
-    fields: dict[str, Any] = vars(tensor) | {"format": "F32"}
-    return Linear(_Widened(**fields, stored_format=tensor.format, columns=columns))
+    """A factor that reads as float32, with its columns in another order."""
+    return Linear(tensor.widened(tensor.shape, lambda floats: floats[:, columns]))
 
 
 class _Factors(NamedTuple):
@@ -124,9 +110,10 @@ class Lora:
                 f"has {module.shape}"
             )
         rows = np.concatenate([piece.module.rows for piece in pieces])
-        return _native.LowRankUpdate(
-            declare(_widened(down, module.columns)), declare(_widened(up[rows])), scale, column
-        )
+        first, second = _widened(down, module.columns), _widened(up[rows])
+        if module.transposed:
+            first, second = Linear(second.weight.transpose()), Linear(first.weight.transpose())
+        return _native.LowRankUpdate(declare(first), declare(second), scale, column)
 
     def _place(self, tensor: Tensor) -> tuple[str, str]:
         name, refuse = tensor.name, self._adapter.refuse

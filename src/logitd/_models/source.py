@@ -11,7 +11,7 @@ from logitd._models.mxfp4 import join_mxfp4
 from logitd._models.tensors import Tensor, read_safetensors
 
 # Wrappers that a checkpoint may or may not have been saved inside.
-WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox)\.)+")
+WRAPPERS = re.compile(r"^((model|language_model|transformer|gpt_neox|backbone)\.)+")
 # Buffers that old checkpoints stored, and the parts of a model that text never reaches.
 UNUSED = re.compile(
     r"\.(attn|attention)\.(masked_)?bias$|inv_freq$"

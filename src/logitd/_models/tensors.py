@@ -6,7 +6,7 @@ double the peak memory. The format is a length, a JSON header and the tensors' b
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -23,7 +23,7 @@ STORAGE: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
-_ELEMENT_BYTES = {name: dtype.itemsize for name, dtype in STORAGE.items()} | {"U8": 1}
+_ELEMENT_BYTES = {name: dtype.itemsize for name, dtype in STORAGE.items()} | {"U8": 1, "I64": 8}
 _CHUNK_ELEMENTS = 1 << 22
 
 
@@ -58,7 +58,7 @@ def _dequantize(blocks: NDArray[np.uint8], format: str) -> Floats:
 class Tensor:
     """A strided view of a file. Only `raw` and `floats` read anything.
 
-    In a block format the last axis is whole blocks, and cannot be sliced or transposed.
+    In a block format the last axis is whole blocks, and cannot be sliced.
     """
 
     name: str
@@ -81,10 +81,15 @@ class Tensor:
         strides = tuple(size * math.prod(blocks[i + 1 :]) for i in range(len(shape)))
         return cls(name, path, format, offset, shape, strides)
 
-    def transpose(self) -> Self:
+    def transpose(self) -> "Tensor":
         if self.format not in STORAGE or self.order is not None:
-            raise ValueError(f"{self.name} cannot be transposed")
+            return self.widened(self.shape[::-1], np.transpose)
         return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    def widened(self, shape: tuple[int, ...], rearrange: Callable[[Floats], Floats]) -> "Tensor":
+        """A tensor that reads as this one's floats, rearranged in a way that no view can be."""
+        place = self.name, self.path, "F32", self.offset, shape, self.strides, np.arange(shape[0])
+        return _Widened(*place, read=lambda: rearrange(self.floats()))
 
     def __getitem__(self, rows: slice | NDArray[np.intp]) -> Self:
         """Some of the first axis: a slice, or indices in any order."""
@@ -147,6 +152,14 @@ class Tensor:
             np.array_equal(a.raw(), b.raw())
             for a, b in zip(self.chunks(), other.chunks(), strict=True)
         )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Widened(Tensor):
+    read: Callable[[], Floats]
+
+    def raw(self) -> Floats:
+        return self.read()[self.order]
 
 
 def read_safetensors(path: Path) -> Iterator[Tensor]:

@@ -12,7 +12,8 @@ from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
 from logitd._backends.base import Numerics, Segment
-from logitd._backends.cpu.packing import centre_head, is_kept, pack
+from logitd._backends.cpu.packing import centre_head, is_kept, map_table, pack
+from logitd._backends.footprint import check_cpu_fits
 from logitd._backends.readouts import Divergences, Head, Readouts, in_blocks
 from logitd._models.families import describe
 from logitd._models.graph import ModelGraph
@@ -91,9 +92,11 @@ class CpuBackend:
         try:
             instruction_set = _native.instruction_set()
             graph = decoder.build(source, loras)
+            check_cpu_fits(name, graph, dtype)
             self._pool = _pool(threads)
+            tables = [map_table(shards) for shards in graph.tables]
             weights = [pack(matrix, numerics) for matrix in graph.matrices]
-            self._network = _native.Network(graph.operations, weights, numerics, self._pool)
+            self._network = _native.Network(graph.operations, weights, tables, numerics, self._pool)
             centre_head(self._network, graph.head)
         except MemoryError as error:
             raise LoadError(f"There is not enough memory for {name}.") from error

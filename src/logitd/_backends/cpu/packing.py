@@ -1,13 +1,14 @@
 """Reads a graph's matrices from disk, a few rows at a time, into the kernels' layout."""
 
 import itertools
+import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from logitd import _native
 from logitd._models.graph import MatrixSpec
-from logitd._models.tensors import STORAGE
+from logitd._models.tensors import STORAGE, Tensor
 from logitd._models.weights import Linear
 
 _FLOAT32 = _native.Numerics(_native.Dtype.float32, _native.Dtype.float32)
@@ -26,6 +27,17 @@ def pack(matrix: MatrixSpec, numerics: _native.Numerics = _FLOAT32) -> _native.P
             runs.append([])
         runs[-1] += run
     return _native.Projection([_pack_run(run, numerics) for run in runs])
+
+
+def map_table(shards: Sequence[Tensor]) -> _native.MappedTable:
+    first = shards[0]
+    for shard in shards:
+        if shard.format != first.format or not is_kept(shard.format):
+            raise ValueError(f"rows of {shard.name} cannot be looked up in {shard.format}")
+    table = _native.MappedTable(first.shape[1], _native.WeightFormat[first.format])
+    for shard in shards:
+        table.add(os.fsencode(shard.path), shard.offset, shard.shape[0])
+    return table
 
 
 def centre_head(network: _native.Network, head: MatrixSpec) -> None:

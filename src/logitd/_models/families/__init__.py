@@ -6,54 +6,74 @@ from dataclasses import replace
 from logitd._models.config import Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import (
-    gemma,
-    gemma4,
+    deepseek,
     gpt2,
     gpt_oss,
     granite,
-    lfm2,
+    lfm,
     llama,
     mistral,
+    nemotron,
     neox,
     olmo,
     phi,
-    qwen,
-    qwen3_5,
 )
+from logitd._models.families.gemma import gemma3, gemma4
+from logitd._models.families.qwen import qwen3, qwen3_5, qwen4
 
-FAMILIES: dict[str, Callable[[Config], Decoder]] = {
-    "gemma2": gemma.gemma2,
-    "gemma3_text": gemma.gemma3,
+Family = Callable[[Config], Decoder]
+
+FAMILIES: dict[str, Family] = {
+    "deepseek_v3": deepseek.deepseek_v3,
+    "gemma2": gemma3.gemma2,
+    "gemma3_text": gemma3.gemma3,
     "gemma4_text": gemma4.gemma4,
     "gemma4_unified_text": gemma4.gemma4_unified,
+    "glm4_moe": deepseek.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt2": gpt2.gpt2,
     "gpt_neox": neox.neox,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,
     "granitemoe": granite.granite_moe,
-    "lfm2": lfm2.lfm2,
+    "granitemoehybrid": granite.granite_hybrid,
+    "lfm2": lfm.lfm2,
+    "lfm2_moe": lfm.lfm2_moe,
+    "lfm3": lfm.lfm3,
     "llama": llama.llama,
     "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
+    "nemotron_h": nemotron.nemotron_h,
     "olmo2": olmo.olmo2,
     "olmo3": olmo.olmo3,
+    "olmo_hybrid": olmo.olmo_hybrid,
     "phi3": phi.phi3,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
+    "qwen2": qwen3.qwen2,
+    "qwen3": qwen3.qwen3,
     "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
     "qwen3_5_text": qwen3_5.qwen3_5,
-    "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_moe": qwen3.qwen3_moe,
+    "qwen3_next": qwen3_5.qwen3_next,
+    "qwen4_exp_text": qwen4.qwen4_moe,
+    "qwen4_moe_text": qwen4.qwen4_moe,
+    "qwen4_text": qwen4.qwen4,
     "smollm3": llama.smollm3,
 }
-MULTIMODAL = {
-    "gemma3": "gemma3_text",
-    "gemma4": "gemma4_text",
-    "gemma4_unified": "gemma4_unified_text",
-    "lfm2_vl": "lfm2",
+MULTIMODAL: dict[str, Family | None] = {
+    "gemma3": gemma3.gemma3,
+    "gemma4": gemma4.gemma4,
+    "gemma4_unified": gemma4.gemma4_unified,
+    "lfm2_vl": lfm.lfm2,
+    "lfm3_vl": lfm.lfm3,
     "mistral3": None,
-    "qwen3_5": "qwen3_5_text",
-    "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_vl": qwen3.qwen3_vl,
+    "qwen3_vl_moe": qwen3.qwen3_vl_moe,
+    "qwen4": qwen4.qwen4,
+    "qwen4_exp": qwen4.qwen4_moe,
+    "qwen4_moe": qwen4.qwen4_moe,
 }
 """The family of each one's `text_config`, or None where that names it."""
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -73,14 +93,14 @@ def describe(config: Config) -> Decoder:
 
 def _text_half(config: Config, kind: str) -> Decoder:
     text = config.section("text_config")
-    family = MULTIMODAL[kind] or str(text.values.get("model_type", "mistral"))
-    if family not in FAMILIES:
+    family = MULTIMODAL[kind] or FAMILIES.get(str(text.values.get("model_type", "mistral")))
+    if family is None:
         text.refuse("model_type")
     if kind == "gemma3":
         # Only the text-only class of transformers applies this cap.
         text.refuse_if_set("final_logit_softcapping")
     elif not text.values:
         config.refuse("text_config")
-    decoder = FAMILIES[family](text)
+    decoder = family(text)
     tied = config.values.get("tie_word_embeddings", kind == "mistral3")
     return replace(decoder, tied=decoder.tied or bool(tied))

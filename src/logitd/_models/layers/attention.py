@@ -8,6 +8,7 @@ from typing import NamedTuple
 from logitd import _native
 from logitd._models.graph import GraphBuilder, split
 from logitd._models.layers.base import Part
+from logitd._models.layers.norms import RmsNorm
 from logitd._models.layers.rope import Rope
 from logitd._models.weights import Linear, Weights
 from logitd._native import Activation, View
@@ -43,6 +44,38 @@ def fused_qkv(name: str) -> QkvLayout:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """Chooses the blocks of positions that a token attends to, by small heads of its own."""
+
+    heads: int
+    size: int
+    block: int
+    budget: int
+    """In blocks."""
+    epsilon: float
+
+    def index(self, graph: GraphBuilder, x: View, rope: Rope) -> _native.Index:
+        widths = self.heads * self.size, self.size
+        query_norm, key_norm = (
+            RmsNorm(f"{name}_layernorm", self.epsilon, self.size, zero_centred=True)
+            for name in "qk"
+        )
+        with graph.weights.below("indexer"):
+            layers = graph.weights.runs("index_qk_proj", x.width, *widths)
+            queries, keys = split(graph.linear(layers, x), *widths)
+            query_norm.build(graph, queries, queries, False)
+            return _native.Index(
+                block=self.block,
+                budget=self.budget,
+                queries=queries,
+                keys=keys,
+                key_norm=key_norm.weight(graph, self.size).tolist(),
+                epsilon=self.epsilon,
+                block_rope=graph.rope_table(rope, lag=self.block - 1),
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Attention:
     heads: Heads
     rope: Rope | None
@@ -58,7 +91,8 @@ class Attention:
     """The strength and the period with which queries grow by position."""
     sinks: bool = False
     gated: bool = False
-    """The layout ends with a gate for the result."""
+    """The layout ends with a gate for each of the result's numbers, or for each of its heads."""
+    indexer: Indexer | None = None
     reuses_kv: bool = False
     """The layout has only queries, for the keys of the latest layer with the same window."""
     name: str = "self_attn"
@@ -69,8 +103,8 @@ class Attention:
         heads, weights = self.heads, graph.weights
         with graph.scope(self.name):
             projected = graph.linear(self.layout(weights, heads, x.width), x)
-            widths = heads.query_width, heads.key_width, heads.key_width, heads.query_width
-            queries, keys, values, gate = split(projected, *widths)
+            widths = heads.query_width, heads.key_width, heads.key_width
+            queries, keys, values, gate = split(projected, *widths, projected.width - sum(widths))
             norms = (self.query_norm, queries), (self.key_norm, keys), (self.value_norm, values)
             for norm, view in norms[:1] if self.reuses_kv else norms:
                 if norm:
@@ -89,6 +123,9 @@ class Attention:
                 soft_cap=self.soft_cap,
                 sinks=weights.floats("sinks", heads.queries).tolist() if self.sinks else [],
                 out=attended,
+                index=self.indexer.index(graph, x, self.rope)
+                if self.indexer and self.rope
+                else None,
             )
             graph.add(operation)
             if self.gated:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from logitd import _native
 from logitd._models.graph import GraphBuilder
 from logitd._models.layers.base import Part, result_of
+from logitd._models.tensors import Tensor
 from logitd._models.weights import Linear, Weights
 from logitd._native import Activation, ClampedSwiglu, View
 
 
 class Expert(NamedTuple):
-    gate: Linear
+    gate: Linear | None
     up: Linear
     down: Linear
 
@@ -22,26 +23,34 @@ ExpertLayout = Callable[[Weights, int, int, int], Iterator[Expert]]
 
 
 def stacked(
-    gate_and_up: str = "experts.gate_up_proj", down: str = "experts.down_proj"
+    gate_and_up: str = "experts.gate_up_proj",
+    down: str = "experts.down_proj",
+    either_way: bool = False,
 ) -> ExpertLayout:
-    """The layout in which two tensors hold all the experts."""
+    """The layout in which two tensors hold all the experts, with `either_way` maybe transposed."""
+
+    def matrices(weights: Weights, name: str, count: int, *shape: int) -> Iterator[Tensor]:
+        if either_way and weights.shape(name) != (count, *shape):
+            return map(Tensor.transpose, weights.take(name, count, *shape[::-1]).unstack())
+        return weights.take(name, count, *shape).unstack()
 
     def layout(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
-        first = weights.take(gate_and_up, count, 2 * inner, width).unstack()
-        second = weights.take(down, count, width, inner).unstack()
-        for both, last in zip(first, second, strict=True):
+        first = matrices(weights, gate_and_up, count, 2 * inner, width)
+        for both, last in zip(first, matrices(weights, down, count, width, inner), strict=True):
             yield Expert(Linear(both[:inner]), Linear(both[inner:]), Linear(last))
 
     return layout
 
 
-def separate(gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> ExpertLayout:
-    """The layout in which each expert has three tensors of its own."""
+def separate(
+    gate: str | None = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+) -> ExpertLayout:
+    """The layout in which each expert has tensors of its own."""
 
     def layout(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
         for index in range(count):
             yield Expert(
-                weights.linear(f"experts.{index}.{gate}", inner, width),
+                weights.linear(f"experts.{index}.{gate}", inner, width) if gate else None,
                 weights.linear(f"experts.{index}.{up}", inner, width),
                 weights.linear(f"experts.{index}.{down}", width, inner),
             )
@@ -54,7 +63,19 @@ def by_tensor(name: str, present: ExpertLayout, absent: ExpertLayout) -> ExpertL
     return lambda weights, *sizes: (present if name in weights else absent)(weights, *sizes)
 
 
-_STACKED_OR_SEPARATE = by_tensor("experts.gate_up_proj", stacked(), separate())
+STACKED_OR_SEPARATE = by_tensor("experts.gate_up_proj", stacked(), separate())
+
+
+class SigmoidRouting(NamedTuple):
+    biases: str | None
+    """A tensor that counts in choosing experts, but not in weighting them."""
+    epsilon: float
+    groups: int = 1
+    chosen_groups: int = 1
+
+    def read(self, weights: Weights, count: int) -> _native.SigmoidRouting:
+        biases = weights.floats(self.biases, count).tolist() if self.biases else [0.0] * count
+        return _native.SigmoidRouting(biases, self.groups, self.chosen_groups, self.epsilon)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,35 +88,50 @@ class Experts:
     """The chosen experts' weights sum to one."""
     name: str = "mlp"
     router: str = "gate"
-    layout: ExpertLayout = _STACKED_OR_SEPARATE
+    layout: ExpertLayout = STACKED_OR_SEPARATE
+    sigmoid: SigmoidRouting | None = None
+    """In place of a softmax."""
     router_norm: Part | None = None
     expert_norm: Part | None = None
     """For a router and experts that each normalise the input in their own way."""
     scales: str | None = None
-    """A tensor that multiplies each expert's weight."""
+    """A tensor that multiplies each expert's weight, in place of `factor`."""
+    factor: float = 1
+    latent_width: int | None = None
+    """The experts work at this width, between two projections."""
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
-        weights = graph.weights
         with graph.scope(self.name):
-            weights.expect_layout(f"{self.router}.weight")
+            graph.weights.expect_layout(f"{self.router}.weight")
             routed = result_of(self.router_norm, graph, x)
             scores = graph.project(self.router, routed, graph.buffer(self.count))
-            experts = list(self.layout(weights, self.count, x.width, self.inner_width))
-            scales = weights.floats(self.scales, self.count).tolist() if self.scales else None
-            operation = _native.Experts(
-                gate_and_up=[graph.matrix(expert.gate, expert.up) for expert in experts],
-                down=[graph.matrix(expert.down) for expert in experts],
-                scales=scales or [1.0] * self.count,
-                activation=self.activation,
-                per_token=self.per_token,
-                renormalise=self.renormalise,
-                scores=scores,
-                x=result_of(self.expert_norm, graph, x),
-                out=out,
-                accumulate=accumulate,
-            )
-            graph.add(operation)
-        size = 3 * x.width * self.inner_width
+            x = result_of(self.expert_norm, graph, x)
+            if self.latent_width:
+                latent = graph.project("fc1_latent_proj", x, graph.buffer(self.latent_width))
+                self._mix(graph, scores, latent, latent, False)
+                graph.project("fc2_latent_proj", latent, out, accumulate)
+            else:
+                self._mix(graph, scores, x, out, accumulate)
+
+    def _mix(self, graph: GraphBuilder, scores: View, x: View, out: View, accumulate: bool) -> None:
+        weights = graph.weights
+        experts = list(self.layout(weights, self.count, x.width, self.inner_width))
+        scales = weights.floats(self.scales, self.count).tolist() if self.scales else None
+        operation = _native.Experts(
+            gate_and_up=[graph.matrix(*filter(None, expert[:2])) for expert in experts],
+            down=[graph.matrix(expert.down) for expert in experts],
+            scales=scales or [self.factor] * self.count,
+            activation=self.activation,
+            per_token=self.per_token,
+            renormalise=self.renormalise,
+            scores=scores,
+            x=x,
+            out=out,
+            accumulate=accumulate,
+            sigmoid=self.sigmoid.read(weights, self.count) if self.sigmoid else None,
+        )
+        graph.add(operation)
+        size = (3 if experts[0].gate else 2) * x.width * self.inner_width
         graph.active_weights += self.per_token * size
         graph.idle_weights += (self.count - self.per_token) * size
 

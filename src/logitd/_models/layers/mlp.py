@@ -13,9 +13,10 @@ class Mlp:
     activation: Activation
     up: str
     down: str
+    name: str = "mlp"
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
-        with graph.scope("mlp"):
+        with graph.scope(self.name):
             inner = graph.project(self.up, x, graph.buffer(self.inner_width))
             graph.add(_native.Activate(self.activation, inner, None, inner))
             graph.project(self.down, inner, out, accumulate)
@@ -33,10 +34,13 @@ class GatedMlp:
     down: str = "down_proj"
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
+        weights, width = graph.weights, self.inner_width
         with graph.scope(self.name):
-            outputs = 2 * self.inner_width // len(self.gate_and_up)
-            layers = [graph.weights.linear(name, outputs, x.width) for name in self.gate_and_up]
-            gate, up = split(graph.linear(layers, x), self.inner_width, self.inner_width)
-            inner = graph.buffer(self.inner_width)
+            if len(self.gate_and_up) == 1:
+                layers = weights.runs(self.gate_and_up[0], x.width, width, width)
+            else:
+                layers = [weights.linear(name, width, x.width) for name in self.gate_and_up]
+            gate, up = split(graph.linear(layers, x), width, width)
+            inner = graph.buffer(width)
             graph.add(_native.Activate(self.activation, gate, up, inner))
             graph.project(self.down, inner, out, accumulate)

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from logitd import _native
-from logitd._models.graph import GraphBuilder
+from logitd._models.graph import GraphBuilder, split_evenly
 from logitd._native import View
 
 
@@ -18,12 +19,20 @@ class RmsNorm:
     """Normalises each head of this size on its own."""
     zero_centred: bool = False
     """The checkpoint stores the weights less one."""
+    groups: int = 1
+    """Normalises so many equal parts each on its own, and with weights of its own."""
+
+    def weight(self, graph: GraphBuilder, size: int) -> NDArray[np.floating]:
+        weight = graph.weights.floats(f"{self.name}.weight", size) if self.name else np.ones(size)
+        return weight + 1 if self.zero_centred else weight
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
-        size = self.size or x.width
-        weight = graph.weights.floats(f"{self.name}.weight", size) if self.name else np.ones(size)
-        weight = weight + 1 if self.zero_centred else weight
-        graph.add(_native.Normalise(weight.tolist(), [], self.epsilon, False, x, out, accumulate))
+        weights = np.split(self.weight(graph, self.size or x.width), self.groups)
+        views = split_evenly(x, self.groups), split_evenly(out, self.groups)
+        for weight, part, to in zip(weights, *views, strict=True):
+            graph.add(
+                _native.Normalise(weight.tolist(), [], self.epsilon, False, part, to, accumulate)
+            )
 
 
 @dataclass(frozen=True)

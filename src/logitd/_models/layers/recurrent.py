@@ -1,6 +1,7 @@
 """Layers that mix tokens without attention."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,16 +10,29 @@ from numpy.typing import NDArray
 from logitd import _native
 from logitd._models.graph import GraphBuilder, split
 from logitd._models.layers.norms import RmsNorm
+from logitd._models.weights import Linear, Weights
 from logitd._native import Activation, View
 
 _L2_EPSILON = 1e-6
 
 
-def _convolve(graph: GraphBuilder, name: str, taps: int, x: View, by_token: bool) -> View:
+def convolve(
+    graph: GraphBuilder,
+    name: str | Mapping[str, int],
+    taps: int,
+    x: View,
+    *,
+    by_token: bool = False,
+    dilation: int = 1,
+) -> View:
+    """Adds a convolution. Several names, each with its columns, lie side by side."""
     weights, out = graph.weights, graph.buffer(x.width)
-    kernel = weights.floats(f"{name}.weight", x.width, 1, taps).T.ravel()
+    widths = {name: x.width} if isinstance(name, str) else name
+    stored = [weights.floats(f"{each}.weight", width, 1, taps) for each, width in widths.items()]
+    kernel = np.zeros(((taps - 1) * dilation + 1, x.width), np.float32)
+    kernel[::dilation] = np.concatenate(stored)[:, 0].T
     bias = weights.floats(f"{name}.bias", x.width).tolist() if f"{name}.bias" in weights else []
-    graph.add(_native.Convolve(kernel.tolist(), bias, by_token, x, out))
+    graph.add(_native.Convolve(kernel.ravel().tolist(), bias, by_token, x, out))
     return out
 
 
@@ -33,9 +47,71 @@ class GatedShortConvolution:
             projected = graph.project("in_proj", x, graph.buffer(3 * x.width))
             before, after, inputs = split(projected, x.width, x.width, x.width)
             graph.add(_native.Activate(Activation.IDENTITY, before, inputs, inputs))
-            mixed = _convolve(graph, "conv", self.taps, inputs, by_token=True)
+            mixed = convolve(graph, "conv", self.taps, inputs, by_token=True)
             graph.add(_native.Activate(Activation.IDENTITY, after, mixed, mixed))
             graph.project("out_proj", mixed, out, accumulate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mamba2:
+    """Linear attention, in which the paper's C, B and x are the queries, keys and values."""
+
+    heads: int
+    head_size: int
+    groups: int
+    state_size: int
+    taps: int
+    activation: Activation
+    epsilon: float
+    name: str
+
+    def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
+        weights, heads = graph.weights, self.heads
+        inner, key_width = heads * self.head_size, self.groups * self.state_size
+        widths = inner, inner + 2 * key_width, heads
+        with graph.scope(self.name):
+            projected = graph.linear([weights.linear("in_proj", sum(widths), x.width)], x)
+            gate, inputs, steps = split(projected, *widths)
+            inputs = convolve(graph, "conv1d", self.taps, inputs)
+            graph.add(_native.Activate(self.activation, inputs, None, inputs))
+            values, keys, queries = split(inputs, inner, key_width, key_width)
+            mixed = graph.buffer(inner)
+            operation = _native.LinearAttention(
+                key_size=self.state_size,
+                log_rates=weights.floats("A_log", heads).tolist(),
+                step_biases=weights.floats("dt_bias", heads).tolist(),
+                queries=queries,
+                keys=keys,
+                values=values,
+                steps=steps,
+                skips=weights.floats("D", heads).tolist(),
+                out=mixed,
+            )
+            graph.add(operation)
+            graph.add(_native.Activate(Activation.SILU, gate, mixed, mixed))
+            RmsNorm("norm", self.epsilon, groups=self.groups).build(graph, mixed, mixed, False)
+            graph.project("out_proj", mixed, out, accumulate)
+
+
+DeltaLayout = Callable[[Weights, "GatedDeltaNet", int], list[Linear]]
+"""Finds the layers that give queries, keys, values, gates, steps and betas, in that order."""
+
+
+def _four_projections(weights: Weights, net: "GatedDeltaNet", width: int) -> list[Linear]:
+    weights.expect_layout("in_proj_qkv.weight")
+    outputs = {
+        "qkv": net.value_width,
+        "z": net.value_width,
+        "a": net.value_heads,
+        "b": net.value_heads,
+    }
+    layers = []
+    for name, values in outputs.items():
+        before = 2 * net.key_width if name == "qkv" else 0
+        layer = weights.linear(f"in_proj_{name}", before + values, width)
+        by_value = before + net.order(values // net.value_heads)
+        layers.append(layer.stored_with(rows=np.concatenate([np.arange(before), by_value])))
+    return layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,21 +125,31 @@ class GatedDeltaNet:
     epsilon: float
     tiled: bool = False
     """Value heads take the key heads in turn, as in GGUF, where otherwise neighbours share one."""
+    gate: Activation = Activation.SILU
+    most_beta: float = 1
+    layout: DeltaLayout = _four_projections
+    norm: str = "norm"
+    output: str = "out_proj"
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
 
     def build(self, graph: GraphBuilder, x: View, out: View, accumulate: bool) -> None:
         weights, heads = graph.weights, self.value_heads
-        key_width, value_width = self.key_heads * self.key_size, heads * self.value_size
-        by_head, by_value = self._order(1), self._order(self.value_size)
-        qkv_order = np.concatenate([np.arange(2 * key_width), 2 * key_width + by_value])
-        orders = {"qkv": qkv_order, "z": by_value, "a": by_head, "b": by_head}
+        key_width, value_width = self.key_width, self.value_width
         with graph.scope("linear_attn"):
-            weights.expect_layout("in_proj_qkv.weight")
-            layers = [
-                weights.linear(f"in_proj_{name}", len(rows), x.width).stored_with(rows=rows)
-                for name, rows in orders.items()
-            ]
-            qkv, gate, steps, betas = split(graph.linear(layers, x), *map(len, orders.values()))
-            qkv = _convolve(graph, "conv1d", self.taps, qkv, by_token=False)
+            projected = graph.linear(self.layout(weights, self, x.width), x)
+            widths = 2 * key_width + value_width, value_width, heads, heads
+            qkv, gate, steps, betas = split(projected, *widths)
+            apart = {"q_conv1d": key_width, "k_conv1d": key_width, "v_conv1d": value_width}
+            qkv = convolve(
+                graph, apart if "q_conv1d.weight" in weights else "conv1d", self.taps, qkv
+            )
             graph.add(_native.Activate(self.activation, qkv, None, qkv))
             queries, keys, values = split(qkv, key_width, key_width, value_width)
             self._scale_to_length(graph, queries, 1 / math.sqrt(self.key_size))
@@ -72,7 +158,7 @@ class GatedDeltaNet:
             log_rates, biases = (weights.floats(name, heads) for name in ("A_log", "dt_bias"))
             run = self.key_heads if self.tiled else heads
             for first in range(0, heads, run):
-                operation = _native.DeltaRule(
+                operation = _native.LinearAttention(
                     key_size=self.key_size,
                     log_rates=log_rates[first : first + run].tolist(),
                     step_biases=biases[first : first + run].tolist(),
@@ -81,15 +167,18 @@ class GatedDeltaNet:
                     values=split(values, first * self.value_size, run * self.value_size)[1],
                     steps=split(steps, first, run)[1],
                     betas=split(betas, first, run)[1],
+                    most_beta=self.most_beta,
                     out=split(mixed, first * self.value_size, run * self.value_size)[1],
                 )
                 graph.add(operation)
-            RmsNorm("norm", self.epsilon, self.value_size).build(graph, mixed, mixed, False)
-            graph.add(_native.Activate(Activation.SILU, gate, mixed, mixed))
-            last = weights.linear("out_proj", out.width, value_width)
-            graph.linear([last.stored_with(columns=by_value)], mixed, out, accumulate)
+            RmsNorm(self.norm, self.epsilon, self.value_size).build(graph, mixed, mixed, False)
+            graph.add(_native.Activate(self.gate, gate, mixed, mixed))
+            last = weights.linear(self.output, out.width, value_width)
+            graph.linear(
+                [last.stored_with(columns=self.order(self.value_size))], mixed, out, accumulate
+            )
 
-    def _order(self, size: int) -> NDArray[np.intp]:
+    def order(self, size: int) -> NDArray[np.intp]:
         """Where transformers has each of the value heads' numbers, if a head has `size` of them."""
         order = np.arange(self.value_heads * size)
         if not self.tiled:

@@ -98,15 +98,15 @@ def _llama3(settings: Config, frequencies: Floats) -> Rope:
     return Rope(_rounded(slowed))
 
 
-def yarn_amplitude(factor: float, mscale: float, mscale_all_dim: float) -> float:
+def yarn_amplitude(factor: float, mscale: float) -> float:
+    return 0.1 * mscale * _log(factor) + 1 if factor > 1 else 1
+
+
+def usual_yarn_amplitude(factor: float, mscale: float, mscale_all_dim: float) -> float:
     """YaRN's attention factor, where the config states none. Zero stands for an absent setting."""
-
-    def amplitude(weight: float) -> float:
-        return 0.1 * weight * _log(factor) + 1 if factor > 1 else 1
-
     if mscale and mscale_all_dim:
-        return amplitude(mscale) / amplitude(mscale_all_dim)
-    return amplitude(1)
+        return yarn_amplitude(factor, mscale) / yarn_amplitude(factor, mscale_all_dim)
+    return yarn_amplitude(factor, 1)
 
 
 def _yarn(settings: Config, periods: Floats, base: float) -> Rope:
@@ -126,7 +126,7 @@ def _yarn(settings: Config, periods: Floats, base: float) -> Rope:
     ramp = (np.arange(pairs, dtype=np.float32) - low) / ((high - low) or 0.001)
     kept = 1 - np.clip(ramp, 0, 1)
     frequencies = 1 / (factor * periods) * (1 - kept) + 1 / periods * kept
-    usual = yarn_amplitude(
+    usual = usual_yarn_amplitude(
         factor, settings.number("mscale", 0), settings.number("mscale_all_dim", 0)
     )
     # Publishers leave max_position_embeddings as it was when they tell users to turn YaRN on.

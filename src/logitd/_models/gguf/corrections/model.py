@@ -12,7 +12,7 @@ import numpy as np
 from logitd._models.gguf.corrections.vocabulary import written_by_ollama
 from logitd._models.gguf.file import GgufFile
 from logitd._models.gguf.metadata import Metadata
-from logitd._models.layers.rope import yarn_amplitude
+from logitd._models.layers.rope import usual_yarn_amplitude
 
 # Ollama keeps in the same file what text never reaches: towers, projectors and draft layers.
 _NOT_FOR_TEXT = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
@@ -148,7 +148,7 @@ def _rope_scaling(draft: _Draft) -> None:
     # The converter puts `attention_factor` here, which transformers obeys, but also `attn_factor`,
     # which it ignores. In published models, the first is always the default.
     factor, stated = scaling.number("factor"), scaling.number("yarn_attn_factor")
-    usual = yarn_amplitude(factor, 1, scaling.number("yarn_log_multiplier", 0))
+    usual = usual_yarn_amplitude(factor, 1, scaling.number("yarn_log_multiplier", 0))
     if not math.isclose(stated, usual, rel_tol=1e-6):
         draft.drop("rope.scaling.yarn_attn_factor")
         _log.warning(

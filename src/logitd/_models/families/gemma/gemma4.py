@@ -14,7 +14,6 @@ from logitd._models.layers.base import Block, Chain, Part, Residual, Sum, Times
 from logitd._models.layers.experts import Experts
 from logitd._models.layers.mlp import GatedMlp
 from logitd._models.layers.norms import RmsNorm
-from logitd._models.layers.rope import rope, rope_settings
 from logitd._models.weights import Linear, Weights
 from logitd._native import Activation, View
 
@@ -122,13 +121,10 @@ def _heads(config: Config, layer: int, kind: str) -> Heads:
 
 def _attention(config: Config, layer: int, kind: str, reuses_kv: bool) -> Attention:
     heads = _heads(config, layer, kind)
-    by_kind = config.section("rope_parameters").values or _ROPE
-    settings = rope_settings(config, by_kind.get(kind) or config.refuse("rope_parameters"))
-    turn = rope if settings.get("rope_type") == "proportional" else common.whole_rope
     layout = _keys_as_values if kind == FULL and config.flag("attention_k_eq_v") else separate_qkv
     return Attention(
         heads=heads,
-        rope=turn(settings, heads.size),
+        rope=common.rope_of_kind(config, kind, _ROPE, heads.size),
         window=config.count("sliding_window") if kind == SLIDING else 0,
         scale=1,
         query_norm=common.norm(config, "q_norm", heads.size),

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen3 and Qwen3-MoE."""
+"""Qwen2 and Qwen3, dense and with experts, and the text half of Qwen3-VL."""
 
 from dataclasses import replace
 
@@ -6,6 +6,8 @@ from logitd._models.config import Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
 from logitd._models.layers.attention import Attention
+from logitd._models.layers.base import Part
+from logitd._models.layers.experts import STACKED_OR_SEPARATE, ExpertLayout, stacked
 
 _QWEN2 = common.DEFAULTS | {
     "max_position_embeddings": 32_768,
@@ -18,8 +20,10 @@ _MOE = _QWEN2 | {
     "num_local_experts": 128,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
-    "decoder_sparse_step": 1,
 }
+# On text alone, the three axes of its RoPE have the same position.
+_VL = {"rope_theta": 500_000, "max_position_embeddings": 128_000}
+_VL_FIXED = {"use_sliding_window": False, "layer_types": None, "norm_topk_prob": True}
 
 
 def _dense(config: Config, attention: Attention) -> Decoder:
@@ -29,12 +33,16 @@ def _dense(config: Config, attention: Attention) -> Decoder:
 
 
 def _normed_attention(config: Config) -> Attention:
-    attention = common.attention(config)
-    return replace(
-        attention,
-        query_norm=common.norm(config, "q_norm", attention.heads.size),
-        key_norm=common.norm(config, "k_norm", attention.heads.size),
-    )
+    return common.with_head_norms(config, common.attention(config))
+
+
+def feed_forwards(config: Config, experts: Part) -> list[Part]:
+    """Each layer's: the experts, unless the config keeps it dense."""
+    dense, step = config.indices("mlp_only_layers") or [], config.count("decoder_sparse_step", 1)
+    return [
+        common.mlp(config) if i in dense or (i + 1) % step else experts
+        for i in config.layer_numbers()
+    ]
 
 
 def qwen2(config: Config) -> Decoder:
@@ -47,7 +55,7 @@ def qwen3(config: Config) -> Decoder:
     return _dense(config, _normed_attention(config))
 
 
-def qwen3_moe(config: Config) -> Decoder:
+def qwen3_moe(config: Config, layout: ExpertLayout = STACKED_OR_SEPARATE) -> Decoder:
     config = config.with_defaults(_MOE)
     attention = _normed_attention(config)
     if config.flag("use_sliding_window") and config.get("sliding_window") is not None:
@@ -55,12 +63,16 @@ def qwen3_moe(config: Config) -> Decoder:
     if 0 in (config.get("num_experts"), config.get("num_local_experts")):
         config.refuse("num_experts")
     experts = common.experts(config, "moe_intermediate_size")
-    experts = replace(experts, renormalise=config.flag("norm_topk_prob"))
-    dense, step = config.indices("mlp_only_layers") or [], config.count("decoder_sparse_step")
+    experts = replace(experts, renormalise=config.flag("norm_topk_prob"), layout=layout)
     layers = [
-        common.pre_norm_layer(
-            config, attention, common.mlp(config) if i in dense or (i + 1) % step else experts
-        )
-        for i in config.layer_numbers()
+        common.pre_norm_layer(config, attention, each) for each in feed_forwards(config, experts)
     ]
     return common.decoder(config, layers, attention.rope)
+
+
+def qwen3_vl(config: Config) -> Decoder:
+    return qwen3(config.with_defaults(_VL).with_values(_VL_FIXED))
+
+
+def qwen3_vl_moe(config: Config) -> Decoder:
+    return qwen3_moe(config.with_defaults(_VL).with_values(_VL_FIXED), stacked(either_way=True))

@@ -1,0 +1,46 @@
+#include "mapped_table.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "matrix.h"
+#include "require.h"
+
+namespace logitd {
+
+MappedTable::MappedTable(int depth, WeightFormat format) : depth_(depth), format_(format) {
+  require(depth > 0 && (!is_quantised(format) || depth % layout_of(format).block == 0),
+          "a row must be whole blocks");
+}
+
+void MappedTable::add(const std::string& path, size_t offset, int rows) {
+  require(0 < rows && rows <= INT32_MAX - rows_, "a table has too few or too many rows");
+  const size_t skipped = offset % size_t(sysconf(_SC_PAGESIZE));
+  const size_t bytes = skipped + rows * stored_row_bytes(format_, depth_);
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) throw std::system_error(errno, std::generic_category(), path);
+  const bool is_whole = lseek(file, 0, SEEK_END) >= off_t(offset - skipped + bytes);
+  void* mapping = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file, off_t(offset - skipped));
+  const int error = errno;
+  close(file);
+  if (mapping == MAP_FAILED) throw std::system_error(error, std::generic_category(), path);
+  const std::shared_ptr<void> owner(mapping, [bytes](void* start) { munmap(start, bytes); });
+  require(is_whole, "a table's file ends before its rows do");
+  madvise(mapping, bytes, MADV_RANDOM);
+  shards_.push_back({rows_, {owner, static_cast<const std::byte*>(mapping) + skipped}});
+  rows_ += rows;
+}
+
+void MappedTable::read_row(int row, float* out) const {
+  const auto begun = [row](const Shard& shard) { return shard.first <= row; };
+  const Shard& shard = std::partition_point(shards_.begin(), shards_.end(), begun)[-1];
+  const size_t at = size_t(row - shard.first) * stored_row_bytes(format_, depth_);
+  widen_stored_row(shard.data.get() + at, format_, depth_, out);
+}
+
+}  // namespace logitd
