@@ -75,6 +75,8 @@ WORKLOADS = {
     "gguf-errors": errors.of_file,
     "experts": families.experts,
     "hybrid": families.hybrid,
+    "mamba": families.mamba,
+    "qwen4": families.qwen4,
     "families-decode": families.decode,
 }
 

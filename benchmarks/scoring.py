@@ -8,6 +8,9 @@ import numpy as np
 
 from benchmarks import inputs, machine, torch_peers
 from benchmarks.harness import Row, Setup, apart, other_process, seconds
+from logitd._entrypoints.python.options import make_options
+from logitd._interface.service import Route
+from logitd._opening import open_service
 
 
 def _agree(ours: list[float], theirs: list[float], tolerance: float, peer: str) -> None:
@@ -59,6 +62,18 @@ def choices_against_one_batch(setup: Setup, target: float) -> Row:
 def _choice_prompts(setup: Setup) -> list[list[int]]:
     encode = inputs.tokenizer(setup.model).encode
     return [encode(context + option).tolist() for context, option in _choice_pairs(setup)]
+
+
+def tokens_of_choices(setup: Setup, most: float) -> Row:
+    """A recurrent model runs some tokens again, where a path forks with no state kept."""
+    prompts = _choice_prompts(setup)
+    distinct = {tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt))}
+    body = {"prompt": prompts, "echo": True, "logprobs": 0, "max_tokens": 0}
+    options = make_options(setup.model, backend="cpu", threads=setup.threads)
+    with open_service(options) as service:
+        service.submit(Route.COMPLETIONS, body).result()
+        computed = service.stats()["tokens_computed"]
+    return Row("choices", computed, "tokens", "the distinct tokens", len(distinct), at_most=most)
 
 
 def choices_llama_cpp(setup: Setup) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from tests.backends import family_cases as cases
 from tests.backends.agreement import assert_agrees_with_transformers
 from tests.backends.family_cases import CASES, LINEAR, TRAINED, YARN
 from tests.support.bits import short_hash
-from tests.support.families import SIZES, edit_config, fix_weights, write_family
+from tests.support.families import SIZES, TOKENS, edit_config, fix_weights, write_family
 from tests.support.tiny import write_llama
 
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | TRAINED
@@ -43,7 +43,20 @@ OPTIONS = [
     ("qwen3-moe", cases.WINDOW | {"use_sliding_window": True, "decoder_sparse_step": 2}),
     ("lfm2", {"conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False}),
     ("lfm2", {"hidden_size": 264, "conv_L_cache": 1, "block_ffn_dim_multiplier": 1.4}),
+    ("lfm2-moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
+    ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False}),
     ("qwen3.5", {"dtype": "bfloat16", "linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
+    ("qwen3-next", {"norm_topk_prob": False, "linear_num_key_heads": 1}),
+    ("qwen4", {"indexer_compress_ratio": 5, "indexer_budget": 100, "hc_count": 2}),
+    ("qwen4-moe", {"dtype": "bfloat16", "ngram_size": 2, "ple_layer_ids": [1, 3]}),
+    ("deepseek-v3", {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2}),
+    ("deepseek-v3", {"dtype": "bfloat16", "attention_bias": True, "norm_topk_prob": False}),
+    ("glm4-moe", {"use_qk_norm": False, "first_k_dense_replace": 0} | cases.GROUPED),
+    ("glm4-moe-lite", {"mlp_layer_types": ["sparse", "dense"]}),
+    ("granite4", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}),
+    ("granite4", {"mamba_proj_bias": True, "mamba_conv_bias": False}),
+    ("nemotron-h", {"moe_latent_size": None, "layers_block_type": [cases.FULL, "mlp", "moe"]}),
+    ("olmo-hybrid", {"linear_allow_neg_eigval": False}),
 ]
 
 
@@ -94,6 +107,8 @@ TOWER = {
 }
 PATCHES = TOWER | {"image_size": 16, "patch_size": 8}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "out_hidden_size": 48}
+QWEN3_VL_TOWER = QWEN_TOWER | {"deepstack_visual_indexes": [0]}
+LFM3_TOWER = TOWER | {"num_key_value_heads": 1, "head_dim": 16, "layer_types": [cases.FULL]}
 MULTIMODAL = {
     "gemma3": ("gemma3", {"vision_config": PATCHES, "mm_tokens_per_image": 4}),
     "gemma4": (
@@ -105,18 +120,30 @@ MULTIMODAL = {
     ),
     "gemma4_unified": ("gemma4-unified", {"vision_config": {"mm_embed_dim": 8}}),
     "lfm2_vl": ("lfm2", {"vision_config": TOWER, "projector_hidden_size": 8}),
+    "lfm3_vl": ("lfm3", {"vision_config": LFM3_TOWER, "projector_hidden_size": 8}),
     "mistral3": ("ministral3", {"vision_config": PATCHES, "image_token_index": 419}),
     "qwen3_5": ("qwen3.5", {"vision_config": QWEN_TOWER}),
     "qwen3_5_moe": ("qwen3.5-moe", {"vision_config": QWEN_TOWER}),
+    "qwen3_vl": ("qwen3", {"vision_config": QWEN3_VL_TOWER}),
+    "qwen3_vl_moe": ("qwen3-moe", {"vision_config": QWEN3_VL_TOWER}),
+    "qwen4": ("qwen4", {"vision_config": QWEN_TOWER}),
+    "qwen4_exp": ("qwen4-exp", {"vision_config": QWEN_TOWER}),
+    "qwen4_moe": ("qwen4-moe", {"vision_config": QWEN_TOWER}),
 }
+
+
+def write_multimodal(folder, model_type):
+    name, rest = MULTIMODAL[model_type]
+    text = SIZES | TOKENS | CASES[name].config | {"model_type": CASES[name].model_type}
+    if model_type.startswith("qwen3_vl"):  # Its text half has a class of its own, with no windows.
+        rope = {"rope_theta": 5e6, "mrope_section": [2, 2, 2], "mrope_interleaved": True}
+        text = SIZES | {"rope_parameters": rope} | (cases.QWEN_EXPERTS if "moe" in name else {})
+    return fix_weights(write_family(folder, model_type, text_config=text, **rest))
 
 
 @pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_text_half_of_a_multimodal_checkpoint(model_type, tmp_path):
-    name, rest = MULTIMODAL[model_type]
-    text = SIZES | CASES[name].config | {"model_type": CASES[name].model_type}
-    write_family(tmp_path, model_type, text_config=text, **rest)
-    assert_agrees_with_transformers(fix_weights(tmp_path))
+    assert_agrees_with_transformers(write_multimodal(tmp_path, model_type))
 
 
 def edit_weights(folder, edit):
@@ -156,11 +183,43 @@ def test_a_tie_goes_to_the_lower_experts_and_the_others_are_not_run(tmp_path):
     assert short_hash(tmp_path) == before
 
 
-def test_an_overflow_in_a_router_fails_the_request(tmp_path):
-    router = "model.layers.1.block_sparse_moe.gate.weight"
-    edit_weights(CASES["mixtral"].write(tmp_path), lambda tensors: tensors[router].fill(np.nan))
+@pytest.mark.parametrize(
+    ("name", "router"), [("mixtral", "block_sparse_moe.gate"), ("deepseek-v3", "mlp.gate")]
+)
+def test_an_overflow_in_a_router_fails_the_request(name, router, tmp_path):
+    router = f"model.layers.1.{router}.weight"
+    edit_weights(CASES[name].write(tmp_path), lambda tensors: tensors[router].fill(np.nan))
     with pytest.raises(logitd.RequestError, match="not finite"):
         short_hash(tmp_path)
+
+
+def test_a_layer_that_guesses_further_tokens_is_left_out(tmp_path):
+    extra = {"model.layers.2.eh_proj.weight": np.ones((48, 96), np.float32)}
+    edit_weights(CASES["deepseek-v3"].write(tmp_path), lambda tensors: tensors.update(extra))
+    assert short_hash(tmp_path) == CASES["deepseek-v3"].pinned
+    edit_config(tmp_path, num_nextn_predict_layers=0)
+    with pytest.raises(logitd.LoadError, match=r"no use for the tensor layers\.2\.eh_proj"):
+        short_hash(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "named"),
+    [
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ("deepseek-v3", {"v_head_dim": 12}, "v_head_dim=12"),
+        ("deepseek-v3", {"n_group": 4}, "groups of experts"),
+        ("granite4", {"time_step_limit": [0, 0.5]}, "time_step_limit"),
+        ("granite4", {"mamba_d_state": 14}, "in_proj.weight .* has the shape"),
+        ("nemotron-h", {"layers_block_type": ["moe", "rwkv"]}, "rwkv"),
+        ("qwen4", {"indexer_kv_heads": 2}, "indexer_kv_heads=2"),
+        ("qwen4", {"indexer_budget": 16}, "a multiple of indexer_compress_ratio"),
+        ("qwen4-moe", {"eos_token_id": None}, "eos_token_id"),
+    ],
+)
+def test_an_edited_config_is_refused_by_name(name, config, named, tmp_path):
+    edit_config(CASES[name].write(tmp_path), **config)
+    with pytest.raises(logitd.LoadError, match=named):
+        logitd.load(tmp_path, backend="cpu")
 
 
 def test_gemma4_may_store_keys_for_the_layers_that_share_them(tmp_path):

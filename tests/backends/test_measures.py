@@ -236,7 +236,7 @@ def test_flat_sharp_and_impossible_logits(spread):
 @pytest.mark.slow
 def test_gpt2_agrees_with_float64():
     with serve(GPT2, backend="cpu", cache_memory="64MB") as service:
-        text = next(service.encode(["Zoë's  café 🦜 opens   at nine, or so."])).ids
+        text = next(service.encode(["Zoë's  café 🦜 opens   at nine, or so."])).tokens.ids
         (scores,) = service.score([Passage(text, 1)], 0, None, MEASURES).result()
     assert_measures(scores, exact_rows(GPT2, text)[:-1], text[1:], tolerance=1e-3)
     exact_model.cache_clear()

@@ -16,12 +16,14 @@ def main(source, *folders):
 
     # It knows a tokenizer by a hash, and for some families insists on the publisher's.
     conversion.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-    for name in "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM":
-        conversion.get_model_class(name).no_mtp = True
+    for name in "Qwen3_5", "Qwen3_5Moe", "Qwen3Next", "Qwen4Exp":
+        conversion.get_model_class(f"{name}ForCausalLM").no_mtp = True
     for folder in map(Path, folders):
-        # It loads a config through transformers, which drops old keys that it goes on to read.
-        settings = json.loads((folder / "config.json").read_text())
-        settings |= conversion.ModelBase.load_hparams(folder, False)
+        # It loads a config through transformers, which drops old keys and renames old kinds of
+        # layer, and goes on to read them.
+        stored = json.loads((folder / "config.json").read_text())
+        settings = stored | conversion.ModelBase.load_hparams(folder, False)
+        settings |= {key: stored[key] for key in ["layer_types"] if key in stored}
         name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
         for stem, kind in ("plain", "ALL_F32"), ("fused", "ALL_F32"), ("q8", "MOSTLY_Q8_0"):
             model = conversion.get_model_class(name)(

@@ -9,6 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from logitd._models.families import FAMILIES
 from logitd._models.gguf.file import GgufFile
@@ -16,6 +17,8 @@ from logitd._models.gguf.text import GgufVocabulary
 from logitd._models.loading.checkpoint import Checkpoint
 from logitd._models.loading.locate import load_text, locate
 from tests.backends.family_cases import CASES, FULL, OLMO3, SLIDING, TRAINED, YARN
+from tests.backends.test_family_options import write_multimodal
+from tests.backends.test_published_configs import PUBLISHED
 from tests.gguf.test_corrections import is_corrected
 from tests.gguf.test_damage import assert_survives_mutations
 from tests.gguf.tiny import logprobs, write_gguf
@@ -34,11 +37,18 @@ AS_PUBLISHED = {
     "ministral3": {"rope_parameters": MINISTRAL3},
     "mistral": {"sliding_window": None},
     "mixtral": {"sliding_window": None},
+    "nemotron-h": {"mamba_head_dim": 32},
     "qwen2": NO_WINDOW,
     "qwen3": NO_WINDOW,
+    "qwen3-next": {"mlp_only_layers": []},
+    "qwen4-exp": {"norm_topk_prob": True},
     "smollm3": NO_WINDOW,
 }
-MODELS = {name: (name, AS_PUBLISHED.get(name, {})) for name in CASES} | {
+CONVERTED = [name for name in CASES if name not in ("olmo-hybrid", "qwen4", "qwen4-moe")]
+MODELS = {name: (name, AS_PUBLISHED.get(name, {})) for name in CONVERTED} | {
+    "deepseek-plain-queries": ("deepseek-v3", {"q_lora_rank": None}),
+    "granite4-dense": ("granite4", {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    "lfm3-published": ("lfm3", PUBLISHED["lfm3"]),
     "gemma2-27b": ("gemma2", {"num_hidden_layers": 46, "query_pre_attn_scalar": 12}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True}),
     "llama-tied": ("llama", {"rope_parameters": YARN, "tie_word_embeddings": True}),
@@ -48,19 +58,25 @@ MODELS = {name: (name, AS_PUBLISHED.get(name, {})) for name in CASES} | {
 # Rows of whole blocks, in each family whose tensors are more than renamed.
 WIDE = {"hidden_size": 64, "intermediate_size": 96}
 IN_BLOCKS = {
+    "deepseek-v3": WIDE | {"qk_nope_head_dim": 32},
     "gemma4-moe": WIDE | {"moe_intermediate_size": 32},
     "gpt2": {"n_embd": 64},
     "gpt-oss": WIDE,
     "granite-moe": WIDE,
+    "granite4": WIDE,
     "mixtral": WIDE,
     "neox": WIDE,
     "phi3": WIDE,
     "qwen3.5": WIDE | {"linear_value_head_dim": 24},
+    "qwen4-exp": WIDE | {"linear_value_head_dim": 24, "ple_embed_dim": 128},
 }
 MODELS |= {f"{name}-wide": (name, MODELS[name][1] | sizes) for name, sizes in IN_BLOCKS.items()}
+MULTIMODAL = ["qwen3_vl", "qwen3_vl_moe"]
 # The converter reads these where the publishers' configs have them.
 LEGACY = {
+    "granite4": {"layer_types": ["mamba", "attention", "mamba"]},
     "neox": {"rotary_pct": 0.5},
+    "qwen4-exp": {"layer_types": [FULL, "linear_attention", FULL]},
     "gemma4-unified": {"architectures": ["Gemma4UnifiedForConditionalGeneration"]},
 }
 
@@ -71,13 +87,14 @@ def converted(llama_cpp, tmp_path_factory):
     for name, (case, settings) in MODELS.items():
         folders[name] = CASES[case].write(tmp_path_factory.mktemp(name), **settings)
         edit_config(folders[name], **LEGACY.get(case, {}))
+    folders |= {name: write_multimodal(tmp_path_factory.mktemp(name), name) for name in MULTIMODAL}
     script = Path(__file__).with_name("converter.py")
     subprocess.run([sys.executable, script, llama_cpp, *folders.values()], check=True)
     return folders
 
 
 @pytest.mark.parametrize("stem", ["plain", "fused"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [*MODELS, *MULTIMODAL])
 def test_a_converted_family_computes_what_its_safetensors_do(name, stem, converted):
     expected = logprobs(converted[name])
     np.testing.assert_allclose(logprobs(converted[name] / f"{stem}.gguf"), expected, atol=5e-5)
@@ -99,14 +116,16 @@ def test_a_family_in_blocks_computes_what_its_widened_weights_do(name, converted
     np.testing.assert_allclose(logprobs(path), logprobs(widened), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CONVERTED)
 def test_mutations_of_a_family_load_or_are_refused(name, converted, tmp_path):
     assert_survives_mutations(converted[name] / "fused.gguf", tmp_path / "m.gguf", 100)
 
 
-def test_every_family_is_converted(converted):
+def test_every_family_that_llama_cpp_converts_is_here(converted, llama_cpp):
     configs = (json.loads((folder / "config.json").read_text()) for folder in converted.values())
-    assert {config["model_type"] for config in configs} == set(FAMILIES)
+    known = (llama_cpp / "conversion" / "__init__.py").read_text()
+    for model_type in set(FAMILIES) - {config["model_type"] for config in configs}:
+        assert f'"{MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]}"' not in known
 
 
 @pytest.mark.parametrize(

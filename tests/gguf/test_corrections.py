@@ -9,6 +9,7 @@ import pytest
 from logitd._models.gguf.config import read_config
 from logitd._models.gguf.file import GgufFile
 from logitd._models.loading.locate import locate
+from logitd._protocol.errors import LoadError
 from tests.backends.family_cases import CASES, YARN
 from tests.gguf.tiny import assert_gives_the_numbers_of, convert, write_gguf
 from tests.support.tiny import write_llama
@@ -55,6 +56,26 @@ def test_yarn_has_its_own_attention_factor(factor, ignored, tmp_path, caplog):
     keys = YARN_KEYS | {"llama.rope.scaling.yarn_attn_factor": factor}
     assert_gives_the_numbers_of(folder, path := convert(folder, tmp_path / "m.gguf", keys))
     assert ("yarn_attn_factor=0.878" in caplog.text) == is_corrected(path) == ignored
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(256, (8, 4)), (384, (1, 1))])
+def test_the_first_files_of_deepseek_v3_get_its_groups(experts, groups, header):
+    keys = {
+        "embedding_length": 7168,
+        "expert_count": experts,
+        "expert_used_count": 8,
+        "expert_shared_count": 1,
+        "expert_gating_func": 2,
+        "attention.kv_lora_rank": 512,
+        "attention.key_length": 192,
+        "attention.value_length": 128,
+        "rope.dimension_count": 64,
+    }
+    config = locate(header("deepseek2", keys), None).config
+    assert (config["n_group"], config["topk_group"]) == groups
+    assert (config["qk_nope_head_dim"], config["v_head_dim"]) == (128, 128)
+    with pytest.raises(LoadError, match="expert_gating_func"):
+        locate(header("deepseek2", keys | {"expert_gating_func": None}), None)
 
 
 def test_mistral_7b_v01_has_its_window(tmp_path):

@@ -62,7 +62,9 @@ def write_gguf(path, keys, tensors, architecture="llama", **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in keys.items():
         if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_long = key.endswith("multipliers")
+            elements = gguf.GGUFValueType.UINT64 if is_long else None
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value), elements)
     for name, tensor in tensors.items():
         if tensor is not None:
             values, kind = tensor if isinstance(tensor, tuple) else (tensor, None)

@@ -9,11 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tests.backends.family_cases import CASES
-from tests.backends.test_family_options import MULTIMODAL
+from tests.backends.test_family_options import MULTIMODAL, write_multimodal
 from tests.gguf.conftest import tiny_gguf  # noqa: F401
 from tests.gguf.tiny import logprobs, refusal
 from tests.lora.support import peft_logprobs, save_with_peft, write_adapter
-from tests.support.families import SIZES, fix_weights, write_family
 from tests.support.reference import reference_model
 from tests.support.tiny import write_llama
 
@@ -38,9 +37,7 @@ def test_a_trainers_notes(tiny_model, tmp_path):
     [pytest.param(m, marks=() if m == "gemma3" else pytest.mark.slow) for m in MULTIMODAL],
 )
 def test_tensors_of_the_other_towers(model_type, tmp_path):
-    name, rest = MULTIMODAL[model_type]
-    text = SIZES | CASES[name].config | {"model_type": CASES[name].model_type}
-    base = fix_weights(write_family(tmp_path / "base", model_type, text_config=text, **rest))
+    base = write_multimodal(tmp_path / "base", model_type)
     modules = reference_model(base).named_modules()
     targets = [name for name, m in modules if type(m).__name__ == "Linear" and name != "lm_head"]
     # With no task, PEFT records the model's class.

@@ -17,13 +17,13 @@ from logitd._engine.namespace import Namespace
 from logitd._models.loading.adapter import Adapter
 from logitd._models.loading.locate import locate
 from tests.backends.family_cases import CASES
-from tests.backends.test_family_options import MULTIMODAL
+from tests.backends.test_family_options import MULTIMODAL, write_multimodal
 from tests.gguf import converter
 from tests.gguf.conftest import llama_cpp  # noqa: F401
 from tests.gguf.tiny import convert, logprobs, refusal
 from tests.lora.support import ECHO, OPTIONS, logprobs_in, save_with_peft, write_adapter
 from tests.support.engine import bits, by_choice, ids, random_ids, running_engine, tokenizer_of
-from tests.support.families import SIZES, edit_config, fix_weights, write_family
+from tests.support.families import edit_config
 
 # Between them: separate, transposed, interleaved and recurrent projections.
 QUICK = ("llama", "gpt2", "neox", "qwen3.5")
@@ -48,9 +48,7 @@ def test_an_adapter_agrees_with_peft(name, rslora, family, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_an_adapter_on_the_text_half_of_a_model_agrees_with_peft(model_type, tmp_path):
-    name, rest = MULTIMODAL[model_type]
-    text = SIZES | CASES[name].config | {"model_type": CASES[name].model_type}
-    base = fix_weights(write_family(tmp_path / "base", model_type, text_config=text, **rest))
+    base = write_multimodal(tmp_path / "base", model_type)
     expected = save_with_peft(tmp_path, base)
     np.testing.assert_allclose(logprobs(tmp_path), expected, atol=1e-3)
 

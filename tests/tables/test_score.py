@@ -253,6 +253,8 @@ class Screen(io.StringIO):
 
 
 def on_screen(cli, monkeypatch, *flags):
+    # Always the same terminal, as rich keeps a style's codes for the life of the process.
+    monkeypatch.setenv("TERM", "xterm-256color")
     monkeypatch.setattr(sys, "stdout", screen := Screen())
     cli("score", "in.jsonl", *flags)
     return screen.getvalue()
@@ -263,7 +265,6 @@ def test_a_terminal_gets_coloured_text_and_a_table(cli, monkeypatch):
     lines = [{"text": 3}, {"id": hostile, "text": hostile}, {"text": "the sea " * 99}]
     write("in.jsonl", lines + [{"text": "ships"}] * 70)
     perplexity = cli("score", "in.jsonl").results[1]["perplexity"]
-    monkeypatch.setenv("TERM", "xterm-256color")
     monkeypatch.setenv("COLUMNS", "140")
     monkeypatch.delenv("NO_COLOR", raising=False)
     shown = on_screen(cli, monkeypatch)

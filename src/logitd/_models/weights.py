@@ -115,7 +115,7 @@ class Weights:
         tensor = self._take(name, (count,))
         if tensor.format != "I64":
             raise LoadError(f"{tensor.name} of {self._model} is {tensor.format}, and must be I64.")
-        return np.fromfile(tensor.path, "<i8", count, offset=tensor.offset).tolist()
+        return list(map(int, np.fromfile(tensor.path, "<i8", count, offset=tensor.offset)))
 
     def module(self, name: str, outputs: int, inputs: int) -> Module:
         return Module(self.prefix + name, (outputs, inputs), np.arange(outputs))

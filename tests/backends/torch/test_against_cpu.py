@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 import logitd
 from tests.backends.family_cases import CASES
-from tests.backends.test_family_options import MULTIMODAL, PATCHES, QWEN_TOWER
+from tests.backends.test_family_options import MULTIMODAL, PATCHES, QWEN_TOWER, write_multimodal
 from tests.backends.torch.models import open_backend
 from tests.support.engine import random_ids
-from tests.support.families import SIZES, edit_config, fix_weights, write_family
+from tests.support.families import SIZES, edit_config, write_family
 from tests.support.reference import reference_logprobs
 
 TRUNK = random_ids(200).tolist()
@@ -41,12 +41,6 @@ def assert_agrees_with_cpu(model, dtype="float32"):
 )
 def test_family(name, dtype, tmp_path):
     assert_agrees_with_cpu(CASES[name].write(tmp_path), dtype)
-
-
-def write_multimodal(folder, model_type):
-    name, rest = MULTIMODAL[model_type]
-    text = SIZES | CASES[name].config | {"model_type": CASES[name].model_type}
-    return fix_weights(write_family(folder, model_type, text_config=text, **rest))
 
 
 @pytest.mark.parametrize("model_type", MULTIMODAL)

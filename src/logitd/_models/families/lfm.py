@@ -123,6 +123,12 @@ def _with_a_gate_for_each_head(weights: Weights, heads: Heads, width: int) -> li
 
 def lfm3(config: Config) -> Decoder:
     config = _completed(config, _LFM3)
+    # Published configs call this RoPE "default". transformers then turns every pair, but llama.cpp
+    # turns only the stated share, as transformers' own defaults for the family do.
+    by_kind = config.section("rope_parameters")
+    if (far := by_kind.section(FULL)).get("rope_type") == "default":
+        proportional = {**far.values, "rope_type": "proportional"}
+        config = config.with_values({"rope_parameters": {**by_kind.values, FULL: proportional}})
     heads, gated = common.heads(config), config.flag("use_attention_gate")
     layout = _with_a_gate_for_each_head if gated else separate_qkv
     plain = common.with_head_norms(

@@ -6,13 +6,11 @@ The converter drops some settings. For those, each architecture has the values t
 from collections.abc import Callable
 
 from logitd._models.config import FULL, SLIDING
+from logitd._models.gguf import hybrids
 from logitd._models.gguf.file import GgufFile
 from logitd._models.gguf.hyperparameters import Hyperparameters, Settings
 from logitd._models.gguf.metadata import quoted
 from logitd._protocol.errors import LoadError
-
-# The family orders this many rows before it meets the tensor that would refute the number.
-_MOST_STATE_WIDTH = 1 << 20
 
 
 def _mistral_window(model: Hyperparameters) -> Settings:
@@ -45,12 +43,7 @@ def _granite(model: Hyperparameters) -> Settings:
     keys = model.keys
     if not keys.flag("rope.scaling.finetuned", True):  # It stands for having RoPE at all.
         keys.refuse("rope.scaling.finetuned")
-    settings = model.like_llama("granite") | {
-        "attention_multiplier": keys.number("attention.scale", 0) or model.head_size**-0.5,
-        "embedding_multiplier": keys.number("embedding_scale", 0) or 1,
-        "residual_multiplier": keys.number("residual_scale", 0) or 1,
-        "logits_scaling": keys.number("logit_scale", 0) or 1,
-    }
+    settings = model.like_granite("granite")
     if keys.count("expert_count", 0, least=0):
         return settings | model.experts() | {"model_type": "granitemoe"}
     return settings
@@ -79,14 +72,7 @@ def _gemma3(model: Hyperparameters) -> Settings:
 
 
 def _gemma4(model: Hyperparameters) -> Settings:
-    keys, kinds, far = model.keys, model.kinds(6), model.rope()
-    # A pair that does not turn has a vast divisor.
-    divisors = far.pop("short_factor", [1])
-    turning = divisors.count(1)
-    if min(divisors[turning:], default=1e30) < 1e29:
-        raise LoadError(f"rope_freqs.weight of {keys.model} is not a proportional RoPE's.")
-    share = min((turning + 0.25) / len(divisors), 1)
-    far |= {"rope_type": "proportional", "partial_rotary_factor": share}
+    keys, kinds, far = model.keys, model.kinds(6), model.proportional_rope()
     sizes = {SLIDING: model.size("attention.key_length_swa"), FULL: model.head_size}
     heads = [
         {"head_dim": sizes[kind], "num_key_value_heads": count}
@@ -113,6 +99,40 @@ def _gemma4(model: Hyperparameters) -> Settings:
             "top_k_experts": experts["num_experts_per_tok"],
         }
     return settings
+
+
+def _like_deepseek(model: Hyperparameters, model_type: str) -> Settings:
+    return (model.like_llama(model_type) | model.sigmoid_experts()) | {
+        "first_k_dense_replace": model.keys.count("leading_dense_block_count", 0, least=0),
+        "n_shared_experts": model.keys.count("expert_shared_count"),
+    }
+
+
+def _deepseek(model: Hyperparameters) -> Settings:
+    keys = model.keys
+    if "attention.temperature_scale" in keys:
+        keys.refuse("attention.temperature_scale")
+    # The first files have the sizes of the expanded heads in the usual keys.
+    suffix = "_mla" if "attention.key_length_mla" in keys else ""
+    model.head_size = turned = model.size("rope.dimension_count")
+    rope = model.rope()
+    if "mscale_all_dim" in rope:  # The converter keeps a tenth of it, and drops its equal.
+        rope["mscale"] = rope["mscale_all_dim"] = round(10 * rope["mscale_all_dim"], 6)
+    return _like_deepseek(model, "deepseek_v3") | {
+        "rope_parameters": rope,
+        "q_lora_rank": keys.count("attention.q_lora_rank", 0, least=0),
+        "kv_lora_rank": model.size("attention.kv_lora_rank"),
+        "qk_rope_head_dim": turned,
+        "qk_nope_head_dim": model.size(f"attention.key_length{suffix}") - turned,
+        "v_head_dim": model.size(f"attention.value_length{suffix}"),
+    }
+
+
+def _glm4_moe(model: Hyperparameters) -> Settings:
+    return _like_deepseek(model, "glm4_moe") | {
+        "partial_rotary_factor": 1,
+        "use_qk_norm": model.has("attn_q_norm.weight"),
+    }
 
 
 def _gpt2(model: Hyperparameters) -> Settings:
@@ -151,18 +171,6 @@ def _gpt_oss(model: Hyperparameters) -> Settings:
     }
 
 
-def _lfm2(model: Hyperparameters) -> Settings:
-    if model.window:
-        model.keys.refuse("attention.sliding_window")
-    settings = model.like_llama("lfm2")
-    return settings | {
-        "layer_types": [FULL if count else "conv" for count in model.key_value_heads],
-        "norm_eps": settings["rms_norm_eps"],
-        "conv_L_cache": model.keys.count("shortconv.l_cache"),
-        "block_auto_adjust_ff_dim": False,
-    }
-
-
 def _olmo(model: Hyperparameters) -> Settings:
     if not model.window:
         return model.like_llama("olmo2")
@@ -184,54 +192,36 @@ def _qwen3_moe(model: Hyperparameters) -> Settings:
     return model.like_llama("qwen3_moe") | model.experts() | {"norm_topk_prob": normalises}
 
 
-def _qwen3_5(model: Hyperparameters) -> Settings:
-    keys = model.keys
-    value_heads = model.size("ssm.time_step_rank")
-    if value_heads % (key_heads := keys.count("ssm.group_count")):
-        keys.reject("ssm.group_count", "a divisor of ssm.time_step_rank")
-    settings = model.like_llama("qwen3_5_text") | {
-        "partial_rotary_factor": 1,
-        "full_attention_interval": keys.count("full_attention_interval", 4),
-        "linear_conv_kernel_dim": keys.count("ssm.conv_kernel"),
-        "linear_num_key_heads": key_heads,
-        "linear_key_head_dim": model.size("ssm.state_size"),
-        "linear_num_value_heads": value_heads,
-        "linear_value_head_dim": keys.count("ssm.inner_size", most=_MOST_STATE_WIDTH)
-        // value_heads,
-        "linear_value_heads_tiled": keys.flag("ssm.v_head_reordered", True),
-    }
-    if (key := "attention.recurrent_layers") in keys:
-        recurrent = keys.per_layer(key, model.layers)
-        settings["layer_types"] = ["linear_attention" if each else FULL for each in recurrent]
-    return settings
-
-
-def _qwen3_5_moe(model: Hyperparameters) -> Settings:
-    return (_qwen3_5(model) | model.experts()) | {
-        "model_type": "qwen3_5_moe_text",
-        "shared_expert_intermediate_size": model.keys.count("expert_shared_feed_forward_length"),
-    }
-
-
 ARCHITECTURES: dict[str, Callable[[Hyperparameters], Settings]] = {
+    "deepseek2": _deepseek,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "glm4moe": _glm4_moe,
     "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
     "gptneox": _neox,
     "granite": _granite,
+    "granitehybrid": hybrids.granite_hybrid,
     "granitemoe": _granite,
-    "lfm2": _lfm2,
+    "lfm2": hybrids.lfm2,
+    "lfm2moe": hybrids.lfm2_moe,
+    "lfm3": hybrids.lfm3,
     "llama": _llama,
     "mistral3": _mistral3,
+    "nemotron_h": hybrids.nemotron_h,
+    "nemotron_h_moe": hybrids.nemotron_h,
     "olmo2": _olmo,
     "phi3": _phi3,
     "qwen2": lambda model: model.like_llama("qwen2"),
     "qwen3": lambda model: model.like_llama("qwen3"),
-    "qwen35": _qwen3_5,
-    "qwen35moe": _qwen3_5_moe,
+    "qwen35": hybrids.qwen3_5,
+    "qwen35moe": hybrids.qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
+    "qwen3next": hybrids.qwen3_next,
+    "qwen3vl": lambda model: model.like_llama("qwen3"),
+    "qwen3vlmoe": _qwen3_moe,
+    "qwen4exp": hybrids.qwen4,
     "smollm3": _smollm3,
 }
 

@@ -14,6 +14,7 @@ Settings = dict[str, Any]
 # A family does work in proportion to these before it meets the tensor that would refute them.
 _MOST_LAYERS = 1024
 _MOST_HEAD_SIZE = 4096
+_SIGMOID = 2  # llama.cpp's number for that routing
 _SCALINGS = {
     "factor": "factor",
     "yarn_attn_factor": "attention_factor",
@@ -41,6 +42,10 @@ class Hyperparameters:
 
     def size(self, key: str, default: int | None = None) -> int:
         return self.keys.count(key, default, most=_MOST_HEAD_SIZE)
+
+    def has(self, name: str) -> bool:
+        """Whether any layer has this tensor."""
+        return any(f"blk.{layer}.{name}" in self.tensors for layer in range(self.layers))
 
     def kinds(self, period: int) -> list[str]:
         """Lists each layer's kind, from a flag for each or the period of those with no window."""
@@ -94,11 +99,21 @@ class Hyperparameters:
             stated["truncate"] = scaling.flag("yarn_truncate", True)
         return settings | stated | {"rope_type": kind, "factor": factor}
 
+    def proportional_rope(self) -> Settings:
+        settings = self.rope()
+        # A pair that does not turn has a vast divisor.
+        divisors = settings.pop("short_factor", [1])
+        turning = divisors.count(1)
+        if min(divisors[turning:], default=1e30) < 1e29:
+            raise LoadError(f"rope_freqs.weight of {self.keys.model} is not a proportional RoPE's.")
+        share = min((turning + 0.25) / len(divisors), 1)
+        return settings | {"rope_type": "proportional", "partial_rotary_factor": share}
+
     def local_and_global_rope(self, local_theta: float, far: Settings) -> Settings:
         near = {"rope_theta": self.keys.number("rope.freq_base_swa", local_theta)}
         return {"rope_parameters": {SLIDING: near, FULL: far}}
 
-    def like_llama(self, model_type: str) -> Settings:
+    def like_llama(self, model_type: str, epsilon: str = "layer_norm_rms_epsilon") -> Settings:
         inner = self.keys.per_layer("feed_forward_length", self.layers, 0)
         return {
             "model_type": model_type,
@@ -109,9 +124,17 @@ class Hyperparameters:
             "num_attention_heads": self.heads,
             "num_key_value_heads": max(self.key_value_heads),
             "head_dim": self.head_size,
-            "rms_norm_eps": self.keys.number("attention.layer_norm_rms_epsilon"),
+            "rms_norm_eps": self.keys.number(f"attention.{epsilon}"),
             "rope_parameters": self.rope(),
             "sliding_window": None,
+        }
+
+    def like_granite(self, model_type: str) -> Settings:
+        return self.like_llama(model_type) | {
+            "attention_multiplier": self.keys.number("attention.scale", 0) or self.head_size**-0.5,
+            "embedding_multiplier": self.keys.number("embedding_scale", 0) or 1,
+            "residual_multiplier": self.keys.number("residual_scale", 0) or 1,
+            "logits_scaling": self.keys.number("logit_scale", 0) or 1,
         }
 
     def experts(self) -> Settings:
@@ -120,6 +143,21 @@ class Hyperparameters:
             "num_local_experts": count,
             "num_experts_per_tok": self.keys.count("expert_used_count", most=count),
             "moe_intermediate_size": self.keys.count("expert_feed_forward_length", 0, least=0),
+        }
+
+    def sigmoid_experts(self) -> Settings:
+        keys = self.keys
+        # A file that does not say has a softmax, unless it has the biases that sigmoids come with.
+        if keys.count("expert_gating_func", 1 + self.has("exp_probs_b.bias")) != _SIGMOID:
+            raise LoadError(
+                f"logitd routes the experts of this architecture by sigmoids alone, and "
+                f"{keys.model} does not ({keys.prefix}expert_gating_func)."
+            )
+        return self.experts() | {
+            "n_group": keys.count("expert_group_count", 1, least=0) or 1,
+            "topk_group": keys.count("expert_group_used_count", 1, least=0) or 1,
+            "routed_scaling_factor": keys.number("expert_weights_scale", 0) or 1,
+            "norm_topk_prob": keys.flag("expert_weights_norm", False),
         }
 
     def windows(self, period: int) -> Settings:

@@ -76,6 +76,12 @@ class Metadata:
             self.reject(key, f"a list of {length:,} numbers")
         return value
 
+    def integers(self, key: str, length: int) -> list[int]:
+        if (value := self.array(key, length)).dtype.kind not in "iu":
+            self.reject(key, f"a list of {length:,} integers")
+        found: list[int] = value.astype(np.int64).tolist()
+        return found
+
     def per_layer(self, key: str, layers: int, default: int | None = None) -> list[int]:
         """One count for all the layers, or a list of them."""
         if not isinstance(value := self.get(key), np.ndarray):

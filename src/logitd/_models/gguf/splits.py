@@ -39,6 +39,11 @@ _CASED = (
 )
 _MARKS = r"[!-/:-~\x{FF01}-\x{FF0F}\x{FF1A}-\x{FF5E}\x{2018}-\x{201F}\x{3000}-\x{3002}]"
 _EAST_ASIAN = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
+_KANA_AND_HAN = r"[\x{3040}-\x{30FF}\x{4E00}-\x{9FA5}]+"
+_DEEPSEEK_V3 = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+    rf"|\s*[\r\n]+|{_SPACES}"
+)
 
 _BY_NAMES = {
     "gpt-2 phi-2 granite-docling": PreTokenizer((_GPT2,)),
@@ -47,6 +52,8 @@ _BY_NAMES = {
     "command-r": PreTokenizer((_ONE_DIGIT, _GPT2), composes=True),
     "llama-bpe llama3 llama-v3 falcon3 lfm2": PreTokenizer(_like_gpt4(_THREE_DIGITS), True, True),
     "dbrx smaug-bpe": PreTokenizer(_like_gpt4(_THREE_DIGITS)),
+    "glm4 glm5": PreTokenizer(_like_gpt4(_THREE_DIGITS), whole_words=True),
+    "deepseek-v3": PreTokenizer((_THREE_DIGITS, _KANA_AND_HAN, _DEEPSEEK_V3)),
     "qwen2 deepseek-r1-qwen": PreTokenizer(_like_gpt4(_ONE_DIGIT), composes=True),
     "qwen35": PreTokenizer(_like_gpt4(_ONE_DIGIT, r"\p{L}\p{M}"), composes=True),
     "tekken pixtral": PreTokenizer(_by_case(_ONE_DIGIT), True, True),

@@ -1,5 +1,6 @@
 """Gives a GGUF file's tensors transformers' names, and undoes what the converter did to them."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -72,6 +73,8 @@ class _Renaming:
             if len(tensor.shape) == 1 and tensor.format not in STORAGE:
                 raise LoadError(f"{tensor.name} of {self._model} is a vector in {tensor.format}.")
             layer, stem, suffix = match.groups()
+            if stem == "per_layer_token_embd" and (owners := self._config.get("ple_layer_ids")):
+                layer = str(owners[0] - 1)
             if layer is None:
                 if stem not in _IN_THE_CONFIG:
                     yield self._named(self._layout.outer, stem, suffix, tensor)
@@ -107,6 +110,11 @@ class _Renaming:
             return {"attn_qkv": rows - gates, "attn_gate": gates}
         if stem == "ssm_beta_alpha":
             return {"ssm_beta": rows // 2, "ssm_alpha": rows // 2}
+        if stem.endswith("_down_inject") and (streams := self._config.get("hc_count")):
+            return {
+                stem.removesuffix("_inject"): rows - streams,
+                stem.replace("_down", ""): streams,
+            }
         return {stem: rows}
 
     def _inputs(self, layer: str) -> int:
@@ -129,13 +137,14 @@ class _Renaming:
         if layout.qkv_by_head and stem == "attn_qkv":
             heads = self._config["num_attention_heads"]
             return self._regrouped(tensor, 3, heads, -1, swap=(0, 1))
-        if layout.zero_centred and stem.endswith("norm") and stem != "ssm_norm":
+        if layout.zero_centred and "norm" in stem and stem != "ssm_norm":
             return _ZeroCentred(**vars(tensor))
         if layout.transposed and tensor.name.startswith("blk.") and len(shape) == 2:
             return _Transposed(**vars(replace(tensor, shape=shape[::-1])), stored=tensor)
-        if stem == "ssm_a":
-            return _LogRates(**vars(tensor))
-        if stem in ("ssm_conv1d", "shortconv.conv") and len(shape) == 2:
+        if stem in ("ssm_a", "ssm_d", "ssm_norm"):
+            flat = _reshaped(tensor, (math.prod(shape),))
+            return _LogRates(**vars(flat)) if stem == "ssm_a" else flat
+        if stem in ("ssm_conv1d", "ple_conv1d", "shortconv.conv") and len(shape) == 2:
             return _reshaped(tensor, (shape[0], 1, shape[1]))
         if stem == "ffn_gate_inp_shexp" and len(shape) == 1:
             return _reshaped(tensor, (1, *shape))

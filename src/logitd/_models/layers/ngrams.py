@@ -13,11 +13,6 @@ from logitd._models.tensors import Tensor
 from logitd._models.weights import Weights
 from logitd._native import Activation, View
 
-MULTIPLIERS, MODULI, FIRST_ROWS = (
-    "layer_multipliers",
-    "ngram_heads_vocab_sizes",
-    "ngram_heads_offsets",
-)
 _LEAST_SIMILARITY = 1e-6
 
 
@@ -56,18 +51,19 @@ class NgramEmbeddings:
 
     def _look_up(self, graph: GraphBuilder) -> View:
         weights, count = graph.weights, (self.longest - 1) * self.hashes
+        lengths = {
+            "layer_multipliers": self.longest,
+            "ngram_heads_vocab_sizes": count,
+            "ngram_heads_offsets": count,
+        }
         with weights.below("ple_embedding"):
             multipliers, moduli, first_rows = (
                 self.constants.get(name) or weights.integers(name, length)
-                for name, length in (
-                    (MULTIPLIERS, self.longest),
-                    (MODULI, count),
-                    (FIRST_ROWS, count),
-                )
+                for name, length in lengths.items()
             )
             table = graph.mapped_table(_shards(weights, self.width // count))
         if not all(0 <= each <= table.outputs for each in (*moduli, *first_rows)):
-            raise ValueError(f"its {MODULI} or {FIRST_ROWS} reach outside the table of n-grams")
+            raise ValueError("a hash of n-grams reaches outside its table")
         hashes = [
             _native.NgramHash(2 + index // self.hashes, moduli[index], first_rows[index])
             for index in range(count)

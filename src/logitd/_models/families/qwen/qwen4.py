@@ -47,7 +47,7 @@ def _indexer(config: Config) -> Indexer:
 
 
 def _ngram_embeddings(config: Config, streams: Streams) -> NgramEmbeddings:
-    ends = config.get("eos_token_id")
+    ends = config.values.get("ple_boundary", config.get("eos_token_id"))
     boundary = ends[0] if isinstance(ends, list) and ends else ends
     if type(boundary) is not int or not 0 <= boundary < config.count("vocab_size"):
         config.reject("eos_token_id", "a token, at which n-grams end")

@@ -158,6 +158,14 @@ def _rope_scaling(draft: _Draft) -> None:
         )
 
 
+def _deepseek(draft: _Draft) -> None:
+    """Restores the groups of DeepSeek V3's and R1's experts, which the first files lack."""
+    sizes = [draft.keys.count(key, 0, least=0) for key in ("embedding_length", "expert_count")]
+    if sizes == [7168, 256]:
+        draft.fill("expert_group_count", 8)
+        draft.fill("expert_group_used_count", 4)
+
+
 def _gemma3(draft: _Draft) -> None:
     keys, stated = draft.keys, draft.stated
     if not (
@@ -265,7 +273,15 @@ def _qwen3_5(draft: _Draft) -> None:
         draft.fill("attention.recurrent_layers", heads == 0)
 
 
+def _qwen4(draft: _Draft) -> None:
+    """Restores the size of the index's blocks, lost where transformers renamed the layers' kind."""
+    key = "attention.compress_ratios"
+    if not any(draft.keys.per_layer(key, draft.keys.count("block_count", most=1024), 0)):
+        draft.set(key, 4)
+
+
 _BY_ARCHITECTURE: dict[str, Callable[[_Draft], None]] = {
+    "deepseek2": _deepseek,
     "gemma3": _gemma3,
     "gpt-oss": _gpt_oss,
     "llama": _llama,
@@ -274,4 +290,5 @@ _BY_ARCHITECTURE: dict[str, Callable[[_Draft], None]] = {
     "phi3": _phi3,
     "qwen35": _qwen3_5,
     "qwen35moe": _qwen3_5,
+    "qwen4exp": _qwen4,
 }
