@@ -72,6 +72,7 @@ WORKLOADS = {
     "gguf": quantised.against_safetensors,
     "gguf-llama-cpp": quantised.against_llama_cpp,
     "gguf-openvino": quantised.against_openvino,
+    "formats": quantised.checkpoint_formats,
     "gguf-errors": errors.of_file,
     "experts": families.experts,
     "hybrid": families.hybrid,

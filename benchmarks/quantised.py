@@ -1,15 +1,18 @@
-"""A quantised GGUF file against the same model's safetensors, llama.cpp and OpenVINO."""
+"""Quantised weights against the same model's safetensors, each other, llama.cpp and OpenVINO."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import logitd
 from benchmarks import inputs, openvino_peer
 from benchmarks.decoding import GREEDY, SPEED, against_file, decode_speed, short_prompts
 from benchmarks.files import MB, replay
-from benchmarks.harness import Row, Setup, at_its_best, in_turn, other_process, seconds
+from benchmarks.harness import Row, Setup, apart, at_its_best, in_turn, other_process, seconds
 from benchmarks.rounding import against_file_in_llama_cpp
+from logitd._models.loading.checkpoint import Checkpoint
+from tests.support.quantisers import quantise
 
 CACHE_MB, WINDOW, STEPS = 256, 288, 32
 CACHE = f"{CACHE_MB}MB"
@@ -48,6 +51,29 @@ def against_safetensors(setup: Setup) -> Iterator[Row]:
             speeds = in_turn(setup.rounds, trials)
             yield Row(
                 f"{label}, {name}", speeds["ours"], SPEED, "safetensors", speeds["full"], target
+            )
+
+
+def checkpoint_formats(setup: Setup) -> Iterator[Row]:
+    """Each decodes against the nearer in size of Q8_0 and `--gguf`."""
+    from benchmarks.llama_cpp_peer import convert
+
+    source = Checkpoint.resolve(setup.model).weight_files[0].parent
+    files = [convert(setup, "Q8_0"), *filter(None, [setup.gguf])]
+    for recipe in "fp8-block", "nvfp4", "w4a16", "awq", "gptq-act-order":
+        folder = setup.scratch / f"{Path(setup.model).name}-{recipe}"
+        if not folder.exists():
+            apart(quantise, source, folder, recipe)
+        size = (folder / "model.safetensors").stat().st_size
+        file = min(files, key=lambda each, size=size: abs(each.stat().st_size - size))
+        for dtype in "float32", "int8":
+            options = {"cache_memory": CACHE, "draft": False, "dtype": dtype}
+            ours, other = (replace(setup, model=str(each)) for each in (folder, file))
+            with ours.load(**options) as first, other.load(**options) as second:
+                trials = {lm: partial(decoding, setup, lm) for lm in (first, second)}
+                speeds = in_turn(setup.rounds, trials)
+            yield Row(
+                f"decode, {recipe}, {dtype}", speeds[first], SPEED, file.name, speeds[second], 0.85
             )
 
 

@@ -64,6 +64,8 @@ constexpr int8_t kTwiceE2M1[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6,
 
 constexpr auto kOne = BlockLayout::OneHalf, kTwo = BlockLayout::TwoHalves;
 constexpr auto kPower = BlockLayout::PowerOfTwo;
+constexpr auto kFloat = BlockLayout::OneFloat, kZero = BlockLayout::FloatAndZero;
+constexpr auto kFloatCodes = BlockLayout::FloatCodes, kFloatScales = BlockLayout::FloatScales;
 
 // In the order of WeightFormat. A code is made signed in the field that has its top bit.
 constexpr Format kFormats[] = {
@@ -86,8 +88,21 @@ constexpr Format kFormats[] = {
     {"IQ4_XS", {256, 32, 4, 0, kOne, 8, kNonLinear}, 136, 0,
      {8, runs<4, 16>}, {}, {2, four_and_two_bits<1, 1, true>, 32}},
     {"MXFP4", {32, 32, 4, 0, kPower, 0, kTwiceE2M1}, 17, 0, {1, runs<4, 16>}},
+    // As _models/quantised/scaled.py writes them.
+    {"INT4_32", {32, 32, 4, 0, kFloat}, 20, 0, {4, runs<4, 1>, 8}},
+    {"INT4_64", {64, 32, 4, 0, kFloat}, 36, 0, {4, runs<4, 1>, 8}},
+    {"INT4_128", {128, 32, 4, 0, kFloat}, 68, 0, {4, runs<4, 1>, 8}},
+    {"UINT4_32", {32, 32, 4, 0, kZero}, 21, 0, {5, runs<4, 1>, 8}},
+    {"UINT4_64", {64, 32, 4, 0, kZero}, 37, 0, {5, runs<4, 1>, 8}},
+    {"UINT4_128", {128, 32, 4, 0, kZero}, 69, 0, {5, runs<4, 1>, 8}},
+    {"INT8_32", {32, 32, 8, 0, kFloat}, 36, 0, {4, runs<8, 32>, 128}},
+    {"UINT8_32", {32, 32, 8, 0, kZero}, 37, 0, {5, runs<8, 32>, 128}},
+    {"FP4_64", {64, 16, 4, 0, kFloat, 8, kTwiceE2M1, kFloatScales}, 40, 0,
+     {8, runs<4, 1>}, {}, {4, runs<8, 4>}},
+    {"FP8_32", {32, 32, 8, 0, kFloat, 0, nullptr, kFloatCodes}, 36, 0, {4, runs<8, 32>}},
+    {"FP8_128", {128, 32, 8, 0, kFloat, 0, nullptr, kFloatCodes}, 132, 0, {4, runs<8, 32>}},
 };
-static_assert(std::size(kFormats) == int(WeightFormat::MXFP4) - int(WeightFormat::Q8_0) + 1);
+static_assert(std::size(kFormats) == int(WeightFormat::FP8_128) - int(WeightFormat::Q8_0) + 1);
 
 const Format& find(WeightFormat format) { return kFormats[int(format) - int(WeightFormat::Q8_0)]; }
 
@@ -133,13 +148,11 @@ struct Planes {
 void pack_header(const Format& format, const uint8_t* block, std::byte* header, int lane) {
   const BlockLayout& layout = format.layout;
   const uint8_t* factors = block + format.factors_offset;
-  if (layout.factors == BlockLayout::PowerOfTwo) header[lane] = std::byte(*factors);
-  else std::memcpy(header + 2 * lane, factors, 2);
-  if (layout.has_minimums()) {
-    std::byte* factor = header + 2 * (kPanel + lane);
-    std::memcpy(factor, factors + 2, 2);
-    if (format.minimums.read) factor[1] ^= std::byte(0x80);  // these formats subtract them
-  }
+  const int first = layout.scale_factor_bytes(), second = layout.minimum_factor_bytes();
+  for (int i = 0; i < first; ++i) header[first * lane + i] = std::byte(factors[i]);
+  std::byte* factor = header + first * kPanel + second * lane;
+  for (int i = 0; i < second; ++i) factor[i] = std::byte(factors[first + i]);
+  if (format.minimums.read) factor[1] ^= std::byte(0x80);  // these formats subtract them
   if (!layout.scale_bits) return;
   std::byte* scales = header + layout.factors_bytes() + 4 * lane;
   const int groups = layout.block / layout.group;

@@ -1,4 +1,4 @@
-// Reads ggml's block formats, and repacks them as kernels/formats.h describes.
+// Reads block formats, and repacks them as kernels/formats.h describes.
 #pragma once
 
 #include <vector>

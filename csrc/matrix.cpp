@@ -67,6 +67,7 @@ Matrix::Matrix(int outputs, int depth, WeightFormat format, Numerics numerics)
   require(outputs > 0 && depth > 0, "a matrix cannot be empty");
   require(!is_quantised(format) || depth % layout_of(format).block == 0,
           "a row must be whole blocks");
+  require(!is_integer(products_) || !has_float_codes(format), "integers need integer codes");
   weights_ = take_from_slab(panels() * panel_bytes());
 }
 
@@ -93,6 +94,13 @@ void Matrix::set_bias(std::vector<float> bias) {
   bias_ = std::move(bias);
 }
 
+void Matrix::set_input_order(std::vector<int> order) {
+  const auto is_input = [this](int input) { return 0 <= input && input < depth_; };
+  require(int(order.size()) == depth_ && std::all_of(order.begin(), order.end(), is_input),
+          "an order does not fit the inputs");
+  input_order_ = std::move(order);
+}
+
 void Matrix::multiply(const Multiply& job) const {
   if (is_integer(products_)) return kernels().integers->multiply(job, products_);
   (products_ == Dtype::BFloat16 ? kernels().multiply_rounded : kernels().multiply)(job);
@@ -104,6 +112,9 @@ size_t Matrix::chunk_floats() const {
 }
 
 void Matrix::prepare_row(const float* in, float* out, size_t chunk_stride) const {
+  std::vector<float> ordered(input_order_.size());
+  for (size_t k = 0; k < ordered.size(); ++k) ordered[k] = in[input_order_[k]];
+  if (!ordered.empty()) in = ordered.data();
   if (!is_integer(products_)) return kernels().prepare_row(in, depth_, format_, products_, out);
   kernels().integers->round_row(in, depth_, format_, products_, out, chunk_stride);
 }

@@ -47,6 +47,8 @@ class Matrix {
   void fill(int first, int count, const void* source, ptrdiff_t output_stride,
             ptrdiff_t depth_stride);
   void set_bias(std::vector<float> bias);
+  // Says which input each column takes, where those that share a scale are not neighbours.
+  void set_input_order(std::vector<int> order);
 
   // One output of one row, with the bits that `Products` gives it.
   float multiply_one(const float* in, int output) const;
@@ -61,7 +63,9 @@ class Matrix {
   int chunks() const { return is_integer(products_) ? (depth_ - 1) / kIntegerBlock + 1 : 1; }
   size_t chunk_floats() const;
   void prepare_row(const float* in, float* out, size_t chunk_stride) const;
-  bool prepares_inputs() const { return products_ != Dtype::Float32 || needs_input_sums(format_); }
+  bool prepares_inputs() const {
+    return products_ != Dtype::Float32 || needs_input_sums(format_) || !input_order_.empty();
+  }
   int panels() const { return (outputs_ + kPanel - 1) / kPanel; }
   size_t panel_bytes() const { return logitd::panel_bytes(format_, products_, depth_); }
   std::byte* panel(int index) const { return weights_.get() + index * panel_bytes(); }
@@ -72,6 +76,7 @@ class Matrix {
   Dtype products_;
   std::shared_ptr<std::byte> weights_;
   std::vector<float> bias_;
+  std::vector<int> input_order_;  // may be empty
 };
 
 using Weights = std::shared_ptr<Matrix>;

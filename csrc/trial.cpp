@@ -196,7 +196,8 @@ bool passes_self_test(const Kernels& build) {
     for (auto format : {WeightFormat::Float32, WeightFormat::Float16, WeightFormat::BFloat16}) {
       trial.multiply(format, Dtype::Float32, {7, 9, build.tile_panels});
     }
-    for (auto format : {WeightFormat::Q8_0, WeightFormat::Q5_1, WeightFormat::IQ4_NL}) {
+    for (auto format :
+         {WeightFormat::Q8_0, WeightFormat::Q5_1, WeightFormat::IQ4_NL, WeightFormat::FP8_32}) {
       trial.multiply(format, Dtype::Float32, {1, kSlab, 3});
     }
     trial.multiply(WeightFormat::BFloat16, Dtype::BFloat16, {7, 9, build.tile_panels});

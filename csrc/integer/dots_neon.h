@@ -12,17 +12,6 @@ LOGITD_INLINE Words bits_of(Vec v) {
   return {vreinterpretq_u8_f32(v.lo), vreinterpretq_u8_f32(v.hi)};
 }
 
-LOGITD_INLINE Vec floats_of(Words bits) {
-  return {vreinterpretq_f32_u8(bits.lo), vreinterpretq_f32_u8(bits.hi)};
-}
-
-LOGITD_INLINE Words splat_word(const void* from) {
-  uint32_t word;
-  std::memcpy(&word, from, sizeof word);
-  const uint8x16_t bytes = vreinterpretq_u8_u32(vdupq_n_u32(word));
-  return {bytes, bytes};
-}
-
 LOGITD_INLINE void store_words(void* to, Words words) {
   vst1q_u8(static_cast<uint8_t*>(to), words.lo);
   vst1q_u8(static_cast<uint8_t*>(to) + 16, words.hi);

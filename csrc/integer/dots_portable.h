@@ -12,12 +12,6 @@ inline Words operator^(Words a, Words b) {
   return each_lane<Words>([&](int i) { return a.lane[i] ^ b.lane[i]; });
 }
 
-inline Words splat_word(const void* from) {
-  uint32_t word;
-  std::memcpy(&word, from, sizeof word);
-  return each_lane<Words>([&](int) { return word; });
-}
-
 inline void store_words(void* to, Words words) { std::memcpy(to, &words, sizeof words); }
 
 // The lower or the upper byte of each half.
@@ -26,7 +20,6 @@ inline Words bytes_as_halves(Words words, bool upper) {
 }
 
 inline Words bits_of(Vec v) { return same_bits<Words>(v); }
-inline Vec floats_of(Words bits) { return same_bits<Vec>(bits); }
 
 // The lower or the upper sixteen bits of each float, side by side.
 inline Words join_halves(Vec first, Vec second, bool upper) {

@@ -5,7 +5,6 @@
 #define LOGITD_VNNI(name) name " %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(inputs)
 
 LOGITD_INLINE Words bits_of(Vec v) { return _mm512_castps_si512(v); }
-LOGITD_INLINE Vec floats_of(Words bits) { return _mm512_castsi512_ps(bits); }
 
 LOGITD_INLINE Words load_table(const int8_t* from) {
   return _mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
@@ -19,14 +18,7 @@ LOGITD_INLINE Words look_up(Words table, Words indices) {
 #define LOGITD_VNNI(name) "%{vex%} " name " %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(inputs)
 
 LOGITD_INLINE Words bits_of(Vec v) { return _mm256_castps_si256(v); }
-LOGITD_INLINE Vec floats_of(Words bits) { return _mm256_castsi256_ps(bits); }
 #endif
-
-LOGITD_INLINE Words splat_word(const void* from) {
-  int32_t word;
-  std::memcpy(&word, from, sizeof word);
-  return LOGITD_MM(set1_epi32)(word);
-}
 
 LOGITD_INLINE void store_words(void* to, Words words) { std::memcpy(to, &words, sizeof words); }
 

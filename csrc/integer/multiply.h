@@ -172,7 +172,10 @@ void multiply_as(const Multiply& job) {
     return multiply_packed<Products == Dtype::Int8 ? Dot::Bytes : Dot::Halves>(job);
   }
   const BlockLayout& layout = layout_of(job.format);
-  if (layout.levels) return multiply_stored<32, SlabWords<Products, 4, 0, true>>(job, layout);
+  if (layout.levels) {
+    using Slabs = SlabWords<Products, 4, 0, true>;
+    return (layout.group == 16 ? multiply_stored<16, Slabs> : multiply_stored<32, Slabs>)(job, layout);
+  }
   // The number of bits also says how large a group is.
   switch (layout.code_bits()) {
     case 2: return multiply_stored<16, SlabWords<Products, 2, 0>>(job, layout);

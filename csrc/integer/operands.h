@@ -90,7 +90,7 @@ constexpr int bias_of(const BlockLayout& layout, Dtype products) {
   return is_small(layout) ? layout.middle_code() : products == Dtype::Int8 ? kByteBias : 128;
 }
 
-// Bytes for the formats with blocks of 256 get scales that are powers of two. That errs less than
+// Bytes for the formats with longer blocks get scales that are powers of two. That errs less than
 // one scale for the whole block, as ggml has it, and needs no more multiplications.
 constexpr bool has_powers_of_two(const BlockLayout& layout, Dtype products) {
   return products == Dtype::Int8 && layout.block > kSlab;

@@ -13,7 +13,15 @@ namespace {
 constexpr float kByteUnit = 0x1p-24f;
 
 constexpr float code_unit(const BlockLayout& layout) {
+  if (layout.floats == BlockLayout::FloatCodes) return 1;
   return layout.levels ? kByteUnit : kByteUnit / float(1 << (8 - layout.code_bits()));
+}
+
+// One byte of each word, as an E4M3 float. Its bits make a float32 that is 2^120 times too small.
+LOGITD_INLINE Vec small_float(Words words, int byte) {
+  const Words sign = shift_left(words, 24 - 8 * byte) & each_word(0x80000000);
+  const Words size = shift_left(words, 20 - 8 * byte) & each_word(0x07f00000);
+  return floats_of(sign | size) * splat(0x1p120f);
 }
 
 // A vector of outputs' quad from a plane, with each number moved to the bit `to` of its byte.
@@ -44,6 +52,12 @@ struct Codes {
     return top_byte_as_float(quad, byte_in_quad(i));
   }
   static constexpr int place(int /* index */, int i) { return 8 * byte_in_quad(i) + 8 - kBits; }
+};
+
+struct FloatCodes : Codes<8, 0> {
+  LOGITD_INLINE Vec code(Words quad, int /* index */, int i) const {
+    return small_float(quad, byte_in_quad(i));
+  }
 };
 
 #ifdef LOGITD_BUILD_AVX512
@@ -87,6 +101,7 @@ LOGITD_INLINE Codes<4, 0> four_bit_codes() { return {}; }
 template <class Body>
 LOGITD_INLINE void with_codes(const BlockLayout& layout, Body body) {
   if (layout.levels) return body(LookedUpCodes(layout.levels));
+  if (layout.floats == BlockLayout::FloatCodes) return body(FloatCodes());
   switch (layout.code_bits()) {
     case 2: return body(Codes<2, 0>());
     case 3: return body(Codes<2, 1>());

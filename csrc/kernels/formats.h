@@ -8,10 +8,13 @@
 
 namespace logitd {
 
-// Floats, and then block formats by ggml's names.
+// Floats, then block formats by ggml's names, and then those that safetensors' quantisations become:
+// a kind of code, and how many share a float32 scale.
 enum class WeightFormat {
   Float32, Float16, BFloat16,
   Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
+  INT4_32, INT4_64, INT4_128, UINT4_32, UINT4_64, UINT4_128, INT8_32, UINT8_32,
+  FP4_64, FP8_32, FP8_128,
 };
 
 constexpr bool is_quantised(WeightFormat format) { return format >= WeightFormat::Q8_0; }
@@ -41,19 +44,31 @@ constexpr int kSlab = 32;
 // Each chain of a panel holds its blocks' headers, and then its slabs. A header has the scales'
 // factors, the minimums' factors, a plane of the scales' integers and a plane of the minimums'.
 struct BlockLayout {
-  enum Factors { OneHalf, TwoHalves, PowerOfTwo };  // float16s, or a byte for 2^(byte - 128)
+  enum Factors {
+    OneHalf,
+    TwoHalves,
+    PowerOfTwo,    // a byte, for 2^(byte - 128)
+    OneFloat,
+    FloatAndZero,  // and a byte, which times the scale is minus the minimum
+  };
+  enum Floats { None, FloatCodes, FloatScales };  // which are E4M3 floats, and not integers
 
   int block, group;
   int low_bits, high_bits;
   Factors factors;
   int scale_bits = 0;
   const int8_t* levels = nullptr;  // if a code is looked up, by its four bits
+  Floats floats = None;
 
   constexpr int code_bits() const { return low_bits + high_bits; }
   constexpr int middle_code() const { return 1 << (code_bits() - 1); }
-  constexpr bool has_minimums() const { return factors == TwoHalves; }
+  constexpr bool has_minimums() const { return factors == TwoHalves || factors == FloatAndZero; }
+  constexpr int scale_factor_bytes() const {
+    return factors == PowerOfTwo ? 1 : factors >= OneFloat ? 4 : 2;
+  }
+  constexpr int minimum_factor_bytes() const { return factors == TwoHalves ? 2 : has_minimums(); }
   constexpr size_t factors_bytes() const {
-    return kPanel * (factors == PowerOfTwo ? 1 : has_minimums() ? 4 : 2);
+    return kPanel * (scale_factor_bytes() + minimum_factor_bytes());
   }
   constexpr size_t scales_bytes() const { return plane_bytes(block / group, scale_bits); }
   constexpr size_t header_bytes() const {
@@ -110,6 +125,11 @@ struct FloatLayout {
 };
 
 size_t panel_bytes(WeightFormat format, Dtype products, int depth);
+
+// Neither integer products nor `vdpbf16ps` can take those.
+static inline bool has_float_codes(WeightFormat format) {
+  return is_quantised(format) && layout_of(format).floats == BlockLayout::FloatCodes;
+}
 
 static inline bool needs_input_sums(WeightFormat format) {
   return is_quantised(format) && layout_of(format).has_minimums();

@@ -26,6 +26,9 @@ class Groups {
   // Each scale is `unit` times the file's, and each minimum is moved by `shift` of those scales.
   __attribute__((noinline)) const std::byte* read(const BlockLayout layout, const std::byte* header,
                                                   int depth, float unit, float shift) {
+    if (layout.factors >= BlockLayout::OneFloat) {
+      return read_floats(layout, header, depth, unit, shift);
+    }
     const int count = layout.block / layout.group;
     const size_t size = layout.header_bytes();
     const bool minimums = layout.has_minimums();
@@ -66,6 +69,31 @@ class Groups {
   LOGITD_INLINE Vec minimum(int group, int vector) const { return minimums_[group][vector]; }
 
  private:
+  LOGITD_INLINE const std::byte* read_floats(const BlockLayout& layout, const std::byte* header,
+                                             int depth, float unit, float shift) {
+    const int count = layout.block / layout.group;
+    const size_t size = layout.header_bytes();
+    for (int g = 0, k = 0; k < depth; k += layout.block, header += size, g += count) {
+      LOGITD_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) {
+        const Vec factor = floats_of(load_words(header + 4 * v * kLanes));
+        const Vec scale = factor * splat(unit);
+        const std::byte* rest = header + 4 * kPanel;
+        if (layout.floats == BlockLayout::FloatScales) {
+          const Words scales = load_quad<8>(rest, v, 0);
+          LOGITD_UNROLL
+          for (int i = 0; i < 4; ++i) scales_[g + i][v] = scale * small_float(scales, byte_in_quad(i));
+          continue;
+        }
+        for (int i = 0; i < count; ++i) scales_[g + i][v] = scale;
+        if (!layout.has_minimums()) continue;
+        const Vec minimum = factor * (splat(shift * unit) - load_bytes(rest + v * kLanes));
+        for (int i = 0; i < count; ++i) minimums_[g + i][v] = minimum;
+      }
+    }
+    return header;
+  }
+
   LOGITD_INLINE static Words quad(const BlockLayout& layout, const std::byte* plane, int v, int q) {
     return layout.scale_bits == 4 ? load_quad<4>(plane, v, q) : load_quad<8>(plane, v, q);
   }

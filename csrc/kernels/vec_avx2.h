@@ -55,6 +55,8 @@ LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* column
 
 using Words = __m256i;
 
+LOGITD_INLINE Vec floats_of(Words bits) { return _mm256_castsi256_ps(bits); }
+LOGITD_INLINE Words each_word(uint32_t word) { return _mm256_set1_epi32(int(word)); }
 LOGITD_INLINE Words each_byte(int byte) { return _mm256_set1_epi8(char(byte)); }
 
 LOGITD_INLINE Words load_words(const std::byte* from) {

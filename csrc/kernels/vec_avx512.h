@@ -124,6 +124,8 @@ LOGITD_INLINE void load_columns(const float* const* rows, int first, Vec* column
   columns[3] = _mm512_unpackhi_ps(high, odd_high);
 }
 
+LOGITD_INLINE Vec floats_of(Words bits) { return _mm512_castsi512_ps(bits); }
+LOGITD_INLINE Words each_word(uint32_t word) { return _mm512_set1_epi32(int(word)); }
 LOGITD_INLINE Words each_byte(int byte) { return _mm512_set1_epi8(char(byte)); }
 LOGITD_INLINE Words load_words(const std::byte* from) { return _mm512_loadu_si512(from); }
 

@@ -73,6 +73,15 @@ struct Words {
 
 LOGITD_INLINE Words operator&(Words a, Words b) { return {a.lo & b.lo, a.hi & b.hi}; }
 LOGITD_INLINE Words operator|(Words a, Words b) { return {a.lo | b.lo, a.hi | b.hi}; }
+LOGITD_INLINE Vec floats_of(Words bits) {
+  return {vreinterpretq_f32_u8(bits.lo), vreinterpretq_f32_u8(bits.hi)};
+}
+
+LOGITD_INLINE Words each_word(uint32_t word) {
+  const uint8x16_t bytes = vreinterpretq_u8_u32(vdupq_n_u32(word));
+  return {bytes, bytes};
+}
+
 LOGITD_INLINE Words each_byte(int byte) { return {vdupq_n_u8(byte), vdupq_n_u8(byte)}; }
 LOGITD_INLINE void keep(Words&) {}
 

@@ -95,9 +95,13 @@ inline Words operator|(Words a, Words b) {
   return each_lane<Words>([&](int i) { return a.lane[i] | b.lane[i]; });
 }
 
-inline Words each_byte(int byte) {
-  return each_lane<Words>([&](int) { return byte * 0x01010101u; });
+inline Vec floats_of(Words bits) { return same_bits<Vec>(bits); }
+
+inline Words each_word(uint32_t word) {
+  return each_lane<Words>([&](int) { return word; });
 }
+
+inline Words each_byte(int byte) { return each_word(byte * 0x01010101u); }
 
 inline Words load_words(const std::byte* from) {
   Words words;

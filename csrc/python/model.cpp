@@ -41,7 +41,9 @@ void bind_weights(nb::module_& m) {
       .value("bfloat16", Dtype::BFloat16)
       .value("int16", Dtype::Int16)
       .value("int8", Dtype::Int8);
-  nb::class_<Numerics>(m, "Numerics").def(nb::init<Dtype, Dtype>(), "products"_a, "cache"_a);
+  nb::class_<Numerics>(m, "Numerics")
+      .def(nb::init<Dtype, Dtype>(), "products"_a, "cache"_a)
+      .def_ro("products", &Numerics::products);
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<int, int, WeightFormat, Numerics>(), "outputs"_a, "depth"_a, "format"_a,
            "numerics"_a = Numerics{})
@@ -49,6 +51,7 @@ void bind_weights(nb::module_& m) {
            [](Matrix& matrix, Floats bias) {
              matrix.set_bias({bias.data(), bias.data() + bias.size()});
            })
+      .def("set_input_order", &Matrix::set_input_order)
       .def("fill", &fill);
   nb::class_<Projection>(m, "Projection")
       .def(nb::init<std::vector<Weights>>())

@@ -23,6 +23,17 @@ class WeightFormat(Enum):
     IQ4_NL = 13
     IQ4_XS = 14
     MXFP4 = 15
+    INT4_32 = 16
+    INT4_64 = 17
+    INT4_128 = 18
+    UINT4_32 = 19
+    UINT4_64 = 20
+    UINT4_128 = 21
+    INT8_32 = 22
+    UINT8_32 = 23
+    FP4_64 = 24
+    FP8_32 = 25
+    FP8_128 = 26
 
 class Dtype(Enum):
     float32 = 0
@@ -31,6 +42,7 @@ class Dtype(Enum):
     int8 = 3
 
 class Numerics:
+    products: Final[Dtype]
     def __init__(self, products: Dtype, cache: Dtype) -> None: ...
 
 class Matrix:
@@ -39,6 +51,7 @@ class Matrix:
     ) -> None: ...
     def fill(self, first: int, rows: NDArray[Any], /) -> None: ...
     def set_bias(self, bias: Floats, /) -> None: ...
+    def set_input_order(self, order: Sequence[int], /) -> None: ...
 
 class Projection:
     panel: ClassVar[int]

@@ -155,9 +155,14 @@ def assert_rounds_as(reference, model):
     assert np.median(gaps) < 1e-2
 
 
+# Latent attention multiplies in another order than transformers, and so rounds other inputs.
 @pytest.mark.parametrize(
     "name",
-    [name if name in PINNED else pytest.param(name, marks=pytest.mark.slow) for name in CASES],
+    [
+        name if name in PINNED else pytest.param(name, marks=pytest.mark.slow)
+        for name, case in CASES.items()
+        if "kv_lora_rank" not in case.config
+    ],
 )
 def test_agrees_with_transformers_on_rounded_inputs(name, folder_of):
     assert_rounds_as(reference_model(folder_of(name)), folder_of(name))

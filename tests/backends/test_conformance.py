@@ -115,7 +115,8 @@ def test_integers_come_near_float32(name, folder_of):
     # The median, as a router may choose another expert for a few tokens.
     wide, narrow = (np.median(np.abs(each - exact)) / exact.std() for each in others)
     assert 0 < wide < 1e-3
-    assert wide < narrow < 0.1
+    # So may an index another block, and here it has only a few.
+    assert wide < narrow < (0.15 if "indexer_budget" in CASES[name].config else 0.1)
 
 
 @each_family

@@ -35,7 +35,7 @@ def edit_weights(folder, edit):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "is quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "is quantised"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps must be a number"),
         ({"max_position_embeddings": -1}, "max_position_embeddings must be a positive"),
         ({"num_key_value_heads": 3}, "not a multiple"),

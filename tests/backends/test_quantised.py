@@ -18,7 +18,7 @@ from logitd import _native
 from logitd._backends.base import Segment
 from logitd._backends.cpu.packing import is_kept, pack
 from logitd._models.graph import MatrixSpec
-from logitd._models.tensors import Tensor, block_size
+from logitd._models.tensors import SCALED_FORMATS, STORAGE, Tensor, block_size
 from logitd._models.weights import Linear
 from logitd._native import Projection, View
 from tests.backends.family_cases import CASES
@@ -140,7 +140,7 @@ def assert_near_doubles(found, x, weights):
 
 
 def test_every_kept_format_is_tested():
-    assert set(_native.WeightFormat.__members__) == {"F32", "F16", "BF16", *PINNED}
+    assert set(_native.WeightFormat.__members__) == {*STORAGE, *PINNED, *SCALED_FORMATS}
 
 
 @each_format

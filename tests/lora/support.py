@@ -45,6 +45,7 @@ def save_with_peft(folder, base, *, save_embedding_layers="auto", **config):
         if isinstance(module, torch.nn.Linear | Conv1D)
         and module is not model.get_output_embeddings()
         and (is_text or "language_model" in name)
+        and not name.endswith("mixer.out_proj")  # PEFT refuses Nemotron's
     ]
     settings = {
         "task_type": "CAUSAL_LM",

@@ -40,7 +40,9 @@ def family(tmp_path_factory):
     + [pytest.param(name, True, marks=() if name in QUICK else pytest.mark.slow) for name in CASES],
 )
 def test_an_adapter_agrees_with_peft(name, rslora, family, tmp_path):
-    expected = save_with_peft(tmp_path, family(name), use_rslora=rslora)
+    # On reading Qwen3-Next's adapter back, PEFT takes its MLPs' names for the routed experts'.
+    some = {"target_modules": r".*(attn\.\w*proj\w*|_gate)"} if name == "qwen3-next" else {}
+    expected = save_with_peft(tmp_path, family(name), use_rslora=rslora, **some)
     np.testing.assert_allclose(logprobs(tmp_path), expected, atol=1e-3)
     assert np.abs(logprobs(family(name)) - expected).max() > 0.05
 

@@ -75,7 +75,7 @@ TEST(builds_agree_on_integer_products) {
   check_integer_products(WeightFormat::BFloat16, 64, 256 + 70);
   for (WeightFormat format : block_formats()) {
     const int block = layout_of(format).block;
-    check_integer_products(format, block, kBlockChain + block);
+    if (!has_float_codes(format)) check_integer_products(format, block, kBlockChain + block);
   }
 }
 

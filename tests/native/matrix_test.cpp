@@ -102,6 +102,7 @@ TEST(blocks_give_pinned_bits_for_any_number_of_rows) {
     }
     CHECK(std::abs(expected[output] - sum) < 1e-6 * size);
     CHECK(expected[output] == matrix->multiply_one(in[0], output));
+    if (format > WeightFormat::MXFP4) continue;  // the tests of checkpoints pin those
     for (float value : expected) {
       uint32_t bits;
       std::memcpy(&bits, &value, sizeof bits);

@@ -38,7 +38,7 @@ def _stored(tensor: Tensor) -> int:
 def _packed(tensor: Tensor, dtype: str) -> int:
     """The bytes that the cpu backend takes for a tensor. Integers have a scale for every 256."""
     weights, is_float = math.prod(tensor.shape), block_size(tensor.format)[0] == 1
-    if is_kept(tensor.format) and not (is_float and dtype in INTEGER_DTYPES):
+    if is_kept(tensor.format, dtype) and not (is_float and dtype in INTEGER_DTYPES):
         return _stored(tensor)
     return weights * INTEGER_DTYPES.get(dtype, 4) + weights // 64 * (dtype in INTEGER_DTYPES)
 

@@ -7,7 +7,7 @@ from logitd._models.config import Config
 from logitd._models.gguf.checkpoint import GgufCheckpoint
 from logitd._models.gguf.tensors import renamed_tensors
 from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
-from logitd._models.mxfp4 import join_mxfp4
+from logitd._models.quantised.methods import Quantisation
 from logitd._models.tensors import Tensor, read_safetensors
 
 # Wrappers that a checkpoint may or may not have been saved inside.
@@ -25,15 +25,8 @@ class ModelSource:
 
     def __init__(self, checkpoint: Checkpoint | GgufCheckpoint) -> None:
         config = checkpoint.config
-        quantisation = config.get("quantization_config")
-        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
-        self._mxfp4 = method == "mxfp4" and config.get("model_type") == "gpt_oss"
-        if quantisation and not self._mxfp4:
-            raise UnsupportedModelError(
-                f"{checkpoint.name} is quantised (quantization_config), which the cpu backend "
-                "does not run. Give the model that it was made from."
-            )
         self.config = Config(checkpoint.name, config)
+        self.quantisation = Quantisation(self.config)
         self._checkpoint = checkpoint
         self._renamed = None
         if isinstance(checkpoint, GgufCheckpoint):
@@ -51,4 +44,4 @@ class ModelSource:
             )
         named = ((WRAPPERS.sub("", t.name), t) for path in files for t in read_safetensors(path))
         tensors = {name: tensor for name, tensor in named if not UNUSED.search(name)}
-        return join_mxfp4(tensors) if self._mxfp4 else tensors
+        return self.quantisation.joined(tensors)

@@ -23,7 +23,24 @@ STORAGE: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
-_ELEMENT_BYTES = {name: dtype.itemsize for name, dtype in STORAGE.items()} | {"U8": 1, "I64": 8}
+_ELEMENTS: dict[str, np.dtype[Any]] = STORAGE | {
+    "F8_E4M3": np.dtype("u1"),
+    "U8": np.dtype("u1"),
+    "I8": np.dtype("i1"),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
+}
+_ELEMENT_BYTES = {name: dtype.itemsize for name, dtype in _ELEMENTS.items()}
+SCALED_FORMATS = {
+    **{f"INT4_{block}": (block, 4 + block // 2) for block in (32, 64, 128)},
+    **{f"UINT4_{block}": (block, 5 + block // 2) for block in (32, 64, 128)},
+    "INT8_32": (32, 36),
+    "UINT8_32": (32, 37),
+    "FP4_64": (64, 40),
+    "FP8_32": (32, 36),
+    "FP8_128": (128, 132),
+}
+"""The weights and the bytes in a block of each format of quantised/scaled.py."""
 _CHUNK_ELEMENTS = 1 << 22
 
 
@@ -31,6 +48,8 @@ def block_size(format: str) -> tuple[int, int]:
     """The weights and the bytes in one block of a format. A float is a block of one."""
     if format in STORAGE:
         return 1, STORAGE[format].itemsize
+    if format in SCALED_FORMATS:
+        return SCALED_FORMATS[format]
     import gguf
 
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
@@ -38,7 +57,7 @@ def block_size(format: str) -> tuple[int, int]:
 
 @cache
 def can_widen(format: str) -> bool:
-    if format in STORAGE:
+    if format in STORAGE or format in SCALED_FORMATS:
         return True
     try:
         _dequantize(np.zeros(block_size(format)[1], np.uint8), format)
@@ -64,13 +83,15 @@ class Tensor:
     name: str
     path: Path
     format: str
-    """One of `STORAGE`, or ggml's name for a block format."""
+    """safetensors' name for a kind of number, or the name of a block format."""
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """In bytes, as is the offset. In a block format, the last is from block to block."""
     order: NDArray[np.intp] | None = None
     """Which of the stored rows each row is, if they are not in order."""
+    input_order: NDArray[np.intp] | None = None
+    """Which input each of `raw`'s columns is, if they are not in order."""
 
     @classmethod
     def contiguous(
@@ -110,10 +131,14 @@ class Tensor:
             offset = self.offset + index * self.strides[0]
             yield replace(self, offset=offset, shape=shape, strides=strides, order=None)
 
+    def array(self) -> NDArray[Any]:
+        """The stored numbers, where they are not in blocks."""
+        return self.map(self.path, self.offset, self.shape, self.strides, _ELEMENTS[self.format])
+
     def raw(self) -> NDArray[Any]:
         """The stored numbers, or in a block format the bytes of each row."""
         if self.format in STORAGE:
-            return self.map(self.path, self.offset, self.shape, self.strides, STORAGE[self.format])
+            return self.array()
         weights, size = block_size(self.format)
         shape = (*self.shape[:-1], self.shape[-1] // weights * size)
         return self.map(self.path, self.offset, shape, (*self.strides[:-1], 1), np.dtype(np.uint8))

@@ -93,8 +93,8 @@ class Weights:
         tensor = self._find(name)
         if not can_widen(tensor.format):
             raise UnsupportedModelError(
-                f"The cpu backend reads float32, float16, bfloat16 and GGUF's block formats, and "
-                f"{tensor.name} of {self._model} is {tensor.format}."
+                f"The cpu backend reads float32, float16, bfloat16, and codes that come with their "
+                f"scales. {tensor.name} of {self._model} is {tensor.format}."
             )
         return self._take(name, shape)
 
@@ -115,7 +115,7 @@ class Weights:
         tensor = self._take(name, (count,))
         if tensor.format != "I64":
             raise LoadError(f"{tensor.name} of {self._model} is {tensor.format}, and must be I64.")
-        return list(map(int, np.fromfile(tensor.path, "<i8", count, offset=tensor.offset)))
+        return list(map(int, tensor.array()))
 
     def module(self, name: str, outputs: int, inputs: int) -> Module:
         return Module(self.prefix + name, (outputs, inputs), np.arange(outputs))

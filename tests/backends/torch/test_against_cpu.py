@@ -46,7 +46,7 @@ def test_family(name, dtype, tmp_path):
 @pytest.mark.parametrize("model_type", MULTIMODAL)
 def test_text_half_of_a_multimodal_checkpoint(model_type, tmp_path):
     assert_agrees_with_cpu(write_multimodal(tmp_path, model_type))
-    assert open_backend(tmp_path).packed != model_type.startswith(("lfm2", "qwen3_5"))
+    assert open_backend(tmp_path).packed != model_type.startswith(("lfm", "qwen3_5", "qwen4"))
 
 
 def test_a_mask_that_reads_a_table_by_position_is_never_packed(tmp_path, monkeypatch):

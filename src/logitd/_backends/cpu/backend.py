@@ -97,7 +97,7 @@ class CpuBackend:
             tables = [map_table(shards) for shards in graph.tables]
             weights = [pack(matrix, numerics) for matrix in graph.matrices]
             self._network = _native.Network(graph.operations, weights, tables, numerics, self._pool)
-            centre_head(self._network, graph.head)
+            centre_head(self._network, graph.head, dtype)
         except MemoryError as error:
             raise LoadError(f"There is not enough memory for {name}.") from error
         except (ValueError, RuntimeError) as error:
@@ -124,6 +124,8 @@ class CpuBackend:
             f"Backend cpu ({instruction_set}, {threads} thread{'s' * (threads > 1)}, {dtype}): "
             "the same request and seed give the same bits."
         )
+        if source.quantisation.rounds_activations:
+            self.notice += " The checkpoint's recipe for rounding activations is not applied."
         for build in _native.rejected_builds():
             _log.warning("The kernels for %s failed their self-test, and are not used.", build)
         if dtype == "bfloat16" and (reason := _why_rounding_gains_nothing(graph)):

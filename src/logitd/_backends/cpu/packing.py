@@ -7,22 +7,30 @@ from collections.abc import Sequence
 import numpy as np
 
 from logitd import _native
+from logitd._backends.base import INTEGER_DTYPES
 from logitd._models.graph import MatrixSpec
-from logitd._models.tensors import STORAGE, Tensor
+from logitd._models.tensors import SCALED_FORMATS, STORAGE, Tensor
 from logitd._models.weights import Linear
 
 _FLOAT32 = _native.Numerics(_native.Dtype.float32, _native.Dtype.float32)
 
 
-def is_kept(format: str) -> bool:
-    """Whether a matrix holds this format at about its stored size. Others become float32."""
-    return format in _native.WeightFormat.__members__
+def is_kept(format: str, dtype: str = "float32") -> bool:
+    """Whether a matrix takes this format as it is stored. Others are read as float32."""
+    is_unfit = format.startswith("FP8") and dtype in INTEGER_DTYPES
+    return format in _native.WeightFormat.__members__ and not is_unfit
+
+
+def _form(layer: Linear) -> tuple[str, bytes]:
+    """What the layers of one packed matrix have in common."""
+    order = layer.weight.input_order
+    return layer.weight.format, b"" if order is None else order.tobytes()
 
 
 def pack(matrix: MatrixSpec, numerics: _native.Numerics = _FLOAT32) -> _native.Projection:
     """Packs a matrix. Each layer keeps its format, unless that changes in the middle of a panel."""
     runs: list[list[Linear]] = [[]]
-    for _, run in itertools.groupby(matrix.layers, lambda layer: layer.weight.format):
+    for _, run in itertools.groupby(matrix.layers, _form):
         if runs[-1] and sum(layer.outputs for layer in runs[-1]) % _native.Projection.panel == 0:
             runs.append([])
         runs[-1] += run
@@ -32,7 +40,8 @@ def pack(matrix: MatrixSpec, numerics: _native.Numerics = _FLOAT32) -> _native.P
 def map_table(shards: Sequence[Tensor]) -> _native.MappedTable:
     first = shards[0]
     for shard in shards:
-        if shard.format != first.format or not is_kept(shard.format):
+        is_in_one_place = is_kept(shard.format) and shard.format not in SCALED_FORMATS
+        if shard.format != first.format or not is_in_one_place:
             raise ValueError(f"rows of {shard.name} cannot be looked up in {shard.format}")
     table = _native.MappedTable(first.shape[1], _native.WeightFormat[first.format])
     for shard in shards:
@@ -40,10 +49,10 @@ def map_table(shards: Sequence[Tensor]) -> _native.MappedTable:
     return table
 
 
-def centre_head(network: _native.Network, head: MatrixSpec) -> None:
+def centre_head(network: _native.Network, head: MatrixSpec, dtype: str) -> None:
     """Gives a head that was rounded the exact logits of the part that hidden states share."""
     (layer,), centre = head.layers, network.hidden_centre
-    if centre and (layer.weight.format in STORAGE or not is_kept(layer.weight.format)):
+    if centre and (layer.weight.format in STORAGE or not is_kept(layer.weight.format, dtype)):
         chunks = (np.ascontiguousarray(chunk.floats()) for chunk in layer.weight.chunks())
         network.centre_head([x for rows in chunks for x in _native.multiply_exactly(rows, centre)])
 
@@ -51,13 +60,15 @@ def centre_head(network: _native.Network, head: MatrixSpec) -> None:
 def _pack_run(layers: Sequence[Linear], numerics: _native.Numerics) -> _native.Matrix:
     """Packs layers in one format, which is float32 if they have several."""
     first = layers[0].weight
-    widen = not is_kept(first.format) or any(each.weight.format != first.format for each in layers)
+    widen = not is_kept(first.format, numerics.products.name) or len({*map(_form, layers)}) > 1
     outputs = sum(layer.outputs for layer in layers)
     stored_as = _native.WeightFormat["F32" if widen else first.format]
     matrix, filled = _native.Matrix(outputs, first.shape[1], stored_as, numerics), 0
     for chunk in (chunk for layer in layers for chunk in layer.weight.chunks()):
         matrix.fill(filled, chunk.floats() if widen else chunk.raw())
         filled += chunk.shape[0]
+    if first.input_order is not None and not widen:
+        matrix.set_input_order(first.input_order.tolist())
     if any(layer.bias for layer in layers):
         biases = [each.bias.floats() if each.bias else np.zeros(each.outputs) for each in layers]
         matrix.set_bias(np.concatenate(biases, dtype=np.float32))
