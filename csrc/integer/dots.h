@@ -12,6 +12,12 @@ namespace {
 // signed, and never -128. Small weights are unsigned, and bytes have `kByteBias` added.
 enum class Dot { Halves, Bytes, SmallBytes };
 
+LOGITD_INLINE Words splat_word(const void* from) {
+  uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  return each_word(word);
+}
+
 #if defined(LOGITD_BUILD_AVX512) || defined(LOGITD_BUILD_AVX2)
 #include "dots_x86.h"
 #elif defined(LOGITD_BUILD_NEON)

@@ -17,11 +17,13 @@ constexpr float code_unit(const BlockLayout& layout) {
   return layout.levels ? kByteUnit : kByteUnit / float(1 << (8 - layout.code_bits()));
 }
 
-// One byte of each word, as an E4M3 float. Its bits make a float32 that is 2^120 times too small.
+// One byte of each word, as an E4M3 float. Its bits make a bfloat16 that is 2^120 times too small,
+// and two bytes share the steps to that.
 LOGITD_INLINE Vec small_float(Words words, int byte) {
-  const Words sign = shift_left(words, 24 - 8 * byte) & each_word(0x80000000);
-  const Words size = shift_left(words, 20 - 8 * byte) & each_word(0x07f00000);
-  return floats_of(sign | size) * splat(0x1p120f);
+  const Words top = shift_left(words, byte % 2 ? 0 : 8);
+  const Words pair =
+      (top & each_word(0x80008000)) | (shift_left(top, -4) & each_word(0x07f007f0));
+  return floats_of(byte < 2 ? shift_left(pair, 16) : pair & each_word(0xffff0000)) * splat(0x1p120f);
 }
 
 // A vector of outputs' quad from a plane, with each number moved to the bit `to` of its byte.

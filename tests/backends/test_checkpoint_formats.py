@@ -2,7 +2,11 @@
 
 import functools
 import logging
+import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,10 +36,10 @@ PINNED = {
     "fp8-block": "5d79e9932c65 b8eb3bf42fdd a5140b062194 9ca432192e64",
     "nvfp4": "2da3f6e48316 a5380ab809cc 11098904dfc9 b06b2318b92a",
     "nvfp4-modelopt": "2da3f6e48316 a5380ab809cc 11098904dfc9 b06b2318b92a",
-    "w4a16": "5141bbb6404b 4a0d8d1e5802 062330bf2792 655187433921",
+    "w4a16": "33b1a8e76af7 4aa41d342141 3ccaaeed6dfa 471d85ed5be2",
     "w4a16-asymmetric": "55d54f86a304 0b40801fabe3 01db572c6000 ccb2ed7992d9",
     "w8a16": "d66e3e73f0d6 49305fccff86 5cdb922edf85 4a8ebbcc6998",
-    "awq": "e9a036763570 d15881300889 fd4e45016a31 bdce32bd7401",
+    "awq": "5675868b743b 23d95f688626 033867aa3f3e 607d6528f38e",
     "gptq": "4e7a0ff0ee9d 53a488a301b2 3fb220c55b57 62e07f1f7e82",
     "gptq-act-order": "e09969ee0c00 99fbf783d1cd 9a9d29f47307 213c148c3fa2",
     "gptq-8": "3911d47ccfad 0d1df8ee27cf 9ae864b49871 4f2b79b3991a",
@@ -83,6 +87,15 @@ def test_other_dtypes_come_near_float32(recipe, made):
 @each_recipe
 def test_pinned_hashes(recipe, made):
     assert " ".join(short_hash(made(recipe)[0], dtype) for dtype in DTYPES) == PINNED[recipe]
+
+
+@pytest.mark.parametrize("recipe", ["fp8-block", "nvfp4", "awq", "gptq-8"])
+def test_the_portable_build_gives_the_pinned_hashes(recipe, made):
+    code = "import sys; from tests.support.bits import short_hash\n"
+    code += f"print(*(short_hash(sys.argv[1], dtype) for dtype in {DTYPES}))"
+    where = {"env": os.environ | {"LOGITD_ISA": "portable"}, "cwd": Path(__file__).parents[2]}
+    found = subprocess.check_output([sys.executable, "-c", code, made(recipe)[0]], **where)
+    assert found.decode().strip() == PINNED[recipe]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

@@ -103,7 +103,8 @@ def _columns(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
 def _awq_outputs(words: Tensor, outputs: Indices) -> NDArray[np.uint8]:
     places = outputs // 8 * 8 + _AWQ_PLACES[outputs % 8]
     pairs = words.array().view(np.uint8).take(places // 2, axis=1)
-    return pairs >> (places % 2 * 4).astype(np.uint8) & 15
+    numbers: NDArray[np.uint8] = pairs >> (places % 2 * 4).astype(np.uint8) & 15
+    return numbers
 
 
 class _Layer:
@@ -166,7 +167,7 @@ class _Layer:
         scales = self._by_group(outputs=8 * words)
         zeros = self._take(".qzeros", "I32", shape=(scales.shape[1], words))
 
-        def codes(rows: Indices) -> NDArray[np.uint8]:
+        def codes(rows: Indices) -> NDArray[Any]:
             by_input = _awq_outputs(self._codes, rows)
             return (by_input[0::2] | by_input[1::2] << 4).T
 
@@ -195,7 +196,7 @@ class _Layer:
         shape: tuple[int, ...],
         codes: Rows,
         scales: Tensor,
-        zeros: NDArray[np.uint8] | None = None,
+        zeros: NDArray[Any] | None = None,
         order: Indices | None = None,
     ) -> Tensor:
         """Scales and zero points form a grid, of which each cell covers some outputs and inputs."""
@@ -211,7 +212,7 @@ class _Layer:
 
         def by_block(values: NDArray[Any], rows: Indices) -> NDArray[Any]:
             cells = rows // outputs * grid[0] + rows % outputs // height
-            return values.reshape(-1, grid[1])[cells].take(np.arange(0, depth, block) // width, 1)
+            return values.reshape(-1, grid[1])[np.ix_(cells, np.arange(0, depth, block) // width)]
 
         return Scaled.of(
             self._codes,
