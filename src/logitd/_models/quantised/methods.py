@@ -212,7 +212,8 @@ class _Layer:
 
         def by_block(values: NDArray[Any], rows: Indices) -> NDArray[Any]:
             cells = rows // outputs * grid[0] + rows % outputs // height
-            return values.reshape(-1, grid[1])[np.ix_(cells, np.arange(0, depth, block) // width)]
+            columns = np.arange(0, depth, block) // width
+            return np.asarray(values.reshape(-1, grid[1])[np.ix_(cells, columns)])
 
         return Scaled.of(
             self._codes,
