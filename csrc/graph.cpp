@@ -152,6 +152,13 @@ void check(const Graph& graph) {
   const Checker checker{graph};
   for (const Operation& operation : graph.operations) std::visit(checker, operation);
   checker.fits(graph.hidden, graph.head.depth);
+  for (const auto& updates : graph.head_updates) {
+    for (const auto& [down, up, scale, column] : updates) {
+      require(updates.size() == 1 && down.depth == graph.head.depth && up.depth == down.outputs &&
+                  up.outputs == graph.head.outputs,
+              "an adapter does not fit the head");
+    }
+  }
 }
 
 }  // namespace logitd

@@ -231,6 +231,7 @@ struct Graph {
   View hidden;  // kept for each token, and multiplied by the head on demand
   MatrixRef head;
   float logit_cap;  // 0 for none
+  std::vector<std::vector<op::LowRank::Update>> head_updates = {};  // of each adapter, one at most
 };
 
 // Throws unless every operation's operands exist and fit each other.

@@ -86,14 +86,38 @@ void Head::allocate(int slots) {
 }
 
 void Head::set_centre(std::vector<float> centre, std::vector<float> logits) {
-  require(int(centre.size()) == width(), "a centre has the wrong length");
+  require(int(centre.size()) == depth(), "a centre has the wrong length");
   matrix_->set_bias(std::move(logits));
   centre_ = std::move(centre);
 }
 
+void Head::store(int slot, const float* row, int adapter) const {
+  std::copy_n(row, depth(), hidden_state(slot));
+  if (!updates_.empty()) hidden_state(slot)[depth()] = float(adapter);
+}
+
 void Head::copy_centred(const float* hidden_state, float* out) const {
-  std::copy_n(hidden_state, width(), out);
+  std::copy_n(hidden_state, depth(), out);
   for (size_t i = 0; i < centre_.size(); ++i) out[i] -= centre_[i];
+}
+
+const Head::Update* Head::update_of(const float* hidden_state) const {
+  const float adapter = updates_.empty() ? 0 : hidden_state[depth()];
+  if (!(1 <= adapter && adapter <= float(updates_.size()))) return nullptr;
+  const Update& update = updates_[size_t(adapter) - 1];
+  return update.down ? &update : nullptr;
+}
+
+void Head::add_update(const Update& update, Rows in, int rows, Rows logits) {
+  const Rows narrow = Rows::reserve(narrow_, rows, update.down->outputs());
+  const Rows wide = Rows::reserve(wide_, rows, vocabulary());
+  products_.add(*update.down, in, rows, narrow, false);
+  products_.run(pool_);
+  products_.add(*update.up, narrow, rows, wide, false);
+  products_.run(pool_);
+  pool_.run(rows, [&](int r, int) {
+    kernels().scale(wide[r], vocabulary(), update.scale, true, logits[r]);
+  });
 }
 
 void Head::check_slots(const int32_t* slots, int count) const {
@@ -114,6 +138,13 @@ void Head::run(int count, const Source& hidden_state_of, const Take& take) {
     for (int r = 0; r < rows; ++r) copy_centred(hidden_state_of(first + r), in[r]);
     products_.add(*matrix_, in, rows, logits, false);
     products_.run(pool_);
+    for (int r = 0, n; r < rows; r += n) {
+      const Update* update = update_of(hidden_state_of(first + r));
+      for (n = 0; r + n < rows && update_of(hidden_state_of(first + r + n)) == update; ++n) {
+        if (update) std::copy_n(hidden_state_of(first + r + n), depth(), in[n]);
+      }
+      if (update) add_update(*update, in, n, {logits[r], logits.stride});
+    }
     pool_.run(rows, [&](int r, int thread) {
       if (logit_cap_ != 0) kernels().soft_cap(logits[r], size, logit_cap_);
       take(first + r, logits[r], thread);
@@ -159,6 +190,14 @@ void Head::read_directly(const int32_t* slots, const Readout& readout) const {
     std::vector<float> in(width());
     copy_centred(state_of(row), in.data());
     out.logits[row] = matrix_->multiply_one(in.data(), out.tokens[row]);
+    const Update* update = update_of(state_of(row));
+    if (!update) return;
+    std::vector<float> narrow(update->down->outputs());
+    for (size_t i = 0; i < narrow.size(); ++i) {
+      narrow[i] = update->down->multiply_one(state_of(row), int(i));
+    }
+    const float added = update->up->multiply_one(narrow.data(), out.tokens[row]);
+    kernels().scale(&added, 1, update->scale, true, &out.logits[row]);
   });
   if (logit_cap_ != 0) kernels().soft_cap(out.logits, int(readout.count), logit_cap_);
 }

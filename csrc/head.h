@@ -8,14 +8,24 @@
 namespace logitd {
 
 // The output head, and the final hidden state of each slot, from which it can always run again.
+// If an adapter updates the head, each state ends with the number of its own adapter.
 class Head {
  public:
-  Head(Pool& pool, Weights matrix, float logit_cap)
-      : pool_(pool), matrix_(std::move(matrix)), logit_cap_(logit_cap) {}
+  // LoRA. It is empty for an adapter that leaves the head alone.
+  struct Update {
+    Weights down, up;
+    float scale;
+  };
+
+  Head(Pool& pool, Weights matrix, float logit_cap, std::vector<Update> updates = {})
+      : pool_(pool),
+        matrix_(std::move(matrix)),
+        logit_cap_(logit_cap),
+        updates_(std::move(updates)) {}
 
   // Shares the weights and has no slots, so it can outlive the network at little cost.
   Head without_slots(Pool& pool) const {
-    Head head(pool, matrix_, logit_cap_);
+    Head head(pool, matrix_, logit_cap_, updates_);
     head.centre_ = centre_;
     return head;
   }
@@ -24,12 +34,14 @@ class Head {
   // should come from weights that are not rounded.
   void set_centre(std::vector<float> centre, std::vector<float> logits);
 
-  int width() const { return matrix_->depth(); }
+  int depth() const { return matrix_->depth(); }
+  int width() const { return depth() + !updates_.empty(); }  // of a hidden state
   int vocabulary() const { return matrix_->outputs(); }
-  size_t slot_bytes() const { return matrix_->depth() * sizeof(float); }
+  size_t slot_bytes() const { return width() * sizeof(float); }
   void allocate(int slots);
   void check_slots(const int32_t* slots, int count) const;
-  float* hidden_state(int slot) const { return hidden_.floats() + size_t(slot) * matrix_->depth(); }
+  float* hidden_state(int slot) const { return hidden_.floats() + size_t(slot) * width(); }
+  void store(int slot, const float* row, int adapter) const;
 
   // Whether a readout needs a slot's whole row of logits.
   static bool needs_rows(const Readout& readout);
@@ -41,6 +53,8 @@ class Head {
  private:
   void check(const Readout& readout, int slots) const;
   void copy_centred(const float* hidden_state, float* out) const;
+  const Update* update_of(const float* hidden_state) const;
+  void add_update(const Update& update, Rows in, int rows, Rows logits);
   // Fills a readout that needs no whole rows of logits.
   void read_directly(const int32_t* slots, const Readout& readout) const;
   // Calls take(row, logits, thread) for each row, whose input is hidden_state_of(row).
@@ -50,9 +64,10 @@ class Head {
   Pool& pool_;
   Weights matrix_;
   float logit_cap_;
-  std::vector<float> centre_;  // may be empty
+  std::vector<Update> updates_;  // of each adapter from number 1 on, or of none
+  std::vector<float> centre_;    // may be empty
   int slots_ = 0;
-  Pages hidden_, inputs_, logits_, scratch_;
+  Pages hidden_, inputs_, logits_, scratch_, narrow_, wide_;
   Products products_;
 };
 

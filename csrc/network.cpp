@@ -14,6 +14,16 @@ namespace {
 // The length of the made-up path from which centres are found. Changing it changes the numerics.
 constexpr int kProbeTokens = 16;
 
+std::vector<Head::Update> head_updates(const Graph& graph, const PackedWeights& weights) {
+  std::vector<Head::Update> found(graph.head_updates.size());
+  for (size_t i = 0; i < found.size(); ++i) {
+    for (const auto& [down, up, scale, column] : graph.head_updates[i]) {
+      found[i] = {weights.table(down), weights.table(up), scale};
+    }
+  }
+  return found;
+}
+
 Graph checked(Graph graph) {
   check(graph);
   return graph;
@@ -27,11 +37,12 @@ Network::Network(Graph graph, std::vector<Projection> weights, std::vector<Mappe
       weights_(std::move(weights)),
       tables_(std::move(tables)),
       pool_(std::move(pool)),
-      head_(*pool_, weights_.table(graph_.head), graph_.logit_cap),
+      head_(*pool_, weights_.table(graph_.head), graph_.logit_cap, head_updates(graph_, weights_)),
       experts_(*pool_, weights_),
       low_rank_(*pool_, weights_),
       recurrence_(*pool_, graph_),
       indexer_(*pool_, graph_),
+      adapters_(int(graph_.head_updates.size())),
       buffers_(graph_.buffers.size()) {
   const bool integers = numerics.cache == Dtype::Int16;
   require(integers || numerics.cache == Dtype::Float32, "the KV cache holds float32 or int16");
@@ -99,7 +110,7 @@ void Network::find_centres() {
     auto& attention = static_cast<IntegerAttention&>(*kv_layers_[i].attention);
     if (is_free[i]) attention.centre_keys(kv_layers_[i].layer, 1, count - 1);
   }
-  for (int i = 0; i < head_.width(); ++i) {
+  for (int i = 0; i < head_.depth(); ++i) {
     float sum = 0;
     for (int slot = 1; slot < count; ++slot) sum += head_.hidden_state(slot)[i];
     hidden_centre_.push_back(count > 1 && std::isfinite(sum) ? sum / float(count - 1) : 0);
@@ -140,7 +151,7 @@ void Network::take_tokens(const std::vector<Segment>& segments) {
     for (int i = segment.start; i < segment.length; ++i) {
       require(0 <= segment.tokens[i] && segment.tokens[i] < token_limit_, "no such token");
       const bool cached = i - segment.start < segment.repeated;
-      tokens_.push_back({segment.tokens, i, cached ? -1 : segment.slots[i]});
+      tokens_.push_back({segment.tokens, i, cached ? -1 : segment.slots[i], segment.adapter});
     }
   }
 }
@@ -169,8 +180,8 @@ void Network::forward(const std::vector<Segment>& segments) {
   }
   const Rows hidden = at(graph_.hidden);
   each_row([&](int row) {
-    const int slot = tokens_[row].slot;
-    if (slot >= 0) std::copy_n(hidden[row], graph_.hidden.width, head_.hidden_state(slot));
+    const Token& token = tokens_[row];
+    if (token.slot >= 0) head_.store(token.slot, hidden[row], token.adapter);
   });
   pool_->read_ahead().expect(extents_.data(), int(extents_.size()));
 }

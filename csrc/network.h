@@ -34,6 +34,7 @@ class Network {
     const int32_t* path;
     int position;
     int slot;  // negative if it is cached already
+    int adapter;
   };
   // Where a layer of the graph's KV cache lives.
   struct KvLayer {
@@ -76,7 +77,7 @@ class Network {
   std::vector<std::unique_ptr<Attention>> attentions_;  // one for each shape of heads
   std::vector<KvLayer> kv_layers_;
   int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;
-  int adapters_ = 0;
+  int adapters_;
   std::vector<float> hidden_centre_;
   std::vector<Extent> extents_;  // of the linear layers and the head, in their order
 

@@ -247,8 +247,9 @@ void bind_graph(nb::module_& m) {
   bind_operations(m);
   nb::class_<Graph>(m, "Graph")
       .def(nb::init<std::vector<int>, std::vector<Heads>, std::vector<Operation>, View, MatrixRef,
-                    float>(),
-           "buffers"_a, "kv_layers"_a, "operations"_a, "hidden"_a, "head"_a, "logit_cap"_a);
+                    float, decltype(Graph::head_updates)>(),
+           "buffers"_a, "kv_layers"_a, "operations"_a, "hidden"_a, "head"_a, "logit_cap"_a,
+           "head_updates"_a = nb::list());
 }
 
 void bind_network(nb::module_& m) {
@@ -263,6 +264,7 @@ void bind_network(nb::module_& m) {
                     std::shared_ptr<Pool>>())
       .def_prop_ro("slot_bytes", &Network::slot_bytes)
       .def_prop_ro("state_bytes", &Network::state_bytes)
+      .def_prop_ro("hidden_size", [](Network& network) { return network.head().width(); })
       .def_prop_ro("hidden_centre", &Network::hidden_centre)
       .def("centre_head",
            [](Network& network, Numbers logits) {

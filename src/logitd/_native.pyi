@@ -246,6 +246,7 @@ class Graph:
         hidden: View,
         head: MatrixRef,
         logit_cap: float,
+        head_updates: Sequence[Sequence[LowRankUpdate]] = (),
     ) -> None: ...
 
 class MappedTable:
@@ -261,6 +262,7 @@ class Head:
 class Network:
     slot_bytes: Final[int]
     state_bytes: Final[int]
+    hidden_size: Final[int]
     hidden_centre: Final[list[float]]
     def __init__(
         self,

@@ -161,6 +161,7 @@ def test_other_methods_are_refused_by_name(settings, named, made, tmp_path):
         ("fp8-block", "weight_scale_inv", None, "is F8_E4M3"),
         ("fp8-block", "weight_scale_inv", lambda t: t[:, :5], "5 scales do not fit 896"),
         ("fp8-tensor", "weight", lambda t: (t.float() * np.nan).to(t.dtype), "not a number"),
+        ("fp8-tensor", "weight_scale", lambda t: t.repeat(3), "no blocks of 64 rows"),
         ("nvfp4", "weight_global_scale", lambda t: t * 0, "not one positive number"),
         ("w4a16", "weight_shape", lambda t: t * 2, "other than 4 or 8 bits"),
     ],

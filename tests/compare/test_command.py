@@ -13,7 +13,7 @@ import logitd
 from logitd._reports.comparison import short_names
 from tests.batch.support import interrupted_after, on_a_terminal, started, write
 from tests.compare.support import SMALL
-from tests.support.tiny import CORPUS, VOCAB_SIZE, write_llama
+from tests.support.tiny import CORPUS, write_llama
 from tests.tables.support import read_output, same, write_csv
 
 TEXTS = [CORPUS[:400], "", CORPUS[400:]]
@@ -139,7 +139,7 @@ def swap_two_tokens(folder):
 
 def test_other_vocabularies_are_refused_before_any_model_loads(compare):
     for other, cause in (
-        (write_llama("larger", vocab_size=VOCAB_SIZE + 4), "420 tokens and 424"),
+        (write_llama("smaller", vocab_size=300), "420 tokens and 300"),
         (swap_two_tokens(write_llama("swapped")), "is 'a' and 'b'"),
     ):
         finished = compare("--against", other)

@@ -119,6 +119,19 @@ def test_a_capped_head_and_recurrent_layers(family, backend, tmp_path):
     assert_exactly_the_same(found.candidates[1])
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_heads_may_differ_in_their_padding(backend, tiny_model, tmp_path):
+    padded = write_llama(tmp_path, seed=1, vocab_size=VOCAB_SIZE + 28)
+    short, long = (true_logits(model, CORPUS[:150], 512, 512)[1] for model in (tiny_model, padded))
+    absent = np.pad(short, [(0, 0), (0, 28)], constant_values=-np.inf)
+    for pair, logits in [
+        ((tiny_model, padded), (absent, long)),
+        ((padded, tiny_model), (long[:, :VOCAB_SIZE], short)),
+    ]:
+        found = logitd.compare(*pair, CORPUS[:150], **SMALL | {"backend": backend})
+        assert found.candidates[0].kl.mean == pytest.approx(divergence(*logits).mean(), rel=1e-4)
+
+
 def test_a_gguf_file_is_a_reference_or_a_candidate(tiny_model, far, tmp_path):
     file = convert(tiny_model, tmp_path / "tiny.gguf")
     found = logitd.compare(file, [tiny_model, far], TEXTS, **SMALL, window=64)

@@ -49,8 +49,8 @@ def test_a_setting_is_refused_by_name(config, named, tiny_model, tmp_path):
     ("tensors", "named"),
     [
         ({f"{MODEL}.embed_tokens.weight": MATRIX}, "a grown vocabulary"),
-        ({f"{MODEL}.embed_tokens.lora_embedding_A": MATRIX}, "lora_embedding_A"),
-        (pair("base_model.model.lm_head"), "lm_head.lora_A"),
+        ({f"{MODEL}.embed_tokens.lora_embedding_A": MATRIX}, "lacks lora_B"),
+        (pair("base_model.model.lm_head"), "its lm_head has the shape"),
         (pair(f"{MODEL}.layers.2.self_attn.q_proj"), "layers.2.self_attn.q_proj.lora_A"),
         (pair(f"{MODEL}.layers.0.self_attn.z_proj"), "layers.0.self_attn.z_proj.lora_A"),
         ({f"{MODEL}.norm.weight": MATRIX[0]}, "norm.weight"),

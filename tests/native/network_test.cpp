@@ -21,6 +21,8 @@ class MadeUp {
   explicit MadeUp(Numerics numerics) : numerics(numerics) {
     graph.head = matrix(kVocabulary, kWidth, WeightFormat::BFloat16);
     graph.logit_cap = 9;
+    graph.head_updates = {{{matrix(3, kWidth, WeightFormat::Float32),
+                            matrix(kVocabulary, 3, WeightFormat::Float32), 0.1f, 0}}};
     const View x = graph.hidden = buffer(kWidth), positions = buffer(kWidth), rope = buffer(6);
     add(op::Embed{graph.head, false, 2, x});
     add(op::Embed{matrix(kLength, kWidth, WeightFormat::Float16), true, 1, positions});
@@ -242,7 +244,7 @@ uint64_t hash_of(const MadeUp& model, int threads, const std::vector<std::vector
 
   std::vector<double> totals(kLength);
   std::vector<float> top(kLength * kTop), rows(kLength * kVocabulary), logits(kLength);
-  std::vector<float> states(kLength * kWidth);
+  std::vector<float> states(kLength * network.head().width());
   network.head().read(
       slots.data(), kLength,
       {{0, kLength, readout::Summary{kTop, totals.data(), top_ids.data(), top.data()}},

@@ -43,7 +43,10 @@ class WholeRows(NamedTuple):
 
 
 class Divergences(NamedTuple):
-    """KL(reference || this model), given the reference's head and final hidden states."""
+    """KL(reference || this model), given the reference's head and final hidden states.
+
+    Where the heads differ in padding, the reference gets this one's: no mass where it has no row.
+    """
 
     nats: Floats
     reference: Head

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from logitd import _native
 from logitd._models.graph import GraphBuilder, ModelGraph, split_evenly
 from logitd._models.layers.base import Block, Part
 from logitd._models.lora import Lora
@@ -46,8 +45,7 @@ class Decoder:
         embedding, head = self._embedding_and_head(graph)
         x = graph.buffer(self.streams * self.width)
         streams = split_evenly(x, self.streams)
-        for stream in streams:
-            graph.add(_native.Embed(embedding, False, self.embedding_scale, stream))
+        graph.embed(embedding, self.embedding_name, self.embedding_scale, streams)
         for block in self.prologue:
             block.apply(graph, x)
         for index, layer in enumerate(self.layers):
@@ -56,7 +54,7 @@ class Decoder:
                     block.apply(graph, x)
         self.final.build(graph, x, streams[0], False)
         graph.active_weights += self.vocab_size * self.width
-        return graph.finish(streams[0], head, self.logit_cap)
+        return graph.finish(streams[0], head, self.head_names, self.logit_cap)
 
     def _embedding_and_head(self, graph: GraphBuilder) -> tuple[MatrixRef, MatrixRef]:
         """Declares both, as one matrix if tied. As in transformers, a head that differs wins."""

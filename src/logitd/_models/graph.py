@@ -9,7 +9,7 @@ from logitd import _native
 from logitd._models.layers.rope import Rope
 from logitd._models.lora import Lora
 from logitd._models.tensors import Tensor
-from logitd._models.weights import Linear, Weights
+from logitd._models.weights import Linear, Module, Weights
 from logitd._native import MatrixRef, View
 
 
@@ -104,6 +104,21 @@ class GraphBuilder:
             raise ValueError(f"{shards[0].name} has too many rows")
         return MatrixRef(len(self._tables) - 1, rows, shards[0].shape[1])
 
+    def embed(self, table: MatrixRef, name: str, scale: float, outs: Sequence[View]) -> None:
+        """Writes each token's row of the embedding, as its adapter has it, to each of `outs`."""
+        for out in outs:
+            self.add(_native.Embed(table, False, scale, out))
+        module = Module(name, (table.depth, table.outputs))
+        for lora in self._loras:
+            if not (found := lora.embedding(module, scale, self.matrix)):
+                continue
+            narrow, update = found
+            self.add(_native.Embed(narrow, False, 1, rows := self.lasting_buffer(narrow.depth)))
+            for out in outs:
+                self.add(
+                    _native.LowRank([[update] * (each is lora) for each in self._loras], rows, out)
+                )
+
     def linear(
         self, layers: Sequence[Linear], x: View, out: View | None = None, accumulate: bool = False
     ) -> View:
@@ -141,7 +156,16 @@ class GraphBuilder:
             self.add(_native.RopeTable(rope.frequencies, rope.amplitude, lag, table))
         return self.shared[rope, lag]
 
-    def finish(self, hidden: View, head: MatrixRef, logit_cap: float) -> ModelGraph:
+    def finish(
+        self, hidden: View, head: MatrixRef, names: Sequence[str], logit_cap: float
+    ) -> ModelGraph:
+        """`names` are those by which an adapter may know the head."""
+        (weight,) = (layer.weight for layer in self._matrices[head.index].layers)
+        layers = [Linear(weight, None, self.weights.module(name, *weight.shape)) for name in names]
+        updates = [
+            [update for layer in layers for update in lora.updates([layer], self.matrix)]
+            for lora in self._loras
+        ]
         self.weights.check_all_taken()
         for lora in self._loras:
             lora.check_all_taken()
@@ -152,6 +176,7 @@ class GraphBuilder:
             hidden=hidden,
             head=head,
             logit_cap=logit_cap,
+            head_updates=updates if any(updates) else [],
         )
         matrices, counts = self._matrices, (self.active_weights, self.idle_weights)
         return ModelGraph(graph, matrices, self._tables, matrices[head.index], *counts)

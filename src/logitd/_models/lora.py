@@ -13,11 +13,13 @@ from logitd import _native
 from logitd._models.loading.adapter import Adapter, layer_of
 from logitd._models.source import WRAPPERS
 from logitd._models.tensors import STORAGE, Tensor
-from logitd._models.weights import Linear
+from logitd._models.weights import Linear, Module
 from logitd._protocol.errors import LoadError
 
-_FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<side>[AB])\.weight")
-_VOCABULARY = re.compile(r"\.(embed_tokens|embed_in|embed_out|wte|lm_head)\.")
+_FACTOR = re.compile(
+    r"base_model\.model\.(?P<module>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])"
+    r"(?(embedding)|\.weight)"
+)
 _KEYS_OR_VALUES = re.compile(r"(?P<attention>.+)\.[kv]_proj")
 
 
@@ -67,6 +69,19 @@ class Lora:
             column += sum(piece.outputs for piece in pieces)
         return updates
 
+    def embedding(
+        self, module: Module, factor: float, declare: _Declare
+    ) -> tuple[_native.MatrixRef, _native.LowRankUpdate] | None:
+        """Declares an embedding's narrow table, and the update that takes its rows as they are."""
+        self._in_base.add(module.name)
+        if module.name not in self._factors:
+            return None
+        down, up, scale = self._fitted(module)
+        rank = down.shape[0]
+        same = Linear(down.widened((rank, rank), lambda _: np.eye(rank, dtype=np.float32)))
+        update = _native.LowRankUpdate(declare(same), declare(_widened(up)), scale * factor, 0)
+        return declare(_widened(down.transpose())), update
+
     def check_all_taken(self) -> None:
         """Refuse tensors that no layer took, and a base with more layers than it was made for."""
         adapter, depth = self._adapter, max(map(layer_of, self._in_base)) + 1
@@ -76,8 +91,8 @@ class Lora:
                 adapter.refuse_base(f"it has {tensor}, and the base has {depth} layers")
             if not self._is_shared(name):
                 adapter.refuse(
-                    f"has {tensor}, and logitd adapts only the linear layers of this model's "
-                    "text decoder, apart from its routed experts"
+                    f"has {tensor}, and logitd adapts only the embedding and the linear layers "
+                    "of this model's text decoder, apart from its routed experts"
                 )
         self._check_reaches(depth)
 
@@ -99,16 +114,19 @@ class Lora:
         queries, keys = (f"{found['attention']}.{part}_proj" for part in "qk")
         return queries in self._in_base and keys not in self._in_base
 
-    def _update(
-        self, pieces: list[Linear], column: int, declare: _Declare
-    ) -> _native.LowRankUpdate:
-        module = pieces[0].module
-        down, up, scale = self._factors[module.name]
+    def _fitted(self, module: Module) -> _Factors:
+        down, up, _ = factors = self._factors[module.name]
         if (up.shape[0], down.shape[1]) != module.shape:
             self._adapter.refuse_base(
                 f"its {module.name} has the shape {(up.shape[0], down.shape[1])}, and the base's "
                 f"has {module.shape}"
             )
+        return factors
+
+    def _update(
+        self, pieces: list[Linear], column: int, declare: _Declare
+    ) -> _native.LowRankUpdate:
+        down, up, scale = self._fitted(module := pieces[0].module)
         rows = np.concatenate([piece.module.rows for piece in pieces])
         first, second = _widened(down, module.columns), _widened(up[rows])
         if module.transposed:
@@ -117,8 +135,6 @@ class Lora:
 
     def _place(self, tensor: Tensor) -> tuple[str, str]:
         name, refuse = tensor.name, self._adapter.refuse
-        if _VOCABULARY.search(name):
-            refuse(f"has {name}, and logitd does not adapt the embedding or the head")
         if not (factor := _FACTOR.fullmatch(name)) or len(tensor.shape) != 2:
             self._adapter.refuse(f"has {name}, which is not a LoRA matrix of a linear layer")
         if tensor.format not in STORAGE:

@@ -5,6 +5,7 @@ import math
 import os
 import weakref
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from logitd._backends import machine
 from logitd._backends.base import Numerics, Segment
 from logitd._backends.cpu.packing import centre_head, is_kept, map_table, pack
 from logitd._backends.footprint import check_cpu_fits
-from logitd._backends.readouts import Divergences, Head, Readouts, in_blocks
+from logitd._backends.readouts import Divergences, Head, Readout, Readouts, in_blocks
 from logitd._models.families import describe
 from logitd._models.graph import ModelGraph
 from logitd._models.lora import Lora
@@ -74,6 +75,19 @@ def _why_rounding_gains_nothing(graph: ModelGraph) -> str:
     return ", nor ".join(reasons)
 
 
+class _PaddedHead(NamedTuple):
+    head: Head
+    size: int
+
+    def logits(self, hidden_states: Floats, /) -> Floats:
+        rows = self.head.logits(hidden_states)
+        if rows.shape[1] == self.size:
+            return rows
+        padded = np.full((len(rows), self.size), -np.inf, np.float32)
+        padded[:, : rows.shape[1]] = rows[:, : self.size]
+        return padded
+
+
 class CpuBackend:
     name = "cpu"
 
@@ -105,7 +119,7 @@ class CpuBackend:
 
         self.pool = self._pool if threads > 1 else None
         self.vocab_size = decoder.vocab_size
-        self.hidden_size = decoder.width
+        self.hidden_size = self._network.hidden_size
         self.max_context = decoder.max_context
         self.slot_bytes = self._network.slot_bytes
         self.state_bytes = self._network.state_bytes
@@ -143,10 +157,16 @@ class CpuBackend:
     def read(self, slots: Ids, readouts: Readouts) -> None:
         if any(isinstance(each, Divergences) for _, each in readouts):
             # A reference's logits are whole rows, so few are made at a time.
-            for block in in_blocks(slots, readouts, _BLOCK_TOKENS):
+            fitted = [(first, self._with_own_padding(each)) for first, each in readouts]
+            for block in in_blocks(slots, fitted, _BLOCK_TOKENS):
                 self._network.read(*block)
         else:
             self._network.read(slots, readouts)
+
+    def _with_own_padding(self, readout: Readout) -> Readout:
+        if not isinstance(readout, Divergences):
+            return readout
+        return readout._replace(reference=_PaddedHead(readout.reference, self.vocab_size))
 
     def empty_rows(self, count: int) -> Floats:
         return np.empty((count, self.vocab_size), np.float32)

@@ -63,7 +63,10 @@ def _fill_from_logits(
             measure(logits, log_sum_exp, out)
         case Divergences(nats, reference, states):
             expect = reference.on_device if isinstance(reference, TorchHead) else reference.logits
-            nats[:] = divergence(torch.as_tensor(expect(states), device=logits.device), logits)
+            expected = torch.as_tensor(expect(states), device=logits.device)
+            if missing := logits.shape[1] - expected.shape[1]:
+                expected = torch.nn.functional.pad(expected, (0, missing), value=-torch.inf)
+            nats[:] = divergence(expected, logits)
 
 
 def _store(out: Floats | Ids, values: Tensor) -> None:

@@ -59,13 +59,17 @@ def survey(options: Options, against: Against) -> Models:
     checkpoints = [reference]
     for each in everyone[1:]:
         checkpoint, other = _read(each)
-        if difference := first_difference(vocabulary, other):
+        shared = min(len(vocabulary), len(other))
+        is_padding = not any(vocabulary[shared:] + other[shared:])
+        compared = (vocabulary[:shared], other[:shared]) if is_padding else (vocabulary, other)
+        if difference := first_difference(*compared):
             raise LoadError(
                 f"{options.model} and {each.model} have different vocabularies ({difference}), so "
                 "there is no KL between them. Run logitd perplexity on each, and compare their "
                 "bits_per_byte."
             )
         checkpoints.append(checkpoint)
+        vocabulary += other[len(vocabulary) :]
     # Last, as this may download them.
     files = [[file.resolve() for file in each.weight_files] for each in checkpoints]
     sizes = (sum(file.stat().st_size for file in each) for each in files)

@@ -22,18 +22,18 @@ MERGE_IT = "Merge it with PEFT (merge_and_unload, then save_pretrained), and giv
 _WEIGHTS_NAME = "adapter_model.safetensors"
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|(base_layer|modules_to_save|original_module)\.")
 _FOR_GRADIENTS = ".lora_velora_embed"
-_EMBEDDING = re.compile(r"(embed_tokens|embed_in|embed_out|wte|lm_head)\.weight")
+_EMBEDDING = re.compile(r"(embed_tokens|embed_in|embed_out|embeddings|wte|lm_head)\.weight")
 
 _SCALING = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
 _OBEYED = {
     *_SCALING,
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *("base_model_name_or_path", "revision", "modules_to_save"),
+    *("base_model_name_or_path", "revision", "modules_to_save", "ensure_weight_tying"),
 }
 # These describe the file or its training, and leave inference as it is.
 _WITHOUT_EFFECT = {
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "merge_weights"),
-    *("lora_dropout", "fan_in_fan_out", "ensure_weight_tying", "megatron_core"),
+    *("lora_dropout", "fan_in_fan_out", "megatron_core"),
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
     *("qalora_group_size", "megatron_config", "velora_config", "lora_dtype"),
     *("model_type", "architectures", "dtype", "torch_dtype"),
@@ -145,6 +145,8 @@ class Adapter:
 
     def check_targets(self, module: str) -> None:
         """Refuses a module that the config leaves out, whose tensors PEFT would drop."""
+        if module == "lm_head" and self.config.get("ensure_weight_tying"):
+            return  # PEFT gave it the embedding's matrices, and saved them under both names.
         if key := self._left_out_by(module):
             self._reject(f"{key} leaves out {module}, for which it has tensors")
 

@@ -22,11 +22,19 @@ from logitd._text.files import read_settings
 _DECODERS = {
     "gemma4unified": "gemma4",
     "lfm2vl": "lfm2",
+    "lfm3vl": "lfm3",
     "ministral3": "mistral",
     "mistral3": "mistral",
 }
 # A GGUF file has one name for several architectures.
-_IN_GGUF = {"mistral": "llama", "mixtral": "llama", "olmo3": "olmo2"}
+_IN_GGUF = {
+    "glm4moelite": "deepseekv3",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "olmo3": "olmo2",
+    "qwen3vl": "qwen3",
+    "qwen3vlmoe": "qwen3moe",
+}
 _CLASS_ENDING = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
 # What a trainer that loads bfloat16 weights as float16 takes from the smallest of them.
 _FLOAT16_STEP = 2.0**-24

@@ -65,14 +65,15 @@ class Quantisation:
         """Makes each quantised layer's tensors one tensor of weights."""
         if self._method == "mxfp4":
             return join_mxfp4(stored)
+        # Older checkpoints of NVIDIA's keep their config in a file of its own.
+        if not self._method and all(each.format != _FP8 for each in stored.values()):
+            return dict(stored)
         tensors = {name: each for name, each in stored.items() if not _FOR_ACTIVATIONS.search(name)}
-        stated = [self._settings.get("weight_block_size")]
-        stated += [scheme.section("weights").get("block_structure") for scheme in self._schemes]
-        block = next((each for each in stated if isinstance(each, list) and len(each) == 2), None)
+        cells = self._stated_cells()
         for name, tensor in list(tensors.items()):
             stem, _, last = name.rpartition(".")
             weight = name if last not in ("qweight", "weight_packed") else f"{stem}.weight"
-            layer = _Layer(self._model, tensors, tensor, weight, block)
+            layer = _Layer(self._model, tensors, tensor, weight, cells)
             if last == "qweight" and self._method == "awq":
                 joined = layer.awq()
             elif last == "qweight" and self._method == "gptq":
@@ -88,6 +89,15 @@ class Quantisation:
             del tensors[name]
             tensors[weight] = joined
         return tensors
+
+    def _stated_cells(self) -> tuple[list[Any], list[Any]]:
+        """How many outputs, and how many inputs, a scale may cover."""
+        cells = []
+        for each in self._settings, *(scheme.section("weights") for scheme in self._schemes):
+            block = each.get("weight_block_size") or each.get("block_structure")
+            is_pair = isinstance(block, list) and len(block) == 2
+            cells.append(block if is_pair else [1, each.get("group_size")])
+        return [height for height, _ in cells], [width for _, width in cells]
 
 
 def _bytes_of(tensor: Tensor) -> Rows:
@@ -111,10 +121,15 @@ class _Layer:
     """One quantised matrix, or a stack of them. It takes the tensors that belong to its codes."""
 
     def __init__(
-        self, model: str, tensors: dict[str, Tensor], codes: Tensor, name: str, block: Any
+        self,
+        model: str,
+        tensors: dict[str, Tensor],
+        codes: Tensor,
+        name: str,
+        stated_cells: tuple[list[Any], list[Any]],
     ) -> None:
         self._model, self._tensors, self._codes, self._name = model, tensors, codes, name
-        self._stated_block = block or (None, None)
+        self._stated_cells = stated_cells
 
     def has(self, suffix: str) -> bool:
         return self._name + suffix in self._tensors
@@ -204,7 +219,9 @@ class _Layer:
         grid = (*scales.shape[len(stack) :], 1, 1)[:2]
         if math.prod(scales.shape) != math.prod((*stack, *grid)) or 0 in grid:
             self._reject(f"its scales have the shape {scales.shape}")
-        height, width = map(self._cell, (outputs, depth), grid, self._stated_block)
+        height, width = map(self._cell, (outputs, depth), grid, self._stated_cells)
+        if height not in (1, outputs, *self._stated_cells[0]):
+            self._reject(f"its config has no blocks of {height} rows")
         if zeros is not None and (zeros == 1 << int(kind[-1]) - 1).all():
             zeros = None
         kind = kind if zeros is None else f"U{kind}"
@@ -225,10 +242,11 @@ class _Layer:
             input_order=order,
         )
 
-    def _cell(self, length: int, cells: int, stated: Any) -> int:
+    def _cell(self, length: int, cells: int, stated: list[Any]) -> int:
         """How much of an axis a scale covers. The last of a stated size may be cut short."""
-        if type(stated) is int and stated > 0 and math.ceil(length / stated) == cells:
-            return stated
+        for size in stated:
+            if type(size) is int and size > 0 and math.ceil(length / size) == cells:
+                return size
         if length % cells:
             self._reject(f"{cells} scales do not fit {length} rows or columns")
         return length // cells
