@@ -96,8 +96,11 @@ LOGITD_INLINE Words load_words(const std::byte* from) {
 }
 
 LOGITD_INLINE Words shift_left(Words words, int bits) {
-  return bits < 0 ? Words{words.lo >> -bits, words.hi >> -bits}
-                  : Words{words.lo << bits, words.hi << bits};
+  const auto shift = [bits](uint8x16_t bytes) {
+    const uint32x4_t each = vreinterpretq_u32_u8(bytes);
+    return vreinterpretq_u8_u32(bits < 0 ? each >> -bits : each << bits);
+  };
+  return {shift(words.lo), shift(words.hi)};
 }
 
 LOGITD_INLINE Words look_up(Words table, Words indices) {

@@ -109,7 +109,7 @@ inline Words load_words(const std::byte* from) {
   return words;
 }
 
-// To the right if `bits` is negative. Bits that leave their byte may be kept or lost.
+// Of each word, and to the right if `bits` is negative.
 inline Words shift_left(Words words, int bits) {
   return each_lane<Words>([&](int i) {
     return bits < 0 ? words.lane[i] >> -bits : words.lane[i] << bits;

@@ -138,7 +138,15 @@ def write_multimodal(folder, model_type):
     if model_type.startswith("qwen3_vl"):  # Its text half has a class of its own, with no windows.
         rope = {"rope_theta": 5e6, "mrope_section": [2, 2, 2], "mrope_interleaved": True}
         text = SIZES | {"rope_parameters": rope} | (cases.QWEN_EXPERTS if "moe" in name else {})
-    return fix_weights(write_family(folder, model_type, text_config=text, **rest))
+    fix_weights(write_family(folder, model_type, text_config=text, **rest))
+    if model_type == "qwen3_vl_moe":  # As published, which is not how transformers saves it.
+        edit_weights(folder, transpose_experts)
+    return folder
+
+
+def transpose_experts(tensors):
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = tensors[name].swapaxes(1, 2).copy()
 
 
 @pytest.mark.parametrize("model_type", MULTIMODAL)

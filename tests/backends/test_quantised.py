@@ -239,8 +239,7 @@ def test_rows_are_sliced_and_reordered_unread(tmp_path):
     expected = widen(blocks, "Q5_K")[3:][order][1::2]
     assert np.array_equal(tensor.floats(), expected)
     assert np.array_equal(read_rows(pack(MatrixSpec([Linear(tensor)])), tensor.shape), expected)
-    with pytest.raises(ValueError, match="cannot be transposed"):
-        tensor.transpose()
+    assert np.array_equal(tensor.transpose()[5:9].raw(), expected.T[5:9])
 
 
 def test_a_matrix_must_be_packed_in_the_shape_that_the_graph_declares():

@@ -1,11 +1,11 @@
 """A GGUF file as the model, through each door."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
 
-import gguf
 import numpy as np
 import pytest
 
@@ -106,9 +106,11 @@ def test_a_scaling_of_rope_may_come_as_divisors(tmp_path):
     assert logprobs(convert(folder, tmp_path / "b.gguf", tensors=divisors)) == expected
 
 
-def test_each_architecture_has_a_layout_with_llama_cpps_names():
-    assert set(ARCHITECTURES) == set(LAYOUTS) <= set(gguf.MODEL_ARCH_NAMES.values())
-    known = {name.removeprefix("blk.{bid}.") for name in gguf.TENSOR_NAMES.values()}
+def test_each_architecture_has_a_layout_with_llama_cpps_names(llama_cpp):
+    # The `gguf` package lags behind llama.cpp's own copy of it.
+    constants = runpy.run_path(str(llama_cpp / "gguf-py" / "gguf" / "constants.py"))
+    assert set(ARCHITECTURES) == set(LAYOUTS) <= set(constants["MODEL_ARCH_NAMES"].values())
+    known = {name.removeprefix("blk.{bid}.") for name in constants["TENSOR_NAMES"].values()}
     for layout in LAYOUTS.values():
         for name in *layout.names, *layout.outer:
             assert {name, name.rpartition(".")[0]} & known

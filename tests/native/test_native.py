@@ -28,6 +28,8 @@ FOR_EMULATED_AVX512 = [
     "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
 ]
 THOROUGH = "2"
+# Each compiles the kernels, which takes minutes beside the other tests.
+pytestmark = pytest.mark.timeout(900)
 MACH_O_ARM64 = bytes.fromhex("cffaedfe 0c000001")
 
 

@@ -49,7 +49,7 @@ def _mamba(name: str) -> dict[str, str]:
 
 def _hyper_connection(theirs: str, ours: str) -> dict[str, str]:
     parts = {"norm": "hc_norm", "down": "input_mix_weight_down", "up": "input_mix_weight_up"}
-    parts |= {"inject": "block_inject_weight"}
+    parts |= {"inject": "block_inject_weight"} if theirs.startswith("hc_") else {}
     return {f"{theirs}_{part}": f"{ours}.{name}" for part, name in parts.items()}
 
 
