@@ -73,6 +73,7 @@ WORKLOADS = {
     "gguf-llama-cpp": quantised.against_llama_cpp,
     "gguf-openvino": quantised.against_openvino,
     "formats": quantised.checkpoint_formats,
+    "gguf-grids": quantised.grid_formats,
     "gguf-errors": errors.of_file,
     "experts": families.experts,
     "hybrid": families.hybrid,

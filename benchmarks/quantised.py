@@ -5,6 +5,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import gguf
+import numpy as np
+
 import logitd
 from benchmarks import inputs, openvino_peer
 from benchmarks.decoding import GREEDY, SPEED, against_file, decode_speed, short_prompts
@@ -12,6 +15,8 @@ from benchmarks.files import MB, replay
 from benchmarks.harness import Row, Setup, apart, at_its_best, in_turn, other_process, seconds
 from benchmarks.rounding import against_file_in_llama_cpp
 from logitd._models.loading.checkpoint import Checkpoint
+from tests.gguf.test_types import blocks
+from tests.gguf.tiny import write_gguf
 from tests.support.quantisers import quantise
 
 CACHE_MB, WINDOW, STEPS = 256, 288, 32
@@ -66,15 +71,41 @@ def checkpoint_formats(setup: Setup) -> Iterator[Row]:
             apart(quantise, source, folder, recipe)
         size = (folder / "model.safetensors").stat().st_size
         file = min(files, key=lambda each, size=size: abs(each.stat().st_size - size))
-        for dtype in "float32", "int8":
-            options = {"cache_memory": CACHE, "draft": False, "dtype": dtype}
-            ours, other = (replace(setup, model=str(each)) for each in (folder, file))
-            with ours.load(**options) as first, other.load(**options) as second:
-                trials = {lm: partial(decoding, setup, lm) for lm in (first, second)}
-                speeds = in_turn(setup.rounds, trials)
-            yield Row(
-                f"decode, {recipe}, {dtype}", speeds[first], SPEED, file.name, speeds[second], 0.85
-            )
+        yield from _decoding_against(setup, recipe, folder, file)
+
+
+def _decoding_against(setup: Setup, label: str, model: Path, other: Path) -> Iterator[Row]:
+    for dtype in "float32", "int8":
+        options = {"cache_memory": CACHE, "draft": False, "dtype": dtype}
+        ours, theirs = (replace(setup, model=str(each)) for each in (model, other))
+        with ours.load(**options) as first, theirs.load(**options) as second:
+            trials = {lm: partial(decoding, setup, lm) for lm in (first, second)}
+            speeds = in_turn(setup.rounds, trials)
+        name = f"decode, {label}, {dtype}"
+        yield Row(name, speeds[first], SPEED, other.name, speeds[second], 0.85)
+
+
+def _in_random_blocks(setup: Setup, format: str) -> Path:
+    """`--gguf` with every matrix in one type. Quantising to a grid would take far longer."""
+    if (path := setup.scratch / f"random-{format}.gguf").exists():
+        return path
+    reader, kind = gguf.GGUFReader(setup.gguf), gguf.GGMLQuantizationType[format]
+    keys = {key: field.contents() for key, field in reader.fields.items() if key[:5] != "GGUF."}
+    random, tensors = np.random.default_rng(0), {}
+    for tensor in reader.tensors:
+        tensors[tensor.name] = tensor.data
+        if len(tensor.shape) == 2:
+            chosen = random.choice(blocks(kind), int(tensor.n_elements) // 256)
+            tensors[tensor.name] = chosen.reshape(tensor.shape[1], -1), kind
+    return write_gguf(path, keys, tensors, keys.pop("general.architecture"))
+
+
+def grid_formats(setup: Setup) -> Iterator[Row]:
+    """Each decodes against the K type nearest in size. Rows must be multiples of 256."""
+    for format in "IQ1_S", "IQ2_XXS", "IQ2_S", "IQ3_XXS", "IQ3_S":
+        nearest = "Q3_K" if format.startswith("IQ3") else "Q2_K"
+        files = (_in_random_blocks(setup, each) for each in (format, nearest))
+        yield from _decoding_against(setup, format, *files)
 
 
 def against_llama_cpp(setup: Setup) -> Iterator[Row]:

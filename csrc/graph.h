@@ -54,6 +54,7 @@ struct Embed {
   bool by_position;
   float scale;
   View out;
+  bool mapped = false;  // the table is among those that stay on disk
 };
 
 // The rows that hashes of the latest few tokens pick, side by side. A hash is the exclusive or of

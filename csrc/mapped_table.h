@@ -13,6 +13,8 @@ namespace logitd {
 class MappedTable {
  public:
   MappedTable(int depth, WeightFormat format);
+  // A table of bytes, of which each stands for one of 256 values.
+  MappedTable(int depth, std::vector<float> values);
 
   // Appends rows that lie one after another in a file.
   void add(const std::string& path, size_t offset, int rows);
@@ -29,7 +31,9 @@ class MappedTable {
   };
 
   int depth_, rows_ = 0;
-  WeightFormat format_;
+  WeightFormat format_ = WeightFormat::Float32;
+  std::vector<float> values_;
+  size_t row_bytes_;
   std::vector<Shard> shards_;
 };
 

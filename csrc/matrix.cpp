@@ -50,7 +50,8 @@ size_t stored_row_bytes(WeightFormat format, int depth) {
 }
 
 void widen_stored_row(const std::byte* row, WeightFormat format, int depth, float* out) {
-  std::vector<float> room(panel_bytes(format, Dtype::Float32, depth) / sizeof(float) + kPanel);
+  thread_local std::vector<float> room;
+  room.resize(std::max(room.size(), panel_bytes(format, Dtype::Float32, depth) / 4 + kPanel));
   auto* panel = reinterpret_cast<std::byte*>(room.data());
   pack_row(row, 1, format, Dtype::Float32, depth, panel, 0);
   kernels().widen_row(panel, format, Dtype::Float32, 0, depth, out);
@@ -64,9 +65,8 @@ size_t panel_bytes(WeightFormat format, Dtype products, int depth) {
 
 Matrix::Matrix(int outputs, int depth, WeightFormat format, Numerics numerics)
     : outputs_(outputs), depth_(depth), format_(format), products_(numerics.products) {
-  require(outputs > 0 && depth > 0, "a matrix cannot be empty");
-  require(!is_quantised(format) || depth % layout_of(format).block == 0,
-          "a row must be whole blocks");
+  require(outputs > 0, "a matrix cannot be empty");
+  check_rows(format, depth);
   require(!is_integer(products_) || !has_float_codes(format), "integers need integer codes");
   weights_ = take_from_slab(panels() * panel_bytes());
 }

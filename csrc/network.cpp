@@ -58,11 +58,10 @@ Network::Network(Graph graph, std::vector<Projection> weights, std::vector<Mappe
   for (const Operation& operation : graph_.operations) {
     if (const auto* embed = std::get_if<op::Embed>(&operation)) {
       int& limit = embed->by_position ? position_limit_ : token_limit_;
-      limit = std::min(limit, weights_.table(embed->table)->outputs());
+      limit = std::min(limit, embed->mapped ? mapped(embed->table).rows()
+                                            : weights_.table(embed->table)->outputs());
     } else if (const auto* ngrams = std::get_if<op::EmbedNgrams>(&operation)) {
-      const MappedTable& table = tables_.at(ngrams->table.index);
-      require(table.rows() == ngrams->table.outputs && table.depth() == ngrams->table.depth,
-              "a table was mapped in another shape than the graph's");
+      mapped(ngrams->table);
     } else if (const auto* by_head = std::get_if<op::LinearByHead>(&operation)) {
       for (MatrixRef matrix : by_head->matrices) {
         weights_.check(matrix);
@@ -87,6 +86,13 @@ Network::Network(Graph graph, std::vector<Projection> weights, std::vector<Mappe
   }
   extents_.push_back(weights_.table(graph_.head)->extent());
   if (integers) find_centres();
+}
+
+const MappedTable& Network::mapped(MatrixRef table) const {
+  const MappedTable& found = tables_.at(table.index);
+  require(found.rows() == table.outputs && found.depth() == table.depth,
+          "a table was mapped in another shape than the graph's");
+  return found;
 }
 
 // Finds the parts that a layer's keys share, and the final hidden states, from ids spread evenly
@@ -188,17 +194,18 @@ void Network::forward(const std::vector<Segment>& segments) {
 
 void Network::run(const op::Embed& op) {
   const Rows out = at(op.out);
-  const Matrix& table = *weights_.table(op.table);
   each_row([&](int row) {
     const Token& token = tokens_[row];
-    table.read_row(op.by_position ? token.position : token.path[token.position], out[row]);
+    const int index = op.by_position ? token.position : token.path[token.position];
+    if (op.mapped) mapped(op.table).read_row(index, out[row]);
+    else weights_.table(op.table)->read_row(index, out[row]);
     for (int i = 0; i < op.out.width; ++i) out[row][i] *= op.scale;
   });
 }
 
 void Network::run(const op::EmbedNgrams& op) {
   const Rows out = at(op.out);
-  const MappedTable& table = tables_[op.table.index];
+  const MappedTable& table = mapped(op.table);
   each_row([&](int row) {
     const Token& token = tokens_[row];
     float* to = out[row];

@@ -42,6 +42,7 @@ class Network {
     int layer;
   };
 
+  const MappedTable& mapped(MatrixRef table) const;
   void find_centres();
   void take_tokens(const std::vector<Segment>& segments);
   int rows() const { return int(tokens_.size()); }

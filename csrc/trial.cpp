@@ -84,7 +84,7 @@ void Trial::multiply_integers(WeightFormat format, Dtype products, Shape shape, 
       for (int first = 0; first < depth; first += kBlockChain) {
         const int chain = std::min(kBlockChain, depth - first);
         const size_t end = panel + layout.bytes(first + chain);
-        for (size_t at = end - plane_bytes(chain, layout.code_bits()); at < end; ++at) {
+        for (size_t at = end - layout.codes_bytes(chain); at < end; ++at) {
           packed[at] = std::byte(codes < 0 ? random() >> 24 : codes);
         }
       }

@@ -1,6 +1,7 @@
 // How an integer product is cut into tiles. No cut changes a result.
 #pragma once
 
+#include "../kernels/grids.h"
 #include "../kernels/row_tiles.h"
 #include "tile.h"
 
@@ -125,37 +126,35 @@ void multiply_stored(const Multiply& job, const BlockLayout& layout) {
   constexpr size_t kWordsBytes = kIntegerBlock / kSlab * Slabs::kWords * kPlaneRowBytes;
   alignas(64) std::byte unpacked[kMostPanels][kChunkGroups * scales_bytes(true) + kWordsBytes];
   Groups groups[kMostPanels];
+  GridSlabs looked_up[kMostPanels];
   const Slabs slabs(layout);
   IntegerTiling<Slabs::kKind, Group> tiling(job, layout.bytes(job.depth));
   IntegerTile& tile = tiling.tile;
   tile.has_minimums = layout.has_minimums();
   tile.has_offsets = has_offsets(layout, dtype_of(Slabs::kKind));
   const size_t chunk_bytes = layout.bytes(kIntegerBlock), chain_bytes = layout.bytes(kBlockChain);
-  const size_t headers_bytes = layout.headers_bytes(kIntegerBlock);
   while (tiling.next_panels()) {
     const bool as_they_lie = kHasVectors && job.rows <= kCodeRows &&
                              tiling.panels == panels_for(job.rows, Group);
     for (int first = 0; first < job.depth; first += kIntegerBlock) {
-      // The chunk's headers and slabs lie apart, within its chain.
-      const int k = first % kBlockChain, depth = lesser(kIntegerBlock, job.depth - first);
-      const size_t chain = first / kBlockChain * chain_bytes;
-      const size_t headers = chain + k / kIntegerBlock * headers_bytes;
-      const size_t slabs_at = chain +
-                              layout.headers_bytes(lesser(kBlockChain, job.depth - (first - k))) +
-                              k / kSlab * Slabs::kSlabBytes;
+      const int depth = lesser(kIntegerBlock, job.depth - first);
+      const auto [headers, codes] = layout.place_of(first, job.depth);
+      const std::byte* first_slab[kMostPanels];
       for (int p = 0; p < tiling.panels; ++p) {
         groups[p].read(layout, tiling.panel(p) + headers, depth, 1, float(layout.middle_code()));
+        first_slab[p] = looked_up[p].of(layout, tiling.panel(p) + codes);
       }
       if (!as_they_lie) {
         for (int p = 0; p < tiling.panels; ++p) {
-          unpack_slabs<Group>(tiling.panel(p) + slabs_at, depth, groups[p], tile.has_minimums,
-                              slabs, unpacked[p]);
+          unpack_slabs<Group>(first_slab[p], depth, groups[p], tile.has_minimums, slabs,
+                              unpacked[p]);
         }
         tile.weights = unpacked[0], tile.panel_bytes = sizeof unpacked[0];
         tiling.multiply_chunk(first, tiling.ahead(first, chunk_bytes, chain_bytes), chunk_bytes);
       } else if constexpr (kHasVectors) {
         tiling.aim(first, 0);
-        tile.weights = tiling.panel(0) + slabs_at;
+        tile.weights = first_slab[0];
+        tile.panel_bytes = layout.grid.run ? sizeof(GridSlabs) : tile.ahead_panel_bytes;
         tile.ahead = tiling.ahead(first, chunk_bytes, 0);
         tile.ahead_step = chunk_bytes / (kIntegerBlock / kSlab);
         with_constant<kCodeRows>(job.rows, [&](auto rows) {

@@ -224,7 +224,7 @@ __attribute__((noinline)) void multiply_slabs(const IntegerTile& tile, const Gro
   constexpr int kTurns = (kLines + Slabs::kWords - 1) / Slabs::kWords;
   TileSums<Slabs::kKind, Group, Rows, Panels * kPanelVectors> sums(tile);
   const std::byte *rows = tile.rows, *slab = tile.weights, *ahead = tile.ahead;
-  const size_t panel_bytes = tile.panel_bytes;
+  const size_t panel_bytes = tile.panel_bytes, ahead_panel_bytes = tile.ahead_panel_bytes;
   for (int g = 0, left = tile.depth; left > 0; left -= kSlab) {
     LOGITD_UNROLL
     for (int first = 0; first < Slabs::kWords; first += kGroupWords, ++g) {
@@ -234,7 +234,7 @@ __attribute__((noinline)) void multiply_slabs(const IntegerTile& tile, const Gro
         LOGITD_UNROLL
         for (int turn = 0; turn < kTurns; ++turn) {
           const int line = i * kTurns + turn;
-          const std::byte* next = ahead + line % Panels * panel_bytes + line / Panels * 64;
+          const std::byte* next = ahead + line % Panels * ahead_panel_bytes + line / Panels * 64;
           if (line < kLines) __builtin_prefetch(next, 0, 3);
         }
         sums.add(rows + sizeof(GroupTerms) + 4 * (i - first), [&](int c) LOGITD_LAMBDA {

@@ -8,16 +8,19 @@
 
 namespace logitd {
 
-// Floats, then block formats by ggml's names, and then those that safetensors' quantisations become:
-// a kind of code, and how many share a float32 scale.
+// Floats, and then block formats. Most have ggml's names. Those that safetensors' quantisations
+// become are named by a kind of code, and how many share a float32 scale.
 enum class WeightFormat {
   Float32, Float16, BFloat16,
   Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4,
   INT4_32, INT4_64, INT4_128, UINT4_32, UINT4_64, UINT4_128, INT8_32, UINT8_32,
   FP4_64, FP8_32, FP8_128,
+  NVFP4, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S,
 };
 
 constexpr bool is_quantised(WeightFormat format) { return format >= WeightFormat::Q8_0; }
+// Products in floats widen each of these weights first, and so have the bits of float32 weights.
+constexpr bool is_widened(WeightFormat format) { return format >= WeightFormat::NVFP4; }
 
 // Outputs of one panel of packed weights. Rows of activations are padded to a multiple of it.
 constexpr int kPanel = 16;
@@ -36,6 +39,24 @@ constexpr size_t plane_bytes(int count, int bits) { return size_t(count) * bits 
 
 // Codes are stored a slab at a time: a plane of their low bits, and a plane of any high bits.
 constexpr int kSlab = 32;
+
+// IQ1 to IQ3 store an index for each run of four or eight codes, into a grid of such runs. In place
+// of slabs, a block has a plane of the indices' low bytes, a plane of their other bits, and a plane
+// of the codes' top bits. IQ1 lacks the last: a run's codes share the bit above its index.
+struct Grid {
+  static constexpr int kBlock = 256;
+
+  int run = 0, index_bits = 0;
+  const uint16_t* entries = nullptr;  // the codes of each run, as grids.h takes them
+
+  constexpr int runs() const { return kBlock / run; }
+  constexpr bool shares_top_bits() const { return index_bits > 10; }
+  constexpr int high_bits() const { return index_bits - 8 + shares_top_bits(); }
+  constexpr size_t indices_bytes() const { return plane_bytes(runs(), 8 + high_bits()); }
+  constexpr size_t block_bytes() const {
+    return indices_bytes() + plane_bytes(kBlock, !shares_top_bits());
+  }
+};
 
 // A block format, repacked. Codes are signed. A weight is code * scale or, if there are minimums,
 // (code + middle_code) * scale + minimum, rounded once. The weights of a group share a scale and a
@@ -59,6 +80,8 @@ struct BlockLayout {
   int scale_bits = 0;
   const int8_t* levels = nullptr;  // if a code is looked up, by its four bits
   Floats floats = None;
+  Grid grid = {};
+  float odd_unit = 0;  // if not 0, a scale's integer s stands for 2s + 1 times this
 
   constexpr int code_bits() const { return low_bits + high_bits; }
   constexpr int middle_code() const { return 1 << (code_bits() - 1); }
@@ -75,8 +98,20 @@ struct BlockLayout {
     return factors_bytes() + scales_bytes() * (has_minimums() ? 2 : 1);
   }
   constexpr size_t headers_bytes(int depth) const { return depth / block * header_bytes(); }
-  constexpr size_t bytes(int depth) const {
-    return headers_bytes(depth) + plane_bytes(depth, code_bits());
+  constexpr size_t codes_bytes(int depth) const {
+    return grid.run ? depth / block * grid.block_bytes() : plane_bytes(depth, code_bits());
+  }
+  constexpr size_t bytes(int depth) const { return headers_bytes(depth) + codes_bytes(depth); }
+
+  // Where the header and the codes of the block that begins with an input lie in a panel.
+  struct Place {
+    size_t header, codes;
+  };
+  constexpr Place place_of(int input, int depth) const {
+    const int before = input % kBlockChain, first = input - before;
+    const int chain = depth - first < kBlockChain ? depth - first : kBlockChain;
+    return {bytes(first) + headers_bytes(before),
+            bytes(first) + headers_bytes(chain) + codes_bytes(before)};
   }
 };
 

@@ -32,6 +32,7 @@ class Groups {
     const int count = layout.block / layout.group;
     const size_t size = layout.header_bytes();
     const bool minimums = layout.has_minimums();
+    if (layout.odd_unit) unit *= layout.odd_unit;
     const Vec first_unit = splat(count == 1 ? unit : unit * kByteUnit), shifts = splat(shift);
     for (int g = 0, k = 0; k < depth; k += layout.block, header += size, g += count) {
       LOGITD_UNROLL
@@ -95,7 +96,9 @@ class Groups {
   }
 
   LOGITD_INLINE static Words quad(const BlockLayout& layout, const std::byte* plane, int v, int q) {
-    return layout.scale_bits == 4 ? load_quad<4>(plane, v, q) : load_quad<8>(plane, v, q);
+    if (layout.scale_bits == 8) return load_quad<8>(plane, v, q);
+    const Words scales = load_quad<4>(plane, v, q);
+    return layout.odd_unit ? shift_left(scales, 1) | each_byte(1) : scales;
   }
 
   Vec scales_[kBlockChain / kSmallestGroup][kPanelVectors];

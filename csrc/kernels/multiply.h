@@ -26,7 +26,11 @@ constexpr int fewer_panels(int rows) { return rows == 1 ? 4 : rows <= 3 ? 2 : 1;
 // The same for quantised weights.
 constexpr int code_panels(int rows) { return rows == 1 ? 2 : 2 / kPanelVectors; }
 
+// The most rows that take weights as they are widened, rather than from a copy of a whole chain.
+constexpr int kWidenedRows = 3;
+
 int panels_abreast(int rows, WeightFormat format) {
+  if (is_widened(format)) return rows <= kWidenedRows ? fewer_panels(rows) : 1;
   if (is_quantised(format)) return rows <= kCodeRows ? 2 : 1;
   return rows <= kTileRows ? greater(kTilePanels, fewer_panels(rows)) : 1;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "block_tile.h"
-#include "multiply.h"
+#include "multiply_widened.h"
 
 namespace logitd {
 namespace {
@@ -89,7 +89,7 @@ class BlockProduct {
     }
   }
 
-  void share() {
+  __attribute__((noinline)) void share() {
     alignas(64) Unpacked unpacked[kTilePanels];
     const auto prepare = [&](int p, const std::byte* chain, int depth) {
       unpack(layout_, groups_[p].read_for_codes(layout_, chain, depth), depth, unpacked[p]);
@@ -121,7 +121,9 @@ void multiply(const Multiply& job) {
     case WeightFormat::Float32: return multiply_as<WeightFormat::Float32>(job);
     case WeightFormat::Float16: return multiply_as<WeightFormat::Float16>(job);
     case WeightFormat::BFloat16: return multiply_as<WeightFormat::BFloat16>(job);
-    default: return BlockProduct<Inputs::Floats>(job).run<Of>();
+    default:
+      if (is_widened(job.format)) return multiply_widened(job);
+      return BlockProduct<Inputs::Floats>(job).run<Of>();
   }
 }
 
@@ -130,10 +132,13 @@ void widen_blocks(const std::byte* panel, const BlockLayout& layout, int lane, i
                   float* out) {
   Unpacked codes;
   Groups groups;
+  GridSlabs looked_up;
   const int vector = lane / kLanes;
-  for (int first = 0; first < depth; first += kBlockChain) {
-    const int chain = lesser(kBlockChain, depth - first);
-    unpack(layout, groups.read(layout, panel + layout.bytes(first), chain, 1, 0), chain, codes);
+  for (int first = 0; first < depth; first += Grid::kBlock) {
+    const int chain = lesser(Grid::kBlock, depth - first);
+    const BlockLayout::Place place = layout.place_of(first, depth);
+    groups.read(layout, panel + place.header, chain, 1, 0);
+    unpack(layout, looked_up.of(layout, panel + place.codes), chain, codes);
     for (int k = 0; k < chain; ++k) {
       const int g = k / layout.group;
       Vec weights = load(codes[k] + vector * kLanes) * splat(code_unit(layout));

@@ -72,7 +72,7 @@ void multiply_rounded(const Multiply& job) {
   constexpr Inputs kHow = Of == Maker::Amd ? Inputs::NativePairs : Inputs::Pairs;
   if (job.format == WeightFormat::BFloat16) return multiply_pairs<kHow>(job);
   if constexpr (kHow == Inputs::NativePairs) {
-    if (is_quantised(job.format) && !has_float_codes(job.format)) {
+    if (is_quantised(job.format) && !has_float_codes(job.format) && !is_widened(job.format)) {
       return BlockProduct<kHow>(job).template run<Of>();
     }
   }

@@ -36,6 +36,7 @@ void bind_weights(nb::module_& m) {
       .value("F16", WeightFormat::Float16)
       .value("BF16", WeightFormat::BFloat16);
   for (WeightFormat format : block_formats()) formats.value(name_of(format), format);
+  m.def("set_grid", &set_grid);
   nb::enum_<Dtype>(m, "Dtype")
       .value("float32", Dtype::Float32)
       .value("bfloat16", Dtype::BFloat16)
@@ -60,6 +61,7 @@ void bind_weights(nb::module_& m) {
       .def_ro_static("panel", &kPanel);
   nb::class_<MappedTable>(m, "MappedTable")
       .def(nb::init<int, WeightFormat>(), "depth"_a, "format"_a)
+      .def(nb::init<int, Numbers>(), "depth"_a, "values"_a)
       .def("add", [](MappedTable& table, nb::bytes path, size_t offset, int rows) {
         table.add({path.c_str(), path.size()}, offset, rows);
       });
@@ -76,8 +78,8 @@ void bind_operations(nb::module_& m) {
       .value("IDENTITY", Activation::Identity);
   nb::class_<ClampedSwiglu>(m, "ClampedSwiglu").def(nb::init<float, float>());
   nb::class_<op::Embed>(m, "Embed")
-      .def(nb::init<MatrixRef, bool, float, View>(), "table"_a, "by_position"_a, "scale"_a,
-           "out"_a);
+      .def(nb::init<MatrixRef, bool, float, View, bool>(), "table"_a, "by_position"_a, "scale"_a,
+           "out"_a, "mapped"_a = false);
   nb::class_<op::EmbedNgrams::Hash>(m, "NgramHash")
       .def(nb::init<int, int, int>(), "tokens"_a, "modulus"_a, "first_row"_a);
   nb::class_<op::EmbedNgrams>(m, "EmbedNgrams")

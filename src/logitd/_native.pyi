@@ -34,6 +34,16 @@ class WeightFormat(Enum):
     FP4_64 = 24
     FP8_32 = 25
     FP8_128 = 26
+    NVFP4 = 27
+    IQ1_S = 28
+    IQ1_M = 29
+    IQ2_XXS = 30
+    IQ2_XS = 31
+    IQ2_S = 32
+    IQ3_XXS = 33
+    IQ3_S = 34
+
+def set_grid(format: WeightFormat, ranks: Sequence[int], /) -> None: ...
 
 class Dtype(Enum):
     float32 = 0
@@ -89,7 +99,9 @@ class ClampedSwiglu:
     def __init__(self, slope: float, limit: float, /) -> None: ...
 
 class Embed:
-    def __init__(self, table: MatrixRef, by_position: bool, scale: float, out: View) -> None: ...
+    def __init__(
+        self, table: MatrixRef, by_position: bool, scale: float, out: View, mapped: bool = False
+    ) -> None: ...
 
 class NgramHash:
     def __init__(self, tokens: int, modulus: int, first_row: int) -> None: ...
@@ -250,7 +262,7 @@ class Graph:
     ) -> None: ...
 
 class MappedTable:
-    def __init__(self, depth: int, format: WeightFormat) -> None: ...
+    def __init__(self, depth: int, format_or_values: WeightFormat | Sequence[float], /) -> None: ...
     def add(self, path: bytes, offset: int, rows: int, /) -> None: ...
 
 class Pool:

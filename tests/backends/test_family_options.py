@@ -154,6 +154,16 @@ def test_text_half_of_a_multimodal_checkpoint(model_type, tmp_path):
     assert_agrees_with_transformers(write_multimodal(tmp_path, model_type))
 
 
+@pytest.mark.parametrize("inner", [24, 48])
+def test_a_square_stack_of_experts_is_transposed_with_the_other(inner, tmp_path):
+    text = SIZES | cases.QWEN_EXPERTS | {"moe_intermediate_size": inner}
+    text["rope_parameters"] = {"rope_theta": 5e6, "mrope_section": [2, 2, 2]}
+    write_family(tmp_path, "qwen3_vl_moe", text_config=text, vision_config=QWEN3_VL_TOWER)
+    expected = short_hash(tmp_path)
+    edit_weights(tmp_path, transpose_experts)
+    assert short_hash(tmp_path) == expected
+
+
 def edit_weights(folder, edit):
     tensors = load_file(folder / "model.safetensors")
     edit(tensors)

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 import logitd
 from logitd import _native
 from logitd._backends.base import Segment
-from logitd._backends.cpu.packing import is_kept, pack
+from logitd._backends.cpu.packing import is_kept, native_format, pack
 from logitd._models.graph import MatrixSpec
 from logitd._models.tensors import SCALED_FORMATS, STORAGE, Tensor, block_size
 from logitd._models.weights import Linear
@@ -42,6 +42,8 @@ PINNED = {
     "IQ4_XS": "0d44758b14e9",
     "MXFP4": "9207914b024b",
 }
+# These have the bits of the floats that they widen to.
+WIDENED = ["NVFP4", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 # Two whole chains and a short one; an odd number of panels, and the last is not full.
 OUTPUTS, DEPTH = 71, 1792
 
@@ -70,7 +72,7 @@ def numerics_of(products):
 def matrix_of(rows, format, products="float32"):
     weights, size = block_size(format)
     depth = rows.shape[1] * rows.itemsize // size * weights
-    matrix = _native.Matrix(len(rows), depth, _native.WeightFormat[format], numerics_of(products))
+    matrix = _native.Matrix(len(rows), depth, native_format(format), numerics_of(products))
     matrix.fill(0, rows[:5])
     matrix.fill(5, rows[5:])
     return matrix
@@ -140,7 +142,32 @@ def assert_near_doubles(found, x, weights):
 
 
 def test_every_kept_format_is_tested():
-    assert set(_native.WeightFormat.__members__) == {*STORAGE, *PINNED, *SCALED_FORMATS}
+    assert set(_native.WeightFormat.__members__) == {*STORAGE, *PINNED, *WIDENED, *SCALED_FORMATS}
+
+
+@pytest.mark.parametrize("products", ["float32", "bfloat16"])
+@pytest.mark.parametrize("format", WIDENED)
+def test_a_widened_format_has_the_bits_of_its_floats(format, products):
+    """A chain of floats ends inside a block at this depth."""
+    blocks = random_blocks(format, 87, largest=3000)
+    weights = widen(blocks, format)
+    kept, floats = matrix_of(blocks, format, products), matrix_of(weights, "F32", products)
+    assert np.array_equal(read_rows(kept, weights.shape), weights)
+    expected = multiply(inputs(101), Projection([floats]))
+    for rows, threads in [(1, 1), (1, 3), (2, 2), (3, 1), (4, 1), (11, 3), (101, 2)]:
+        found = multiply(inputs(rows), Projection([kept]), threads)
+        assert found.tobytes() == expected[:rows].tobytes()
+
+
+@pytest.mark.parametrize(("products", "error"), [("int16", 1e-4), ("int8", 0.05)])
+@pytest.mark.parametrize("format", WIDENED)
+def test_a_widened_format_keeps_its_codes_in_integers(format, products, error):
+    blocks = random_blocks(format, largest=3000)
+    weights, projection = widen(blocks, format), Projection([matrix_of(blocks, format, products)])
+    x, found = inputs(11), multiply(inputs(11), projection)
+    assert (np.abs(found - x @ weights.T) <= error * np.sqrt(x**2 @ (weights**2).T)).all()
+    for rows in 1, 2, 6:
+        assert multiply(inputs(rows), projection).tobytes() == found[:rows].tobytes()
 
 
 @each_format
@@ -206,14 +233,15 @@ def test_the_portable_build_gives_the_pinned_hashes():
     assert output.split() == ["portable", *PINNED.values()]
 
 
-@each_format
+@pytest.mark.parametrize("format", [*PINNED, *WIDENED])
 def test_a_matrix_takes_about_its_stored_size(format):
     blocks = np.tile(random_blocks(format, 16, 2048, largest=None), (2048, 1))
     process = psutil.Process()
     before = process.memory_info().rss
     matrix = matrix_of(blocks, format)
     # Memory comes in huge pages of 2 MiB.
-    assert process.memory_info().rss - before < 1.05 * blocks.nbytes + 3 * 2**20
+    most = 1.05 if format in PINNED else 1.12
+    assert process.memory_info().rss - before < most * blocks.nbytes + 3 * 2**20
     del matrix
 
 

@@ -12,6 +12,7 @@ from tests.backends.family_cases import CASES
 from tests.backends.test_family_options import edit_weights
 from tests.support.bits import short_hash
 from tests.support.engine import bits, random_ids, running_engine, score
+from tests.support.families import edit_config
 from tests.support.reference import reference_logprobs
 from tests.support.tiny import EOS
 
@@ -65,9 +66,32 @@ def test_the_table_may_be_one_tensor(model, tmp_path):
     assert short_hash(tmp_path / "m") == CASE.pinned
 
 
-def test_a_table_larger_than_free_memory_loads_and_scores(model, tmp_path, monkeypatch):
-    """A last shard that no hash reaches, as a hole at the end of the file."""
-    rows, folder = 20_000_000, shutil.copytree(model, tmp_path / "m")
+def table_in_fp8(folder, widened=False):
+    """Rounds the shards by one scale, as Qwen's FP8 checkpoints do."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors, scale = load_file(folder / "model.safetensors"), torch.tensor([0.013])
+    for name in [name for name in tensors if ".shard_" in name]:
+        codes = (tensors[name] / scale).to(torch.float8_e4m3fn)
+        tensors[name] = codes.float() * scale if widened else codes
+    if not widened:
+        tensors[f"{AT}ngram_embedding.weight_scale"] = scale
+        edit_config(folder, quantization_config={"quant_method": "fp8"})
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def test_a_table_in_fp8_has_the_bits_of_its_floats(model, tmp_path):
+    narrow = table_in_fp8(shutil.copytree(model, tmp_path / "narrow"))
+    wide = table_in_fp8(shutil.copytree(model, tmp_path / "wide"), widened=True)
+    assert short_hash(narrow) == short_hash(wide) != CASE.pinned
+
+
+@pytest.mark.parametrize("rows", [20_000_000, pytest.param(1 << 30, marks=pytest.mark.slow)])
+def test_a_table_larger_than_free_memory_loads_and_scores(rows, model, tmp_path, monkeypatch):
+    """A last shard that no hash reaches, as a hole at the end of the file: 560 MB or 30 GB."""
+    folder = shutil.copytree(model, tmp_path / "m")
     whole = (folder / "model.safetensors").read_bytes()
     start = 8 + int.from_bytes(whole[:8], "little")
     begin = len(whole) - start
@@ -78,7 +102,8 @@ def test_a_table_larger_than_free_memory_loads_and_scores(model, tmp_path, monke
         file.write(len(encoded).to_bytes(8, "little") + encoded + whole[start:])
         file.seek(rows * 28 - 1, 1)
         file.write(b"\1")
-    monkeypatch.setattr(machine, "free_memory", lambda: 200_000_000)
+    if machine.free_memory() > rows * 28:
+        monkeypatch.setattr(machine, "free_memory", lambda: 200_000_000)
     assert short_hash(folder) == CASE.pinned
 
 

@@ -24,8 +24,13 @@ def main(source, *folders):
         stored = json.loads((folder / "config.json").read_text())
         settings = stored | conversion.ModelBase.load_hparams(folder, False)
         settings |= {key: stored[key] for key in ["layer_types"] if key in stored}
+        if "hybrid_override_pattern" in stored:  # It would give a dense Nemotron experts.
+            settings = stored
         name = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
-        for stem, kind in ("plain", "ALL_F32"), ("fused", "ALL_F32"), ("q8", "MOSTLY_Q8_0"):
+        kinds = {"plain": "ALL_F32", "fused": "ALL_F32", "q8": "MOSTLY_Q8_0"}
+        if "quantization_config" in stored:  # Only this type keeps FP8 as it is.
+            kinds = {"plain": "GUESSED"}
+        for stem, kind in kinds.items():
             model = conversion.get_model_class(name)(
                 folder,
                 gguf.LlamaFileType[kind],
@@ -35,6 +40,7 @@ def main(source, *folders):
                 fuse_gate_up_exps=stem == "fused" and "Qwen3_5" in name,
             )
             writing = getattr(model, "impl", model)
+            writing.ftype = gguf.LlamaFileType.ALL_F32 if kind == "GUESSED" else writing.ftype
             writing.set_vocab = writing._set_vocab_gpt2
             model.write()
 

@@ -49,6 +49,10 @@ MODELS = {name: (name, AS_PUBLISHED.get(name, {})) for name in CONVERTED} | {
     "deepseek-plain-queries": ("deepseek-v3", {"q_lora_rank": None}),
     "granite4-dense": ("granite4", {"num_local_experts": 0, "num_experts_per_tok": 0}),
     "lfm3-published": ("lfm3", PUBLISHED["lfm3"]),
+    "nemotron-dense": (
+        "nemotron-h",
+        {"mamba_head_dim": 32, "layers_block_type": ["linear_attention", "mlp", FULL, "mlp"]},
+    ),
     "gemma2-27b": ("gemma2", {"num_hidden_layers": 46, "query_pre_attn_scalar": 12}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True}),
     "llama-tied": ("llama", {"rope_parameters": YARN, "tie_word_embeddings": True}),
@@ -88,6 +92,8 @@ def converted(llama_cpp, tmp_path_factory):
         folders[name] = CASES[case].write(tmp_path_factory.mktemp(name), **settings)
         edit_config(folders[name], **LEGACY.get(case, {}))
     folders |= {name: write_multimodal(tmp_path_factory.mktemp(name), name) for name in MULTIMODAL}
+    dense = {"hybrid_override_pattern": "M-*-", "num_hidden_layers": 4}
+    edit_config(folders["nemotron-dense"], ["num_experts_per_tok", "layers_block_type"], **dense)
     script = Path(__file__).with_name("converter.py")
     subprocess.run([sys.executable, script, llama_cpp, *folders.values()], check=True)
     return folders
@@ -103,6 +109,15 @@ def test_a_converted_family_computes_what_its_safetensors_do(name, stem, convert
 @pytest.mark.parametrize("name", MODELS)
 def test_a_converted_family_needs_no_correction(name, converted):
     assert not is_corrected(converted[name] / "plain.gguf")
+
+
+def test_qwen4_gets_the_size_of_block_that_a_converter_lost(converted):
+    reader = gguf.GGUFReader(path := converted["qwen4-exp"] / "plain.gguf")
+    keys = {key: field.contents() for key, field in reader.fields.items() if key[:5] != "GGUF."}
+    keys["qwen4exp.attention.compress_ratios"] = [0, 0, 0]
+    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+    lost = write_gguf(path.with_stem("lost"), keys, tensors, keys.pop("general.architecture"))
+    assert logprobs(lost) == logprobs(path)
 
 
 @pytest.mark.parametrize("name", IN_BLOCKS)

@@ -20,10 +20,11 @@ from tests.support.tiny import write_llama
 KEPT = [
     *("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K"),
     *("Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+    *("NVFP4", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"),
 ]
 WIDENED = [kind.name for kind in Type if can_widen(kind.name) and kind.name not in [*KEPT, "F32"]]
-# Each tensor of a mixture has the next type, so two of them cover all that are kept.
-MIXTURES = ["+".join(KEPT[:8]), "+".join(KEPT[7:]), "IQ2_XXS+Q4_K"]
+# Each tensor of a mixture has the next type, so three of them cover all that are kept.
+MIXTURES = ["+".join(KEPT[:8]), "+".join(KEPT[7:15]), "+".join(KEPT[15:]), "TQ2_0+Q4_K"]
 MODELS = [*MIXTURES, *(pytest.param(kind, marks=pytest.mark.slow) for kind in KEPT + WIDENED)]
 
 
@@ -32,6 +33,8 @@ def blocks(kind):
     """Random blocks whose scales happen to suit a weight. `gguf` cannot quantise to most types."""
     random, (_, size) = np.random.default_rng(0), gguf.GGML_QUANT_SIZES[kind]
     pool = random.integers(256, size=(3000, size), dtype=np.uint8)
+    if kind == Type.NVFP4:
+        pool[:, :4] %= 16
     with np.errstate(all="ignore"):
         largest = np.abs(gguf.dequantize(pool, kind)).max(axis=1)
     return pool[(largest > 0.02) & (largest < 0.2)]
@@ -68,6 +71,12 @@ def test_it_computes_what_its_widened_weights_do(model, files_of, caplog):
     np.testing.assert_allclose(stored, widened, atol=2e-4)
     notices = [f"The {kind} tensors" for kind in model.split("+") if kind not in KEPT]
     assert [line.partition(" of ")[0] for line in caplog.messages] == notices
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_grids_keep_the_bits_that_they_had_as_float32(dtype, files_of):
+    stored, widened = files_of(MIXTURES[2])
+    assert short_hash(stored, dtype) == short_hash(widened, dtype)
 
 
 def test_the_notice_gives_the_memory_of_widened_tensors(files_of, caplog):

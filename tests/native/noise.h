@@ -1,8 +1,21 @@
 // Made-up numbers that are the same on every machine.
 #pragma once
 
+#include "blocks.h"
 #include "distribution.h"
 #include "matrix.h"
+
+inline const bool kHasGrids = [] {
+  for (logitd::WeightFormat format : logitd::block_formats()) {
+    const logitd::Grid& grid = layout_of(format).grid;
+    std::vector<uint8_t> ranks;
+    for (int i = 0; i < grid.run << grid.index_bits; ++i) {
+      ranks.push_back(int(logitd::uniform(2, i, 0) * (grid.run == 4 ? 8 : 3)));
+    }
+    if (grid.run) set_grid(format, ranks);
+  }
+  return true;
+}();
 
 struct Noise {
   uint64_t counter = 0;

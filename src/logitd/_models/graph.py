@@ -8,7 +8,7 @@ from typing import NamedTuple
 from logitd import _native
 from logitd._models.layers.rope import Rope
 from logitd._models.lora import Lora
-from logitd._models.tensors import Tensor
+from logitd._models.tensors import FP8, SCALED_FORMATS, Tensor
 from logitd._models.weights import Linear, Module, Weights
 from logitd._native import MatrixRef, View
 
@@ -28,14 +28,28 @@ class MatrixSpec(NamedTuple):
     """Their outputs lie side by side."""
 
 
+class TableSpec(NamedTuple):
+    """Describes a table that stays on disk."""
+
+    shards: Sequence[Tensor]
+    """Runs of its rows, in one format."""
+    scale: float = 1
+    """Of its codes, if they are FP8."""
+
+
+def can_map(tensor: Tensor) -> bool:
+    """Whether a row can be read from one place in the file."""
+    known = FP8, *_native.WeightFormat.__members__
+    return tensor.format in known and tensor.format not in SCALED_FORMATS
+
+
 class ModelGraph(NamedTuple):
     """A model as data: what to compute, and where the weights are."""
 
     operations: _native.Graph
     matrices: Sequence[MatrixSpec]
     """A `MatrixRef` in an operation is an index into these."""
-    tables: Sequence[Sequence[Tensor]]
-    """Those that stay on disk, each as runs of its rows."""
+    tables: Sequence[TableSpec]
     head: MatrixSpec
     active_weights: int
     """The number that each token is multiplied by."""
@@ -52,7 +66,7 @@ class GraphBuilder:
         """Results that are computed once, for several layers."""
         self._operations: list[_native.Operation] = []
         self._matrices: list[MatrixSpec] = []
-        self._tables: list[Sequence[Tensor]] = []
+        self._tables: list[TableSpec] = []
         self._kv_layers: list[_native.Heads] = []
         self._widths: list[int] = []
         self._in_scope: list[View] = []
@@ -96,9 +110,12 @@ class GraphBuilder:
         outputs, depth = sum(layer.outputs for layer in layers), layers[0].weight.shape[1]
         return MatrixRef(len(self._matrices) - 1, outputs, depth)
 
-    def mapped_table(self, shards: Sequence[Tensor]) -> MatrixRef:
+    def mapped_table(self, shards: Sequence[Tensor], scale: float = 1) -> MatrixRef:
         """Declares a table that is only looked up, and so need not be loaded."""
-        self._tables.append(shards)
+        for shard in shards:
+            if shard.format != shards[0].format or not can_map(shard):
+                raise ValueError(f"rows of {shard.name} cannot be looked up in {shard.format}")
+        self._tables.append(TableSpec(shards, scale))
         rows = sum(shard.shape[0] for shard in shards)
         if rows >= 1 << 31:
             raise ValueError(f"{shards[0].name} has too many rows")

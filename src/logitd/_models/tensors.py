@@ -23,8 +23,9 @@ STORAGE: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
+FP8 = "F8_E4M3"
 _ELEMENTS: dict[str, np.dtype[Any]] = STORAGE | {
-    "F8_E4M3": np.dtype("u1"),
+    FP8: np.dtype("u1"),
     "U8": np.dtype("u1"),
     "I8": np.dtype("i1"),
     "I32": np.dtype("<i4"),
@@ -46,8 +47,8 @@ _CHUNK_ELEMENTS = 1 << 22
 
 def block_size(format: str) -> tuple[int, int]:
     """The weights and the bytes in one block of a format. A float is a block of one."""
-    if format in STORAGE:
-        return 1, STORAGE[format].itemsize
+    if format in _ELEMENTS:
+        return 1, _ELEMENT_BYTES[format]
     if format in SCALED_FORMATS:
         return SCALED_FORMATS[format]
     import gguf
@@ -137,7 +138,7 @@ class Tensor:
 
     def raw(self) -> NDArray[Any]:
         """The stored numbers, or in a block format the bytes of each row."""
-        if self.format in STORAGE:
+        if self.format in _ELEMENTS:
             return self.array()
         weights, size = block_size(self.format)
         shape = (*self.shape[:-1], self.shape[-1] // weights * size)

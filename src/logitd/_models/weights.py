@@ -96,9 +96,9 @@ class Weights:
                 f"The cpu backend reads float32, float16, bfloat16, and codes that come with their "
                 f"scales. {tensor.name} of {self._model} is {tensor.format}."
             )
-        return self._take(name, shape)
+        return self.take_as_stored(name, *shape)
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def take_as_stored(self, name: str, *shape: int) -> Tensor:
         tensor = self._find(name)
         if tensor.shape != shape:
             raise LoadError(
@@ -112,7 +112,7 @@ class Weights:
         return self.take(name, *shape).floats()
 
     def integers(self, name: str, count: int) -> list[int]:
-        tensor = self._take(name, (count,))
+        tensor = self.take_as_stored(name, count)
         if tensor.format != "I64":
             raise LoadError(f"{tensor.name} of {self._model} is {tensor.format}, and must be I64.")
         return list(map(int, tensor.array()))

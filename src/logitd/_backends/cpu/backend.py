@@ -108,7 +108,7 @@ class CpuBackend:
             graph = decoder.build(source, loras)
             check_cpu_fits(name, graph, dtype)
             self._pool = _pool(threads)
-            tables = [map_table(shards) for shards in graph.tables]
+            tables = [map_table(table) for table in graph.tables]
             weights = [pack(matrix, numerics) for matrix in graph.matrices]
             self._network = _native.Network(graph.operations, weights, tables, numerics, self._pool)
             centre_head(self._network, graph.head, dtype)

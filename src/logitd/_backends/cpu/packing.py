@@ -3,13 +3,15 @@
 import itertools
 import os
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
 from logitd import _native
 from logitd._backends.base import INTEGER_DTYPES
-from logitd._models.graph import MatrixSpec
-from logitd._models.tensors import SCALED_FORMATS, STORAGE, Tensor
+from logitd._models.graph import MatrixSpec, TableSpec
+from logitd._models.quantised.scaled import E4M3
+from logitd._models.tensors import FP8, STORAGE
 from logitd._models.weights import Linear
 
 _FLOAT32 = _native.Numerics(_native.Dtype.float32, _native.Dtype.float32)
@@ -19,6 +21,18 @@ def is_kept(format: str, dtype: str = "float32") -> bool:
     """Whether a matrix takes this format as it is stored. Others are read as float32."""
     is_unfit = format.startswith("FP8") and dtype in INTEGER_DTYPES
     return format in _native.WeightFormat.__members__ and not is_unfit
+
+
+@cache
+def native_format(name: str) -> _native.WeightFormat:
+    """Looks a format up, and gives the kernels its grid if it has one."""
+    format = _native.WeightFormat[name]
+    if name.startswith(("IQ1", "IQ2", "IQ3")):
+        import gguf
+
+        (kind := getattr(gguf.quants, name)).init_grid()
+        _native.set_grid(format, np.searchsorted(kind.grid_map, kind.grid.ravel()).tolist())
+    return format
 
 
 def _form(layer: Linear) -> tuple[str, bytes]:
@@ -37,14 +51,11 @@ def pack(matrix: MatrixSpec, numerics: _native.Numerics = _FLOAT32) -> _native.P
     return _native.Projection([_pack_run(run, numerics) for run in runs])
 
 
-def map_table(shards: Sequence[Tensor]) -> _native.MappedTable:
-    first = shards[0]
-    for shard in shards:
-        is_in_one_place = is_kept(shard.format) and shard.format not in SCALED_FORMATS
-        if shard.format != first.format or not is_in_one_place:
-            raise ValueError(f"rows of {shard.name} cannot be looked up in {shard.format}")
-    table = _native.MappedTable(first.shape[1], _native.WeightFormat[first.format])
-    for shard in shards:
+def map_table(spec: TableSpec) -> _native.MappedTable:
+    format, depth = spec.shards[0].format, spec.shards[0].shape[1]
+    values = (E4M3 * np.float32(spec.scale)).tolist() if format == FP8 else native_format(format)
+    table = _native.MappedTable(depth, values)
+    for shard in spec.shards:
         table.add(os.fsencode(shard.path), shard.offset, shard.shape[0])
     return table
 
@@ -62,7 +73,7 @@ def _pack_run(layers: Sequence[Linear], numerics: _native.Numerics) -> _native.M
     first = layers[0].weight
     widen = not is_kept(first.format, numerics.products.name) or len({*map(_form, layers)}) > 1
     outputs = sum(layer.outputs for layer in layers)
-    stored_as = _native.WeightFormat["F32" if widen else first.format]
+    stored_as = native_format("F32" if widen else first.format)
     matrix, filled = _native.Matrix(outputs, first.shape[1], stored_as, numerics), 0
     for chunk in (chunk for layer in layers for chunk in layer.weight.chunks()):
         matrix.fill(filled, chunk.floats() if widen else chunk.raw())

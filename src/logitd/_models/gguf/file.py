@@ -16,7 +16,7 @@ from typing import Any, Self
 import numpy as np
 
 from logitd._models.gguf.metadata import Metadata, quoted
-from logitd._models.tensors import Tensor, block_size, can_widen
+from logitd._models.tensors import FP8, Tensor, block_size, can_widen
 from logitd._protocol.errors import LoadError
 
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
@@ -25,6 +25,7 @@ _MAGIC = b"GGUF"
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _OLLAMAS_FIRST_MXFP4 = 4
+_FP8_TYPE = 43  # newer than the `gguf` package
 _LENGTH = struct.Struct("<Q")
 # Each is several times what the largest real model needs.
 _MOST_HEADER_BYTES = 1 << 27
@@ -158,10 +159,10 @@ class _HeaderReader:
         if kind == _OLLAMAS_FIRST_MXFP4:
             raise ValueError(f"{self._place} has Ollama's retired type 4; pull the model again")
         try:
-            format = GGMLQuantizationType(kind).name
+            format = FP8 if kind == _FP8_TYPE else GGMLQuantizationType(kind).name
         except ValueError:
             raise ValueError(f"{self._place} has the unknown type {kind}") from None
-        if not can_widen(format):
+        if format != FP8 and not can_widen(format):
             raise ValueError(f"{self._place} has the type {format}, which logitd cannot run")
         return self._number("Q"), format, shape
 

@@ -189,6 +189,7 @@ _QWEN4 = {
     **{f"ple_{part}": f"ple.{part}" for part in ("norm_key", "norm_query", "norm_conv", "conv1d")},
     **{f"ple_{part}": f"ple.{part}_proj" for part in ("key", "value")},
     "per_layer_token_embd": "ple.ple_embedding.ngram_embedding",
+    "per_layer_token_embd.scale": "ple.ple_embedding.ngram_embedding.weight_scale",
 }
 _QWEN4_OUTER = _OUTER | _hyper_connection("output_hc", "hyper_connection_mixer")
 _QWEN3_MOE = _LLAMA | _experts("mlp.", "gate")

@@ -13,6 +13,7 @@ from logitd._arrays import Floats
 from logitd._models.gguf.file import GgufFile
 from logitd._models.gguf.metadata import quoted
 from logitd._models.gguf.names import LAYOUTS, TensorLayout
+from logitd._models.gguf.scales import with_scales
 from logitd._models.tensors import STORAGE, Tensor
 from logitd._protocol.errors import LoadError
 
@@ -67,7 +68,7 @@ class _Renaming:
     def __iter__(self) -> Named:
         blocks = self._file.metadata.below(self._architecture).count("block_count")
         layers = self._config.get("num_hidden_layers") or self._config["n_layer"]
-        for tensor in self._file.tensors.values():
+        for tensor in with_scales(self._file, self._layout.names):
             if not (match := _NAME.fullmatch(tensor.name)):
                 self._refuse(tensor)
             if len(tensor.shape) == 1 and tensor.format not in STORAGE:
@@ -140,7 +141,8 @@ class _Renaming:
         if layout.zero_centred and "norm" in stem and stem != "ssm_norm":
             return _ZeroCentred(**vars(tensor))
         if layout.transposed and tensor.name.startswith("blk.") and len(shape) == 2:
-            return _Transposed(**vars(replace(tensor, shape=shape[::-1])), stored=tensor)
+            place = tensor.name, tensor.path, tensor.format, tensor.offset
+            return _Transposed(*place, shape[::-1], tensor.strides, stored=tensor)
         if stem in ("ssm_a", "ssm_d", "ssm_norm"):
             flat = _reshaped(tensor, (math.prod(shape),))
             return _LogRates(**vars(flat)) if stem == "ssm_a" else flat

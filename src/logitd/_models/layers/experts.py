@@ -29,14 +29,18 @@ def stacked(
 ) -> ExpertLayout:
     """The layout in which two tensors hold all the experts, with `either_way` maybe transposed."""
 
-    def matrices(weights: Weights, name: str, count: int, *shape: int) -> Iterator[Tensor]:
-        if either_way and weights.shape(name) != (count, *shape):
-            return map(Tensor.transpose, weights.take(name, count, *shape[::-1]).unstack())
-        return weights.take(name, count, *shape).unstack()
-
     def layout(weights: Weights, count: int, width: int, inner: int) -> Iterator[Expert]:
-        first = matrices(weights, gate_and_up, count, 2 * inner, width)
-        for both, last in zip(first, matrices(weights, down, count, width, inner), strict=True):
+        shapes = {gate_and_up: (2 * inner, width), down: (width, inner)}
+        # One of the two may be square, so they are judged together.
+        is_turned = either_way and any(weights.shape(n)[1:] != shapes[n] for n in shapes)
+
+        def matrices(name: str) -> Iterator[Tensor]:
+            if is_turned:
+                turned = weights.take(name, count, *shapes[name][::-1])
+                return map(Tensor.transpose, turned.unstack())
+            return weights.take(name, count, *shapes[name]).unstack()
+
+        for both, last in zip(matrices(gate_and_up), matrices(down), strict=True):
             yield Expert(Linear(both[:inner]), Linear(both[inner:]), Linear(last))
 
     return layout

@@ -9,9 +9,8 @@ from logitd._models.graph import GraphBuilder, split, split_evenly
 from logitd._models.layers.base import result_of
 from logitd._models.layers.recurrent import convolve
 from logitd._models.layers.streams import Streams
-from logitd._models.tensors import Tensor
-from logitd._models.weights import Weights
-from logitd._native import Activation, View
+from logitd._models.tensors import FP8
+from logitd._native import Activation, MatrixRef, View
 
 _LEAST_SIMILARITY = 1e-6
 
@@ -61,7 +60,7 @@ class NgramEmbeddings:
                 self.constants.get(name) or weights.integers(name, length)
                 for name, length in lengths.items()
             )
-            table = graph.mapped_table(_shards(weights, self.width // count))
+            table = _table(graph, self.width // count)
         if not all(0 <= each <= table.outputs for each in (*moduli, *first_rows)):
             raise ValueError("a hash of n-grams reaches outside its table")
         hashes = [
@@ -73,7 +72,11 @@ class NgramEmbeddings:
         return out
 
 
-def _shards(weights: Weights, depth: int) -> list[Tensor]:
+def _table(graph: GraphBuilder, depth: int) -> MatrixRef:
+    weights, scale = graph.weights, "ngram_embedding.weight_scale"
     numbered = (f"ngram_embedding.shard_{index}.weight" for index in itertools.count())
     names = list(itertools.takewhile(weights.__contains__, numbered)) or ["ngram_embedding.weight"]
-    return [weights.take(name, *weights.shape(name)[:1], depth) for name in names]
+    shards = [weights.take_as_stored(name, *weights.shape(name)[:1], depth) for name in names]
+    if shards[0].format != FP8:
+        return graph.mapped_table(shards)
+    return graph.mapped_table(shards, weights.floats(scale, *weights.shape(scale)[:1]).item())

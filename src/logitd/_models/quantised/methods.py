@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from logitd._models.config import Config
 from logitd._models.loading.checkpoint import UnsupportedModelError
 from logitd._models.quantised.mxfp4 import join_mxfp4
-from logitd._models.quantised.scaled import Indices, Rows, Scaled, nibbles
-from logitd._models.tensors import SCALED_FORMATS, STORAGE, Tensor
+from logitd._models.quantised.scaled import Indices, Rows, Scaled, bytes_of, longest_format, nibbles
+from logitd._models.tensors import FP8, STORAGE, Tensor
 from logitd._protocol.errors import LoadError
 
 _ROUND_ACTIVATIONS = ("fp8", "fbgemm_fp8", "modelopt")
@@ -22,7 +22,7 @@ _FOR_ACTIVATIONS = re.compile(
 )
 # Where each of eight neighbouring outputs lies among the nibbles of AWQ's word.
 _AWQ_PLACES = np.array([0, 4, 1, 5, 2, 6, 3, 7])
-_FP8, _FP4_GROUP = "F8_E4M3", 16
+_FP4_GROUP = 16
 
 
 class Quantisation:
@@ -66,12 +66,14 @@ class Quantisation:
         if self._method == "mxfp4":
             return join_mxfp4(stored)
         # Older checkpoints of NVIDIA's keep their config in a file of its own.
-        if not self._method and all(each.format != _FP8 for each in stored.values()):
+        if not self._method and all(each.format != FP8 for each in stored.values()):
             return dict(stored)
         tensors = {name: each for name, each in stored.items() if not _FOR_ACTIVATIONS.search(name)}
         cells = self._stated_cells()
         for name, tensor in list(tensors.items()):
             stem, _, last = name.rpartition(".")
+            if stem.endswith("ngram_embedding"):
+                continue  # It stays on disk, and is scaled as it is looked up.
             weight = name if last not in ("qweight", "weight_packed") else f"{stem}.weight"
             layer = _Layer(self._model, tensors, tensor, weight, cells)
             if last == "qweight" and self._method == "awq":
@@ -82,7 +84,7 @@ class Quantisation:
                 joined = layer.packed_integers()
             elif tensor.format == "U8" and layer.has("_scale"):
                 joined = layer.nvfp4()
-            elif tensor.format in (_FP8, "I8") and (layer.has("_scale") or layer.has("_scale_inv")):
+            elif tensor.format in (FP8, "I8") and (layer.has("_scale") or layer.has("_scale_inv")):
                 joined = layer.whole_bytes()
             else:
                 continue
@@ -98,10 +100,6 @@ class Quantisation:
             is_pair = isinstance(block, list) and len(block) == 2
             cells.append(block if is_pair else [1, each.get("group_size")])
         return [height for height, _ in cells], [width for _, width in cells]
-
-
-def _bytes_of(tensor: Tensor) -> Rows:
-    return lambda rows: tensor.array().reshape(-1, tensor.shape[-1])[rows].view(np.uint8)
 
 
 def _columns(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
@@ -135,14 +133,14 @@ class _Layer:
         return self._name + suffix in self._tensors
 
     def whole_bytes(self) -> Tensor:
-        codes = self._matrix(_FP8, "I8", stacked=True)
+        codes = self._matrix(FP8, "I8", stacked=True)
         scales = self._take("_scale_inv" if self.has("_scale_inv") else "_scale", *STORAGE)
-        if codes.format == _FP8:
-            return self._scaled("FP8", codes.shape, _bytes_of(codes), scales)
+        if codes.format == FP8:
+            return self._scaled("FP8", codes.shape, bytes_of(codes), scales)
         zeros = None
         if self.has("_zero_point"):
             zeros = self._take("_zero_point", "I8", shape=scales.shape).array().view(np.uint8) ^ 128
-        signed = _bytes_of(codes)
+        signed = bytes_of(codes)
         return self._scaled("INT8", codes.shape, lambda rows: signed(rows) ^ 128, scales, zeros)
 
     def packed_integers(self) -> Tensor:
@@ -155,12 +153,12 @@ class _Layer:
                 :outputs
             ]
         order = self._input_order("_g_idx", depth, math.prod(scales.shape[-1:]))
-        codes = _bytes_of(self._codes)
+        codes = bytes_of(self._codes)
         return self._scaled(f"INT{bits}", (outputs, depth), codes, scales, zeros, order)
 
     def nvfp4(self) -> Tensor:
         outputs, pairs = self._matrix("U8").shape
-        scales = self._take("_scale", _FP8, shape=(outputs, 2 * pairs // _FP4_GROUP))
+        scales = self._take("_scale", FP8, shape=(outputs, 2 * pairs // _FP4_GROUP))
         # NVIDIA's tools multiply by the whole tensor's scale, and compressed-tensors divides.
         suffix = "_scale_2" if self.has("_scale_2") else "_global_scale"
         whole = self._take(suffix, "F32").floats()
@@ -172,9 +170,9 @@ class _Layer:
             self._codes,
             format,
             (outputs, 2 * pairs),
-            codes=_bytes_of(self._codes),
+            codes=bytes_of(self._codes),
             scales=lambda rows: np.full((len(rows), 2 * pairs // block), factor),
-            extras=_bytes_of(scales),
+            extras=bytes_of(scales),
         )
 
     def awq(self) -> Tensor:
@@ -252,11 +250,7 @@ class _Layer:
         return length // cells
 
     def _format(self, kind: str, run: int) -> tuple[str, int]:
-        """The format with the longest blocks into which runs of this length can be cut."""
-        for format, (block, _) in reversed(SCALED_FORMATS.items()):
-            if format == f"{kind}_{block}" and run % block == 0:
-                return format, block
-        self._refuse(f"in runs of {run} with one scale")
+        return longest_format(kind, run) or self._refuse(f"in runs of {run} with one scale")
 
     def _input_order(self, suffix: str, depth: int, groups: int) -> Indices | None:
         """Brings each group's inputs together, where they were grouped by their activations."""

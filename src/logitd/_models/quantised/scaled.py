@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from logitd._arrays import Floats
-from logitd._models.tensors import Tensor, block_size
+from logitd._models.tensors import SCALED_FORMATS, Tensor, block_size
 
 Indices = NDArray[np.intp]
 Bytes = NDArray[np.uint8]
@@ -23,12 +23,32 @@ Rows = Callable[[Indices], NDArray[Any]]
 _BYTES = np.arange(256)
 _EXPONENT, _FRACTION = _BYTES >> 3 & 15, _BYTES & 7
 _SIZES = np.where(_EXPONENT, (8 + _FRACTION) * 2.0**_EXPONENT, 2 * _FRACTION) / 1024
-_E4M3 = np.where(_BYTES < 128, _SIZES, -_SIZES).astype(np.float32)
+_SIZES[_BYTES & 127 == 127] = np.nan
+E4M3 = np.where(_BYTES < 128, _SIZES, -_SIZES).astype(np.float32)
+"""The FP8 number that each byte is."""
 _TWICE_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 
 
 def nibbles(packed: Bytes) -> Bytes:
     return np.stack([packed & 15, packed >> 4], axis=-1).reshape(*packed.shape[:-1], -1)
+
+
+def longest_format(kind: str, run: int) -> tuple[str, int] | None:
+    """The format with the longest blocks into which runs of this length can be cut."""
+    for format, (block, _) in reversed(SCALED_FORMATS.items()):
+        if format == f"{kind}_{block}" and run % block == 0:
+            return format, block
+    return None
+
+
+def bytes_of(tensor: Tensor) -> Rows:
+    """Reads rows of a tensor's stored bytes."""
+
+    def read(rows: Indices) -> Bytes:
+        stored = tensor.raw()
+        return stored.reshape(-1, stored.shape[-1])[rows].view(np.uint8)
+
+    return read
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,9 +91,9 @@ class Scaled(Tensor):
         kind, scales = self.format.partition("_")[0], scale_bytes.view("<f4")
         codes = nibbles(codes) if kind.endswith("4") else codes
         if kind == "FP4":
-            values, scales = _TWICE_E2M1[codes], np.repeat(scales * _E4M3[extras], 16, axis=-1)
+            values, scales = _TWICE_E2M1[codes], np.repeat(scales * E4M3[extras], 16, axis=-1)
         elif kind == "FP8":
-            values = _E4M3[codes]
+            values = E4M3[codes]
         else:
             values = codes.astype(np.float32) - (extras if self.extras else 1 << int(kind[-1]) - 1)
         weights: Floats = (values * scales).reshape(self.shape)

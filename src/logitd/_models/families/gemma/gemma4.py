@@ -8,7 +8,7 @@ from logitd import _native
 from logitd._models.config import FULL, SLIDING, Config
 from logitd._models.decoder import Decoder
 from logitd._models.families import common
-from logitd._models.graph import GraphBuilder, split
+from logitd._models.graph import GraphBuilder, can_map, split
 from logitd._models.layers.attention import Attention, Heads, separate_qkv
 from logitd._models.layers.base import Block, Chain, Part, Residual, Sum, Times
 from logitd._models.layers.experts import Experts
@@ -51,9 +51,10 @@ class _PerLayerInputs:
     def apply(self, graph: GraphBuilder, x: View) -> None:
         width = self.layers * self.size
         tensor = graph.weights.take("embed_tokens_per_layer.weight", self.vocab_size, width)
-        table = graph.matrix(Linear(tensor))
+        mapped = can_map(tensor)
+        table = graph.mapped_table([tensor]) if mapped else graph.matrix(Linear(tensor))
         inputs = graph.shared[self] = graph.lasting_buffer(width)
-        graph.add(_native.Embed(table, False, math.sqrt(self.size / 2), inputs))
+        graph.add(_native.Embed(table, False, math.sqrt(self.size / 2), inputs, mapped))
         with graph.scope():
             projected = graph.project("per_layer_model_projection", x, graph.buffer(width))
             Times(1 / math.sqrt(x.width)).build(graph, projected, projected, False)
