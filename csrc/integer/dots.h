@@ -3,8 +3,6 @@
 
 #include "../kernels/vec.h"
 
-#define LOGITD_LAMBDA __attribute__((always_inline))
-
 namespace logitd {
 namespace {
 

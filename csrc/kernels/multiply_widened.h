@@ -9,7 +9,7 @@
 namespace logitd {
 namespace {
 
-// Widens one panel's weights, a slab at a time.
+// The codes and scales of some slabs of one panel.
 class Widener {
  public:
   // Goes to the inputs from `first` on, which is a multiple of `Grid::kBlock`.
@@ -20,21 +20,11 @@ class Widener {
     halves_ = layout.group < kSlab;
   }
 
-  LOGITD_INLINE void widen(const LookedUpCodes& codes, int slab, float* out) const {
-    const std::byte* from = slabs_ + slab * codes.kSlabBytes;
-    const int first = slab << halves_, second = first + halves_;
-    LOGITD_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
-      const Vec scales[] = {groups_.scale(first, v), groups_.scale(second, v)};
-      LOGITD_UNROLL
-      for (int q = 0; q < kSlab / 4; ++q) {
-        const Words quad = codes.quad(from, v, q);
-        LOGITD_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          store(out + (4 * q + i) * kPanel + v * kLanes, codes.code(quad, q, i) * scales[q / 4]);
-        }
-      }
-    }
+  LOGITD_INLINE const std::byte* codes(int slab) const {
+    return slabs_ + slab * LookedUpCodes::kSlabBytes;
+  }
+  LOGITD_INLINE Vec scale(int slab, int quad, int vector) const {
+    return groups_.scale((slab << halves_) + (quad / 4 & halves_), vector);
   }
 
  private:
@@ -43,6 +33,38 @@ class Widener {
   const std::byte* slabs_;
   bool halves_;  // a slab has two groups
 };
+
+// Calls body(input, vector, weights) in the order of a slab's inputs, for some panels side by side.
+template <int Panels, class Body>
+LOGITD_INLINE void widen_slab(const LookedUpCodes& codes, const Widener* panels, int slab,
+                              Body body) {
+  constexpr int kColumns = Panels * kPanelVectors;
+  Vec scales[kColumns];
+  const std::byte* from[Panels];
+  LOGITD_UNROLL
+  for (int p = 0; p < Panels; ++p) from[p] = panels[p].codes(slab);
+  LOGITD_UNROLL
+  for (int q = 0; q < kSlab / 4; ++q) {
+    Words quads[kColumns];
+    LOGITD_UNROLL
+    for (int c = 0; c < kColumns; ++c) {
+      const int p = c / kPanelVectors, v = c % kPanelVectors;
+      if (q % 4 == 0) scales[c] = panels[p].scale(slab, q, v);
+      quads[c] = codes.quad(from[p], v, q);
+    }
+    LOGITD_UNROLL
+    for (int i = 0; i < 4 * kColumns; ++i) {
+      const int step = i / kColumns, c = i % kColumns;
+      body(4 * q + step, c, codes.code(quads[c], q, step) * scales[c]);
+    }
+  }
+}
+
+void store_slab(const LookedUpCodes& codes, const Widener& panel, int slab, float* out) {
+  widen_slab<1>(codes, &panel, slab, [out](int input, int vector, Vec weights) {
+    store(out + input * kPanel + vector * kLanes, weights);
+  });
+}
 
 // A few rows keep their sums in registers while the panels pass by.
 template <int Rows, int Panels>
@@ -61,11 +83,20 @@ __attribute__((noinline)) void stream_widened(const BlockLayout& layout, Tiling&
       if (k % Grid::kBlock == 0) wideners[p].read(layout, weights, k, job.depth);
       const std::byte* ahead = weights + k / kSlab * slab_bytes + kStreamAhead;
       for (int at = 0; at < slab_bytes; at += 64) __builtin_prefetch(ahead + at, 0, 2);
-      wideners[p].widen(codes, k % Grid::kBlock / kSlab, slab[p]);
     }
+    const int index = k % Grid::kBlock / kSlab;
+    if (k + kSlab < end) {
+      widen_slab<Panels>(codes, wideners, index, [&](int input, int c, Vec weights) LOGITD_LAMBDA {
+        LOGITD_UNROLL
+        for (int r = 0; r < Rows; ++r) add_product(sums[r][c], in[r] + k + input, weights);
+      });
+      k += kSlab;
+      continue;
+    }
+    // A chain ends in this slab.
+    for (int p = 0; p < Panels; ++p) store_slab(codes, wideners[p], index, slab[p]);
     const auto* from = reinterpret_cast<const std::byte*>(slab);
     for (const int slab_end = k + kSlab; k < slab_end;) {
-      _Pragma("GCC unroll 4")
       for (const int stop = lesser(end, slab_end); k < stop; ++k, from += kPlaneRowBytes) {
         add_step<WeightFormat::Float32, Inputs::Floats>(sums, in, k, from, sizeof slab[0]);
       }
@@ -96,7 +127,7 @@ __attribute__((noinline)) void share_widened(const BlockLayout& layout, Tiling& 
           if (k == begin || !within) {
             widener.read(layout, tiling.weights(panel + p, 0), k - within, job.depth);
           }
-          widener.widen(codes, within / kSlab, copy[p] + (k - begin) * kPanel);
+          store_slab(codes, widener, within / kSlab, copy[p] + (k - begin) * kPanel);
         }
       }
       for (int t = 0; t < tiles.count; ++t) {

@@ -24,6 +24,7 @@
 #endif
 
 #define LOGITD_INLINE inline __attribute__((always_inline))
+#define LOGITD_LAMBDA __attribute__((always_inline))
 // Without real vectors, unrolling would only slow the compiler.
 #if defined(LOGITD_BUILD_PORTABLE) || defined(LOGITD_EMULATED)
 #define LOGITD_UNROLL _Pragma("GCC unroll 1")
