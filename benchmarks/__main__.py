@@ -15,6 +15,7 @@ from benchmarks import (
     errors,
     families,
     files,
+    heads,
     integers,
     interfaces,
     machine,
@@ -80,6 +81,8 @@ WORKLOADS = {
     "mamba": families.mamba,
     "qwen4": families.qwen4,
     "families-decode": families.decode,
+    "decisions": heads.decisions,
+    "rerank": heads.rerank,
 }
 
 

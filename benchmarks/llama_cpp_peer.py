@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.harness import Setup, seconds
 from benchmarks.inputs import tokenizer
+from logitd._arrays import shared_length
 from logitd._models.loading.checkpoint import Checkpoint
 from logitd._models.tensors import read_safetensors
 from tests.support.llama_cpp_source import fetch_source
@@ -63,13 +64,14 @@ def convert(setup: Setup, precision: str) -> Path:
     return path.with_suffix(".part").rename(path)
 
 
-def convert_any(setup: Setup, *flags: str) -> Path:
-    """Another family's checkpoint in BF16, by llama.cpp's own converter."""
-    path = setup.scratch / f"{Path(setup.model).name}-BF16.gguf"
+def convert_any(setup: Setup, *flags: str, precision: str = "BF16") -> Path:
+    """Another family's checkpoint, by llama.cpp's own converter."""
+    path = setup.scratch / f"{Path(setup.model).name}-{precision}.gguf"
     if not path.exists():
         script, part = fetch_source(setup.scratch) / "convert_hf_to_gguf.py", f"{path}.part"
         command = [sys.executable, str(script), str(Checkpoint.resolve(setup.model).folder), *flags]
-        subprocess.check_call([*command, "--outtype", "bf16", "--outfile", part], stdout=sys.stderr)
+        command += ["--outtype", precision.lower(), "--outfile", part]
+        subprocess.check_call(command, stdout=sys.stderr)
         Path(part).rename(path)
     return path
 
@@ -141,6 +143,19 @@ class Decoder:
             self._step(rows[first : first + self.BATCH], read=False)
         self._prompts = prompts
 
+    def fork(self, prompts: Sequence[list[int]]) -> None:
+        """Runs what the prompts share once, then the rest together, and reads each one's end."""
+        shared = min(shared_length(np.array(prompts[0]), np.array(each)) for each in prompts[1:])
+        self.prefill([prompts[0][: shared + 1]])
+        for stream in range(1, len(prompts)):
+            llama_cpp.llama_memory_seq_cp(
+                llama_cpp.llama_get_memory(self._context), 0, stream, -1, -1
+            )
+        rows = [(s, *pair) for s, prompt in enumerate(prompts) for pair in enumerate(prompt)]
+        ends = [(s, len(prompt) - 1, prompt[-1]) for s, prompt in enumerate(prompts)]
+        self._step([row for row in rows if row[1] >= shared and row not in ends], read=False)
+        self._step(ends, read=True)
+
     def tokens_per_second(self, steps: int) -> float:
         """Decodes from the prefilled prompts, and may be called again."""
         start = len(self._prompts[0]) - 1
@@ -152,6 +167,12 @@ class Decoder:
                 tokens = self._step([(s, position, t) for s, t in enumerate(tokens)], read=True)
 
         return len(self._prompts) * steps / seconds(decode)
+
+
+def forked_seconds(setup: Setup, file: Path, setting: Setting, prompts: list[list[int]]) -> float:
+    decoder = Decoder(setup, len(prompts), max(map(len, prompts)), file, setting)
+    decoder.prefill([prompts[0][:64]])
+    return seconds(lambda: decoder.fork(prompts))
 
 
 def echo_call_seconds(setup: Setup, prompt: str) -> float:

@@ -152,6 +152,12 @@ void check(const Graph& graph) {
   const Checker checker{graph};
   for (const Operation& operation : graph.operations) std::visit(checker, operation);
   checker.fits(graph.hidden, graph.head.depth);
+  int before = 0;
+  for (int start : graph.layer_starts) {
+    checker.fits(graph.stream, graph.stream.width);
+    require(before <= start && size_t(start) <= graph.operations.size(), "layers are out of order");
+    before = start;
+  }
   for (const auto& updates : graph.head_updates) {
     for (const auto& [down, up, scale, column] : updates) {
       require(updates.size() == 1 && down.depth == graph.head.depth && up.depth == down.outputs &&

@@ -233,6 +233,9 @@ struct Graph {
   MatrixRef head;
   float logit_cap;  // 0 for none
   std::vector<std::vector<op::LowRank::Update>> head_updates = {};  // of each adapter, one at most
+  // The residual stream, and the number of operations before each layer and before the final norm.
+  View stream = {};
+  std::vector<int> layer_starts = {};
 };
 
 // Throws unless every operation's operands exist and fit each other.

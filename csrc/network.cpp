@@ -153,6 +153,11 @@ void Network::take_tokens(const std::vector<Segment>& segments) {
     require(0 <= segment.start && segment.start < segment.length, "a segment is empty");
     require(segment.length <= position_limit_, "a path is longer than the context");
     require(0 <= segment.adapter && segment.adapter <= adapters_, "no such adapter");
+    const auto is_layer = [&](int layer) { return size_t(layer) + 1 < graph_.layer_starts.size(); };
+    require((segment.lens < 0 || is_layer(segment.lens)) &&
+                std::all_of(segment.taps.begin(), segment.taps.end(),
+                            [&](int tap) { return tap >= 0 && is_layer(tap); }),
+            "no such layer");
     head_.check_slots(segment.slots, segment.length);
     for (int i = segment.start; i < segment.length; ++i) {
       require(0 <= segment.tokens[i] && segment.tokens[i] < token_limit_, "no such token");
@@ -181,15 +186,43 @@ void Network::forward(const std::vector<Segment>& segments) {
   indexer_.plan(segments);
   low_rank_.plan(segments);
   extents_used_ = 0;
-  for (const Operation& operation : graph_.operations) {
-    std::visit([this](const auto& op) { run(op); }, operation);
+  size_t done = 0;
+  const auto run_until = [&](size_t end) {
+    for (; done < end; ++done) std::visit([this](const auto& op) { run(op); }, graph_.operations[done]);
+  };
+  for (size_t layer = 0; layer < graph_.layer_starts.size(); ++layer) {
+    run_until(graph_.layer_starts[layer]);
+    begin_layer(int(layer));
   }
+  run_until(graph_.operations.size());
   const Rows hidden = at(graph_.hidden);
   each_row([&](int row) {
     const Token& token = tokens_[row];
     if (token.slot >= 0) head_.store(token.slot, hidden[row], token.adapter);
   });
   pool_->read_ahead().expect(extents_.data(), int(extents_.size()));
+}
+
+void Network::begin_layer(int layer) {
+  const Rows stream = at(graph_.stream);
+  const size_t width = stream_width();
+  const bool is_final = size_t(layer) + 1 == graph_.layer_starts.size();
+  int first = 0;
+  for (const Segment& segment : *segments_) {
+    const int count = segment.length - segment.start;
+    const auto copy = [&](Rows from, Rows to) {
+      for (int r = 0; r < count; ++r) std::copy_n(from[r], width, to[r]);
+    };
+    const Rows own{stream[first], stream.stride};
+    for (size_t i = 0; i < segment.taps.size(); ++i) {
+      if (segment.taps[i] == layer) copy(own, {segment.tapped + i * count * width, width});
+    }
+    if (segment.lens == layer || (segment.lens >= 0 && is_final)) {
+      const Rows kept{lensed_.reserve_floats(rows() * width) + first * width, width};
+      is_final ? copy(kept, own) : copy(own, kept);
+    }
+    first += count;
+  }
 }
 
 void Network::run(const op::Embed& op) {

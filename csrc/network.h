@@ -24,6 +24,7 @@ class Network {
   Head& head() { return head_; }
   // The part that final hidden states share. It is empty unless the cache holds integers.
   const std::vector<float>& hidden_centre() const { return hidden_centre_; }
+  int stream_width() const { return graph_.stream.width; }
   size_t slot_bytes() const;
   size_t state_bytes() const { return recurrence_.state_bytes(); }
   void allocate(int slots, int states);
@@ -45,6 +46,7 @@ class Network {
   const MappedTable& mapped(MatrixRef table) const;
   void find_centres();
   void take_tokens(const std::vector<Segment>& segments);
+  void begin_layer(int layer);
   int rows() const { return int(tokens_.size()); }
   Rows at(View view) const;
   template <class Body>
@@ -86,6 +88,7 @@ class Network {
   const std::vector<Segment>* segments_ = nullptr;
   std::vector<Token> tokens_;
   std::vector<Pages> buffers_;
+  Pages lensed_;  // the streams that wait for the final norm
   Products products_;
   size_t extents_used_ = 0;
 };

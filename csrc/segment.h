@@ -20,6 +20,12 @@ struct Segment {
   std::vector<std::pair<int, int>> saves = {};  // after so many tokens, rising, into that state
 
   int adapter = 0;  // 0 for the base
+
+  // The logit lens: unless it is negative, the layer whose input goes to the final norm.
+  int lens = -1;
+  // Layers whose inputs are copied out, as [tap][row][column].
+  std::vector<int> taps = {};
+  float* tapped = nullptr;
 };
 
 }  // namespace logitd

@@ -21,7 +21,9 @@ using Numbers = std::vector<float>;
 using MaybeView = std::optional<View>;
 using Matrices = std::vector<MatrixRef>;
 using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves), int>;
+using Tapped = nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
+using Taps = std::optional<std::pair<std::vector<int>, Tapped>>;
+using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves), int, int, Taps>;
 
 void fill(Matrix& matrix, int first, nb::ndarray<nb::ro, nb::ndim<2>> rows) {
   require(rows.shape(1) == matrix.row_elements() && rows.itemsize() == matrix.element_bytes(),
@@ -130,11 +132,17 @@ void bind_operations(nb::module_& m) {
 
 void forward(Network& network, const std::vector<Path>& paths) {
   std::vector<Segment> segments;
-  for (const auto& [tokens, slots, start, repeated, state, saves, adapter] : paths) {
+  for (const auto& [tokens, slots, start, repeated, state, saves, adapter, lens, taps] : paths) {
     require(tokens.size() == slots.size(), "each token needs a slot");
     const int length = int(slots.size());
     segments.push_back(
-        {tokens.data(), slots.data(), length, start, repeated, state, saves, adapter});
+        {tokens.data(), slots.data(), length, start, repeated, state, saves, adapter, lens});
+    if (!taps) continue;
+    const auto& [layers, out] = *taps;
+    require(out.shape(0) == layers.size() && out.shape(1) == size_t(length - start) &&
+                out.shape(2) == size_t(network.stream_width()),
+            "the array of some taps has the wrong shape");
+    segments.back().taps = layers, segments.back().tapped = out.data();
   }
   nb::gil_scoped_release unlocked;
   network.forward(segments);
@@ -249,9 +257,9 @@ void bind_graph(nb::module_& m) {
   bind_operations(m);
   nb::class_<Graph>(m, "Graph")
       .def(nb::init<std::vector<int>, std::vector<Heads>, std::vector<Operation>, View, MatrixRef,
-                    float, decltype(Graph::head_updates)>(),
+                    float, decltype(Graph::head_updates), View, std::vector<int>>(),
            "buffers"_a, "kv_layers"_a, "operations"_a, "hidden"_a, "head"_a, "logit_cap"_a,
-           "head_updates"_a = nb::list());
+           "head_updates"_a = nb::list(), "stream"_a = View{}, "layer_starts"_a = nb::list());
 }
 
 void bind_network(nb::module_& m) {

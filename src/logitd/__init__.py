@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from logitd._entrypoints.python.model import LanguageModel, load
     from logitd._entrypoints.python.scores import ScoredText, TextScores
     from logitd._protocol.decisions import Decision
+    from logitd._protocol.heads import Ranking
     from logitd._protocol.replies import (
         ChatCompletion,
         ChatCompletionChunk,
@@ -40,6 +41,7 @@ __all__ = [
     "NextWord",
     "Perplexity",
     "Program",
+    "Ranking",
     "RequestError",
     "Response",
     "ScoredText",
@@ -55,6 +57,7 @@ _MODULES = {
     "_entrypoints.python.scores": ("ScoredText", "TextScores"),
     "_entrypoints.python.compare": ("Comparison", "compare"),
     "_protocol.decisions": ("Decision",),
+    "_protocol.heads": ("Ranking",),
     "_protocol.replies": (
         "ChatCompletion",
         "ChatCompletionChunk",

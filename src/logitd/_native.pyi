@@ -259,6 +259,8 @@ class Graph:
         head: MatrixRef,
         logit_cap: float,
         head_updates: Sequence[Sequence[LowRankUpdate]] = (),
+        stream: View = ...,
+        layer_starts: Sequence[int] = (),
     ) -> None: ...
 
 class MappedTable:
@@ -287,9 +289,8 @@ class Network:
     ) -> None: ...
     def centre_head(self, logits: Sequence[float], /) -> None: ...
     def allocate(self, slots: int, states: int, /) -> None: ...
-    def forward(
-        self, segments: Sequence[tuple[Ids, Ids, int, int, int, Sequence[tuple[int, int]], int]], /
-    ) -> None: ...
+    def forward(self, segments: Sequence[tuple[Any, ...]], /) -> None:
+        """As `Backend.forward`."""
     def read(self, slots: Ids, readouts: Sequence[tuple[int, tuple[Any, ...]]], /) -> None:
         """As `Backend.read`. It holds all of a reference's logits at once."""
     def head(self, pool: Pool, /) -> Head: ...

@@ -2,6 +2,8 @@
 
 from logitd._interface.options import Options
 from logitd._interface.service import Service
+from logitd._models.heads.find import Classes, find_heads
+from logitd._models.loading.locate import locate
 
 
 def open_service(options: Options) -> Service:
@@ -14,6 +16,13 @@ def open_service(options: Options) -> Service:
     from logitd._serving.local import LocalService
 
     return LocalService(options)
+
+
+def classes_of(options: Options) -> Classes | None:
+    """Those of a local model's classification head. No weights are read."""
+    if options.is_remote:
+        return None
+    return find_heads(locate(options.model, options.revision, options.applied_adapter)).classes
 
 
 def check_model(options: Options) -> None:

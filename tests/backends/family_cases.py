@@ -196,7 +196,7 @@ IN_INTEGERS = {
     "deepseek-v3": ("731f36afaa70", "ff18b0bd2348"),
     "gemma2": ("59686404d8d9", "2e39d4b888aa"),
     "gemma3": ("7cb63a818706", "73c0ca01d232"),
-    "gemma4": ("329741d71452", "e158176c194a"),
+    "gemma4": ("3b037e0135d4", "032f956e414c"),
     "gemma4-moe": ("c8b31b85d01f", "053e8f29f2fd"),
     "gemma4-unified": ("d5b01f776b25", "34af92480de7"),
     "glm4-moe": ("1acebcee566a", "82a4a2c267c1"),

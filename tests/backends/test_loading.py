@@ -34,7 +34,7 @@ def edit_weights(folder, edit):
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type='longrope'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "TokenClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "is quantised"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps must be a number"),
         ({"max_position_embeddings": -1}, "max_position_embeddings must be a positive"),

@@ -156,7 +156,7 @@ def test_a_run_of_an_earlier_release_does_not_resume_with_a_newer_flag(run):
 def test_results_for_cells_that_are_now_chats_are_computed_again(run, monkeypatch, name, flags):
     """The stored inputs have no chats, so here every text is read as one."""
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-    monkeypatch.setattr("logitd._batch.rows.entries._value", lambda cell, column: chat)
+    monkeypatch.setattr("logitd._batch.rows.entries.read_cell", lambda cell, column: chat)
     run(name, *flags, output="fresh.jsonl")
     resumed = run(name, "--resume")
     assert "kept from before" not in resumed.err

@@ -80,9 +80,9 @@ def test_a_long_text_goes_to_the_engine_in_parts_with_the_same_sum(cli, service,
     sizes = []
     score = type(service).score
 
-    def counting(self, passages, *more):
+    def counting(self, passages, *more, **named):
         sizes.append(len(passages))
-        return score(self, passages, *more)
+        return score(self, passages, *more, **named)
 
     monkeypatch.setattr(type(service), "score", counting)
     monkeypatch.setattr(scorer, "_PART_BYTES", 100_000)

@@ -153,7 +153,7 @@ def test_batch_lines_get_batch_results(cli, service):
     lines = [
         batch("chat", "/v1/chat/completions", **CHAT),
         batch("refused", prompt="a", top_p=7),
-        batch("nowhere", "/v1/embeddings", input="a"),
+        batch("nowhere", "/v1/moderations", input="a"),
         batch("not scored", prompt="a", ignore_eos=True),
     ]
     finished = cli("replay", write("in", lines))

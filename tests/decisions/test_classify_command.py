@@ -83,7 +83,7 @@ def test_a_resumed_run_grades_every_row(run):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ([], "either --question"),
+        (["--question", "a", "--prompt", "{text}"], "either --question"),
         (["--prompt", "Mood:"], "--prompt needs {text}"),
         (["--question", "a", "--labels", "a,b, a"], "--labels has 'a' twice"),
         (["--question", "a", "--labels", "a,A"], "only in case"),

@@ -20,9 +20,14 @@ GOOD_BODIES = {
     "/v1/words": {"text": "The sea"},
     "/v1/decisions": {"input": "a", "questions": [{"type": "predicate", "instructions": "b"}]},
     "/v1/systemone": {"state": "a", "questions": {"q": {"type": "noul", "instructions": "b"}}},
+    "/v1/rerank": {"query": "a", "documents": ["b"]},
+    "/v1/hidden_states": {"input": "a"},
+    "/v1/classify": {"input": "a"},
+    "/v1/embeddings": {"input": "a"},
     "/tokenize": {"messages": HELLO},
     "/detokenize": {"tokens": [5]},
 }
+NEEDS_ANOTHER_HEAD = "/v1/classify", "/v1/embeddings"
 GETS = ["/v1/models", "/v1/models/{model}", "/v1/stats", "/health", "/ready", "/metrics"]
 CHECKS = [
     schemathesis.checks.not_a_server_error,
@@ -95,7 +100,7 @@ def test_schemathesis_finds_no_fault(server, api, client, path, mode):
 
     fuzz()
     assert statuses <= {200, 400}
-    assert 200 in statuses or mode is GenerationMode.NEGATIVE
+    assert 200 in statuses or mode is GenerationMode.NEGATIVE or path in NEEDS_ANOTHER_HEAD
     assert "Traceback" not in server.log
 
 

@@ -33,6 +33,29 @@ class Numerics(NamedTuple):
         return None if self.products == "float32" else self.products
 
 
+class Layers(NamedTuple):
+    """A model's hidden states, as transformers numbers them.
+
+    Number i is the input of layer i, and number `depth` is the output of the final norm.
+    """
+
+    depth: int
+    width: int
+    """Of the last."""
+    stream_width: int = 0
+    """Of the others, or 0 if the backend does not give them."""
+    factor: float = 1
+    """Makes the last of the head's input."""
+
+
+class Taps(NamedTuple):
+    """Asks for the inputs of some layers, at each position that a segment computes."""
+
+    layers: Sequence[int]
+    states: Floats
+    """Layers x positions x width."""
+
+
 class Segment(NamedTuple):
     """A path from the first token, of which the positions from `start` on are to be computed.
 
@@ -44,9 +67,9 @@ class Segment(NamedTuple):
     slots: Ids
     start: int
 
-    # The rest is for a backend with recurrent state, which runs a batch's segments in order.
     repeated: int = 0
-    """Positions from `start` on that are cached, and run only to bring the state forward."""
+    """Positions from `start` on that are cached, and run only for their state or their taps."""
+    # These two are for a backend with recurrent state, which runs a batch's segments in order.
     state: int = -1
     """The state that holds the first `start` tokens, if there are any."""
     saves: Sequence[tuple[int, int]] = ()
@@ -54,6 +77,9 @@ class Segment(NamedTuple):
 
     adapter: int = 0
     """Its place among those that the backend was opened with, from 1. The base is 0."""
+    lens: int = -1
+    """The layer whose input goes to the final norm and the head, in place of the last's output."""
+    taps: Taps | None = None
 
 
 class Backend(Protocol):
@@ -68,6 +94,7 @@ class Backend(Protocol):
     """One line for start-up: what runs the model, and what that means for reproducibility."""
     vocab_size: int
     hidden_size: int
+    layers: Layers
     max_context: int
     slot_bytes: int
     """Memory that one cached token takes."""

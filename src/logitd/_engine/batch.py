@@ -8,11 +8,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from logitd._arrays import Floats, Ids
-from logitd._backends.base import Segment
+from logitd._backends.base import Segment, Taps
 from logitd._backends.readouts import (
     Divergences,
     Head,
-    HiddenStates,
     Measurements,
     Measures,
     Readout,
@@ -28,6 +27,7 @@ from logitd._engine.job import (
     Query,
     ScoreQuery,
     Scores,
+    StateQuery,
 )
 from logitd._engine.sampling import Shaping, shape_all
 from logitd._native import Distribution
@@ -53,8 +53,15 @@ class _Wanted(NamedTuple):
     reference: Head | None = None
 
 
+def reusable(query: Query, cached: int) -> int:
+    """Counts the cached positions that a query need not run again."""
+    return min(cached, query.unread) if isinstance(query, StateQuery) and query.taps else cached
+
+
 def head_positions(cache: Cache, query: Query, cached: int) -> int:
     """Counts the cached positions at which a query needs the head."""
+    if isinstance(query, StateQuery):
+        return 0
     if isinstance(query, NextQuery):
         return max(0, cached - len(query.tokens) + query.positions)
     first = query.start - 1 + query.progress.scored
@@ -73,6 +80,7 @@ class ForwardBatch:
         self._readings: defaultdict[_Wanted, list[Reading]] = defaultdict(list)
         self._rows: dict[Query, Floats] = {}
         self._measured: dict[Query, tuple[slice, Summary, Measurements]] = {}
+        self._tapped: dict[Query, Floats] = {}
         self._steered: dict[Query, tuple[Floats, Shaping]] = {}
         self._shaped: dict[Query, Distribution] = {}
         self.computed = 0
@@ -85,10 +93,17 @@ class ForwardBatch:
         if segment:
             start, end = segment.start, len(segment.slots)
             cache.summarised[slots[start + segment.repeated : end]] = False
+            if isinstance(query, StateQuery) and query.taps and end > query.unread:
+                shape = len(query.taps), end - start, cache.backend.layers.stream_width
+                segment = segment._replace(taps=Taps(query.taps, out := np.empty(shape, "f")))
+                self._tapped[query] = out[:, query.unread - start :]
             self._segments.append(segment)
             self.computed += (ran := end - start)
             query.progress.computed += max(0, min(end, query.given) - max(start, query.seen))
 
+        if isinstance(query, StateQuery):
+            slots = slots[query.unread : len(segment.slots) if segment else None][:quota]
+            return max(ran, len(slots), 1), Reading(query, slots) if len(slots) else None
         if isinstance(query, ScoreQuery):
             slots = slots[query.start - 1 + query.progress.scored :]
             if query.sink or query.measures:
@@ -113,18 +128,21 @@ class ForwardBatch:
     def _extend(self, query: Query, quota: int) -> tuple[Ids, Segment | None]:
         """The query's slots as far as it will be cached, and what has to run for that."""
         tree, states, path = self._cache.tree, self._cache.states, query.path
-        adapter, key = query.namespace
-        if states is None:
+        adapter, key, lens = query.namespace
+        if states is None and not isinstance(query, StateQuery):
             slots, cached = tree.extend(path, quota, key)
             if len(slots) == cached:
                 return slots, None
-            return slots, Segment(path[: len(slots)], slots, cached, adapter=adapter)
+            return slots, Segment(path[: len(slots)], slots, cached, adapter=adapter, lens=lens)
         slots, cached = tree.extend(path, 0, key)
-        if cached == len(path):
+        if (start := reusable(query, cached)) == len(path):
             return slots, None
-        start = states.resume_point(slots)
+        start = states.resume_point(slots[:start]) if states else start
         slots, _ = tree.extend(path, max(0, start + quota - cached), key)
-        return slots, states.segment(query, slots[: start + quota], start, cached)
+        own = slots[: start + quota]
+        state, saves = states.plan(query, own, start, cached) if states else (-1, [])
+        repeated = min(cached, len(own)) - start
+        return slots, Segment(path[: len(own)], own, start, repeated, state, saves, adapter, lens)
 
     def _summarise(self, query: Query, slots: Ids, limit: int) -> tuple[Ids, int]:
         """Orders the summaries of as many leading slots as `limit` runs of the head allow."""
@@ -208,12 +226,18 @@ class ForwardBatch:
             rows, shaped = self._rows.get(query), self._shaped.pop(query, None)
             query.answer(Distributions(*summary, rows, following, shaped))
             return True
+        if isinstance(query, StateQuery):
+            query.take(self._states(query, slots))
+            query.progress.scored += len(slots)
+            if is_complete := query.unread == len(query.tokens):
+                _count_reuse(query)
+                query.answer()
+            return is_complete
 
         scores = self._scores(query, slots)
         if isinstance(query.sink, HiddenStateSink):
             # Apart from the batch's read, so that a refusal fails only this job.
-            self._rows[query] = np.empty((len(slots), cache.backend.hidden_size), np.float32)
-            cache.backend.read(slots, [(0, HiddenStates(self._rows[query]))])
+            self._rows[query] = cache.hidden_states(slots)
         if query.sink:
             query.sink.write(query.sink.first + query.progress.scored, self._rows.pop(query))
         query.progress.parts.append(scores)
@@ -224,6 +248,20 @@ class ForwardBatch:
         _count_reuse(query)
         query.answer(Scores.joined(parts))
         return True
+
+    def _states(self, query: StateQuery, slots: Ids) -> Floats:
+        cache, layers = self._cache, self._cache.backend.layers
+        if (ids := query.logits_of) is not None:
+            logits = cache.token_logits(slots.repeat(len(ids)), np.tile(ids, len(slots)))
+            states = logits.reshape(1, len(slots), -1)
+        else:
+            found = dict(zip(query.taps, self._tapped.pop(query, ()), strict=True))
+            if layers.depth in query.layers:
+                found[layers.depth] = cache.hidden_states(slots)[:, : layers.width] * layers.factor
+            states = np.stack([found[layer] for layer in query.layers])
+        if not np.isfinite(states).all():
+            raise _overflowed()
+        return states
 
     def _scores(self, query: ScoreQuery, slots: Ids) -> Scores:
         cache, k = self._cache, query.k
@@ -256,9 +294,13 @@ def _count_reuse(query: Query) -> None:
 
 def _finite(summary: Summary) -> Summary:
     if not math.isfinite(sum(summary.log_sum_exp.tolist())):
-        raise RequestError(
-            "The model's logits are not finite for this input. Its weights may be damaged, or "
-            "need a wider --dtype.",
-            code="non_finite_logits",
-        )
+        raise _overflowed()
     return summary
+
+
+def _overflowed() -> RequestError:
+    return RequestError(
+        "The model's logits are not finite for this input. Its weights may be damaged, or "
+        "need a wider --dtype.",
+        code="non_finite_logits",
+    )

@@ -8,7 +8,7 @@ import numpy as np
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends.base import Backend
-from logitd._backends.readouts import Summary, TokenLogits
+from logitd._backends.readouts import HiddenStates, Summary, TokenLogits
 from logitd._engine.states import StateCache
 from logitd._protocol.errors import LoadError
 
@@ -127,7 +127,16 @@ class Cache:
         if len(rows) < len(slots):
             rare = np.ones(len(slots), np.bool_)
             rare[rows] = False
-            logits = np.empty(len(slots) - len(rows), np.float32)
-            self.backend.read(slots[rare], [(0, TokenLogits(tokens[rare], logits))])
+            logits = self.token_logits(slots[rare], tokens[rare])
             logprobs[rare] = logits - summary.log_sum_exp[rare]
         return logprobs
+
+    def token_logits(self, slots: Ids, tokens: Ids) -> Floats:
+        logits = np.empty(len(slots), np.float32)
+        self.backend.read(slots, [(0, TokenLogits(tokens, logits))])
+        return logits
+
+    def hidden_states(self, slots: Ids) -> Floats:
+        states = np.empty((len(slots), self.backend.hidden_size), np.float32)
+        self.backend.read(slots, [(0, HiddenStates(states))])
+        return states

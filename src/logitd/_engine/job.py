@@ -185,7 +185,38 @@ class NextQuery(_Query):
         return len(self.tokens) - self.positions + 1
 
 
-Query = ScoreQuery | NextQuery
+@dataclass(eq=False, slots=True, kw_only=True)
+class StateQuery(_Query):
+    """Asks for the hidden states of `tokens[start:]`, or a few logits, and not the whole head."""
+
+    start: int
+    take: Callable[[Floats], None]
+    """Gets each run of positions in order, as layers x positions x width."""
+    answer: Callable[[], None]
+    layers: Sequence[int] = ()
+    """Numbered as in `Layers`."""
+    taps: Sequence[int] = ()
+    """Those of them that the cache does not hold."""
+    logits_of: Ids | None = None
+    """In place of layers: the tokens whose logits are the columns."""
+    k: int = 0
+    dense = False
+
+    @property
+    def path(self) -> Ids:
+        return self.tokens
+
+    @property
+    def given(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def unread(self) -> int:
+        """The first position that has not been taken."""
+        return self.start + self.progress.scored
+
+
+Query = ScoreQuery | NextQuery | StateQuery
 
 
 class Job(ABC):

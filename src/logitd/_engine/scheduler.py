@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from logitd._engine.batch import ForwardBatch, Reading, head_positions
+from logitd._engine.batch import ForwardBatch, Reading, head_positions, reusable
 from logitd._engine.cache import Cache
 from logitd._engine.job import NextQuery, Query
 from logitd._engine.job_queue import JobQueue, Ticket
@@ -92,15 +92,17 @@ class Scheduler:
             size, missing = cache.tree.admit(path, self._room, query.namespace.key)
             if len(path) > cache.tree.capacity:
                 raise ValueError("a job asked for a path that is longer than the cache")
-            if size > self._room or (states and missing and not states.has_seat):
+            kept = reusable(query, len(path) - missing)
+            if size > self._room or (states and kept < len(path) and not states.has_seat):
                 if size <= self._room:
                     self._room -= size - missing  # The tree holds its cached part all the same.
                 fits, queries = False, itertools.chain([query], queries)
                 break
             self._room -= size
-            heads = head_positions(cache, query, len(path) - missing)
+            heads, missing = head_positions(cache, query, kept), len(path) - kept
             if states and missing:
-                missing += states.admit(query, cache.tree.extend(path, 0, query.namespace.key)[0])
+                slots, _ = cache.tree.extend(path, 0, query.namespace.key)
+                missing += states.admit(query, slots[:kept])
             if ticket.overtook:
                 self._queue.charge(ticket, missing)
             ticket.queries.append(query)

@@ -12,7 +12,6 @@ from enum import Enum, auto
 import numpy as np
 
 from logitd._arrays import Ids, shared_length
-from logitd._backends.base import Segment
 from logitd._engine.job import NextQuery, Query, ScoreQuery
 from logitd._engine.namespace import Namespace
 
@@ -47,7 +46,7 @@ class _SavedState:
 class StateCache:
     """Assigns a fixed number of recurrent states to nodes of the tree.
 
-    Each batch calls `begin`, `admit` for its queries, then `segment` in the order they run.
+    Each batch calls `begin`, `admit` for its queries, then `plan` in the order they run.
     """
 
     def __init__(self, count: int, slots: int) -> None:
@@ -89,8 +88,10 @@ class StateCache:
         (positions,) = np.nonzero(self._state_of[slots] >= 0)
         return int(positions[-1]) + 1 if len(positions) else 0
 
-    def segment(self, query: Query, slots: Ids, start: int, cached: int) -> Segment:
-        """Plans a query's run from `start` to the end of `slots`, which are new past `cached`."""
+    def plan(
+        self, query: Query, slots: Ids, start: int, cached: int
+    ) -> tuple[int, list[tuple[int, int]]]:
+        """The `state` and `saves` of a segment from `start` on, which is new past `cached`."""
         for state in self._states_on(slots[cached:])[1]:
             self._drop(state)
         if query in self._pinned_by:
@@ -109,13 +110,13 @@ class StateCache:
             stops |= {end: _Kind.WAYPOINT, tip: _Kind.TIP}
         stops |= dict.fromkeys(self._landmarks(query, start, cached, above), _Kind.LANDMARK)
         for length, kind in sorted(stops.items()):
-            if start < length <= end and (spare := self._spare(kind)) is not None:
+            # A query that runs again for its taps passes states that are there already.
+            is_bare = start < length <= end and self._state_of[slots[length - 1]] < 0
+            if is_bare and (spare := self._spare(kind)) is not None:
                 above = self._keep(spare, int(slots[length - 1]), kind, length, above)
                 self._pins[spare] += length == tip
                 saves.append((length, spare))
-        repeated = min(cached, end) - start
-        adapter = query.namespace.adapter
-        return Segment(query.path[:end], slots, start, repeated, resumed, saves, adapter)
+        return resumed, saves
 
     def _landmarks(self, query: Query, start: int, cached: int, above: int) -> list[int]:
         """The depths along a query's path at which others are likely to leave it."""
@@ -123,7 +124,7 @@ class StateCache:
         depths = [cached] if is_prefill or cached - start >= _LONG_REPEAT else []
         if isinstance(query, ScoreQuery):
             depths.append(query.start)
-        elif is_prefill:
+        elif isinstance(query, NextQuery) and is_prefill:
             depths += [query.given - _MARGIN, query.given]
         if len(query.path) - start > 1:
             others = self._foreseen[query.namespace]

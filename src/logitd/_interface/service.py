@@ -7,24 +7,25 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
-from logitd._arrays import Ids
+from logitd._arrays import Floats, Ids
 from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account, Budget
 from logitd._engine.job import Scores, Sink
 from logitd._interface.options import Options
 from logitd._interface.texts import Document, Text
 from logitd._interface.vocabulary import Vocabulary
-from logitd._protocol import decisions, requests
+from logitd._models.heads.find import Classes
+from logitd._protocol import decisions, heads, requests
 from logitd._protocol.errors import RequestError
 from logitd._protocol.wire import in_pieces
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
 
-# With or without a host, Azure's prefixes, /v1, the outer slashes and a query.
+# With or without a host, Azure's prefixes, /v1, Cohere's /v2, the outer slashes and a query.
 _SPELLING = re.compile(
-    r"(?:https?://[^/]+)?/*+(?:openai/(?:deployments/[^/]+/)?)?(?:v1/++)*+"
-    r"(?P<name>[a-z]++(?:/[a-z]++)?+)/*+(?:\?.*)?"
+    r"(?:https?://[^/]+)?/*+(?:openai/(?:deployments/[^/]+/)?)?(?:v1/++)*+(?:v2/(?=rerank))?"
+    r"(?P<name>[a-z_]++(?:/[a-z]++)?+)/*+(?:\?.*)?"
 )
 
 
@@ -42,6 +43,10 @@ class Route(Enum):
     WORDS = "/v1/words"
     DECISIONS = "/v1/decisions"
     SYSTEMONE = "/v1/systemone"
+    RERANK = "/v1/rerank"
+    EMBEDDINGS = "/v1/embeddings"
+    CLASSIFY = "/v1/classify"
+    HIDDEN_STATES = "/v1/hidden_states"
     TOKENIZE = "/tokenize"
     DETOKENIZE = "/detokenize"
 
@@ -65,6 +70,10 @@ BODIES: dict[Route, type[requests.Request]] = {
     Route.WORDS: requests.WordsRequest,
     Route.DECISIONS: decisions.DecisionRequest,
     Route.SYSTEMONE: decisions.SystemOneRequest,
+    Route.RERANK: heads.RerankRequest,
+    Route.EMBEDDINGS: heads.EmbeddingRequest,
+    Route.CLASSIFY: heads.ClassifyRequest,
+    Route.HIDDEN_STATES: heads.HiddenStatesRequest,
     Route.TOKENIZE: requests.TokenizeRequest,
     Route.DETOKENIZE: requests.DetokenizeRequest,
 }
@@ -156,6 +165,8 @@ class Service(ABC):
     """What `max_context` would be with a large enough cache, if the engine says."""
     window_start: tuple[int, ...] = ()
     """What each later window of a long text starts with: BOS, if the model needs it."""
+    classes: Classes | None = None
+    """Those of a local model's classification head."""
 
     @abstractmethod
     def submit(self, route: Route, body: object, account: Account | None = None) -> Call[Json]:
@@ -172,11 +183,17 @@ class Service(ABC):
         k: int,
         sink: Sink | None = None,
         measures: Measures | None = None,
+        layer: int | None = None,
     ) -> Call[list[Scores]]:
         """Score ids without rendering a reply. The limits on a request's size do not apply.
 
         A sink's rows are numbered through the scored tokens of all the passages, in order.
+        `layer` is that of the logit lens.
         """
+
+    @abstractmethod
+    def hidden_states(self, body: Json) -> Call[tuple[list[Floats], list[Json]]]:
+        """As `/v1/hidden_states`, with arrays and warnings for a reply, and no limit on it."""
 
     @abstractmethod
     def encode(

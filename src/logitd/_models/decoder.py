@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from logitd._models.graph import GraphBuilder, ModelGraph, split_evenly
-from logitd._models.layers.base import Block, Part
+from logitd._models.layers.base import Block, Part, Times
 from logitd._models.lora import Lora
 from logitd._models.source import ModelSource
 from logitd._models.weights import Linear, Weights
@@ -27,6 +27,8 @@ class Decoder:
     embedding_scale: float = 1
     prologue: Sequence[Block] = ()
     """Comes between the embedding and the layers."""
+    logit_divisor: float = 1
+    """Divides the head's input."""
     logit_cap: float = 0
     embedding_name: str = "embed_tokens"
     layers_name: str = "layers"
@@ -49,12 +51,16 @@ class Decoder:
         for block in self.prologue:
             block.apply(graph, x)
         for index, layer in enumerate(self.layers):
+            graph.begin_layer()
             with graph.scope(f"{self.layers_name}.{index}"):
                 for block in layer:
                     block.apply(graph, x)
+        graph.begin_layer()
         self.final.build(graph, x, streams[0], False)
+        if self.logit_divisor != 1:
+            Times(1 / self.logit_divisor).build(graph, streams[0], streams[0], False)
         graph.active_weights += self.vocab_size * self.width
-        return graph.finish(streams[0], head, self.head_names, self.logit_cap)
+        return graph.finish(x, streams[0], head, self.head_names, self.logit_cap)
 
     def _embedding_and_head(self, graph: GraphBuilder) -> tuple[MatrixRef, MatrixRef]:
         """Declares both, as one matrix if tied. As in transformers, a head that differs wins."""

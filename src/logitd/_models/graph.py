@@ -72,6 +72,7 @@ class GraphBuilder:
         self._in_scope: list[View] = []
         self._free: defaultdict[int, list[View]] = defaultdict(list)
         self._latest_kv_layers: dict[int, int] = {}
+        self._layer_starts: list[int] = []
 
     @contextlib.contextmanager
     def scope(self, name: str = "") -> Iterator[None]:
@@ -101,6 +102,10 @@ class GraphBuilder:
 
     def add(self, operation: "_native.Operation") -> None:
         self._operations.append(operation)
+
+    def begin_layer(self) -> None:
+        """Marks where a layer begins, or after the last, the final norm."""
+        self._layer_starts.append(len(self._operations))
 
     def matrix(self, *layers: Linear) -> MatrixRef:
         """Declares one matrix that has the layers' outputs side by side."""
@@ -174,7 +179,7 @@ class GraphBuilder:
         return self.shared[rope, lag]
 
     def finish(
-        self, hidden: View, head: MatrixRef, names: Sequence[str], logit_cap: float
+        self, stream: View, hidden: View, head: MatrixRef, names: Sequence[str], logit_cap: float
     ) -> ModelGraph:
         """`names` are those by which an adapter may know the head."""
         (weight,) = (layer.weight for layer in self._matrices[head.index].layers)
@@ -194,6 +199,8 @@ class GraphBuilder:
             head=head,
             logit_cap=logit_cap,
             head_updates=updates if any(updates) else [],
+            stream=stream,
+            layer_starts=self._layer_starts,
         )
         matrices, counts = self._matrices, (self.active_weights, self.idle_weights)
         return ModelGraph(graph, matrices, self._tables, matrices[head.index], *counts)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from logitd._models.config import Config
 from logitd._models.gguf.checkpoint import GgufCheckpoint
 from logitd._models.gguf.tensors import renamed_tensors
+from logitd._models.heads.backbone import HEAD_TENSORS, backbone_config
 from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._models.quantised.methods import Quantisation
 from logitd._models.tensors import Tensor, read_safetensors
@@ -24,7 +25,9 @@ class ModelSource:
     """A checkpoint's or a GGUF file's config and tensors, under transformers' names."""
 
     def __init__(self, checkpoint: Checkpoint | GgufCheckpoint) -> None:
-        config = checkpoint.config
+        backbone = backbone_config(checkpoint) if isinstance(checkpoint, Checkpoint) else None
+        config = backbone or checkpoint.config
+        self._heads = HEAD_TENSORS if backbone else frozenset()
         self.config = Config(checkpoint.name, config)
         self.quantisation = Quantisation(self.config)
         self._checkpoint = checkpoint
@@ -43,5 +46,5 @@ class ModelSource:
                 "weights."
             )
         named = ((WRAPPERS.sub("", t.name), t) for path in files for t in read_safetensors(path))
-        tensors = {name: tensor for name, tensor in named if not UNUSED.search(name)}
+        tensors = {n: t for n, t in named if not (UNUSED.search(n) or n in self._heads)}
         return self.quantisation.joined(tensors)

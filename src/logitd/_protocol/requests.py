@@ -424,7 +424,13 @@ class ChatRequest(GenerationRequest, Conversation):
         return self
 
 
-class LoglikelihoodRequest(PrefixedRequest, Conversation):
+class LensRequest(Request):
+    layer: int | None = Field(
+        None, description="The logit lens: score by the final norm and the head, at this layer."
+    )
+
+
+class LoglikelihoodRequest(PrefixedRequest, Conversation, LensRequest):
     prompt: fields.Prompt | None = None
     continuations: fields.Continuations | None = Field(
         None, description="Without them, each assistant turn of `messages` is scored."
@@ -462,7 +468,7 @@ class TokenizeRequest(Conversation):
         return self
 
 
-class WordsRequest(Request):
+class WordsRequest(LensRequest):
     text: str
     prefix_token: fields.Token | None = Field(
         None, description="As text or id: the token that the text starts from."

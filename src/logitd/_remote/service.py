@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from logitd._arrays import Floats
 from logitd._backends.machine import usable_cores
 from logitd._backends.readouts import Measures
 from logitd._engine.budget.account import Account, Budget
@@ -100,7 +101,7 @@ class RemoteService(Service):
             return self._generate(request, known)
         if self._engine.is_logitd:
             return self._start(lambda _: self._forward(route, known))
-        if isinstance(request, LoglikelihoodRequest):
+        if isinstance(request, LoglikelihoodRequest) and request.layer is None:
             outgoing.refuse_salt(request, self._engine.tracker.card)
             scoring = loglikelihood.as_completion(request)
             return self._start(lambda _: self._loglikelihood(request, scoring))
@@ -122,11 +123,23 @@ class RemoteService(Service):
         k: int,
         sink: Sink | None = None,
         measures: Measures | None = None,
+        layer: int | None = None,
     ) -> Call[list[Scores]]:
         # A reply spells its alternatives out, and has no ids for them.
-        if k or sink or measures:
+        if k or sink or measures or layer is not None:
             raise outgoing.needs_logits(None)
         return self._start(lambda _: self._score(passages), bounded=False)
+
+    def hidden_states(self, body: Json) -> Call[tuple[list[Floats], list[Json]]]:
+        if not self._engine.is_logitd:
+            raise _no_tokenizer()
+
+        async def arrays(_: Emit) -> tuple[list[Floats], list[Json]]:
+            reply = await self._forward(Route.HIDDEN_STATES, body)
+            found = [np.array(each["hidden_states"], np.float32) for each in reply["data"]]
+            return found, reply.get("warnings") or []
+
+        return self._start(arrays)
 
     def encode(
         self, texts: Sequence[Text], prefix_token: str | int | None = None, offsets: bool = False

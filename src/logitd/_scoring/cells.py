@@ -29,8 +29,8 @@ def as_text(
     cell: object, name: str, context: object = None, tools: object = None, join: str | None = None
 ) -> Text:
     """Raises `RequestError`, whose message calls the cell `name`. An empty context is none."""
-    text = cell if isinstance(cell, Group) else _value(cell, name)
-    before = "" if context is None else _value(context, "The context")
+    text = cell if isinstance(cell, Group) else text_or_list(cell, name)
+    before = "" if context is None else text_or_list(context, "The context")
     if _is_chat(text):
         return _chat(_history(before, text), text, tools, name)
     if not _is_chat(before):
@@ -46,7 +46,7 @@ def _is_chat(value: object) -> TypeGuard[list[Json]]:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _value(cell: object, name: str) -> _Value:
+def text_or_list(cell: object, name: str) -> _Value:
     if isinstance(cell, str):
         return cell
     if isinstance(cell, list):

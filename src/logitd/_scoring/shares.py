@@ -11,7 +11,12 @@ def shares(logprobs: Sequence[float]) -> tuple[list[float], float]:
     exp = decimal.Context(prec=20).exp
     weights = [float(exp(decimal.Decimal(logprob - best))) for logprob in logprobs]
     total = math.fsum(weights)
-    return [weight / total for weight in weights], total * float(exp(decimal.Decimal(best)))
+    # Logits may be of any size, and have no use for the sum.
+    return [weight / total for weight in weights], total * float(exp(decimal.Decimal(min(best, 1))))
+
+
+def sigmoid(logit: float) -> float:
+    return shares([min(logit, 0), min(-logit, 0)])[0][0]
 
 
 def logs(probabilities: Sequence[float]) -> list[float]:

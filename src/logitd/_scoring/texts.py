@@ -38,6 +38,8 @@ class Scoring(NamedTuple):
     offsets: bool = False
     words: bool = False
     """The odds that a word ends before and after it."""
+    layer: int | None = None
+    """That of the logit lens."""
 
     def by(self, unit: Unit) -> Self:
         """With all that a table of that unit needs. What words need serves every table."""
@@ -60,6 +62,7 @@ def check_scoring(service: Service, scoring: Scoring) -> Document:
             f"not {k!r}.",
             "top_k",
         )
+    service.score([], 0, layer=scoring.layer).cancel()
     (empty,) = service.encode([""], scoring.prefix_token)
     if isinstance(empty, RequestError):
         raise empty
@@ -85,7 +88,7 @@ def score_texts(
     check_fits(_ALTERNATIVE_BYTES * scoring.top_k * scorer.tokens, what, "top_k")
     scores = []
     for each in scorer.passes():
-        scores.append((yield from score_passages(service, *each)))
+        scores.append((yield from score_passages(service, *each, layer=scoring.layer)))
     if service.identity != identity:
         message = "The remote engine changed its model while this text was being scored."
         raise RequestError(message, code="remote_error", status=502)
@@ -99,11 +102,12 @@ def score_passages(
     k: int,
     measures: Measures | None = None,
     sink: Sink | None = None,
+    layer: int | None = None,
 ) -> Steps[Scores]:
     """Score any number of passages, and join their rows in order."""
     parts = []
     for part in _parts(passages):
-        scores = yield from result_of(service.score(part, k, sink, measures))
+        scores = yield from result_of(service.score(part, k, sink, measures, layer))
         parts.append(Scores.joined(scores))
         sink = sink and sink.after(len(parts[-1].logprobs))
     return Scores.joined(parts) if parts else Scores.of_nothing(k, measures)

@@ -70,7 +70,7 @@ class EngineCall(Call[Result]):
         self._reused = 0
         jobs = task.jobs(self._emit)
         self._group: Group | None = Group(
-            jobs, self._may_run, Namespace.of(task.model.adapter, salt)
+            jobs, self._may_run, Namespace.of(task.model.adapter, salt, task.lens)
         )
         self._group.brief = task.brief
         future = engine.submit(self._group)

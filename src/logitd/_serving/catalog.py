@@ -1,6 +1,7 @@
 """The models that one engine serves: the one that `--model` names, and the adapters beside it."""
 
 import json
+from functools import cached_property
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -11,9 +12,18 @@ from logitd._backends.select import open_backend
 from logitd._engine.draft_model import DraftModel
 from logitd._interface.options import Options
 from logitd._interface.vocabulary import Vocabulary
+from logitd._models.heads.find import HeadWeights, TaskHeads, find_heads
 from logitd._models.loading.adapter import Adapter
-from logitd._models.loading.locate import AdaptedCheckpoint, Located, adapt, load_text, locate
+from logitd._models.loading.locate import (
+    AdaptedCheckpoint,
+    Located,
+    adapt,
+    load_text,
+    locate,
+    own_adapter,
+)
 from logitd._protocol.errors import LoadError
+from logitd._serving.decisions.own_form import check_template
 from logitd._serving.model import Model
 from logitd._serving.steering import Steering
 from logitd._text.chat.template import ChatTemplate
@@ -28,6 +38,8 @@ class _ModelFiles(NamedTuple):
     adapter: int
     tokenizer: Tokenizer
     template: ChatTemplate
+    heads: TaskHeads
+    decision_adapter: int
 
 
 class ModelSources:
@@ -61,11 +73,28 @@ class ModelSources:
         )
 
     def _add(self, name: str, checkpoint: Located) -> None:
-        number = 0
+        heads, number = find_heads(checkpoint), 0
         if isinstance(checkpoint, AdaptedCheckpoint):
             self.adapters.append(checkpoint.adapter)
             number = len(self.adapters)
-        self._found.append(_ModelFiles(name, checkpoint, number, *self._text(checkpoint)))
+        text = self._text(checkpoint)
+        if subfolder := heads.decision and heads.decision.adapter:
+            self.adapters.append(own_adapter(checkpoint, subfolder))
+        deciding = len(self.adapters) if subfolder else number
+        self._found.append(_ModelFiles(name, checkpoint, number, *text, heads, deciding))
+
+    @cached_property
+    def _head_weights(self) -> HeadWeights:
+        """They are the base's, so all the models share them."""
+        return self._found[0].heads.read_weights()
+
+    def _heads_digest(self, files: _ModelFiles) -> list[str]:
+        """Nothing for a plain language model."""
+        if files.heads == TaskHeads():
+            return []
+        is_own = files.decision_adapter != files.adapter
+        own = [self.adapters[files.decision_adapter - 1].digest] if is_own else []
+        return [repr(files.heads), self._head_weights.digest, *own]
 
     def _text(self, checkpoint: Located) -> tuple[Tokenizer, ChatTemplate]:
         """Loads a tokenizer and a template. Adapters that have the same tokenizer share it."""
@@ -78,7 +107,7 @@ class ModelSources:
                 return earlier.tokenizer, ChatTemplate(template.sources, earlier.tokenizer)
         return tokenizer, template
 
-    def identities(self, arithmetic: str | None) -> dict[str, str]:
+    def identities(self, arithmetic: str | None, with_heads: bool = True) -> dict[str, str]:
         """Each model's identity by its name, the main one first."""
         options, content_filter = self._options, self._content_filter
         settings = (
@@ -88,8 +117,12 @@ class ModelSources:
             options.score_completions,
         )
         return {
-            name: digest(checkpoint.digest, tokenizer.digest, template.digest, *settings)
-            for name, checkpoint, _, tokenizer, template in self._found
+            files.name: digest(
+                *(files.checkpoint.digest, files.tokenizer.digest, files.template.digest),
+                *settings,
+                *(self._heads_digest(files) if with_heads else ()),
+            )
+            for files in self._found
         }
 
     def serve(self, backend: Backend, max_context: int, draft: DraftModel | None) -> list[Model]:
@@ -98,7 +131,8 @@ class ModelSources:
         versions = (__version__, version("llguidance"), backend.name, backend.kernel_version)
         identities = self.identities(backend.numerics.identity)
         models: list[Model] = []
-        for name, _, adapter, tokenizer, template in self._found:
+        for name, _, adapter, tokenizer, template, heads, decision_adapter in self._found:
+            self._head_weights.check(heads, backend.layers.width, name)
             twin = next((model for model in models if model.tokenizer is tokenizer), None)
             size, limits = backend.vocab_size, options.limits
             model = Model(
@@ -116,7 +150,12 @@ class ModelSources:
                 steering=twin.steering if twin else Steering(tokenizer, size, limits),
                 vocabulary=twin.vocabulary if twin else Vocabulary(tokenizer, size),
                 draft_model=draft,
+                layers=backend.layers,
+                heads=heads,
+                head_weights=self._head_weights,
+                decision_adapter=decision_adapter,
             )
+            check_template(model)
             models.append(model)
         return models
 

@@ -3,10 +3,12 @@
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
+from typing import Any
 
+from logitd._arrays import Floats
 from logitd._backends.machine import usable_cores
 from logitd._backends.readouts import Head, Measures
 from logitd._engine.budget.account import Account, Budget
@@ -26,7 +28,7 @@ from logitd._interface.service import (
 from logitd._interface.texts import Document, Text
 from logitd._interface.vocabulary import Vocabulary
 from logitd._models.loading.locate import Located, load_text, locate
-from logitd._protocol import requests, validation
+from logitd._protocol import heads, requests, validation
 from logitd._protocol.decisions import DecisionRequest, SystemOneRequest
 from logitd._protocol.errors import RequestError, queue_full
 from logitd._protocol.limits import EntryBudget
@@ -40,6 +42,10 @@ from logitd._serving.draft import DraftFiles
 from logitd._serving.generation.prepared import PreparedRequest
 from logitd._serving.generation.repeats import RepeatWarning
 from logitd._serving.generation.task import GeneratingTask
+from logitd._serving.heads.classify import ClassifyTask
+from logitd._serving.heads.embeddings import EmbeddingTask
+from logitd._serving.heads.hidden import ArraysTask, HiddenStatesTask
+from logitd._serving.heads.rerank import rerank_task
 from logitd._serving.loglikelihood.task import LoglikelihoodTask, PassageTask
 from logitd._serving.model import Model
 from logitd._serving.responses.call import ResponseCall
@@ -51,12 +57,25 @@ from logitd._text.tokenizer.tokenizer import Tokenizer
 
 # For each id: the tokenizer's strings, the text and its JSON.
 _DECODING_BYTES = 100
+# These need no head that predicts tokens, or see to that themselves.
+_ANY_HEAD: dict[type[requests.Request], Callable[[Model, Any, Account], Task[Json]]] = {
+    DecisionRequest: DecisionTask,
+    SystemOneRequest: SystemOneTask,
+    heads.RerankRequest: rerank_task,
+    heads.EmbeddingRequest: EmbeddingTask,
+    heads.ClassifyRequest: ClassifyTask,
+    heads.HiddenStatesRequest: HiddenStatesTask,
+}
 
 
 def find_model(options: Options) -> tuple[Located, Tokenizer, ChatTemplate]:
     """Finds the checkpoint, the tokenizer and the template, and reads no weights."""
     checkpoint = locate(options.model, options.revision, options.applied_adapter)
     return checkpoint, *load_text(checkpoint, options.tokenizer, options.trust_remote_code)
+
+
+def _unlimited() -> Account:
+    return Budget(sys.maxsize).open(waits=False)
 
 
 class LocalService(Service):
@@ -88,7 +107,7 @@ class LocalService(Service):
         self.model, *adapters = models
         self.model_name, self.fingerprint = self.model.name, self.model.fingerprint
         self.identity = joint_identity({model.name: model.identity for model in models})
-        self.full_context = self.model.full_context
+        self.full_context, self.classes = self.model.full_context, self.model.heads.classes
         self.adapters = [ServedAdapter(m.name, m.fingerprint, m.identity) for m in adapters]
         self.budget = Budget.of(options.limits.memory_budget, options.threads or usable_cores())
         self._repeats = RepeatWarning()
@@ -125,7 +144,10 @@ class LocalService(Service):
                 raise queue_full(depth)
             body = llm_server.as_read(route, body, self.options)
             request = self._parse(BODIES[route], body)
-            task = self._task(request, body, account)
+            model = self.named(request.model)
+            lens = model.lens(request.layer) if isinstance(request, requests.LensRequest) else -1
+            task = self._task(model, request, body, account)
+            task.lens = lens
             return self._enqueue(task, timing, account, request.cache_salt)
         except Exception as error:
             raise request_error(error) from None
@@ -136,11 +158,23 @@ class LocalService(Service):
         k: int,
         sink: Sink | None = None,
         measures: Measures | None = None,
+        layer: int | None = None,
     ) -> Call[list[Scores]]:
         self._check_running()
-        timing, unlimited = Timing(time.perf_counter()), Budget(sys.maxsize).open(waits=False)
-        task = PassageTask(self.model, passages, k, sink, measures)
-        return EngineCall(task, self._engine, timing, unlimited)
+        self.model.check_predicts_tokens()
+        timing, task = (
+            Timing(time.perf_counter()),
+            PassageTask(self.model, passages, k, sink, measures),
+        )
+        task.lens = self.model.lens(layer)
+        return EngineCall(task, self._engine, timing, _unlimited())
+
+    def hidden_states(self, body: Json) -> Call[tuple[list[Floats], list[Json]]]:
+        self._check_running()
+        timing, account = Timing(time.perf_counter()), _unlimited()
+        request = self._parse(heads.HiddenStatesRequest, body)
+        task = ArraysTask(self.named(request.model), request, account)
+        return EngineCall(task, self._engine, timing, account, request.cache_salt)
 
     def encode(
         self, texts: Sequence[Text], prefix_token: str | int | None = None, offsets: bool = False
@@ -195,17 +229,18 @@ class LocalService(Service):
     def _parse(self, kind: type[validation.Model], body: object) -> validation.Model:
         return validation.parse(kind, body, ignore_unknown=self.options.ignore_unknown_fields)
 
-    def _task(self, request: requests.Request, body: object, account: Account) -> Task[Json]:
-        model, options = self.named(request.model), self.options
+    def _task(
+        self, model: Model, request: requests.Request, body: object, account: Account
+    ) -> Task[Json]:
+        if task := _ANY_HEAD.get(type(request)):
+            return task(model, request, account)
+        model.check_predicts_tokens()
+        options = self.options
         match request:
             case requests.LoglikelihoodRequest():
                 return LoglikelihoodTask(model, request, account)
             case requests.WordsRequest():
                 return WordsTask(model, request, account, Windows.choose(self, None, None))
-            case DecisionRequest():
-                return DecisionTask(model, request, account)
-            case SystemOneRequest():
-                return SystemOneTask(model, request, account)
             case requests.ChatRequest():
                 request.fall_back_on(options.chat_defaults)
         assert isinstance(request, requests.CompletionOrChat)

@@ -8,10 +8,13 @@ from functools import cached_property
 import numpy as np
 
 from logitd._arrays import Ids
+from logitd._backends.base import Layers
 from logitd._engine.budget.account import Account
 from logitd._engine.draft_model import DraftModel
 from logitd._interface.service import Json
 from logitd._interface.vocabulary import Vocabulary
+from logitd._models.heads.decision import MARK, SPLIT
+from logitd._models.heads.find import HeadWeights, TaskHeads
 from logitd._protocol.errors import RequestError, past_context
 from logitd._protocol.fields import TextOrIds
 from logitd._protocol.limits import Limits
@@ -24,6 +27,7 @@ from logitd._serving.steering import Steering
 from logitd._text.chat.template import ChatPrompt, ChatTemplate
 from logitd._text.prefix import default_prefix
 from logitd._text.stops import ContentFilter
+from logitd._text.tokenizer.markers import Markers
 from logitd._text.tokenizer.tokenizer import Tokenizer
 from logitd._text.tokenizer.vocabulary import describe_dropped
 
@@ -56,6 +60,11 @@ class Model:
     content_filter: ContentFilter | None
     steering: Steering
     draft_model: DraftModel | None
+    layers: Layers
+    heads: TaskHeads
+    head_weights: HeadWeights
+    decision_adapter: int
+    """The one that decisions run with."""
     chance: random.Random = field(default_factory=random.Random)
     """For ids and fresh seeds. Asking the system each time would give up the GIL."""
 
@@ -69,6 +78,73 @@ class Model:
         raise RequestError(
             "This model has no token that starts or ends a text. Name one in `prefix_token`."
         )
+
+    @cached_property
+    def decision_template(self) -> ChatTemplate:
+        source = self.heads.decision and self.heads.decision.source
+        return ChatTemplate({"default": source}, self.tokenizer) if source else self.template
+
+    @cached_property
+    def sentinels(self) -> Markers:
+        return Markers([MARK, SPLIT])
+
+    @cached_property
+    def own_markers(self) -> Markers:
+        """The chat template's markers, and those of the prompts of its other heads."""
+        heads = self.heads
+        written = f"{heads.decision and heads.decision.source} {heads.pair_prompt}"
+        own = [text for text in self.tokenizer.added_ids if text.strip() and text in written]
+        sentinels = self.sentinels.spellings if heads.decision else ()
+        return Markers([*self.template.markers.spellings, *own, *sentinels])
+
+    def check_predicts_tokens(self) -> None:
+        if not (heads := self.heads).predicts_tokens:
+            uses = {
+                "decide (/v1/decisions)": heads.decision,
+                "classify (/v1/classify)": heads.classes,
+                "embed (/v1/embeddings)": heads.embedding,
+            }
+            advice = "".join(f" Use it to {use}." for use, head in uses.items() if head)
+            raise RequestError(f"{self.name} has no head that predicts tokens.{advice}", "model")
+
+    def layer_numbers(self, given: Sequence[int], param: str) -> list[int]:
+        """Counts from the first, as transformers numbers hidden states."""
+        count, width, stream_width, _ = self.layers
+        for layer in given:
+            if type(layer) is not int or not -count - 1 <= layer <= count:
+                raise RequestError(
+                    f"`{param}` has {shown(layer)}, and this model's hidden states run from 0 to "
+                    f"{count}, or from {-count - 1} to -1.",
+                    param,
+                )
+        numbers = [layer % (count + 1) for layer in given]
+        widths = {width if number == count else stream_width for number in numbers}
+        if 0 in widths:
+            message = "The torch backend does not keep those hidden states. Use --backend cpu."
+            raise RequestError(message, param, "unsupported", 501)
+        if len(widths) > 1:
+            raise RequestError(
+                f"This model's last hidden state is narrower than its others, so `{param}` cannot "
+                "have both. Ask for them apart.",
+                param,
+            )
+        return numbers
+
+    def lens(self, layer: int | None) -> int:
+        """The `lens` of a namespace, for a request's `layer`."""
+        number = self.layers.depth if layer is None else self.layer_numbers([layer], "layer")[0]
+        return -1 if number == self.layers.depth else number
+
+    def token_ids(self, tokens: Sequence[int | str]) -> Ids:
+        """The ids of the labels that a head reads."""
+        each = [
+            self.tokenizer.encode(t, False).tolist() if isinstance(t, str) else [t] for t in tokens
+        ]
+        if len({ids[0] for ids in each if len(ids) == 1}) < len(tokens):
+            listed = ", ".join(map(shown, tokens[:_MOST_NAMED]))
+            message = f"The labels of {self.name} ({listed}) are not distinct single tokens."
+            raise RequestError(message, "model")
+        return self.ids([ids[0] for ids in each], "model")
 
     def prompt_ids(
         self, prompt: TextOrIds, request: PrefixedRequest, param: str, warnings: Warnings

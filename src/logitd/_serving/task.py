@@ -11,10 +11,11 @@ import numpy as np
 from logitd._arrays import Floats
 from logitd._engine.job import Job, Scores
 from logitd._engine.jobs.generation import Output, Outputs
+from logitd._engine.jobs.hidden import States
 from logitd._interface.service import Json, Result
 from logitd._serving.model import Model
 
-Emitted = Output | Outputs | Scores
+Emitted = Output | Outputs | Scores | States
 Event = tuple[int, Emitted]
 """What a job emitted, after the number of its prompt."""
 Emit = Callable[[int, Emitted], None]
@@ -32,6 +33,8 @@ class Task(ABC, Generic[Result]):
     model: Model
     streamed = False
     brief = False
+    lens = -1
+    """As in `Namespace`."""
     first_token: float | None = None
     """When the first token was drawn, on the `time.perf_counter` clock."""
 

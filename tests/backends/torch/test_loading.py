@@ -62,7 +62,7 @@ def test_a_known_family_runs_without_the_code_that_it_offers(edited):
         ({"quantization": {"group_size": 64, "bits": 4}}, "unquantised"),
         ({"model_type": "yet-to-come"}, "yet-to-come.*upgrade transformers"),
         ({"is_encoder_decoder": True}, "encoder-decoder"),
-        ({"architectures": ["GraniteForSequenceClassification"]}, "does not predict tokens"),
+        ({"architectures": ["GraniteForTokenClassification"]}, "whose head logitd does not"),
         ({"num_hidden_layers": 3}, "missing.*layers.2"),
         ({"intermediate_size": 64}, "another shape.*mlp"),
         ({"hidden_size": "wide"}, "hidden_size"),

@@ -12,7 +12,7 @@ import numpy as np
 from logitd import _native
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Numerics, Segment
+from logitd._backends.base import Layers, Numerics, Segment
 from logitd._backends.cpu.packing import centre_head, is_kept, map_table, pack
 from logitd._backends.footprint import check_cpu_fits
 from logitd._backends.readouts import Divergences, Head, Readout, Readouts, in_blocks
@@ -120,6 +120,12 @@ class CpuBackend:
         self.pool = self._pool if threads > 1 else None
         self.vocab_size = decoder.vocab_size
         self.hidden_size = self._network.hidden_size
+        self.layers = Layers(
+            len(decoder.layers),
+            decoder.width,
+            decoder.streams * decoder.width,
+            decoder.logit_divisor,
+        )
         self.max_context = decoder.max_context
         self.slot_bytes = self._network.slot_bytes
         self.state_bytes = self._network.state_bytes

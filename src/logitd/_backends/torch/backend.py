@@ -9,7 +9,7 @@ import transformers
 
 from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Numerics, Segment
+from logitd._backends.base import Layers, Numerics, Segment
 from logitd._backends.readouts import Head, Readouts, in_blocks
 from logitd._backends.torch.context import find_context
 from logitd._backends.torch.devices import (
@@ -90,6 +90,8 @@ class TorchBackend:
         self.packed = why_plain is None
         self.vocab_size = network.vocab_size
         self.hidden_size = network.state_width
+        depth = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+        self.layers = Layers(depth, network.state_width * network.is_cut)
         self.max_context, context_note = find_context(model.config)
         self.slot_bytes = network.state_width * network.state_dtype.itemsize
         self.slot_bytes += self._runner.token_bytes()

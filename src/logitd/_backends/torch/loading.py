@@ -17,6 +17,7 @@ from transformers.models.auto.modeling_auto import (
 
 from logitd._backends.footprint import check_torch_fits
 from logitd._backends.torch.devices import free_memory
+from logitd._models.heads.backbone import HEAD_TENSORS, backbone_config
 from logitd._models.loading.checkpoint import Checkpoint, UnsupportedModelError
 from logitd._protocol.errors import LoadError
 
@@ -32,7 +33,8 @@ _LEARNED = re.compile(r"\.weight$|(?<!\.attn)(?<!\.attention)\.bias$")
 def load_model(
     checkpoint: Checkpoint, device: torch.device, dtype: str, trust_remote_code: bool
 ) -> PreTrainedModel:
-    loader = _loader(checkpoint, trust_remote_code)
+    backbone = backbone_config(checkpoint)
+    loader = _loader(checkpoint.name, backbone or checkpoint.config, trust_remote_code)
     method = _quantisation(checkpoint.config)
     # transformers skips a method that it does not know, and runs the packed bits as weights.
     if method and not _knows(method):
@@ -40,6 +42,9 @@ def load_model(
     folder, trust = str(checkpoint.folder), {"trust_remote_code": trust_remote_code}
     try:
         config = AutoConfig.from_pretrained(folder, **trust)
+        if backbone:
+            config = config.text_config if config.model_type == "jev" else config
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = True
         if method in _WIDENED_METHODS:
             config.quantization_config["dequantize"] = True
         if method in (None, *_WIDENED_METHODS):
@@ -66,6 +71,8 @@ def load_model(
             raise _cannot_dequantise(checkpoint, method, str(error)) from error
         message = f"transformers cannot load {checkpoint.name}: {error}"
         raise UnsupportedModelError(message) from error
+    if backbone:
+        report["unexpected_keys"] = set(report["unexpected_keys"]) - HEAD_TENSORS
     _check_tensors(checkpoint.name, model, report)
     _correct(model, getattr(torch, dtype), widened=method in _WIDENED_METHODS)
     return model.eval()
@@ -112,15 +119,14 @@ def _check_tensors(name: str, model: PreTrainedModel, report: Mapping[str, Any])
         )
 
 
-def _loader(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+def _loader(model: str, config: Mapping[str, Any], trust_remote_code: bool) -> Any:
     """The auto class of transformers that builds the model."""
-    config = checkpoint.config
     kind = str(config.get("model_type"))
     if config.get("is_encoder_decoder"):
-        raise LoadError(f"{checkpoint.name} is an encoder-decoder model; logitd runs causal ones.")
+        raise LoadError(f"{model} is an encoder-decoder model; logitd runs causal ones.")
     for name in config.get("architectures") or ():
         if str(name).endswith(_OTHER_HEADS):
-            raise LoadError(f"{checkpoint.name} is a {name}, which does not predict tokens.")
+            raise LoadError(f"{model} is a {name}, whose head logitd does not apply.")
     if kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return AutoModelForCausalLM
     if kind in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
@@ -128,12 +134,12 @@ def _loader(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     if "AutoModelForCausalLM" not in (config.get("auto_map") or ()):
         raise UnsupportedModelError(
             f"transformers {transformers.__version__} has no causal language model of type "
-            f"{kind!r}, which is that of {checkpoint.name}. If the type is new, try "
+            f"{kind!r}, which is that of {model}. If the type is new, try "
             "`pip install --upgrade transformers`."
         )
     if not trust_remote_code:
         raise LoadError(
-            f"{checkpoint.name} needs Python code from its own repository. Read that code, and "
+            f"{model} needs Python code from its own repository. Read that code, and "
             "pass --trust-remote-code if you want it to run."
         )
     return AutoModelForCausalLM

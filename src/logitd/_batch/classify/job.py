@@ -67,7 +67,7 @@ class FileClassification:
             fields=asking.fields,
             others=[source for source in sources if source],
         )
-        self._rows = FileRows(table.corpus, reading)
+        self._rows = FileRows(table.corpus, reading, asking)
         limit = options.limits.max_body_size
         labelled = (FileRows.open(s, reading, limit, asking) if s else None for s in sources)
         self.plan = LabellingPlan(asking, self._rows, *labelled)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Self
 
+from logitd._batch.rows.entries import read_cell
 from logitd._protocol.errors import RequestError
 from logitd._scoring.labels.asking import FIELD, Asking
 from logitd._scoring.labels.items import Cells, Rows
@@ -15,7 +16,8 @@ from logitd._tables.source import InputFile
 
 
 class FileRows(Rows):
-    def __init__(self, corpus: Corpus, reading: TableOptions) -> None:
+    def __init__(self, corpus: Corpus, reading: TableOptions, asking: Asking) -> None:
+        self._takes_chats = bool(asking.classes)
         self.corpus, self.columns = corpus, corpus.columns
         self.name = corpus.inputs[0].name if len(corpus.inputs) == 1 else "the input"
         # Where no text is needed, the corpus was opened by some other column.
@@ -33,7 +35,7 @@ class FileRows(Rows):
             return corpus
 
         reading = replace(reading, lines=False, whole=False, sheet=None)
-        return cls(by_first_field(surveyed, reading, asking.fields), reading)
+        return cls(by_first_field(surveyed, reading, asking.fields), reading, asking)
 
     def cells(self, columns: Sequence[str], lists: str | None) -> Iterator[Cells | RequestError]:
         return (self.cells_of(row, columns, lists) for row in self.corpus.rows())
@@ -41,7 +43,11 @@ class FileRows(Rows):
     def cells_of(self, row: Row, columns: Sequence[str], lists: str | None) -> Cells | RequestError:
         if isinstance(row.text, RequestError):
             return row.text
-        given = row.cells | ({self.field: row.text} if self.field else {})
+        try:
+            text = read_cell(row.text, str(self.field)) if self._takes_chats else row.text
+        except RequestError as error:
+            return error.bare()
+        given = row.cells | ({self.field: text} if self.field else {})
         return {n: (cells.listed if n == lists else cells.value)(given.get(n)) for n in columns}
 
     def place(self, number: int) -> str:

@@ -51,7 +51,7 @@ def _read_result(line: Json, number: int) -> Result | None:
         how = " ".join(str(fields[key]) for key in ("status", "code") if key in fields)
         return Result(label, fields, f"failed ({how})" if how else "failed")
     # A table's rows come first, as the user's own columns may have any of the names below.
-    if line.keys() >= {"label", "coverage"}:
+    if "label" in line and line.keys() & {"coverage", "logits"}:
         return Result(label, fields, "has a label", repr(line["label"]), True)
     if line.keys() & {"logprob", "perplexity"} and "streamed" not in line:
         return Result(label, fields, "has scores", None, bool(line.get("logprob")))
@@ -64,7 +64,19 @@ def _read_result(line: Json, number: int) -> Result | None:
         return Result(label, fields, "has a response", None, has_logprobs)
     if "answers" in fields:
         return _read_answers(label, fields)
+    if "results" in fields and "method" in fields:
+        return _read_ranking(label, fields)
+    if "data" in fields and (is_batch or "streamed" in line):
+        winners = [repr(each["label"]) for each in fields["data"] if "label" in each]
+        return Result(label, fields, "has data", ", ".join(winners) or None)
     return Result(label, fields, "succeeded") if is_batch else None
+
+
+def _read_ranking(label: Json, fields: Json) -> Result:
+    winner = f"document {fields['results'][0]['index']}"
+    # Near ties may swap places within a tolerance.
+    fields["results"] = sorted(fields["results"], key=lambda result: result["index"])
+    return Result(label, fields, "has a ranking", winner)
 
 
 def _unwrapped(line: Json) -> Json:

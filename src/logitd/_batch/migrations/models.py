@@ -58,7 +58,7 @@ def _ran_on(saved: Json, service: Service) -> bool | None:
 
     backend = service.backend
     for typed in None, "auto", backend.numerics.products:
-        identities = service.sources.identities(typed)
+        identities = service.sources.identities(typed, with_heads=False)
         if joint_identity(identities) == saved["identity"]:
             main = identities[service.model_name]
             if names(backend.name, backend.kernel_version):

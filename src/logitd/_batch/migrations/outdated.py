@@ -132,9 +132,9 @@ def _may_say_little(answer: Json) -> bool:
 
 
 def _has_another_prompt(model: Model, route: Route, body: Json) -> bool:
-    """Whether a marker in it is now text, or a message is now merged."""
+    """Whether a marker in it is now text, a message is now merged, or the prompt is the model's."""
     if route in (Route.DECISIONS, Route.SYSTEMONE):
-        return bool(model.template.markers.escape(body) != body)
+        return bool(model.heads.decision or model.template.markers.escape(body) != body)
     if route is Route.RESPONSES:
         given = parse(ResponseRequest, body, ignore_unknown=True)
         body = as_chat(given, body, Toolbox(given.tools))

@@ -26,6 +26,10 @@ _ROUTES = {
     "loglikelihood": Route.LOGLIKELIHOOD,
     "responses": Route.RESPONSES,
     "decision": Route.DECISIONS,
+    "rerank": Route.RERANK,
+    "embeddings": Route.EMBEDDINGS,
+    "classify": Route.CLASSIFY,
+    "hidden_states": Route.HIDDEN_STATES,
 }
 _LABELS = ("id", "session", "t")
 _BATCH_FIELDS = ("custom_id", "method", "url", "body")
@@ -33,6 +37,7 @@ _BATCH_FIELDS = ("custom_id", "method", "url", "body")
 _BARE_BODIES = {
     "continuations": "loglikelihood",
     "questions": "decision",
+    "documents": "rerank",
     "prompt": "completion",
     "messages": "request",
     "input": "responses",

@@ -19,7 +19,7 @@ def _carried_fields() -> list[str]:
     names += (name for kind in kinds for name in kind.model_fields if name not in _ENVELOPE)
     # A response has no choices, and gives what its one choice has at the top.
     of_choice = "score", "token_logprobs", "probability", "logprob", "stop_reason"
-    return list(dict.fromkeys([*names, *of_choice]))
+    return list(dict.fromkeys([*names, *of_choice, "method", "results", "labels", "data"]))
 
 
 CARRIED_FIELDS = _carried_fields()

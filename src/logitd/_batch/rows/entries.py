@@ -144,11 +144,11 @@ class TextEntries:
                 raise cell
             if column is not None and column not in given:
                 raise RequestError(f"The line has no field {column!r} for its context.", column)
-            if (value := _value(cell, name)) == []:
+            if (value := read_cell(cell, name)) == []:
                 raise RequestError(
                     f"{name} is an empty list, with no assistant's turn or id.", name
                 )
-            context = None if column is None else _value(given[column], column)
+            context = None if column is None else read_cell(given[column], column)
             tools = cells.listed(given.get(self._tools)) if self._tools else None
             text = as_text(value, name, context, tools, self._join)
         except RequestError as error:
@@ -158,7 +158,7 @@ class TextEntries:
         return Entry(rows, text, len(repr(text)), _opening(text))
 
 
-def _value(cell: object, column: str) -> object:
+def read_cell(cell: object, column: str) -> object:
     """A string may spell messages, or in a column named for them, ids. CSV has no other way."""
     if not isinstance(cell, str):
         return cell if isinstance(cell, Group) else cells.value(cell)

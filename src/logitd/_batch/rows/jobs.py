@@ -37,6 +37,7 @@ def score_files(
     by: Unit,
     top_k: int,
     min_k: float,
+    layer: int | None,
     shown: int = 0,
     on_chunk: OnChunk = lambda entries, measured: None,
 ) -> None:
@@ -44,9 +45,10 @@ def score_files(
     table = Table(run, files, [options], Keep.UNFINISHED)
     runner = run.enter_context(closing(run.open_runner(run.with_prefix(options))))
     windows = windowing.windows(runner.model)
-    measure = ScoreMeasure(Scoring(windows, windowing.prefix_token, top_k).by(by), by, min_k, shown)
+    scoring = Scoring(windows, windowing.prefix_token, top_k, layer=layer).by(by)
+    measure = ScoreMeasure(scoring, by, min_k, shown)
     settings = {"command": "score", "by": by, "top_k": top_k, "min_k": min_k, **windows.fields()}
-    settings |= {"prefix_token": windowing.prefix_token}
+    settings |= {"prefix_token": windowing.prefix_token, "layer": layer}
     columns, unit = column_types(by, top_k), "row"
     if files.texts.group:
         columns, unit = {name: columns[name] for name in PIECE_COLUMNS}, "group"

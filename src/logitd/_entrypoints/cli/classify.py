@@ -10,6 +10,7 @@ from logitd._batch.rows.table import Files
 from logitd._entrypoints.cli import flags
 from logitd._entrypoints.cli.running import exit_status, running
 from logitd._interface.options import Options
+from logitd._opening import classes_of
 from logitd._protocol import wire
 from logitd._protocol.decisions import MAX_OPTIONS
 from logitd._protocol.errors import LoadError
@@ -103,6 +104,7 @@ def classify(
     """Add a label, and the probability of each, to a table of texts."""
     if as_json and gold is None and calibrate is None:
         raise LoadError("--json prints the grades, so it needs --gold COLUMN.")
+    options = options.with_adapter_applied()
     with running(batch, prints_rows=False, as_json=as_json) as run:
         asking = Asking(
             labels=_listed(labels, "--labels"),
@@ -116,9 +118,10 @@ def classify(
             gold_values=_listed(gold_values, "--gold-values"),
             max_error=max_error,
             confidence=confidence,
+            classes=classes_of(options) if question is None and prompt is None else None,
         )
         given, besides = Files(files, table), Besides(examples, calibrate, against)
-        job = FileClassification(run, given, options.with_adapter_applied(), asking, besides)
+        job = FileClassification(run, given, options, asking, besides)
         # With no grades to print, the rows are the result.
         prints_rows = batch.names_stdout or not (batch.output or job.plan.gold or as_json)
         run.display.prints_rows = prints_rows

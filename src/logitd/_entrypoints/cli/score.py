@@ -54,6 +54,10 @@ def score(
             show_default=str(DEFAULT_MIN_K),
         ),
     ] = None,
+    layer: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The logit lens: apply the head to this hidden state."),
+    ] = None,
     *,
     table: TableOptions,
     texts: TextColumns,
@@ -79,7 +83,7 @@ def score(
     with running(batch, prints_rows=not is_shown) as run:
         view = View(by)
         watching = (SHOWN_CHARACTERS, view.add) if is_shown else ()
-        asked = windowing, by, top_k, min_k or DEFAULT_MIN_K
+        asked = windowing, by, top_k, min_k or DEFAULT_MIN_K, layer
         score_files(run, given, options.with_adapter_applied(), *asked, *watching)
     if is_shown:
         view.show()

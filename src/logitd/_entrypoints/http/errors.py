@@ -38,7 +38,6 @@ _IN_PLACE_OF = {
     "moderations": "To label a text with this model, use /v1/decisions or `logitd classify`.",
     "evals": "To evaluate a model, use `logitd lm-eval` or `logitd classify`.",
     "fine_tuning": "logitd does not train. It serves LoRA adapters, with --adapter NAME=PATH.",
-    "embeddings": "logitd gives tokens and their probabilities, and no embeddings.",
     "audio|images|videos|realtime": "logitd reads and writes only text.",
 }
 

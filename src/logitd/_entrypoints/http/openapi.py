@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 
 from logitd._entrypoints.http.guard import needs_key
 from logitd._interface.service import BODIES, Json
-from logitd._protocol import decisions, replies, requests
+from logitd._protocol import decisions, heads, replies, requests
 from logitd._protocol.responses.reply import Response
 from logitd._protocol.responses.request import ResponseRequest
 from logitd._protocol.validation import Body
@@ -81,6 +81,12 @@ _OPERATIONS = {
     "/v1/systemone": _Operation(
         "system_one", "Decisions in System One's shape", [decisions.SystemOneReply]
     ),
+    "/v1/rerank": _Operation("rerank", "Sort documents by relevance to a query", [heads.Ranking]),
+    "/v1/embeddings": _Operation("embed", "Pool texts to vectors", [heads.Embeddings]),
+    "/v1/classify": _Operation(
+        "classify", "Apply a classification or reward head", [heads.ClassifiedInputs]
+    ),
+    "/v1/hidden_states": _Operation("hidden_states", "Read some layers", [heads.InputsStates]),
     "/tokenize": _Operation("tokenize", "Text or messages to ids", [replies.Tokenized]),
     "/detokenize": _Operation("detokenize", "Ids to text", [replies.Detokenized]),
     "/v1/models": _Operation("models", "List the model and its adapters", [ModelList]),

@@ -7,26 +7,29 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, cast, get_args
 
 import numpy as np
 
 from logitd._arrays import Floats
 from logitd._engine.job import WholeRowSink
-from logitd._entrypoints.python import inputs
+from logitd._entrypoints.python import inputs, vectors
 from logitd._entrypoints.python.classifications import Classifications
 from logitd._entrypoints.python.classify import Table, classified, planned
 from logitd._entrypoints.python.keywords import (
+    CacheKeywords,
     Cell,
     Cells,
     ChatKeywords,
     CompletionKeywords,
     DecisionKeywords,
+    EmbeddingKeywords,
     LoglikelihoodKeywords,
     Messages,
     ModelKeyword,
     Object,
     Prompts,
+    RerankKeywords,
     ResponseKeywords,
     TextOrIds,
     TokenizeKeywords,
@@ -41,6 +44,7 @@ from logitd._opening import check_model, open_service
 from logitd._protocol import wire
 from logitd._protocol.decisions import Decision
 from logitd._protocol.errors import LoadError, RequestError
+from logitd._protocol.heads import Ranking
 from logitd._protocol.replies import (
     ChatCompletion,
     ChatCompletionChunk,
@@ -69,7 +73,9 @@ LOAD_IN_WORKER = (
 )
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-_Reply = TypeVar("_Reply", Completion, ChatCompletion, Response, Decision, Loglikelihood, Tokenized)
+_Reply = TypeVar(
+    "_Reply", Completion, ChatCompletion, Response, Decision, Loglikelihood, Ranking, Tokenized
+)
 
 
 class Calls:
@@ -100,6 +106,7 @@ class Calls:
         tools: Tools | None = None,
         join: str | None = None,
         group: Iterable[Any] | None = None,
+        layer: int | None = None,
     ) -> Steps[TextScores]:
         """Score every token of some texts, or the assistant's of some chats, in shared batches.
 
@@ -120,9 +127,11 @@ class Calls:
             join: What follows a context or parts a group's pieces: by default a space, where
                 the script is written with them.
             group: A value for each text. Neighbours with one value are the pieces of one text.
+            layer: The logit lens: apply the final norm and the head to this hidden state.
         """
         windows = Windows.choose(self.service, *map(inputs.listed, (window, stride)))
-        scoring = Scoring(windows, prefix_token, inputs.listed(top_k)).by("word")
+        scoring = Scoring(windows, prefix_token, inputs.listed(top_k), layer=inputs.listed(layer))
+        scoring = scoring.by("word")
         items = inputs.scored_texts(texts, context, tools, join, group)
         check_scoring(self.service, scoring)
         scored = yield from score_texts(self.service, items, scoring, strict=True)
@@ -190,6 +199,39 @@ class Calls:
         passage = Passage(np.concatenate([ids, ids[:1]]), 1)
         yield from result_of(self.service.score([passage], 0, WholeRowSink(write=write)))
         return rows
+
+    @spelled_out
+    def hidden_states(
+        self,
+        texts: Prompts,
+        layers: int | Iterable[int] = (-1,),
+        pool: Literal["mean", "last"] | None = None,
+        **fields: Unpack[CacheKeywords],
+    ) -> Steps[list[Floats]]:
+        """For each text, float32 of layers x tokens x width, or with `pool`, layers x width.
+
+        The tokens are those of `tokenize`. As in transformers, layer 0 is the embedding, layer i
+        is the output of the i-th block, and the last has been through the final norm.
+        """
+        listed = inputs.listed(layers)
+        asked = {"layers": [listed] if isinstance(listed, int) else listed, "pool": pool}
+        return vectors.hidden_states(self.service, texts, asked | fields)
+
+    @spelled_out
+    def embed(self, texts: Prompts, **fields: Unpack[EmbeddingKeywords]) -> Steps[Floats]:
+        """Float32 of texts x dimensions, from a model that sentence-transformers saved."""
+        return vectors.embeddings(self.service, texts, fields)
+
+    @spelled_out
+    def rerank(
+        self, query: str, documents: Iterable[str | Object], **fields: Unpack[RerankKeywords]
+    ) -> Steps[Ranking]:
+        """Sort documents by their relevance to a query, as `POST /v1/rerank`.
+
+        Each of the reply's `results` has the document's `index` and its `relevance_score`.
+        """
+        body = {"query": query, "documents": documents, **fields}
+        return self._typed(Route.RERANK, body, Ranking)
 
     @spelled_out
     def loglikelihood(
@@ -276,7 +318,8 @@ class Calls:
 
         Args:
             texts: A string, any iterable of strings, or rows: a DataFrame, or mappings.
-            labels: From 2 to 255 of them.
+            labels: From 2 to 255 of them. A model with a classification head has its own, needs
+                no question or prompt, takes chats too, and gives `logits`.
             question: For a chat model, which is asked it as by `decide`.
             prompt: For a base model, in its place: what the labels continue. In both, `{text}`
                 stands for the text, and `{column}` for a row's cell.
@@ -302,6 +345,7 @@ class Calls:
         keywords = {name: inputs.listed(value) for name, value in asked.items()}
         keywords |= {"labels": labels, "choices": choices, "parse_special": bool(parse_special)}
         keywords |= {"gold": gold, "gold_values": gold_values}
+        keywords["classes"] = self.service.classes
         labelled, options = {"examples": examples, "calibrate": calibrate}, self.service.options
         plan = planned(texts, field, keywords, labelled, options.limits.max_body_size)
         if against is not None and plan.gold is None:

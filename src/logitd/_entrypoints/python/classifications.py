@@ -24,10 +24,15 @@ class Classification:
     label: str
     """The likeliest."""
     probabilities: Any
-    """A dict by label in the order given, or with `choices`, a list. They sum to 1."""
-    coverage: float
-    """The mass that the model put on any of the labels. If it is low, distrust the rest."""
+    """A dict by label in the order given, or with `choices`, a list.
+
+    They sum to 1, unless a classification head judges each label on its own.
+    """
     warnings: list[ReplyWarning]
+    coverage: float = 1.0
+    """The mass that the model put on any of the labels. If it is low, distrust the rest."""
+    logits: list[float] | None = None
+    """Those of a classification head, in the order of its labels. A reward is the only one."""
     spread: float | None = None
     """With a question: how far the probabilities move with the order of the labels."""
     label_index: int = 0
@@ -38,7 +43,10 @@ class Classification:
 
     def __repr__(self) -> str:
         key = self.label if isinstance(self.probabilities, dict) else self.label_index
-        odds = f"p={self.probabilities[key]:.3g}, coverage={self.coverage:.3g}"
+        if self.logits:
+            odds = f"logit={self.logits[self.label_index]:.3g}"
+        else:
+            odds = f"p={self.probabilities[key]:.3g}, coverage={self.coverage:.3g}"
         return f"<Classification {shown(self.text)}: {shown(self.label)}, {odds}>"
 
 
@@ -69,10 +77,11 @@ class Classifications(Results[Classification]):
         return Classification(
             _text_of(item),
             item.options[answer.best],
-            dict(zip(item.options, odds, strict=True)) if self._classifier.asking.labels else odds,
+            dict(zip(item.options, odds, strict=False)) if self._classifier.asking.labels else odds,
             warnings=[ReplyWarning(**each) for each in self._warnings_of(number)],
             label_index=answer.best,
             logprobs=answer.logprobs,
+            logits=answer.logits,
             abstain=answer.abstain,
             **dict(zip(self._classifier.checks, answer.checks, strict=True)),
         )

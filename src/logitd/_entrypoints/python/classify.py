@@ -44,8 +44,10 @@ class PythonRows(Rows):
                 return {str(name): cell for name, cell in given.items()}
             case str():
                 return {field: given}
-            case (str(text), label) if self.name != "texts":
+            case (text, label) if self.name != "texts" and not isinstance(text, Mapping):
                 return {field: text, "label": label}
+            case list():  # Messages or ids, which only a classification head takes.
+                return {field: given}
         message = f"{self.place(number)} should be a string or a row, not {shown(given)}."
         raise RequestError(message, self.name)
 
@@ -77,6 +79,9 @@ def planned(
     """`keywords` are those of `Asking`, as the caller gave them."""
     wording = str(keywords["prompt"])
     asks_field = keywords["prompt"] is None or f"{{{FIELD}}}" in wording
+    match texts:
+        case [{"role": _, "content": _}, *_] if keywords["classes"] and field is None:
+            texts = [texts]
     rows, given = PythonRows(texts, "texts", field, asks_field), dict(keywords)
     if (choices := given["choices"]) is not None:
         each = inputs.several(choices, "choices")

@@ -132,7 +132,7 @@ def strings(texts: object, name: str) -> list[str]:
     return list(map(str, items))
 
 
-def _cells(given: object, name: str) -> tuple[list[Any], bool]:
+def cells_of(given: object, name: str) -> tuple[list[Any], bool]:
     """Lists the cells, and says whether they were one: a string, or bare ids or messages."""
     items = several(given, name)
     # A column of numbers is more likely a mistake than the ids of one text.
@@ -144,7 +144,7 @@ def _cells(given: object, name: str) -> tuple[list[Any], bool]:
 
 def _beside(given: object, name: str, count: int) -> list[Any]:
     """A cell for each of so many texts, given those or one for all."""
-    cells, is_one = ([None], True) if given is None else _cells(given, name)
+    cells, is_one = ([None], True) if given is None else cells_of(given, name)
     if not is_one and len(cells) != count:
         raise RequestError(f"`{name}` has {len(cells):,} items, for {count:,} texts.", name)
     return cells * count if is_one else cells
@@ -162,7 +162,7 @@ def scored_texts(
         raise RequestError(f"`join` should be text, not {shown(join)}.", "join")
     if join is not None and context is None and group is None:
         raise RequestError("`join` follows a `context`, or parts a `group`. Give one.", "join")
-    cells = _cells(texts, "texts")[0] if group is None else strings(texts, "texts")
+    cells = cells_of(texts, "texts")[0] if group is None else strings(texts, "texts")
     contexts, listed_tools = (
         _beside(context, "context", len(cells)),
         _beside(tools, "tools", len(cells)),

@@ -44,12 +44,12 @@ class ModelKeyword(TypedDict, total=False):
     """The name of an adapter that `load` was given."""
 
 
-class _CacheKeywords(ModelKeyword, total=False):
+class CacheKeywords(ModelKeyword, total=False):
     cache_salt: str | None
     """Cached tokens are shared only among calls with the same salt."""
 
 
-class _PrefixKeywords(_CacheKeywords, total=False):
+class _PrefixKeywords(CacheKeywords, total=False):
     add_bos: bool | None
     """By default a text gets BOS if the tokenizer adds one, and ids do not."""
     prefix_token: str | int | None
@@ -171,6 +171,8 @@ class LoglikelihoodKeywords(_PrefixKeywords, _ConversationKeywords, total=False)
     messages: Messages | None
     add_eos: bool | None
     """Also score the end of the turn."""
+    layer: int | None
+    """Score by the logit lens at this layer."""
 
 
 class TokenizeKeywords(ModelKeyword, _ConversationKeywords, total=False):
@@ -192,8 +194,27 @@ class ResponseKeywords(_SamplingKeywords, _TemplateKeywords, _AnswerKeywords, to
     client_metadata: Mapping[str, str] | None
 
 
-class DecisionKeywords(_CacheKeywords, total=False):
+class DecisionKeywords(CacheKeywords, total=False):
     parse_special: bool | None
     """Read markers such as `<|im_end|>` in the texts as tokens."""
     orderings: int | None
     """In how many rotations a choice's options are asked. 1 keeps the order given."""
+
+
+class RerankKeywords(CacheKeywords, total=False):
+    top_n: int | None
+    """How many of the best to return: by default all."""
+    return_documents: bool | None
+    max_tokens_per_doc: int | None
+    """Longer documents are cut."""
+    instruction: str | None
+    """What makes a document relevant."""
+    parse_special: bool | None
+
+
+class EmbeddingKeywords(CacheKeywords, total=False):
+    prompt_name: str | None
+    """One of the model's own prompts, such as "query"."""
+    dimensions: int | None
+    """Keep only so many, from the first."""
+    parse_special: bool | None

@@ -20,6 +20,7 @@ from logitd._models.families import (
 )
 from logitd._models.families.gemma import gemma3, gemma4
 from logitd._models.families.qwen import qwen3, qwen3_5, qwen4
+from logitd._models.heads.backbone import LANGUAGE_MODELS
 
 Family = Callable[[Config], Decoder]
 
@@ -76,7 +77,6 @@ MULTIMODAL: dict[str, Family | None] = {
     "qwen4_moe": qwen4.qwen4_moe,
 }
 """The family of each one's `text_config`, or None where that names it."""
-_LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
 def describe(config: Config) -> Decoder:
@@ -84,7 +84,7 @@ def describe(config: Config) -> Decoder:
     if kind not in FAMILIES and kind not in MULTIMODAL:
         config.refuse("model_type")
     names = config.get("architectures")
-    if names and not any(str(name).endswith(_LANGUAGE_MODELS) for name in names):
+    if names and not any(str(name).endswith(LANGUAGE_MODELS) for name in names):
         config.refuse("architectures")
     if config.get("is_causal") is False:
         config.refuse("is_causal")

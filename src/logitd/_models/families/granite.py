@@ -32,7 +32,7 @@ def _decoder(
     return replace(
         decoder,
         embedding_scale=config.number("embedding_multiplier", 1),
-        final=Chain(decoder.final, Times(1 / divisor)),
+        logit_divisor=divisor,
     )
 
 

@@ -58,7 +58,7 @@ def _joined(model: str, codes: Tensor, scale: Tensor | None) -> Tensor:
         """A group's bytes have its first half in their low bits."""
         halves = nibbles(blocks(rows)[..., _GROUPS:]).reshape(len(rows), -1, _GROUP // 2, 2)
         each = halves.swapaxes(2, 3).reshape(len(rows), depth)
-        return each[:, 0::2] | each[:, 1::2] << 4
+        return np.asarray(each[:, 0::2] | each[:, 1::2] << 4, np.uint8)
 
     parts = {"codes": in_order, "extras": lambda rows: blocks(rows)[..., :_GROUPS]}
     return Scaled.of(codes, format, codes.shape, scales=scales, **parts)

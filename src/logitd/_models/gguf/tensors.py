@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Context, Decimal
 from typing import Any, NoReturn
 
@@ -18,7 +18,8 @@ from logitd._models.tensors import STORAGE, Tensor
 from logitd._protocol.errors import LoadError
 
 _NAME = re.compile(r"(?:blk\.(0|[1-9][0-9]{0,8})\.)?([a-z0-9_.]+?)(\.weight|\.bias|\.scale|)")
-_IN_THE_CONFIG = ("rope_freqs", "rope_factors_short", "rope_factors_long")
+# The config has the first three, and the last is a reranker's head.
+_READ_ELSEWHERE = ("rope_freqs", "rope_factors_short", "rope_factors_long", "cls.output")
 _MOST_EXPERT_TENSORS = 1 << 18
 
 Named = Iterator[tuple[str, Tensor]]
@@ -77,7 +78,7 @@ class _Renaming:
             if stem == "per_layer_token_embd" and (owners := self._config.get("ple_layer_ids")):
                 layer = str(owners[0] - 1)
             if layer is None:
-                if stem not in _IN_THE_CONFIG:
+                if stem not in _READ_ELSEWHERE:
                     yield self._named(self._layout.outer, stem, suffix, tensor)
             elif int(layer) >= blocks:
                 raise LoadError(f"{self._model} has {tensor.name}, but only {blocks} layers.")

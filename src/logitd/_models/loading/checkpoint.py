@@ -64,6 +64,15 @@ class Checkpoint:
                 raise LoadError(f"{self.name} lacks {missing[0]}, which its index lists.")
         raise LoadError(f"{self.name} has no weights: found no {' or '.join(WEIGHT_NAMES)}.")
 
+    def file(self, name: str) -> Path:
+        """Another file of safetensors that it comes with."""
+        if self.commit and not (self.folder / name).exists():
+            download(self.name, self.commit, [name])
+        if not (self.folder / name).is_file():
+            raise LoadError(f"{self.name} lacks {name}. logitd reads no pickle in its place.")
+        check_file(self.folder / name)
+        return self.folder / name
+
     def _shards(self, name: str) -> list[str]:
         index = self.folder / f"{name}.index.json"
         if not index.exists() or (self.folder / name).exists():

@@ -71,6 +71,15 @@ def adapt(model: Located, path: str | Path) -> AdaptedCheckpoint:
     return adapted
 
 
+def own_adapter(model: Located, subfolder: str) -> Adapter:
+    """The adapter that a checkpoint keeps in a folder of its own."""
+    assert isinstance(model, Checkpoint)
+    model.file(f"{subfolder}/adapter_model.safetensors")
+    adapter = Adapter.resolve(model.folder / subfolder)
+    check_pair(model, adapter)
+    return adapter
+
+
 def needs_cpu_backend(model: str, revision: str | None) -> bool:
     """Whether it is a GGUF file or an adapter. No weights are fetched."""
     if is_gguf(Path(model).expanduser()):

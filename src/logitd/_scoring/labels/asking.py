@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from logitd._models.heads.find import Classes
 from logitd._protocol.decisions import MAX_OPTIONS
 from logitd._protocol.errors import RequestError
 from logitd._protocol.validation import shown
@@ -14,6 +15,7 @@ BRACES = re.compile(r"\{([^{}]+)\}")
 DEFAULT_CONFIDENCE = 0.9
 
 _NAME = re.compile(r"\w[\w .-]*")
+_MOST_SHOWN = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +33,15 @@ class Asking:
     gold_values: tuple[str, ...] = ()
     max_error: float | None = None
     confidence: float | None = None
+    classes: Classes | None = None
+    """Those of the model's classification head, which is then asked."""
 
     def __post_init__(self) -> None:
+        if self.classes:
+            self._take_labels(self.classes)
         if self.labels and self.choices:
             raise RequestError("`choices` takes the place of `labels`. Give one.", "choices")
-        if not self.choices:
+        if not (self.choices or self.classes):
             object.__setattr__(self, "labels", _distinct(self.labels, "labels"))
         if self.gold_values:
             object.__setattr__(self, "gold_values", _distinct(self.gold_values, "gold_values"))
@@ -56,8 +62,25 @@ class Asking:
                 "`confidence` is that of `max_error`, so give that too.", "confidence"
             )
 
+    def _take_labels(self, classes: Classes) -> None:
+        for name in "choices", "question", "prompt", "orderings", "join":
+            if getattr(self, name) not in (None, ()):
+                message = f"This model has a classification head, which takes no `{name}`."
+                raise RequestError(message, name)
+        if self.labels not in ((), classes.labels):
+            own = ", ".join(map(shown, classes.labels[:_MOST_SHOWN]))
+            raise RequestError(f"This model has labels of its own: {own}. Give none.", "labels")
+        object.__setattr__(self, "labels", classes.labels)
+        if self.gold is not None:
+            self.check_exclusive("gold")
+
+    def check_exclusive(self, param: str) -> None:
+        if self.classes and self.classes.squash != "softmax":
+            message = f"`{param}` needs one right label, and this model scores each on its own."
+            raise RequestError(message, param)
+
     def _check_wording(self) -> None:
-        if (self.question is None) == (self.prompt is None):
+        if (self.question is None) == (self.prompt is None) and not self.classes:
             raise RequestError(
                 "Give either `question`, for a chat model, or `prompt`, for a base model.",
                 "question",
@@ -88,7 +111,7 @@ class Asking:
     @property
     def fields(self) -> list[str | None]:
         """The columns by which to find a table's header, in turn. None is the default field."""
-        if FIELD in self.names:
+        if FIELD in self.names or self.classes:
             return [None]
         return [None, *self.names] if self.prompt is None else [*self.names, *self.choices[:1]]
 

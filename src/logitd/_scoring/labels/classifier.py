@@ -1,5 +1,6 @@
-"""Labels many items: with a question through decisions, or a prompt through loglikelihood."""
+"""Labels many items: by a question, by a prompt, or by the model's classification head."""
 
+import json
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -44,6 +45,8 @@ class Labelled(NamedTuple):
     logprobs: list[float] | None = None
     """Of a row's own options after a prompt."""
     abstain: bool | None = None
+    logits: list[float] | None = None
+    """Of a classification head."""
 
 
 @dataclass
@@ -61,6 +64,7 @@ class _Reading(NamedTuple):
     checks: tuple[float, ...]
     is_uninformative: bool
     logprobs: list[float] | None = None
+    logits: list[float] | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,8 @@ class Classifier(ABC):
 
     @staticmethod
     def of(asking: Asking, examples: tuple[Item, ...] = ()) -> "Classifier":
-        return (_ByQuestion if asking.prompt is None else ByPrompt)(asking, examples)
+        kind = _ByHead if asking.classes else _ByQuestion if asking.prompt is None else ByPrompt
+        return kind(asking, examples)
 
     @abstractmethod
     def _submit(self, service: Service, item: Item) -> Call[Json]: ...
@@ -84,7 +89,10 @@ class Classifier(ABC):
     def _read(self, item: Item, reply: Json) -> _Reading: ...
 
     def column_types(self) -> dict[str, Column]:
-        types = {"label": TEXT} | {f"p_{label}": NUMBER for label in self.asking.labels}
+        classes, types = self.asking.classes, {"label": TEXT}
+        if not classes or classes.squash:
+            types |= {f"p_{label}": NUMBER for label in self.asking.labels}
+        types |= {"logits": _NUMBERS} if classes else {}
         if self.asking.choices:
             types |= {"label_index": COUNT, "probabilities": _NUMBERS}
             types |= {} if self.asking.prompt is None else {"logprobs": _NUMBERS}
@@ -93,8 +101,8 @@ class Classifier(ABC):
 
     def columns(self, answers: Sequence[tuple[Item, Labelled]]) -> dict[str, NDArray[Any]]:
         rows = []
-        for item, (best, probabilities, checks, logprobs, abstain) in answers:
-            odds: list[Any] = probabilities
+        for item, (best, probabilities, checks, logprobs, abstain, logits) in answers:
+            odds: list[Any] = [*probabilities, *([Listed(np.array(logits))] if logits else ())]
             if self.asking.choices:
                 lists = filter(None, (probabilities, logprobs))
                 odds = [best, *(Listed(np.array(each)) for each in lists)]
@@ -172,19 +180,38 @@ class Classifier(ABC):
         """A tie goes to the first label in sorted order, as in a decision, or the first option."""
         odds, calibration, labels = reading.probabilities, self.calibration, self.asking.labels
         odds = calibration.applied(odds) if calibration else odds
-        order = sorted(range(len(odds)), key=labels.__getitem__ if labels else None)
-        best = max(order, key=odds.__getitem__)
+        sizes = odds if calibration else reading.logits or odds
+        order = sorted(range(len(sizes)), key=labels.__getitem__ if labels else None)
+        best = max(order, key=sizes.__getitem__)
         threshold = calibration.threshold if calibration else None
         abstain = None if threshold is None else odds[best] < threshold
-        return Labelled(best, odds, reading.checks, reading.logprobs, abstain)
+        return Labelled(best, odds, reading.checks, reading.logprobs, abstain, reading.logits)
 
     def _note(self, error: RequestError, number: int, done: Labellings) -> None:
         if is_the_engines(error) or error.param == "model":
             raise error
         # The caller wrote no request, and knows none of its fields.
         text = "The text" + ", with the examples," * bool(self.examples)
-        message = error.message.replace("`input`", text).replace("`questions[0]`", "the question")
+        message = error.message.replace("`input[0]`", text).replace("`input`", text)
+        message = message.replace("`questions[0]`", "the question")
         done.errors[number] = RequestError(message, error.param, error.code, error.status)
+
+
+class _ByHead(Classifier):
+    checks, advice = (), ""
+
+    def _submit(self, service: Service, item: Item) -> Call[Json]:
+        given = json.loads(item.parts[1]) if item.text is None else item.text
+        is_chat = isinstance(given, list) and given and isinstance(given[0], dict)
+        body = {"messages": given} if is_chat else {"input": [given]}
+        settings = {"model": self.asking.model, "parse_special": self.asking.parse_special}
+        return service.submit(Route.CLASSIFY, body | settings)
+
+    def _read(self, item: Item, reply: Json) -> _Reading:
+        if tuple(reply["labels"]) != item.options:
+            raise RequestError(f"{reply['model']} has other labels than the first model.", "model")
+        (answer,) = reply["data"]
+        return _Reading(answer["probs"] or [], (), False, logits=answer["logits"])
 
 
 class _ByQuestion(Classifier):

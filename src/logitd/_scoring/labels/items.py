@@ -9,6 +9,7 @@ from logitd._interface.service import Json
 from logitd._protocol.decisions import MAX_OPTIONS
 from logitd._protocol.errors import RequestError
 from logitd._protocol.validation import near_spelling, shown
+from logitd._scoring.cells import text_or_list
 from logitd._scoring.labels.asking import BRACES, FIELD, Asking
 from logitd._scoring.labels.gold import GoldReader, Options
 
@@ -46,7 +47,10 @@ class Item(NamedTuple):
     text: str | None
     """What a question is asked about, or fills a prompt. None if no field is used."""
     parts: tuple[str, ...]
-    """The wording's own pieces, with the cells that fill it between them."""
+    """The wording's own pieces, with the cells that fill it between them.
+
+    For a classification head, the one cell is messages or ids, as JSON.
+    """
     options: tuple[str, ...]
     gold: int | str = ""
     """The number of the right option, or else a label that names none."""
@@ -87,7 +91,7 @@ class Wording:
             message = f"{{{name}}} names no column of {rows.name}, so the model sees it as it is."
             self.warnings.append({"code": "braces_kept", "message": message})
         self.uses_field = FIELD in self.names
-        if asking.question is None:
+        if asking.prompt is not None:
             is_shown = self.uses_field or rows.field in (None, *map(rows.find, self.names))
             if not (is_shown and (self.names or asking.choices)):
                 raise asking.fills_nothing()
@@ -143,11 +147,13 @@ class ItemReader:
 
     def _item(self, cells: Cells) -> Item:
         text = None if self._field is None else cells.get(self._field)
-        if self._field is not None and not isinstance(text, str):
+        parts = self._pieces[:1]
+        if self._asking.classes and isinstance(text, list):
+            parts, text = ["", spelled(text_or_list(text, str(self._field))), ""], None
+        elif self._field is not None and not isinstance(text, str):
             raise RequestError(
                 f"{self._field} must be a string, and is {shown(text)}.", self._field
             )
-        parts = self._pieces[:1]
         for column, piece in zip(self._filled, self._pieces[1:], strict=True):
             if (cell := cells.get(str(column))) is None:
                 raise RequestError(f"The row has no {column} to fill in.", column)

@@ -16,6 +16,10 @@ class LabellingPlan:
         self, asking: Asking, rows: Rows, examples: Rows | None, calibrating: Rows | None
     ) -> None:
         self._asking = asking
+        if asking.classes and examples:
+            raise RequestError("A classification head is shown no `examples`.", "examples")
+        if calibrating:
+            asking.check_exclusive("calibrate")
         self._wording = Wording(asking, rows)
         self.warnings = self._wording.warnings
         self.reader = ItemReader(asking, self._wording, rows)

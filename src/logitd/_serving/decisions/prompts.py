@@ -29,6 +29,12 @@ class Prompt(NamedTuple):
     labels: list[Ids]
 
 
+def check_size(model: Model, size: int, what: str, limit: str, code: str) -> None:
+    what = f"`questions` have at least {{}} {what} in all their orderings"
+    advice = "Lower `orderings`, or send them in several requests."
+    model.limits.check(limit, size, what, "questions", code, advice)
+
+
 class PromptBuilder:
     """`shown` are earlier turns: what each example asks, and the label that answers it."""
 

@@ -8,7 +8,7 @@ from itertools import islice, product
 from string import ascii_uppercase
 from typing import Literal, NamedTuple
 
-from logitd._protocol.decisions import DEFAULT_ORDERINGS, Value
+from logitd._protocol.decisions import DEFAULT_ORDERINGS, Content, Value
 
 Ordering = Sequence[int]
 """The numbers of a question's options, as they are listed in one prompt."""
@@ -29,6 +29,15 @@ class Shot(NamedTuple):
     answer: int
 
 
+class QuestionWords(NamedTuple):
+    """A question in System One's shape, as a model's own template takes it."""
+
+    name: str
+    instructions: Content | None
+    keys: Sequence[str]
+    descriptions: Sequence[Content | None]
+
+
 @dataclass(frozen=True)
 class Question:
     kind: Literal["predicate", "choice", "score"]
@@ -37,6 +46,23 @@ class Question:
     """In the order given. A predicate's are true, then false."""
     param: str
     examples: Sequence[Shot] = ()
+    name: str = ""
+    given: QuestionWords | None = None
+    """If it came in that shape."""
+
+    @property
+    def system_one_type(self) -> str:
+        return "noul" if self.kind == "predicate" else self.kind
+
+    @cached_property
+    def words(self) -> QuestionWords:
+        if self.given:
+            return self.given
+        numbers, keys = range(len(self.options)), self._names
+        meanings: list[Content | None] = [option.description or None for option in self.options]
+        if self.kind == "score":
+            keys, meanings = list(map(str, numbers)), list(map(self._line, numbers))
+        return QuestionWords(self.name, self.instructions or None, keys, meanings)
 
     @cached_property
     def sorted_order(self) -> list[int]:

@@ -10,7 +10,7 @@ from logitd._protocol.decisions import (
     SystemOneRequest,
     as_text,
 )
-from logitd._serving.decisions.question import AnswerOption, Question, Shot
+from logitd._serving.decisions.question import AnswerOption, Question, QuestionWords, Shot
 from logitd._serving.decisions.task import QuestionsTask
 from logitd._serving.decisions.verdict import Verdict
 from logitd._serving.model import Model
@@ -23,14 +23,12 @@ def _options(choices: list[Choice]) -> list[AnswerOption]:
 class DecisionTask(QuestionsTask):
     def __init__(self, model: Model, request: DecisionRequest, account: Account) -> None:
         self._names = [question.name for question in request.questions]
-        questions = [
-            self._question(given, f"questions[{number}]")
-            for number, given in enumerate(request.questions)
-        ]
+        questions = [self._question(given, n) for n, given in enumerate(request.questions)]
         super().__init__(model, request, request.input, "input", questions, account)
 
     @staticmethod
-    def _question(given: DecisionQuestion, param: str) -> Question:
+    def _question(given: DecisionQuestion, number: int) -> Question:
+        param, name = f"questions[{number}]", given.name or str(number)
         options = [AnswerOption(True), AnswerOption(False)]
         if given.choices:
             options = _options(given.choices)
@@ -42,7 +40,7 @@ class DecisionTask(QuestionsTask):
             words = given.instructions if example.instructions is None else example.instructions
             answer = [option.value for option in own].index(example.value)
             shots.append(Shot(example.input, Question("choice", words, own, param), answer))
-        return Question(given.type, given.instructions, options, param, shots)
+        return Question(given.type, given.instructions, options, param, shots, name)
 
     def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:
         usage = {
@@ -74,24 +72,26 @@ class DecisionTask(QuestionsTask):
 class SystemOneTask(QuestionsTask):
     def __init__(self, model: Model, request: SystemOneRequest, account: Account) -> None:
         self._given = request.questions
-        questions = [
-            self._question(given, f"questions.{name}") for name, given in self._given.items()
-        ]
-        super().__init__(model, request, as_text(request.state), "state", questions, account)
+        questions = [self._question(given, name) for name, given in self._given.items()]
+        super().__init__(model, request, request.state, "state", questions, account)
 
     @staticmethod
-    def _question(given: SystemOneQuestion, param: str) -> Question:
-        instructions, criteria = as_text(given.instructions), given.criteria
+    def _question(given: SystemOneQuestion, name: str) -> Question:
+        criteria, values = given.criteria, given.criteria
         if given.type == "noul":
-            yes, no = (as_text(criteria.get(key)) for key in ("true", "false"))
-            return Question(
-                "predicate", instructions, [AnswerOption(True, yes), AnswerOption(False, no)], param
-            )
-        if given.type == "choice":
-            options = [AnswerOption(value, as_text(meaning)) for value, meaning in criteria.items()]
-        else:
+            criteria, values = {key: criteria.get(key) for key in ("true", "false")}, [True, False]
+        if given.type == "score":
             options = [AnswerOption(as_text(level)) for level in criteria]
-        return Question(given.type, instructions, options, param)
+            criteria = {str(number): level for number, level in enumerate(criteria)}
+        else:
+            options = list(map(AnswerOption, values, map(as_text, criteria.values())))
+        return Question(
+            "predicate" if given.type == "noul" else given.type,
+            as_text(given.instructions),
+            options,
+            f"questions.{name}",
+            given=QuestionWords(name, given.instructions, [*criteria], [*criteria.values()]),
+        )
 
     def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:
         answers = map(self._answer, self._given.values(), verdicts)

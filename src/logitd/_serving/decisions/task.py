@@ -1,28 +1,21 @@
-"""Scores each label after each ordering of each question. The tree shares what they share."""
+"""Answers questions, in the model's own prompt or in ours. The tree shares what they share."""
 
-import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from itertools import accumulate, islice
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from logitd._engine.budget.account import Account
 from logitd._engine.job import Job
-from logitd._engine.jobs.score import ScoreJob
 from logitd._interface.service import Json
-from logitd._protocol.decisions import QuestionsRequest
+from logitd._protocol.decisions import Content, QuestionsRequest
 from logitd._protocol.warnings import Warnings
-from logitd._serving.decisions.prompts import Prompt, PromptBuilder
-from logitd._serving.decisions.question import Ordering, Question
+from logitd._serving.decisions.labelled import LabelledPrompts
+from logitd._serving.decisions.own_form import OwnPrompts
+from logitd._serving.decisions.prompts import check_size
+from logitd._serving.decisions.question import Question
 from logitd._serving.decisions.verdict import Verdict
 from logitd._serving.model import Model
-from logitd._serving.task import Emit, Event, Task, finite, is_brief, scores_by_number
-
-_PROMPT_BYTES = 512
-_LABEL_BYTES = 16
-_EXAMPLE_BYTES = 8
+from logitd._serving.task import Emit, Event, Task, is_brief
 
 
 class QuestionsTask(Task[Json]):
@@ -32,36 +25,21 @@ class QuestionsTask(Task[Json]):
         self,
         model: Model,
         request: QuestionsRequest,
-        text: str,
+        state: Content,
         param: str,
         questions: Sequence[Question],
         account: Account,
     ) -> None:
-        self.model = model
+        is_own = model.decision_adapter != model.adapter
+        self.model = replace(model, adapter=model.decision_adapter) if is_own else model
         self._warnings = Warnings()
         self._asked = [(each, each.orderings(request.orderings)) for each in questions]
         self._warn_of_fewer_orderings(request.orderings or 0)
         answers = sum(len(each.options) * len(orderings) for each, orderings in self._asked)
-        self._check(answers, "options", "max_prompts", "too_many_prompts")
-
-        def builder(question: Question) -> PromptBuilder:
-            return after(tuple(question.shown(request.orderings)))
-
-        @cache
-        def after(shown: tuple[tuple[str, str], ...]) -> PromptBuilder:
-            size = model.tokenising_size(["".join([text, *(asking for asking, _ in shown)])])
-            with account.borrowing(size):
-                special = request.parse_special
-                made = PromptBuilder(model, text, param, self._warnings, special, shown)
-            account.take(_EXAMPLE_BYTES * sum(len(asking) for asking, _ in shown))
-            account.pace()
-            return made
-
-        self._prompts = list(self._tokenised(builder, account))
-        places = [(len(shared), own.tobytes()) for shared, own, _ in self._prompts]
-        self._order = sorted(range(len(places)), key=places.__getitem__)
-        self._distinct, self._total = self._count_tokens(account)
-        self.brief = is_brief(self._distinct, answers)
+        check_size(model, answers, "options", "max_prompts", "too_many_prompts")
+        kind = OwnPrompts if model.heads.decision else LabelledPrompts
+        self._prompts = kind(model, request, state, param, self._asked, self._warnings, account)
+        self.brief = is_brief(self._prompts.distinct, answers)
 
     @abstractmethod
     def _shaped(self, verdicts: list[Verdict], tokens: int, cached: int) -> Json:
@@ -76,61 +54,11 @@ class QuestionsTask(Task[Json]):
                     f"so it was asked in those, and not in {asked}.",
                 )
 
-    def _check(self, size: int, what: str, limit: str, code: str) -> None:
-        what = f"`questions` have at least {{}} {what} in all their orderings"
-        advice = "Lower `orderings`, or send them in several requests."
-        self.model.limits.check(limit, size, what, "questions", code, advice)
-
-    def _tokenised(
-        self, builder: Callable[[Question], PromptBuilder], account: Account
-    ) -> Iterator[Prompt]:
-        def tokenise(question: Question, ordering: Ordering) -> Prompt:
-            text, prompts = question.text(ordering), builder(question)
-            with account.borrowing(self.model.tokenising_size([text])):
-                prompt = prompts.asking(text, question.labels, question.param)
-            account.take(_PROMPT_BYTES + 2 * prompt.own.nbytes + _LABEL_BYTES * len(ordering))
-            return prompt
-
-        # Orderings are about as long as each other, so the first of each shows what is too much.
-        firsts, tokens = [], 0
-        for question, orderings in self._asked:
-            firsts.append(first := tokenise(question, orderings[0]))
-            tokens += len(first.own) * len(orderings) + len(first.shared) * bool(question.examples)
-            self._check(tokens, "tokens", "max_entries", "too_many_entries")
-        for first, (question, orderings) in zip(firsts, self._asked, strict=True):
-            yield first
-            yield from (tokenise(question, ordering) for ordering in orderings[1:])
-
-    def _count_tokens(self, account: Account) -> tuple[int, int]:
-        """The tokens that an empty cache would compute, and those of all the paths one by one."""
-        distinct, total, last = 0, 0, np.zeros(0, np.int32)
-        for number in self._order:
-            shared, own, labels = self._prompts[number]
-            path = np.concatenate([shared, own])
-            total += sum(len(path) + len(label) - 1 for label in labels)
-            (differing,) = np.nonzero(path[: len(last)] != last[: len(path)])
-            if new := len(path) - differing.min(initial=min(len(path), len(last))).item():
-                stems = {label[:end].tobytes() for label in labels for end in range(1, len(label))}
-                distinct += new + len(stems)
-            last = path
-            account.pace()
-        return distinct, total
-
     def jobs(self, emit: Emit) -> Iterator[Job]:
-        starts = [0, *accumulate(len(prompt.labels) for prompt in self._prompts)]
-        for number in self._order:
-            shared, own, labels = self._prompts[number]
-            for answer, label in enumerate(labels, starts[number]):
-                path = np.concatenate([shared, own, label])
-                yield ScoreJob(path, len(path) - len(label), 0, partial(emit, answer))
+        return self._prompts.jobs(emit)
 
     def reply(self, events: Sequence[Event], reused: int) -> Json:
-        scores = scores_by_number(events)
-        logprobs = (math.fsum(finite(scores[number].logprobs)) for number in range(len(scores)))
-        verdicts = [
-            Verdict.of(question, [(each, list(islice(logprobs, len(each)))) for each in orderings])
-            for question, orderings in self._asked
-        ]
+        verdicts, distinct = self._prompts.verdicts(events), self._prompts.distinct
         for verdict in verdicts:
             if flaw := verdict.flaw:
                 self._warnings.add(
@@ -138,6 +66,6 @@ class QuestionsTask(Task[Json]):
                     f"The answer to `{verdict.question.param}` says little: {flaw}. Try a larger "
                     "model, or score the options after a few examples with /v1/loglikelihood.",
                 )
-        cached = max(0, self._distinct - (self._total - reused))
+        cached = max(0, distinct - (self._prompts.total - reused))
         reply = {"model": self.model.name, "system_fingerprint": self.model.fingerprint}
-        return reply | self._shaped(verdicts, self._distinct, cached) | self._warnings.field()
+        return reply | self._shaped(verdicts, distinct, cached) | self._warnings.field()

@@ -23,13 +23,18 @@ class Verdict(NamedTuple):
     """Whether the orderings disagree more than the options differ."""
 
     @classmethod
-    def of(cls, question: Question, readings: Sequence[tuple[Ordering, list[float]]]) -> Self:
-        """Each reading is an ordering, and the logprobs of the labels in its prompt."""
-        rows, masses = [], []
+    def of(
+        cls,
+        question: Question,
+        readings: Sequence[tuple[Ordering, list[float]]],
+        coverages: Sequence[float] = (),
+    ) -> Self:
+        """Each reading is an ordering, and its labels' logprobs, or logits if it has a coverage."""
+        rows, masses = [], list(coverages)
         for ordering, logprobs in readings:
             listed, mass = shares(logprobs)
             rows.append([share for _, share in sorted(zip(ordering, listed, strict=True))])
-            masses.append(mass)
+            masses += [] if coverages else [mass]
         mean = [fmean(column) for column in zip(*rows, strict=True)]
         distance = max(
             math.fsum(abs(own - other) for own, other in zip(row, mean, strict=True))

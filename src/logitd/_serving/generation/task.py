@@ -8,6 +8,7 @@ import numpy as np
 
 from logitd._engine.job import Job
 from logitd._engine.jobs.generation import Output, Outputs
+from logitd._engine.jobs.hidden import States
 from logitd._interface.service import Json
 from logitd._protocol.requests import ChatRequest
 from logitd._protocol.streams import fold
@@ -75,7 +76,7 @@ class GeneratingTask(Task[Json]):
 
     def chunks(self, event: Event) -> Iterator[tuple[Json, int]]:
         prompt, value = event
-        assert not isinstance(value, Outputs)
+        assert not isinstance(value, Outputs | States)
         if isinstance(value, Output):
             self._completion_tokens += len(value.tokens) * len(value.choices)
         for piece, entries in self._stream.pieces(prompt, value):

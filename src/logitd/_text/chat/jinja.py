@@ -4,7 +4,7 @@ import json
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import nodes
+from jinja2 import meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -80,7 +80,7 @@ def _edge(context: Context, _: None) -> Any:
     return context.parent.get(GENERATION, "")
 
 
-def compile_template(source: str) -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
@@ -88,6 +88,16 @@ def compile_template(source: str) -> jinja2.Template:
     environment.globals.update(
         raise_exception=_raise_exception, namespace=_PublicNamespace, dict=_DictMaker()
     )
+    return environment
+
+
+def variables_of(source: str) -> set[str]:
+    """Those that a template reads and does not set."""
+    return meta.find_undeclared_variables(_environment().parse(source))
+
+
+def compile_template(source: str) -> jinja2.Template:
+    environment = _environment()
     tree = environment.parse(source)
     # Some templates take time in the square of the messages, and must be able to stop.
     for loop in list(tree.find_all(nodes.For)):

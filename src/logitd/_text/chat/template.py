@@ -362,6 +362,17 @@ class ChatTemplate:
         )
         return ChatPrompt(text, _inside_content(form) if continues else form)
 
+    def as_given(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        pace: Callable[[], None] | None = None,
+    ) -> str:
+        """Renders messages of any role as they are. The caller escapes their markers."""
+        template, prompt = self._choose(False), bool(variables.get("add_generation_prompt"))
+        with _running_template():
+            return template.render(list(messages), None, prompt, variables, pace)
+
     def transcript(
         self, messages: Sequence[Message], tools: Sequence[Tool], first: int
     ) -> tuple[Transcript, ReplyForm]:

@@ -47,6 +47,9 @@ class Markers:
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return list(map(self.escape, value)) if isinstance(value, list) else value
 
+    def count(self, text: str) -> int:
+        return len(self._pattern.findall(text))
+
     def fill(self, parts: Sequence[str]) -> str:
         """Joins a prompt's own pieces and the values between them, which keep no marker."""
         spans = list(pairwise([0, *accumulate(map(len, parts))]))[::2]

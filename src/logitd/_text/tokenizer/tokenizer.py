@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -107,6 +108,18 @@ def _encode(pipeline: tokenizers.Tokenizer, text: str) -> list[int]:
     return ids
 
 
+def _around(encoding: tokenizers.Encoding) -> list[list[int]]:
+    """The special tokens before each of an encoding's texts, and after the last."""
+    runs: list[list[int]] = [[], [], []]
+    place = 0
+    for token, text in zip(encoding.ids, encoding.sequence_ids, strict=True):
+        if text is None:
+            runs[place].append(token)
+        else:
+            place = text + 1
+    return runs
+
+
 def stated_ends(folder: Path) -> list[int]:
     """The end-of-sequence tokens in a checkpoint's config and generation config."""
     config = read_settings(folder / "config.json")
@@ -144,6 +157,7 @@ class Tokenizer:
         lead = probe.sequence_ids.index(0) if 0 in probe.sequence_ids else 0
         self._opening: list[int] = probe.ids[:lead]
         self.bos_id = self._opening[0] if self._opening else named.get("bos_token")
+        self._wrappings = {1: _around(probe), 2: _around(self._pipeline.encode("a", "a"))}
         # Its other job is to trim offsets, which would skip a token's leading space.
         self._pipeline.post_processor = None
         self._unescaping = cache(_unescaping)
@@ -200,6 +214,22 @@ class Tokenizer:
     def encode_fragment(self, text: str) -> Ids:
         """The ids of a text that continues another: no BOS, and no space put before it."""
         return self._ids(self._fragment_pipeline, text)
+
+    def encode_after_marker(self, text: str) -> Ids:
+        """The ids of a text that follows a special token, where some tokenizers put a space."""
+        added = _added_tokens(self._pipeline)
+        for marker in (each for each in added if each.special and not each.rstrip):
+            return self._ids(self._pipeline, marker.content + text)[1:]
+        return self.encode_fragment(text)
+
+    def wrapped(self, texts: Sequence[Ids]) -> Ids:
+        """One text's ids, or a pair's, with all the special tokens that the tokenizer adds."""
+        first, *others = (np.array(run, np.int32) for run in self._wrappings[len(texts)])
+        return np.concatenate([first, *chain.from_iterable(zip(texts, others, strict=False))])
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self.token_bytes))
 
     def encode_with_spans(self, text: str) -> tuple[Ids, list[tuple[int, int]]]:
         """`encode(text, add_bos=False)`, and the characters where each token starts and ends."""

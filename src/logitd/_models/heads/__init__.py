@@ -1,0 +1,1 @@
+"""What a checkpoint declares beyond predicting tokens: classes, decisions, ranks and embeddings."""

@@ -1,0 +1,1 @@
+"""Requests that read hidden states or a few logits: ranks, embeddings, classes and layers."""

@@ -1,0 +1,1 @@
+from tests.batch.conftest import cli  # noqa: F401
