@@ -11,10 +11,10 @@ add_compile_options(-ffp-contract=off -fno-fast-math -fno-math-errno)
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  csrc/attention.cpp csrc/blocks.cpp csrc/distribution.cpp csrc/experts.cpp csrc/float_attention.cpp
-  csrc/graph.cpp csrc/head.cpp csrc/indexer.cpp csrc/integer_attention.cpp csrc/isa.cpp
-  csrc/low_rank.cpp csrc/mapped_table.cpp csrc/matrix.cpp csrc/network.cpp csrc/pages.cpp
-  csrc/pool.cpp csrc/recurrence.cpp csrc/tree.cpp csrc/trial.cpp)
+  csrc/attention.cpp csrc/attention_plan.cpp csrc/blocks.cpp csrc/distribution.cpp csrc/executor.cpp
+  csrc/experts.cpp csrc/float_attention.cpp csrc/graph.cpp csrc/head.cpp csrc/indexer.cpp
+  csrc/integer_attention.cpp csrc/isa.cpp csrc/low_rank.cpp csrc/mapped_table.cpp csrc/matrix.cpp
+  csrc/network.cpp csrc/pages.cpp csrc/pool.cpp csrc/recurrence.cpp csrc/tree.cpp csrc/trial.cpp)
 target_include_directories(core PUBLIC csrc)
 target_compile_options(core PRIVATE -Wall -Wextra)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -84,7 +84,16 @@ if(LOGITD_TESTS)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native csrc/python/model.cpp csrc/python/module.cpp)
-  target_link_libraries(_native PRIVATE core)
+  # The host's side of the cuda backend, which finds the driver at run time.
+  add_library(cuda_host STATIC
+    csrc/cuda/attention.cpp csrc/cuda/device.cpp csrc/cuda/head.cpp csrc/cuda/network.cpp
+    csrc/cuda/products.cpp csrc/cuda/recurrence.cpp)
+  set_target_properties(cuda_host PROPERTIES UNITY_BUILD ON)
+  target_compile_options(cuda_host PRIVATE -Wall -Wextra)
+  target_link_libraries(cuda_host PUBLIC core ${CMAKE_DL_LIBS})
+  nanobind_add_module(_native csrc/python/cuda.cpp csrc/python/model.cpp csrc/python/module.cpp)
+  target_link_libraries(_native PRIVATE cuda_host)
   install(TARGETS _native LIBRARY DESTINATION logitd)
+  # Its kernels are compiled on the machine that runs them.
+  install(DIRECTORY csrc DESTINATION logitd FILES_MATCHING PATTERN "*.h" PATTERN "*.cu")
 endif()

@@ -3,16 +3,13 @@
 #include <memory>
 #include <vector>
 
+#include "attention_plan.h"
 #include "kv_cache.h"
-#include "segment.h"
 
 namespace logitd {
 
 // Attends over the KV cache of the layers that have one shape of heads. A subclass has the
 // arithmetic of one dtype of cache.
-//
-// Rows whose paths share slots go over those together, so that the keys and values are read once.
-// Each row's sums then go on over the rest of its own path, so sharing moves no bit.
 class Attention {
  public:
   virtual ~Attention() = default;
@@ -30,18 +27,6 @@ class Attention {
   // Enough queries to pay for rearranging the keys or the values.
   static constexpr int kTaskQueries = 48;
 
-  // Positions at which the paths of some rows have the same slots. Here and below, `first` counts
-  // within `rows_`.
-  struct Span {
-    size_t offsets;
-    int first, rows, begin, end;
-  };
-  // The rows that run as one task for each key-value head. A row's spans come by position.
-  struct Bundle {
-    int first, rows;
-    size_t first_span, end_span;
-  };
-
   // Spans begin at multiples of `span_step`. A key or a value takes `record_floats`.
   Attention(Pool& pool, Heads heads, int span_step, int record_floats)
       : pool_(pool),
@@ -52,33 +37,22 @@ class Attention {
   // Makes room for the tasks of a step.
   virtual void reserve(int most_rows, int longest) = 0;
 
-  int task_count() const { return int(bundles_.size()) * heads_.key_values; }
+  int task_count() const { return int(plan_.bundles.size()) * heads_.key_values; }
   // Whether some threads would idle, unless tasks are cut up.
   bool is_uneven() const {
     return task_count() < 4 * pool_.threads() && task_count() % pool_.threads() != 0;
   }
-  // The first position of a span that is in the window of any of its rows.
-  int first_seen(const Span& span, int window) const;
+  int first_seen(const Span& span, int window) const {
+    return span.first_seen(plan_.lengths.data(), window);
+  }
 
   Pool& pool_;
   Heads heads_;
   KvCache cache_;
-  std::vector<int64_t> offsets_;
-  std::vector<int> rows_, lengths_;  // the step's rows in the order of their paths, and how long
-  std::vector<Span> spans_;
-  std::vector<Bundle> bundles_;
+  AttentionPlan plan_;
+  std::vector<int64_t> offsets_;  // in the cache, of each of the plan's slots
 
  private:
-  // Some consecutive rows of one segment.
-  struct Piece {
-    size_t offsets;
-    int first, rows;
-    int shared;  // leading positions that it has in common with the piece before it
-  };
-
-  std::vector<Piece> cut(const std::vector<Segment>& segments, int most_rows);
-  void add_spans(const Piece* first, const Piece* last, int begin);
-
   int span_step_;
 };
 

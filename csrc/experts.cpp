@@ -2,7 +2,7 @@
 
 #include <numeric>
 
-#include "scalar.h"
+#include "gates.h"
 
 namespace logitd {
 namespace {
@@ -34,8 +34,7 @@ void Experts::route_by_softmax(const op::Experts& op, float* scores, std::vector
   for (const Ranked& chosen : top) total += exponential(chosen.value - most);
   if (!op.renormalise) total = kernels().exponentials(scores, count, most, 1, nullptr);
   for (int i = 0; i < k; ++i) {
-    const double weight = exponential(top[i].value - most) / total * op.scales[top[i].id];
-    choices[i] = {top[i].id, float(weight), 0};
+    choices[i] = {top[i].id, expert_weight(top[i].value, most, total, op.scales[top[i].id]), 0};
   }
 }
 

@@ -30,14 +30,14 @@ void FloatAttention::reserve(int most_rows, int longest) {
 // Scratch holds a tile's panels of keys, then the queries, outputs, scores and totals.
 FloatAttention::Task FloatAttention::prepare(const op::Attention& op, int layer, int index,
                                              Rows in, float* scratch) const {
-  const Bundle& bundle = bundles_[index % bundles_.size()];
-  const int head = int(index / bundles_.size());
+  const Bundle& bundle = plan_.bundles[index % plan_.bundles.size()];
+  const int head = int(index / plan_.bundles.size());
   const int width = width_, group = heads_.group(), count = bundle.rows * group;
   float* queries = scratch + key_floats();
   float* out = queries + count * width;
   float* scores = out + count * width;
   for (int q = 0; q < count; ++q) {
-    const float* from = in[rows_[bundle.first + q / group]];
+    const float* from = in[plan_.rows[bundle.first + q / group]];
     from += (head * group + q % group) * heads_.size;
     std::fill(std::copy_n(from, heads_.size, queries + q * width), queries + (q + 1) * width, 0.f);
   }
@@ -45,7 +45,7 @@ FloatAttention::Task FloatAttention::prepare(const op::Attention& op, int layer,
   const float* sinks = op.sinks.empty() ? nullptr : &op.sinks[head * group];
   return {bundle, head,
           {cache_.keys(layer, head), cache_.values(layer, head), nullptr, width,
-           &lengths_[bundle.first], bundle.rows, group, op.window, op.scale, op.soft_cap, sinks,
+           &plan_.lengths[bundle.first], bundle.rows, group, op.window, op.scale, op.soft_cap, sinks,
            queries, scores, scores_stride_, scores + count * scores_stride_, out}};
 }
 
@@ -53,11 +53,11 @@ FloatAttention::Task FloatAttention::prepare(const op::Attention& op, int layer,
 template <class Body>
 void FloatAttention::each_span(const Task& task, const Body& body) const {
   for (size_t index = task.bundle.first_span; index < task.bundle.end_span; ++index) {
-    const Span& span = spans_[index];
+    const Span& span = plan_.spans[index];
     Attend job = task.job;
     const int skipped = (span.first - task.bundle.first) * job.group;
-    job.offsets = &offsets_[span.offsets];
-    job.lengths = &lengths_[span.first];
+    job.offsets = &offsets_[span.path];
+    job.lengths = &plan_.lengths[span.first];
     job.rows = span.rows;
     job.queries += skipped * job.width;
     job.scores += skipped * job.scores_stride;
@@ -85,7 +85,7 @@ void FloatAttention::finish(const Task& task, int begin_dimension, int end_dimen
   end_dimension = std::min(end_dimension, heads_.size);
   for (int q = 0; q < job.queries_count(); ++q) {
     const float* from = job.out + q * job.width;
-    float* to = out[rows_[task.bundle.first + q / job.group]];
+    float* to = out[plan_.rows[task.bundle.first + q / job.group]];
     to += (task.head * job.group + q % job.group) * heads_.size;
     const float total = job.totals[q];
     for (int d = begin_dimension; d < end_dimension; ++d) to[d] = from[d] / total;

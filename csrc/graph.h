@@ -158,8 +158,9 @@ struct Index {
   int most_positions() const { return (budget + 1) * block - 1; }
 };
 
-// Applies RoPE in place, stores the keys and values in a layer of the KV cache, and attends to it.
-// Without keys and values of its own, it attends to those that an earlier operation stored there.
+// Applies RoPE, stores the keys and values in a layer of the KV cache, and attends to it. Without
+// keys and values of its own, it attends to those that an earlier operation stored there. It may
+// overwrite the queries and the keys.
 struct Attention {
   int kv_layer;
   View queries;

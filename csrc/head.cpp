@@ -1,6 +1,7 @@
 #include "head.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "distribution.h"
 #include "require.h"
@@ -16,12 +17,9 @@ void gather(const float* row, const std::vector<int32_t>& ids, float* out) {
   for (int32_t id : ids) *out++ = row[id];
 }
 
-// About the set's own likeliest token, so that a mass too small for a float still has its log.
 float log_mass(const float* logprobs, int n) {
   const float most = kernels().maximum(logprobs, n);
-  if (most == -INFINITY) return most;
-  return float(
-      std::min(0.0, most + logarithm(kernels().exponentials(logprobs, n, most, 1, nullptr))));
+  return log_mass_of(most, kernels().exponentials(logprobs, n, most, 1, nullptr));
 }
 
 // Takes readouts from one row of logits.
@@ -72,18 +70,7 @@ struct Reader {
   void operator()(const readout::HiddenStates&) const {}
 };
 
-void check_tokens(const std::vector<int32_t>& tokens, int vocabulary) {
-  bool outside = false;
-  for (int32_t id : tokens) outside |= uint32_t(id) >= uint32_t(vocabulary);
-  require(!outside, "no such token");
-}
-
 }  // namespace
-
-void Head::allocate(int slots) {
-  hidden_ = Pages(slots * slot_bytes());
-  slots_ = slots;
-}
 
 void Head::set_centre(std::vector<float> centre, std::vector<float> logits) {
   require(int(centre.size()) == depth(), "a centre has the wrong length");
@@ -120,11 +107,6 @@ void Head::add_update(const Update& update, Rows in, int rows, Rows logits) {
   });
 }
 
-void Head::check_slots(const int32_t* slots, int count) const {
-  require(std::all_of(slots, slots + count, [&](int slot) { return 0 <= slot && slot < slots_; }),
-          "a slot is outside the cache");
-}
-
 template <class Source, class Take>
 void Head::run(int count, const Source& hidden_state_of, const Take& take) {
   StandardArithmetic arithmetic;
@@ -150,30 +132,6 @@ void Head::run(int count, const Source& hidden_state_of, const Take& take) {
       take(first + r, logits[r], thread);
     });
   }
-}
-
-void Head::check(const Readout& readout, int slots) const {
-  const int size = vocabulary();
-  require(readout.first <= size_t(slots) && readout.count <= slots - readout.first,
-          "a readout has more rows than there are slots");
-  if (const auto* summary = std::get_if<readout::Summary>(&readout.kind)) {
-    require(0 <= summary->k && summary->k <= size, "k is outside the vocabulary");
-  } else if (const auto* logits = std::get_if<readout::TokenLogits>(&readout.kind)) {
-    require(logits->tokens.size() == readout.count, "each slot needs a token");
-    check_tokens(logits->tokens, size);
-  } else if (const auto* measured = std::get_if<readout::Measurements>(&readout.kind)) {
-    require(measured->tokens.size() == readout.count, "each slot needs a token");
-    check_tokens(measured->tokens, size), check_tokens(measured->ids, size);
-    for (const auto& set : measured->sets) {
-      require(set.size() <= size_t(size), "a set is larger than the vocabulary");
-      check_tokens(set, size);
-    }
-  }
-}
-
-bool Head::needs_rows(const Readout& readout) {
-  return !std::holds_alternative<readout::TokenLogits>(readout.kind) &&
-         !std::holds_alternative<readout::HiddenStates>(readout.kind);
 }
 
 void Head::read_directly(const int32_t* slots, const Readout& readout) const {
@@ -203,16 +161,14 @@ void Head::read_directly(const int32_t* slots, const Readout& readout) const {
 }
 
 void Head::read(const int32_t* slots, int count, const std::vector<Readout>& readouts) {
-  check_slots(slots, count);
   std::vector<std::vector<Ranked>> heaps(pool_.threads());
   for (const Readout& each : readouts) {
-    check(each, count);
-    if (!needs_rows(each)) read_directly(slots, each);
+    if (!each.needs_rows()) read_directly(slots, each);
     if (const auto* summary = std::get_if<readout::Summary>(&each.kind)) {
       for (auto& heap : heaps) heap.reserve(summary->k);
     }
   }
-  if (std::none_of(readouts.begin(), readouts.end(), needs_rows)) return;
+  if (std::none_of(readouts.begin(), readouts.end(), std::mem_fn(&Readout::needs_rows))) return;
   const int size = vocabulary();
   const Rows scratch = Rows::reserve(scratch_, pool_.threads(), 2 * size);
   const auto hidden_state_of = [&](size_t row) { return hidden_state(slots[row]); };

@@ -17,41 +17,36 @@ class Head {
     float scale;
   };
 
-  Head(Pool& pool, Weights matrix, float logit_cap, std::vector<Update> updates = {})
-      : pool_(pool),
+  Head(std::shared_ptr<Pool> pool, Weights matrix, float logit_cap, std::vector<Update> updates = {})
+      : shared_pool_(std::move(pool)),
         matrix_(std::move(matrix)),
         logit_cap_(logit_cap),
         updates_(std::move(updates)) {}
 
   // Shares the weights and has no slots, so it can outlive the network at little cost.
-  Head without_slots(Pool& pool) const {
-    Head head(pool, matrix_, logit_cap_, updates_);
+  Head without_slots() const {
+    Head head(shared_pool_, matrix_, logit_cap_, updates_);
     head.centre_ = centre_;
     return head;
   }
 
-  // From now on, it multiplies each hidden state less `centre`, and adds that one's `logits`. Those
-  // should come from weights that are not rounded.
+  // See `Executor::centre_head`.
   void set_centre(std::vector<float> centre, std::vector<float> logits);
 
   int depth() const { return matrix_->depth(); }
   int width() const { return depth() + !updates_.empty(); }  // of a hidden state
   int vocabulary() const { return matrix_->outputs(); }
   size_t slot_bytes() const { return width() * sizeof(float); }
-  void allocate(int slots);
-  void check_slots(const int32_t* slots, int count) const;
+  void allocate(int slots) { hidden_ = Pages(slots * slot_bytes()); }
   float* hidden_state(int slot) const { return hidden_.floats() + size_t(slot) * width(); }
   void store(int slot, const float* row, int adapter) const;
 
-  // Whether a readout needs a slot's whole row of logits.
-  static bool needs_rows(const Readout& readout);
-  // Fills every readout. If any needs whole rows of logits, each slot's are computed once.
+  // As `Executor::read`, with no checks.
   void read(const int32_t* slots, int count, const std::vector<Readout>& readouts);
   // The logits of given hidden states, with the bits that `read` sees.
   void logits(const float* hidden_states, int count, float* out);
 
  private:
-  void check(const Readout& readout, int slots) const;
   void copy_centred(const float* hidden_state, float* out) const;
   const Update* update_of(const float* hidden_state) const;
   void add_update(const Update& update, Rows in, int rows, Rows logits);
@@ -61,12 +56,12 @@ class Head {
   template <class Source, class Take>
   void run(int count, const Source& hidden_state_of, const Take& take);
 
-  Pool& pool_;
+  std::shared_ptr<Pool> shared_pool_;
+  Pool& pool_ = *shared_pool_;
   Weights matrix_;
   float logit_cap_;
   std::vector<Update> updates_;  // of each adapter from number 1 on, or of none
   std::vector<float> centre_;    // may be empty
-  int slots_ = 0;
   Pages hidden_, inputs_, logits_, scratch_, narrow_, wide_;
   Products products_;
 };

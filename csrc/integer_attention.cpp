@@ -1,7 +1,6 @@
 #include "integer_attention.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -26,22 +25,22 @@ void IntegerAttention::store(int layer, int slot, float* keys, const float* valu
   }
 }
 
-void IntegerAttention::centre_keys(int layer, int first_slot, int slots) {
-  centres_.resize(std::max<size_t>(centres_.size(), layer + 1));
-  std::vector<float>& centre = centres_[layer];
-  centre.clear();
+std::vector<float> IntegerAttention::cached_keys(int layer, int slot) const {
+  std::vector<float> keys;
   for (int head = 0; head < heads_.key_values; ++head) {
+    const float* record = cache_.keys(layer, head) + cache_.offset(slot);
     for (int d = 0; d < heads_.size; ++d) {
-      float sum = 0;
-      for (int slot = first_slot; slot < first_slot + slots; ++slot) {
-        const float* record = cache_.keys(layer, head) + cache_.offset(slot);
-        int16_t code;
-        std::memcpy(&code, reinterpret_cast<const std::byte*>(record) + 2 * d, sizeof code);
-        sum += code * record[record_floats(heads_.size) - 1];
-      }
-      centre.push_back(std::isfinite(sum) ? sum / float(slots) : 0);
+      int16_t code;
+      std::memcpy(&code, reinterpret_cast<const std::byte*>(record) + 2 * d, sizeof code);
+      keys.push_back(code * record[record_floats(heads_.size) - 1]);
     }
   }
+  return keys;
+}
+
+void IntegerAttention::centre_keys(int layer, std::vector<float> centre) {
+  centres_.resize(std::max<size_t>(centres_.size(), layer + 1));
+  centres_[layer] = std::move(centre);
 }
 
 void IntegerAttention::reserve(int most_rows, int longest) {
@@ -56,10 +55,10 @@ void IntegerAttention::reserve(int most_rows, int longest) {
 
 IntegerAttention::Task IntegerAttention::task(const op::Attention& op, int layer, int index,
                                               int thread) const {
-  const Bundle& bundle = bundles_[index % bundles_.size()];
-  const int head = int(index / bundles_.size()), group = heads_.group();
+  const Bundle& bundle = plan_.bundles[index % plan_.bundles.size()];
+  const int head = int(index / plan_.bundles.size()), group = heads_.group();
   return {bundle, layer, head,
-          {bundle.rows, group, &lengths_[bundle.first], heads_.size, op.window, op.scale,
+          {bundle.rows, group, &plan_.lengths[bundle.first], heads_.size, op.window, op.scale,
            op.soft_cap, op.sinks.empty() ? nullptr : &op.sinks[head * group],
            scratch_.floats() + thread * scratch_floats_}};
 }
@@ -69,7 +68,7 @@ template <class Use>
 void IntegerAttention::with_rows(const Task& task, Rows rows, const Use& use) const {
   float* pointers[kTaskQueries];
   for (int r = 0; r < task.bundle.rows; ++r) {
-    pointers[r] = rows[rows_[task.bundle.first + r]] + task.head * heads_.group() * heads_.size;
+    pointers[r] = rows[plan_.rows[task.bundle.first + r]] + task.head * heads_.group() * heads_.size;
   }
   use(pointers);
 }
@@ -78,7 +77,7 @@ void IntegerAttention::with_rows(const Task& task, Rows rows, const Use& use) co
 bool IntegerAttention::attend_stretch(const Task& task, int stretch, float* softmax) const {
   bool seen = false;
   for (size_t index = task.bundle.first_span; index < task.bundle.end_span; ++index) {
-    const Span& span = spans_[index];
+    const Span& span = plan_.spans[index];
     const int begin = std::max(first_seen(span, task.job.window) / kRun * kRun, stretch * kStretch);
     const int end = std::min(span.end, (stretch + 1) * kStretch);
     if (begin >= end) continue;
@@ -86,7 +85,7 @@ bool IntegerAttention::attend_stretch(const Task& task, int stretch, float* soft
     kernels_.attend(
         task.job,
         {cache_.keys(task.layer, task.head), cache_.values(task.layer, task.head),
-         &offsets_[span.offsets], span.first - task.bundle.first, span.rows, begin, end},
+         &offsets_[span.path], span.first - task.bundle.first, span.rows, begin, end},
         softmax);
   }
   return seen;

@@ -13,9 +13,9 @@ class IntegerAttention final : public Attention {
   void store(int layer, int slot, float* keys, const float* values) override;
   void attend(const op::Attention& op, int layer, Rows queries, Rows out) override;
 
-  // From now on, a layer stores each key less the mean of those that some slots hold. A softmax
-  // ignores what all keys share, and in some models that is twenty times the rest.
-  void centre_keys(int layer, int first_slot, int slots);
+  // As those of `Executor`.
+  std::vector<float> cached_keys(int layer, int slot) const;
+  void centre_keys(int layer, std::vector<float> centre);
 
  private:
   struct Task {

@@ -11,9 +11,6 @@
 namespace logitd {
 namespace {
 
-// The length of the made-up path from which centres are found. Changing it changes the numerics.
-constexpr int kProbeTokens = 16;
-
 std::vector<Head::Update> head_updates(const Graph& graph, const PackedWeights& weights) {
   std::vector<Head::Update> found(graph.head_updates.size());
   for (size_t i = 0; i < found.size(); ++i) {
@@ -24,25 +21,19 @@ std::vector<Head::Update> head_updates(const Graph& graph, const PackedWeights& 
   return found;
 }
 
-Graph checked(Graph graph) {
-  check(graph);
-  return graph;
-}
-
 }  // namespace
 
 Network::Network(Graph graph, std::vector<Projection> weights, std::vector<MappedTable> tables,
                  Numerics numerics, std::shared_ptr<Pool> pool)
-    : graph_(checked(std::move(graph))),
+    : Executor(std::move(graph)),
       weights_(std::move(weights)),
       tables_(std::move(tables)),
       pool_(std::move(pool)),
-      head_(*pool_, weights_.table(graph_.head), graph_.logit_cap, head_updates(graph_, weights_)),
+      head_(pool_, weights_.table(graph_.head), graph_.logit_cap, head_updates(graph_, weights_)),
       experts_(*pool_, weights_),
       low_rank_(*pool_, weights_),
       recurrence_(*pool_, graph_),
       indexer_(*pool_, graph_),
-      adapters_(int(graph_.head_updates.size())),
       buffers_(graph_.buffers.size()) {
   const bool integers = numerics.cache == Dtype::Int16;
   require(integers || numerics.cache == Dtype::Float32, "the KV cache holds float32 or int16");
@@ -57,9 +48,8 @@ Network::Network(Graph graph, std::vector<Projection> weights, std::vector<Mappe
   }
   for (const Operation& operation : graph_.operations) {
     if (const auto* embed = std::get_if<op::Embed>(&operation)) {
-      int& limit = embed->by_position ? position_limit_ : token_limit_;
-      limit = std::min(limit, embed->mapped ? mapped(embed->table).rows()
-                                            : weights_.table(embed->table)->outputs());
+      if (embed->mapped) mapped(embed->table);
+      else weights_.table(embed->table);
     } else if (const auto* ngrams = std::get_if<op::EmbedNgrams>(&operation)) {
       mapped(ngrams->table);
     } else if (const auto* by_head = std::get_if<op::LinearByHead>(&operation)) {
@@ -68,9 +58,6 @@ Network::Network(Graph graph, std::vector<Projection> weights, std::vector<Mappe
         require(matrix.outputs % kPanel == 0, "a head's outputs must be whole panels");
       }
     } else if (const auto* low_rank = std::get_if<op::LowRank>(&operation)) {
-      const int adapters = int(low_rank->updates.size());
-      require(adapters_ == 0 || adapters_ == adapters, "the layers differ in their adapters");
-      adapters_ = adapters;
       for (const auto& updates : low_rank->updates) {
         for (const auto& update : updates) weights_.check(update.down), weights_.check(update.up);
       }
@@ -95,33 +82,14 @@ const MappedTable& Network::mapped(MatrixRef table) const {
   return found;
 }
 
-// Finds the parts that a layer's keys share, and the final hidden states, from ids spread evenly
-// over the vocabulary. The first position is left out, as many models treat it as no other.
-void Network::find_centres() {
-  const int count = std::min(kProbeTokens, position_limit_);
-  std::vector<int32_t> tokens, slots;
-  for (int i = 0; i < count; ++i) {
-    tokens.push_back(int(int64_t(token_limit_) * (2 * i + 1) / (2 * count))), slots.push_back(i);
-  }
-  allocate(count, 0);
-  forward({{tokens.data(), slots.data(), count, 0, 0, -1, {}, 0}});
-  // A cap or a sink makes a softmax depend on the scores' origin.
-  std::vector<bool> is_free(kv_layers_.size(), count > 1);
-  for (const Operation& operation : graph_.operations) {
-    const auto* op = std::get_if<op::Attention>(&operation);
-    if (op && (op->soft_cap != 0 || !op->sinks.empty())) is_free[op->kv_layer] = false;
-  }
-  StandardArithmetic arithmetic;
-  for (size_t i = 0; i < kv_layers_.size(); ++i) {
-    auto& attention = static_cast<IntegerAttention&>(*kv_layers_[i].attention);
-    if (is_free[i]) attention.centre_keys(kv_layers_[i].layer, 1, count - 1);
-  }
-  for (int i = 0; i < head_.depth(); ++i) {
-    float sum = 0;
-    for (int slot = 1; slot < count; ++slot) sum += head_.hidden_state(slot)[i];
-    hidden_centre_.push_back(count > 1 && std::isfinite(sum) ? sum / float(count - 1) : 0);
-  }
-  allocate(0, 0);
+std::vector<float> Network::cached_keys(int kv_layer, int slot) const {
+  const auto [attention, layer] = kv_layers_[kv_layer];
+  return static_cast<IntegerAttention*>(attention)->cached_keys(layer, slot);
+}
+
+void Network::centre_keys(int kv_layer, std::vector<float> centre) {
+  const auto [attention, layer] = kv_layers_[kv_layer];
+  static_cast<IntegerAttention*>(attention)->centre_keys(layer, std::move(centre));
 }
 
 size_t Network::slot_bytes() const {
@@ -130,7 +98,7 @@ size_t Network::slot_bytes() const {
   return bytes;
 }
 
-void Network::allocate(int slots, int states) {
+void Network::resize(int slots, int states) {
   for (const auto& attention : attentions_) attention->cache().allocate(slots);
   head_.allocate(slots);
   recurrence_.allocate(slots, states);
@@ -147,29 +115,7 @@ void Network::each_row(const Body& body) {
   pool_->run_rows(rows(), [&](int row, int) { body(row); });
 }
 
-void Network::take_tokens(const std::vector<Segment>& segments) {
-  tokens_.clear();
-  for (const Segment& segment : segments) {
-    require(0 <= segment.start && segment.start < segment.length, "a segment is empty");
-    require(segment.length <= position_limit_, "a path is longer than the context");
-    require(0 <= segment.adapter && segment.adapter <= adapters_, "no such adapter");
-    const auto is_layer = [&](int layer) { return size_t(layer) + 1 < graph_.layer_starts.size(); };
-    require((segment.lens < 0 || is_layer(segment.lens)) &&
-                std::all_of(segment.taps.begin(), segment.taps.end(),
-                            [&](int tap) { return tap >= 0 && is_layer(tap); }),
-            "no such layer");
-    head_.check_slots(segment.slots, segment.length);
-    for (int i = segment.start; i < segment.length; ++i) {
-      require(0 <= segment.tokens[i] && segment.tokens[i] < token_limit_, "no such token");
-      const bool cached = i - segment.start < segment.repeated;
-      tokens_.push_back({segment.tokens, i, cached ? -1 : segment.slots[i], segment.adapter});
-    }
-  }
-}
-
-void Network::forward(const std::vector<Segment>& segments) {
-  take_tokens(segments);
-  if (tokens_.empty()) return;
+void Network::step(const std::vector<Segment>& segments) {
   StandardArithmetic arithmetic;
   Pool::Step step(*pool_);
   for (size_t i = 0; i < buffers_.size(); ++i) {
@@ -186,15 +132,7 @@ void Network::forward(const std::vector<Segment>& segments) {
   indexer_.plan(segments);
   low_rank_.plan(segments);
   extents_used_ = 0;
-  size_t done = 0;
-  const auto run_until = [&](size_t end) {
-    for (; done < end; ++done) std::visit([this](const auto& op) { run(op); }, graph_.operations[done]);
-  };
-  for (size_t layer = 0; layer < graph_.layer_starts.size(); ++layer) {
-    run_until(graph_.layer_starts[layer]);
-    begin_layer(int(layer));
-  }
-  run_until(graph_.operations.size());
+  walk([this](const auto& op) { run(op); }, [this](int layer) { begin_layer(layer); });
   const Rows hidden = at(graph_.hidden);
   each_row([&](int row) {
     const Token& token = tokens_[row];
@@ -333,8 +271,8 @@ void Network::run(const op::Similarity& op) {
 void Network::run(const op::ScaleByPosition& op) {
   const Rows x = at(op.x);
   each_row([&](int row) {
-    const double factor = 1 + op.strength * logarithm(1 + tokens_[row].position / op.period);
-    kernels().scale(x[row], op.x.width, float(factor), false, x[row]);
+    const float factor = position_factor(tokens_[row].position, op.strength, op.period);
+    kernels().scale(x[row], op.x.width, factor, false, x[row]);
   });
 }
 
@@ -342,12 +280,9 @@ void Network::run(const op::RopeTable& op) {
   const Rows out = at(op.out);
   const int pairs = int(op.frequencies.size());
   each_row([&](int row) {
-    const float position = float(std::max(tokens_[row].position - op.lag, 0));
+    const int position = std::max(tokens_[row].position - op.lag, 0);
     for (int i = 0; i < pairs; ++i) {
-      // The angle is rounded to a float, as it was when the model was trained.
-      auto [cosine, sine] = cosine_and_sine(position * op.frequencies[i]);
-      out[row][i] = float(cosine) * op.amplitude;
-      out[row][pairs + i] = float(sine) * op.amplitude;
+      write_turn(position, op.frequencies[i], op.amplitude, pairs, i, out[row]);
     }
   });
 }

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "attention.h"
+#include "executor.h"
 #include "experts.h"
-#include "graph.h"
 #include "head.h"
 #include "indexer.h"
 #include "low_rank.h"
@@ -14,40 +14,37 @@
 
 namespace logitd {
 
-// Executes a graph on the processor, and owns the state that its layers keep. One call runs a
-// whole step. Several networks may share a pool, and then take turns.
-class Network {
+// The executor of the processor. Several networks may share a pool, and then take turns.
+class Network final : public Executor {
  public:
   Network(Graph graph, std::vector<Projection> weights, std::vector<MappedTable> tables,
           Numerics numerics, std::shared_ptr<Pool> pool);
 
   Head& head() { return head_; }
-  // The part that final hidden states share. It is empty unless the cache holds integers.
-  const std::vector<float>& hidden_centre() const { return hidden_centre_; }
-  int stream_width() const { return graph_.stream.width; }
-  size_t slot_bytes() const;
-  size_t state_bytes() const { return recurrence_.state_bytes(); }
-  void allocate(int slots, int states);
-  void forward(const std::vector<Segment>& segments);
+  int hidden_size() const override { return head_.width(); }
+  size_t slot_bytes() const override;
+  size_t state_bytes() const override { return recurrence_.state_bytes(); }
+  void centre_head(std::vector<float> logits) override {
+    head_.set_centre(hidden_centre(), std::move(logits));
+  }
 
  private:
-  struct Token {
-    const int32_t* path;
-    int position;
-    int slot;  // negative if it is cached already
-    int adapter;
-  };
   // Where a layer of the graph's KV cache lives.
   struct KvLayer {
     Attention* attention;
     int layer;
   };
 
+  void resize(int slots, int states) override;
+  void step(const std::vector<Segment>& segments) override;
+  void fill(const int32_t* slots, int count, const std::vector<Readout>& readouts) override {
+    head_.read(slots, count, readouts);
+  }
+  std::vector<float> cached_keys(int kv_layer, int slot) const override;
+  void centre_keys(int kv_layer, std::vector<float> centre) override;
+
   const MappedTable& mapped(MatrixRef table) const;
-  void find_centres();
-  void take_tokens(const std::vector<Segment>& segments);
   void begin_layer(int layer);
-  int rows() const { return int(tokens_.size()); }
   Rows at(View view) const;
   template <class Body>
   void each_row(const Body& body);
@@ -68,7 +65,6 @@ class Network {
   void run(const op::Convolve& op);
   void run(const op::LinearAttention& op);
 
-  Graph graph_;
   PackedWeights weights_;
   std::vector<MappedTable> tables_;
   std::shared_ptr<Pool> pool_;
@@ -79,14 +75,10 @@ class Network {
   Indexer indexer_;
   std::vector<std::unique_ptr<Attention>> attentions_;  // one for each shape of heads
   std::vector<KvLayer> kv_layers_;
-  int token_limit_ = INT32_MAX, position_limit_ = 1 << 24;
-  int adapters_;
-  std::vector<float> hidden_centre_;
   std::vector<Extent> extents_;  // of the linear layers and the head, in their order
 
   // Of the current step.
   const std::vector<Segment>* segments_ = nullptr;
-  std::vector<Token> tokens_;
   std::vector<Pages> buffers_;
   Pages lensed_;  // the streams that wait for the final norm
   Products products_;

@@ -60,6 +60,12 @@ struct Readout {
   std::variant<readout::Summary, readout::WholeRows, readout::Divergences, readout::Measurements,
                readout::TokenLogits, readout::HiddenStates>
       kind;
+
+  // Whether it needs a slot's whole row of logits.
+  bool needs_rows() const {
+    return !std::holds_alternative<readout::TokenLogits>(kind) &&
+           !std::holds_alternative<readout::HiddenStates>(kind);
+  }
 };
 
 }  // namespace logitd

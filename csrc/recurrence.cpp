@@ -2,17 +2,12 @@
 
 #include <utility>
 
-#include "require.h"
-#include "scalar.h"
+#include "gates.h"
 
 namespace logitd {
 namespace {
 
 constexpr int kConvolvedColumns = 256;
-// A smaller decay is taken as 0, which keeps slow subnormal numbers out of the state.
-constexpr double kLeastDecay = 1e-20;
-
-double softplus(double x) { return x > 30 ? x : logarithm(1 + exponential(x)); }
 
 }  // namespace
 
@@ -36,22 +31,11 @@ Recurrence::Recurrence(Pool& pool, const Graph& graph) : pool_(pool) {
 void Recurrence::allocate(int slots, int states) {
   tokens_ = Pages(slots * slot_bytes());
   states_ = Pages(states * state_bytes());
-  state_count_ = states;
 }
 
 void Recurrence::plan(const std::vector<Segment>& segments) {
   segments_ = &segments;
   used_ = {};
-  const auto exists = [&](int state) { return 0 <= state && state < state_count_; };
-  for (const Segment& segment : segments) {
-    require(!total_.state || segment.start == 0 || exists(segment.state),
-            "no state to resume from");
-    int previous = segment.start;
-    for (const auto& [length, state] : segment.saves) {
-      require(previous < length && length <= segment.length && exists(state), "no such save");
-      previous = length;
-    }
-  }
 }
 
 // Calls step(row, before, after) for each row, with some floats of the recurrent state. The two may
@@ -113,10 +97,8 @@ void Recurrence::attend(const op::LinearAttention& op, int rows, const Attention
   const Rows betas{decays.data + heads, decays.stride};
   pool_.run_rows(rows, [&](int row, int) {
     for (int head = 0; head < heads; ++head) {
-      const double step = softplus(at.steps[row][head] + op.step_biases[head]);
-      const double decay = exponential(-exponential(op.log_rates[head]) * step);
-      decays[row][head] = decay < kLeastDecay ? 0 : float(decay);
-      betas[row][head] = float(step);
+      const Gate gate = gate_of(at.steps[row][head], op.step_biases[head], op.log_rates[head]);
+      decays[row][head] = gate.decay, betas[row][head] = gate.step;
     }
     if (!op.betas) return;
     kernels().activate(Activation::Sigmoid, at.betas[row], nullptr, heads, betas[row]);

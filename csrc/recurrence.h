@@ -44,7 +44,6 @@ class Recurrence {
 
   Pool& pool_;
   Sizes total_, used_;  // by all operations, and by those that have run in this step
-  int state_count_ = 0;
   Pages tokens_, states_, scratch_, gates_;
   const std::vector<Segment>* segments_ = nullptr;
 };

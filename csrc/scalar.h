@@ -3,10 +3,10 @@
 
 #include <cfenv>
 #include <cmath>
-#include <utility>
 
 namespace logitd {
 
+#ifndef __CUDACC_RTC__
 // Rounds to nearest and keeps subnormals, whatever mode another library left this thread in.
 class StandardArithmetic {
  public:
@@ -20,6 +20,7 @@ class StandardArithmetic {
  private:
   std::fenv_t saved_;
 };
+#endif
 
 // For positive x.
 inline double logarithm(double x) {
@@ -42,8 +43,20 @@ inline double exponential(double x) {
   return std::ldexp(series, int(twos));
 }
 
+// The log of a set's probability. Its terms are summed about its own largest logprob, `most`, so
+// that a mass too small for a float still has its log.
+inline float log_mass_of(float most, double total) {
+  if (most == -HUGE_VAL) return most;
+  const double log = most + logarithm(total);
+  return log < 0 ? float(log) : 0;
+}
+
+struct Turn {
+  double cosine, sine;
+};
+
 // For 0 <= angle < 2^26, with an error far below that of a float.
-inline std::pair<double, double> cosine_and_sine(double angle) {
+inline Turn cosine_and_sine(double angle) {
   const long long quarters = (long long)(angle * 0.6366197723675814 + 0.5);
   const double r = (angle - quarters * 1.5707963109016418) - quarters * 1.5893254773528196e-8;
   const double r2 = r * r;

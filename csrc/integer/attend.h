@@ -25,15 +25,14 @@ void round_key_and_value(const float* key, const float* value, int size, float* 
                          float* value_record) {
   float key_scale = round_head<Limit::Norm>(key, size, key_record);
   float value_scale = round_head<Limit::Largest>(value, size, value_record);
-  // Only scores are masked, so a value that is not finite must show through its key.
-  if (value_scale != value_scale) key_scale = value_scale, value_scale = 0;
+  pass_on_overflow(key_scale, value_scale);
   key_record[record_floats(size) - 1] = key_scale;
   value_record[record_floats(size) - 1] = value_scale;
 }
 
 void round_queries(const Queries& job, const float* const* rows) {
   const Lanes at(job);
-  const float factor = job.soft_cap != 0 ? job.scale / job.soft_cap : job.scale * kLog2E;
+  const float factor = query_factor(job.scale, job.soft_cap);
   int lane = 0;
   for (int r = 0; r < job.rows; ++r) {
     for (int g = 0; g < job.group; ++g, ++lane) {
@@ -73,35 +72,25 @@ void attend(const Queries& job, const KeySpan& span, float* softmax) {
                              [&](auto count) { FewQueries<count>(job, span).attend(softmax); });
 }
 
-// Adds a later stretch. One that was all masked changes nothing.
 void merge_softmax(const Queries& job, const float* later, float* softmax) {
   const size_t stride = job.lanes(), size = job.softmax_floats();
   for (size_t lane = 0; lane < stride; lane += kLanes) {
-    const Vec first = load(softmax + lane), second = load(later + lane);
-    const Vec top = larger(first, second);
-    const Vec kept = power_of_two_negative(first - top);
-    const Vec added = power_of_two_negative(second - top);
-    store(softmax + lane, top);
+    const Merge merge(load(softmax + lane), load(later + lane));
+    store(softmax + lane, merge.highest);
     for (size_t at = stride + lane; at < size; at += stride) {
-      store(softmax + at, fma(load(later + at), added, load(softmax + at) * kept));
+      store(softmax + at, merge(load(softmax + at), load(later + at)));
     }
   }
 }
 
-// A sink comes last.
 void finish_softmax(const Queries& job, float* softmax, float* const* rows) {
   const Lanes at(job);
   float* factors = at.total(softmax);
   for (int lane = 0; lane < at.stride; lane += kLanes) {
-    Vec kept = splat(1), total = load(factors + lane);
-    if (job.sinks) {
-      float sinks[kLanes];
-      for (int i = 0; i < kLanes; ++i) sinks[i] = job.sinks[(lane + i) % job.group] * kLog2E;
-      const Vec highest = load(at.highest(softmax) + lane), top = larger(highest, load(sinks));
-      kept = power_of_two_negative(highest - top);
-      total = fma(total, kept, power_of_two_negative(load(sinks) - top));
-    }
-    store(factors + lane, kept / total);
+    float sinks[kLanes] = {};
+    for (int i = 0; job.sinks && i < kLanes; ++i) sinks[i] = job.sinks[(lane + i) % job.group];
+    const Vec sink = load(sinks), highest = load(at.highest(softmax) + lane);
+    store(factors + lane, final_factor(highest, load(factors + lane), job.sinks ? &sink : nullptr));
   }
   const int count = job.rows * job.group;
   for (int first = 0; first < job.size; first += kLanes) {
@@ -111,8 +100,7 @@ void finish_softmax(const Queries& job, float* softmax, float* const* rows) {
       Vec columns[4];
       load_columns(dimensions, lane, columns);
       for (int i = 0; i < 4 && lane < count; ++i, ++lane) {
-        // Adding zero removes the sign of one, which a masked run may or may not have done.
-        const Vec out = fma(columns[i], splat(factors[lane]), splat(0));
+        const Vec out = finished(columns[i], splat(factors[lane]));
         store_some(rows[row] + g * job.size + first, job.size - first, out);
         if (++g == job.group) g = 0, ++row;
       }

@@ -1,7 +1,7 @@
 // Attention for a few queries, as in decoding. Positions and then dimensions lie across the lanes.
 #pragma once
 
-#include "softmax.h"
+#include "lanes.h"
 
 namespace logitd {
 namespace {
@@ -142,7 +142,7 @@ class FewQueries {
     } while ((i += 2) < count_);
     each_sum<Count, 2>([&](int q, int odd) LOGITD_LAMBDA {
       float* out = out_[q][odd] + word;
-      store(out, shares_[q].add(sums[q][odd], load(out), kept_[q]));
+      store(out, shares_[q].add(sums_as_floats<Dot::Halves>(sums[q][odd]), load(out), kept_[q]));
     });
   }
 

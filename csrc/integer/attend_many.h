@@ -2,7 +2,7 @@
 // the softmax never adds lanes together.
 #pragma once
 
-#include "softmax.h"
+#include "lanes.h"
 
 namespace logitd {
 namespace {
@@ -131,7 +131,7 @@ class RunTile {
       } while ((k += 4) < count_ / 2);
       each_sum<kHeight, Columns>([&](int r, int c) LOGITD_LAMBDA {
         float* to = out + c * kLanes;
-        store(to, shares_[c].add(sums[r][c], load(to), kept_[c]));
+        store(to, shares_[c].add(sums_as_floats<Dot::Halves>(sums[r][c]), load(to), kept_[c]));
         if (c == Columns - 1) out += stride;
       });
     }

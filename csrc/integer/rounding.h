@@ -22,22 +22,24 @@ LOGITD_INLINE To bit_cast(From from) {
 
 LOGITD_INLINE int32_t rounded(float x) { return bit_cast<int32_t>(x + kRounder) - 0x4b400000; }
 
-// Not a number if any is.
-LOGITD_INLINE float largest_size(const float* x, int n) {
-  int32_t most = 0;
-  for (int i = 0; i < n; ++i) most = greater(most, bit_cast<int32_t>(x[i]) & 0x7fffffff);
-  return bit_cast<float>(most);
-}
+// The greatest of these is that of the largest size, or of what is not a number.
+LOGITD_INLINE int32_t size_bits(float x) { return bit_cast<int32_t>(x) & 0x7fffffff; }
+
+// A block's norm is bounded by a sum of these integers, so that it has no order.
+struct Squares {
+  LOGITD_INLINE explicit Squares(float largest) : factor(1023 / largest) {}
+
+  LOGITD_INLINE int32_t operator()(float x) const {
+    const int32_t above = rounded(__builtin_fabsf(x) * factor) + 1;
+    return above * above;
+  }
+
+  const float factor;
+};
 
 // The largest code with which up to 1,024 numbers have a norm of at most 46,000 and their rounding.
-// A product of two such blocks is below 2^31. The norm is bounded in integers, so it has no order.
-LOGITD_INLINE float limit_by_norm(const float* x, int n, float largest) {
-  const float factor = 1023 / largest;
-  int32_t squares = 0;
-  for (int i = 0; i < n; ++i) {
-    const int32_t above = rounded(__builtin_fabsf(x[i]) * factor) + 1;
-    squares += above * above;
-  }
+// A product of two such blocks is below 2^31.
+LOGITD_INLINE float limit_by_norm(int32_t squares) {
   const float limit = 46000 * 1023.f / __builtin_sqrtf(float(squares));
   return limit < 32767 ? limit : 32767;
 }
@@ -46,31 +48,50 @@ LOGITD_INLINE float limit_by_norm(const float* x, int n, float largest) {
 // of two that suits its largest.
 enum class Limit { Largest, Norm, PowerOfTwo };
 
-// Returns the scale. That of a block which is not finite, or reaches 2^100, is not a number, so
-// that it shows in every result.
-template <Limit By = Limit::Largest, class Code>
-LOGITD_INLINE float round_block(const float* __restrict x, int n, Code* __restrict codes) {
-  const float largest = largest_size(x, n);
+// A code is `rounded(x * factor)`, or 0 where the factor is.
+struct Rounding {
+  float scale, factor;
+};
+
+// sum(squares) adds up a `Squares` over the block. The scale of a block which is not finite, or
+// reaches 2^100, is not a number, so that it shows in every result.
+template <Limit By, class Code, class SumOf>
+LOGITD_INLINE Rounding rounding_for(float largest, SumOf sum) {
   if (!(kLeastLargest <= largest && largest < 1 / kLeastLargest)) {
-    std::memset(codes, 0, n * sizeof(Code));
-    return largest < kLeastLargest ? 0 : __builtin_nanf("");
+    return {largest < kLeastLargest ? 0 : __builtin_nanf(""), 0};
   }
   float limit = sizeof(Code) == 1 ? 127 : 32767;
-  if (By == Limit::Norm && sizeof(Code) == 2) limit = limit_by_norm(x, n, largest);
-  float scale = largest / limit, factor = limit / largest;
-  if constexpr (By == Limit::PowerOfTwo) {
-    const int32_t power = (bit_cast<int32_t>(largest * (1 / limit)) + 0x7fffff) & 0x7f800000;
-    scale = bit_cast<float>(power), factor = bit_cast<float>(0x7f000000 - power);
-  }
-  for (int i = 0; i < n; ++i) codes[i] = Code(rounded(x[i] * factor));
-  return scale;
+  if (By == Limit::Norm && sizeof(Code) == 2) limit = limit_by_norm(sum(Squares(largest)));
+  if (By != Limit::PowerOfTwo) return {largest / limit, limit / largest};
+  const int32_t power = (bit_cast<int32_t>(largest * (1 / limit)) + 0x7fffff) & 0x7f800000;
+  return {bit_cast<float>(power), bit_cast<float>(0x7f000000 - power)};
+}
+
+// Returns the scale.
+template <Limit By = Limit::Largest, class Code>
+LOGITD_INLINE float round_block(const float* __restrict x, int n, Code* __restrict codes) {
+  int32_t most = 0;
+  for (int i = 0; i < n; ++i) most = greater(most, size_bits(x[i]));
+  const Rounding rounding = rounding_for<By, Code>(bit_cast<float>(most), [=](Squares square) LOGITD_LAMBDA {
+    int32_t sum = 0;
+    for (int i = 0; i < n; ++i) sum += square(x[i]);
+    return sum;
+  });
+  if (rounding.factor == 0) std::memset(codes, 0, n * sizeof(Code));
+  else for (int i = 0; i < n; ++i) codes[i] = Code(rounded(x[i] * rounding.factor));
+  return rounding.scale;
 }
 
 // The signs of a bent function, whose transform is flat. So the rotation spreads a part that all
 // inputs share, as it does an outlier.
+constexpr float sign_of(int input) {
+  const int pairs = input & input >> 1;
+  return (pairs ^ pairs >> 2 ^ pairs >> 4 ^ pairs >> 6) & 1 ? -1 : 1;
+}
+
 struct Signs {
   constexpr Signs() {
-    for (int i = 0; i < kIntegerBlock; ++i) of[i] = __builtin_parity(i & i >> 1 & 0x55) ? -1 : 1;
+    for (int i = 0; i < kIntegerBlock; ++i) of[i] = sign_of(i);
   }
   float of[kIntegerBlock] = {};
 };

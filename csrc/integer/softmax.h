@@ -13,7 +13,6 @@
 #pragma once
 
 #include "../kernels/functions.h"
-#include "dots.h"
 #include "rounding.h"
 
 namespace logitd {
@@ -31,24 +30,15 @@ LOGITD_INLINE Vec power_of_two_negative(Vec x) {
   return if_less(x, splat(-60), splat(0), result);
 }
 
-// The parts of `Queries::scratch`, and of a softmax. Each has a column for every lane.
-struct Lanes {
-  explicit Lanes(const Queries& job)
-      : stride(job.lanes()), words(job.width() / 2), codes(job.scratch),
-        scales(codes + words * stride), begins(scales + stride), ends(begins + stride),
-        spare(ends + stride) {}
+// What a query's own scale is multiplied by.
+LOGITD_INLINE float query_factor(float scale, float cap) {
+  return cap != 0 ? scale / cap : scale * kLog2E;
+}
 
-  float* highest(float* softmax) const { return softmax; }
-  float* total(float* softmax) const { return softmax + stride; }
-  float* out(float* softmax, int dimension) const { return softmax + (2 + dimension) * stride; }
-
-  LOGITD_INLINE void prefetch(const float* record) const {
-    for (int i = 0; i <= words; i += kPanel) __builtin_prefetch(record + i, 0, 2);
-  }
-
-  const ptrdiff_t stride, words;
-  float *const codes, *const scales, *const begins, *const ends, *const spare;
-};
+// Only scores are masked, so a value that is not finite must show through its key.
+LOGITD_INLINE void pass_on_overflow(float& key_scale, float& value_scale) {
+  if (value_scale != value_scale) key_scale = value_scale, value_scale = 0;
+}
 
 LOGITD_INLINE Vec capped(Vec scores, float cap) {
   return hyperbolic_tangent(scores) * splat(cap * kLog2E);
@@ -68,16 +58,34 @@ struct Shares {
 
   // The integer is in the low bits.
   LOGITD_INLINE Vec round(Vec share) const { return fma(share, factor, splat(kRounder)); }
-  LOGITD_INLINE Vec add(Words products, Vec out, Vec kept) const {
-    return fma(sums_as_floats<Dot::Halves>(products), unit, out * kept);
+  LOGITD_INLINE Vec add(Vec products, Vec out, Vec kept) const {
+    return fma(products, unit, out * kept);
   }
 
   Vec factor, unit;
 };
 
-LOGITD_INLINE Words words_at(const float* from) {
-  return load_words(reinterpret_cast<const std::byte*>(from));
+// Adds a later stretch's sums to those so far. One that was all masked changes nothing.
+struct Merge {
+  LOGITD_INLINE Merge(Vec first, Vec later)
+      : highest(larger(first, later)),
+        kept(power_of_two_negative(first - highest)),
+        added(power_of_two_negative(later - highest)) {}
+
+  LOGITD_INLINE Vec operator()(Vec sum, Vec later) const { return fma(later, added, sum * kept); }
+
+  const Vec highest, kept, added;
+};
+
+// What a query's outputs are multiplied by in the end. A sink comes last, and may be null.
+LOGITD_INLINE Vec final_factor(Vec highest, Vec total, const Vec* sink) {
+  if (!sink) return splat(1) / total;
+  const Merge merge(highest, *sink * splat(kLog2E));
+  return merge.kept / fma(total, merge.kept, merge.added);
 }
+
+// Adding zero removes the sign of one, which a masked run may or may not have done.
+LOGITD_INLINE Vec finished(Vec out, Vec factor) { return fma(out, factor, splat(0)); }
 
 }  // namespace
 }  // namespace logitd

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "multiply.h"
-#include "rows.h"
+#include "scans.h"
 
 namespace logitd {
 namespace {
@@ -69,20 +69,10 @@ void score_keys(const Attend& job, int begin, int end, float* panels) {
 void softmax(const Attend& job, int query) {
   float* scores = job.scores + query * job.scores_stride + job.begin(query);
   const int n = job.end(query) - job.begin(query);
-  float scale = job.scale;
-  if (job.soft_cap != 0) {
-    for (int i = 0; i < n; ++i) scores[i] *= scale;
-    soft_cap(scores, n, job.soft_cap);
-    scale = 1;
-  }
-  float highest = maximum(scores, n);
-  const float sink = job.sinks ? job.sinks[query % job.group] / scale : -kInfinity;
-  if (sink > highest) highest = sink;
-  const Vec most = splat(highest), factor = splat(scale);
-  const auto exponent = [&](Vec v) { return (v - most) * factor; };
-  double total = sum_exponentials(scores, n, scores, exponent);
-  if (job.sinks) total += sum_exponentials(&sink, 1, nullptr, exponent);
-  job.totals[query] = float(total);
+  if (job.soft_cap != 0) Softmax::cap(scores, n, job.scale, job.soft_cap);
+  const float* sink = job.sinks ? job.sinks + query % job.group : nullptr;
+  const Softmax steps(maximum(scores, n), job.scale, job.soft_cap, sink);
+  job.totals[query] = steps.total(steps.weigh(scores, n));
 }
 
 struct Strip {

@@ -25,8 +25,10 @@
 
 #define LOGITD_INLINE inline __attribute__((always_inline))
 #define LOGITD_LAMBDA __attribute__((always_inline))
+#ifdef __CUDACC_RTC__
+#define LOGITD_UNROLL _Pragma("unroll")
 // Without real vectors, unrolling would only slow the compiler.
-#if defined(LOGITD_BUILD_PORTABLE) || defined(LOGITD_EMULATED)
+#elif defined(LOGITD_BUILD_PORTABLE) || defined(LOGITD_EMULATED) || defined(LOGITD_BUILD_CUDA)
 #define LOGITD_UNROLL _Pragma("GCC unroll 1")
 #else
 #define LOGITD_UNROLL _Pragma("GCC unroll 32")
@@ -67,10 +69,12 @@ constexpr bool kHasVectors = true;
 #include "vec_avx2.h"
 #elif defined(LOGITD_BUILD_NEON)
 #include "vec_neon.h"
+#elif defined(LOGITD_BUILD_CUDA)
+#include "vec_cuda.h"
 #else
 #include "vec_portable.h"
 #endif
-#ifndef LOGITD_BUILD_AVX512
+#if !defined(LOGITD_BUILD_AVX512) && !defined(LOGITD_BUILD_CUDA)
 #include "vec_narrow.h"
 #endif
 
@@ -90,6 +94,12 @@ template <int Most, class Body>
 LOGITD_INLINE void with_constant(int n, Body body) {
   if (n == Most) return body(std::integral_constant<int, Most>());
   if constexpr (Most > 1) with_constant<Most - 1>(n, body);
+}
+
+LOGITD_INLINE float first_lane(Vec v) {
+  float first;
+  std::memcpy(&first, &v, sizeof first);
+  return first;
 }
 
 LOGITD_INLINE float sum_lanes(const Sum& sum) {

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "require.h"
+
 namespace logitd {
 
 namespace nb = nanobind;
@@ -15,6 +17,7 @@ template <class T>
 using Vector = nb::ndarray<T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = Vector<const int32_t>;
 using Floats = Vector<const float>;
+using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 template <class T>
 nb::ndarray<nb::numpy, T> new_array(std::initializer_list<size_t> shape) {
@@ -29,6 +32,18 @@ nb::ndarray<nb::numpy, T> to_array(const std::vector<T>& values) {
   auto array = new_array<T>({values.size()});
   std::copy(values.begin(), values.end(), array.data());
   return array;
+}
+
+// The logits that any executor's head gives some hidden states.
+template <class Head>
+auto head_logits(Head& head, Table states) {
+  require(states.shape(1) == size_t(head.width()), "the hidden states do not fit the head");
+  auto logits = new_array<float>({states.shape(0), size_t(head.vocabulary())});
+  {
+    nb::gil_scoped_release unlocked;
+    head.logits(states.data(), int(states.shape(0)), logits.data());
+  }
+  return logits;
 }
 
 }  // namespace logitd

@@ -20,7 +20,6 @@ using namespace nb::literals;
 using Numbers = std::vector<float>;
 using MaybeView = std::optional<View>;
 using Matrices = std::vector<MatrixRef>;
-using Table = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Tapped = nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
 using Taps = std::optional<std::pair<std::vector<int>, Tapped>>;
 using Path = std::tuple<Ids, Ids, int, int, int, decltype(Segment::saves), int, int, Taps>;
@@ -130,7 +129,7 @@ void bind_operations(nb::module_& m) {
            "steps"_a, "betas"_a = nb::none(), "most_beta"_a = 1.f, "skips"_a = Numbers{}, "out"_a);
 }
 
-void forward(Network& network, const std::vector<Path>& paths) {
+void forward(Executor& network, const std::vector<Path>& paths) {
   std::vector<Segment> segments;
   for (const auto& [tokens, slots, start, repeated, state, saves, adapter, lens, taps] : paths) {
     require(tokens.size() == slots.size(), "each token needs a slot");
@@ -164,7 +163,7 @@ std::vector<int32_t> listed(nb::handle ids) {
 }
 
 // `from` is one of the tuples in _backends/readouts.py. `made` keeps a reference's logits alive.
-decltype(Readout::kind) convert(const Head& head, nb::handle from, size_t rows,
+decltype(Readout::kind) convert(const Executor& network, nb::handle from, size_t rows,
                                 std::vector<Table>& made) {
   const auto kind = nb::cast<std::string>(from.type().attr("__name__"));
   if (kind == "Summary") {
@@ -174,18 +173,18 @@ decltype(Readout::kind) convert(const Head& head, nb::handle from, size_t rows,
                             output<float>(from, "top_logprobs", rows, k)};
   }
   if (kind == "WholeRows") {
-    return readout::WholeRows{output<float>(from, "logprobs", rows, head.vocabulary())};
+    return readout::WholeRows{output<float>(from, "logprobs", rows, network.vocabulary())};
   }
   if (kind == "TokenLogits") {
     return readout::TokenLogits{listed(from.attr("tokens")), output<float>(from, "logits", rows)};
   }
   if (kind == "HiddenStates") {
-    return readout::HiddenStates{output<float>(from, "states", rows, head.width())};
+    return readout::HiddenStates{output<float>(from, "states", rows, network.hidden_size())};
   }
   if (kind == "Divergences") {
     const nb::object found = from.attr("reference").attr("logits")(from.attr("reference_states"));
     const Table& logits = made.emplace_back(nb::cast<Table>(found));
-    require(logits.shape(0) == rows && logits.shape(1) == size_t(head.vocabulary()),
+    require(logits.shape(0) == rows && logits.shape(1) == size_t(network.vocabulary()),
             "each slot needs a whole row of the reference's logits");
     return readout::Divergences{logits.data(), output<float>(from, "nats", rows)};
   }
@@ -202,17 +201,19 @@ decltype(Readout::kind) convert(const Head& head, nb::handle from, size_t rows,
                                output<float>(from, "id_logprobs", rows, ids.size()), log_masses};
 }
 
-void read_slots(Network& network, Ids slots,
+void read_slots(Executor& network, Ids slots,
                 const std::vector<std::pair<size_t, nb::object>>& placed) {
   std::vector<Table> made;
   std::vector<Readout> readouts;
   for (const auto& [first, each] : placed) {
     const size_t rows = nb::len(nb::object(each[0]));
-    readouts.push_back({first, rows, convert(network.head(), each, rows, made)});
+    readouts.push_back({first, rows, convert(network, each, rows, made)});
   }
   std::optional<nb::gil_scoped_release> unlocked;
-  if (std::any_of(readouts.begin(), readouts.end(), Head::needs_rows)) unlocked.emplace();
-  network.head().read(slots.data(), int(slots.size()), readouts);
+  for (const Readout& each : readouts) {
+    if (each.needs_rows() && !unlocked) unlocked.emplace();
+  }
+  network.read(slots.data(), int(slots.size()), readouts);
 }
 
 // In doubles and in a fixed order, which NumPy does not promise.
@@ -227,16 +228,6 @@ Numbers multiply_exactly(Table rows, const Numbers& x) {
     out.push_back(float(sum));
   }
   return out;
-}
-
-auto head_logits(Head& head, Table states) {
-  require(states.shape(1) == size_t(head.width()), "the hidden states do not fit the head");
-  auto logits = new_array<float>({states.shape(0), size_t(head.vocabulary())});
-  {
-    nb::gil_scoped_release unlocked;
-    head.logits(states.data(), int(states.shape(0)), logits.data());
-  }
-  return logits;
 }
 
 }  // namespace
@@ -268,23 +259,20 @@ void bind_network(nb::module_& m) {
   m.def("has_bfloat16_instructions", [] { return kernels().has_bfloat16_instructions; });
   m.def("multiply_exactly", &multiply_exactly);
   nb::class_<Pool>(m, "Pool", nb::is_weak_referenceable()).def(nb::init<int>());
-  nb::class_<Head>(m, "Head").def("logits", &head_logits);
-  nb::class_<Network>(m, "Network")
+  nb::class_<Head>(m, "Head").def("logits", &head_logits<Head>);
+  nb::class_<Executor>(m, "Executor")
+      .def_prop_ro("slot_bytes", &Executor::slot_bytes)
+      .def_prop_ro("state_bytes", &Executor::state_bytes)
+      .def_prop_ro("hidden_size", &Executor::hidden_size)
+      .def_prop_ro("hidden_centre", &Executor::hidden_centre)
+      .def("centre_head", &Executor::centre_head)
+      .def("allocate", &Executor::allocate)
+      .def("forward", &forward)
+      .def("read", &read_slots);
+  nb::class_<Network, Executor>(m, "Network")
       .def(nb::init<Graph, std::vector<Projection>, std::vector<MappedTable>, Numerics,
                     std::shared_ptr<Pool>>())
-      .def_prop_ro("slot_bytes", &Network::slot_bytes)
-      .def_prop_ro("state_bytes", &Network::state_bytes)
-      .def_prop_ro("hidden_size", [](Network& network) { return network.head().width(); })
-      .def_prop_ro("hidden_centre", &Network::hidden_centre)
-      .def("centre_head",
-           [](Network& network, Numbers logits) {
-             network.head().set_centre(network.hidden_centre(), std::move(logits));
-           })
-      .def("allocate", &Network::allocate)
-      .def("forward", &forward)
-      .def("read", &read_slots)
-      .def("head", [](Network& network, Pool& pool) { return network.head().without_slots(pool); },
-           nb::keep_alive<0, 2>());
+      .def("head", [](Network& network) { return network.head().without_slots(); });
 }
 
 }  // namespace logitd

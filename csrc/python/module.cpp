@@ -17,6 +17,7 @@
 namespace logitd {
 void bind_graph(nb::module_& m);
 void bind_network(nb::module_& m);
+void bind_cuda(nb::module_& m);
 }  // namespace logitd
 
 using namespace logitd;
@@ -167,6 +168,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   bind_graph(m);
   bind_network(m);
+  bind_cuda(m);
   bind_tree(m);
   bind_sampling(m);
   bind_arithmetic(m);

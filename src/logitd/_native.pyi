@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any, ClassVar, Final, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from logitd._arrays import Doubles, Floats, Ids
@@ -273,11 +274,20 @@ class Pool:
 class Head:
     def logits(self, hidden_states: Floats, /) -> Floats: ...
 
-class Network:
+class Executor:
     slot_bytes: Final[int]
     state_bytes: Final[int]
     hidden_size: Final[int]
     hidden_centre: Final[list[float]]
+    def centre_head(self, logits: Sequence[float], /) -> None: ...
+    def allocate(self, slots: int, states: int, /) -> None: ...
+    def forward(self, segments: Sequence[tuple[Any, ...]], /) -> None:
+        """As `Backend.forward`."""
+    def read(self, slots: Ids, readouts: Sequence[tuple[int, tuple[Any, ...]]], /) -> None:
+        """As `Backend.read`. It holds all of a reference's logits at once."""
+    def head(self) -> Head: ...
+
+class Network(Executor):
     def __init__(
         self,
         graph: Graph,
@@ -287,13 +297,34 @@ class Network:
         pool: Pool,
         /,
     ) -> None: ...
-    def centre_head(self, logits: Sequence[float], /) -> None: ...
-    def allocate(self, slots: int, states: int, /) -> None: ...
-    def forward(self, segments: Sequence[tuple[Any, ...]], /) -> None:
-        """As `Backend.forward`."""
-    def read(self, slots: Ids, readouts: Sequence[tuple[int, tuple[Any, ...]]], /) -> None:
-        """As `Backend.read`. It holds all of a reference's logits at once."""
-    def head(self, pool: Pool, /) -> Head: ...
+
+def cuda_lacks(graph: Graph, /) -> str | None: ...
+
+class CudaDevice:
+    name: Final[str]
+    capability: Final[int]
+    def __init__(self, driver: str, number: int, /) -> None: ...
+    def free_memory(self) -> int: ...
+    def load(self, cubin: bytes, /) -> None: ...
+    def kernels_used(self) -> list[str]: ...
+
+class CudaMatrix:
+    def __init__(
+        self, device: CudaDevice, outputs: int, depth: int, format: WeightFormat, products: Dtype, /
+    ) -> None: ...
+    def set_bias(self, bias: Floats, /) -> None: ...
+    def fill(self, first: int, rows: NDArray[np.uint8], /) -> None: ...
+
+class CudaNetwork(Executor):
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Sequence[CudaMatrix],
+        tables: Sequence[CudaMatrix],
+        numerics: Numerics,
+        device: CudaDevice,
+        /,
+    ) -> None: ...
 
 class Tree:
     def __init__(self, capacity: int, /) -> None: ...

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from logitd._backends.cpu.backend import KERNEL_VERSIONS
+from logitd._backends.exact import KERNEL_VERSIONS
 from logitd._backends.readouts import Measures
 from logitd._engine import batch
 from logitd._engine.jobs.score import ScoreJob

@@ -86,7 +86,7 @@ class Backend(Protocol):
     """Owns keys, values and final hidden states by slot. One thread calls it at a time."""
 
     name: str
-    """`cpu` or `torch`."""
+    """`cpu`, `cuda` or `torch`."""
     numerics: Numerics
     kernel_version: str
     """Goes into the fingerprint: differs whenever the same weights may give other results."""

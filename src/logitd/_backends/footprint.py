@@ -36,20 +36,36 @@ def _stored(tensor: Tensor) -> int:
 
 
 def _packed(tensor: Tensor, dtype: str) -> int:
-    """The bytes that the cpu backend takes for a tensor. Integers have a scale for every 256."""
+    """The bytes that an exact backend takes for a tensor. Integers have a scale for every 256."""
     weights, is_float = math.prod(tensor.shape), block_size(tensor.format)[0] == 1
     if is_kept(tensor.format, dtype) and not (is_float and dtype in INTEGER_DTYPES):
         return _stored(tensor)
     return weights * INTEGER_DTYPES.get(dtype, 4) + weights // 64 * (dtype in INTEGER_DTYPES)
 
 
+def _loaded(graph: ModelGraph) -> list[Tensor]:
+    return [layer.weight for matrix in graph.matrices for layer in matrix.layers]
+
+
+def _sizes(graph: ModelGraph, dtype: str, besides: int = 0) -> dict[str, int]:
+    """Of its matrices, in this dtype and in the narrower ones."""
+    loaded = _loaded(graph)
+    return {d: besides + sum(_packed(t, d) for t in loaded) for d in (dtype, *INTEGER_DTYPES)}
+
+
+def check_cuda_fits(model: str, graph: ModelGraph, dtype: str, device: str, free: int) -> None:
+    """Tables that a processor leaves on disk count too."""
+    tables = sum(_stored(shard) for table in graph.tables for shard in table.shards)
+    if (sizes := _sizes(graph, dtype, tables))[dtype] > free:
+        ways_out = [*_narrower(sizes, free), "pass --device cpu"]
+        raise _too_large(model, sizes[dtype], free, f"memory on {device}", ways_out)
+
+
 def check_cpu_fits(model: str, graph: ModelGraph, dtype: str) -> None:
     """Refuses matrices that do not fit in memory, and warns of formats that get widened."""
-    loaded = [layer.weight for matrix in graph.matrices for layer in matrix.layers]
-    sizes = {each: sum(_packed(t, each) for t in loaded) for each in (dtype, *INTEGER_DTYPES)}
-    if sizes[dtype] > (free := machine.free_memory()):
+    if (sizes := _sizes(graph, dtype))[dtype] > (free := machine.free_memory()):
         raise _too_large(model, sizes[dtype], free, "memory", _narrower(sizes, free))
-    widened = [tensor for tensor in loaded if not is_kept(tensor.format)]
+    widened = [tensor for tensor in _loaded(graph) if not is_kept(tensor.format)]
     if widened and dtype not in INTEGER_DTYPES:
         logging.getLogger("logitd").warning(
             "The %s tensors of %s are widened to float32: they take %s of memory, and %s on disk.",

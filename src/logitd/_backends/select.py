@@ -2,12 +2,15 @@
 
 import importlib.util
 import logging
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from logitd._backends.base import DTYPES, INTEGER_DTYPES, Backend
-from logitd._backends.cpu.backend import NUMERICS, CpuBackend
+from logitd._backends.cpu.backend import CpuBackend
+from logitd._backends.cuda import device as gpu
+from logitd._backends.exact import NUMERICS
 from logitd._models.families import describe
 from logitd._models.gguf.checkpoint import GgufCheckpoint
 from logitd._models.loading.adapter import MERGE_IT, Adapter
@@ -45,6 +48,8 @@ def open_backend(
         try:
             if name == "cpu":
                 opened = _open_cpu(checkpoint, device, dtype, threads, adapters)
+            elif name == "cuda":
+                opened = _open_cuda(checkpoint, device, dtype, threads, adapters)
             else:
                 plain = _for_torch(checkpoint, adapters, dtype)
                 from logitd._backends.torch.backend import open_torch
@@ -54,21 +59,24 @@ def open_backend(
             refusals.append(str(error))
             continue
         if refusals:
-            _log.info("%s Using the %s backend.", refusals[0], name)
+            _log.info("%s Using the %s backend.", " ".join(refusals), name)
         _log.info("%s", opened.notice)
         return opened
     if adapters:
         refusals.append(f"Only the cpu backend can run the adapter {adapters[0].name}. {MERGE_IT}")
     elif backend == "cpu" and not isinstance(checkpoint, GgufCheckpoint):
         refusals.append(f"Try --backend torch{' and --dtype float32' * (dtype in INTEGER_DTYPES)}.")
+    elif backend == "cuda":
+        refusals.append("--backend cpu gives the same bits.")
     raise LoadError(" ".join(refusals))
 
 
-def _preferred(device: str | None, dtype: str) -> list[str]:
-    if dtype in INTEGER_DTYPES:
-        return ["cpu", "torch"]
-    on_gpu = _torch_sees_gpu() if device is None else device != "cpu"
-    return ["torch", "cpu"] if on_gpu else ["cpu", "torch"]
+def _preferred(device: str | None, dtype: str) -> Iterator[str]:
+    wants_nvidia = _has_gpu_files() if device is None else device.startswith("cuda")
+    if wants_nvidia and gpu.is_installed():
+        yield "cuda"
+    on_gpu = dtype not in INTEGER_DTYPES and (_torch_sees_gpu() if device is None else device != "cpu")
+    yield from ["torch", "cpu"] if on_gpu else ["cpu", "torch"]
 
 
 def _for_torch(checkpoint: AnyCheckpoint, adapters: Sequence[Adapter], dtype: str) -> Checkpoint:
@@ -80,7 +88,7 @@ def _for_torch(checkpoint: AnyCheckpoint, adapters: Sequence[Adapter], dtype: st
             f"{checkpoint.name} is a GGUF file, which only --backend cpu runs."
         )
     if dtype in INTEGER_DTYPES:
-        raise UnsupportedModelError(f"Only --backend cpu computes in --dtype {dtype}.")
+        raise UnsupportedModelError(f"Only --backend cpu and cuda compute in --dtype {dtype}.")
     if not _torch_is_installed():
         raise UnsupportedModelError(str(missing_extra("The torch backend", "torch")))
     return checkpoint
@@ -104,13 +112,39 @@ def _open_cpu(
     return CpuBackend(source, threads, [Lora(adapter) for adapter in adapters], dtype)
 
 
+def _open_cuda(
+    checkpoint: AnyCheckpoint,
+    device: str | None,
+    dtype: str,
+    threads: int | None,
+    adapters: Sequence[Adapter],
+) -> Backend:
+    from logitd._backends.cuda.backend import CUDA_DTYPES, CudaBackend
+
+    place = re.fullmatch(r"cuda(?::(\d{1,4}))?", device or "cuda", re.ASCII)
+    lacks = {
+        f"run on --device {device}": not place,
+        f"compute in --dtype {dtype}": dtype not in CUDA_DTYPES,
+        "read GGUF files": isinstance(checkpoint, GgufCheckpoint),
+        "apply adapters": adapters,
+    }
+    for what in filter(lacks.get, lacks):
+        raise UnsupportedModelError(f"The cuda backend does not {what}.")
+    assert place
+    return CudaBackend(ModelSource(checkpoint), int(place[1] or 0), threads, dtype)
+
+
+def _has_gpu_files() -> bool:
+    return any(Path(file).exists() for file in _GPU_DEVICE_FILES)
+
+
 def _torch_is_installed() -> bool:
     return importlib.util.find_spec("torch") is not None
 
 
 def _torch_sees_gpu() -> bool:
     # Importing torch takes seconds, so look for a driver first.
-    if sys.platform == "linux" and not any(Path(file).exists() for file in _GPU_DEVICE_FILES):
+    if sys.platform == "linux" and not _has_gpu_files():
         return False
     if not _torch_is_installed():
         return False

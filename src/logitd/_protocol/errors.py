@@ -29,6 +29,11 @@ class RequestError(LogitdError):
         self.code = code
         self.status = status
 
+    @classmethod
+    def full_gpu(cls) -> "RequestError":
+        message = "The GPU is out of memory. Free some, or start with a lower --cache-memory."
+        return cls(message, code="out_of_memory", status=503)
+
     def bare(self) -> "RequestError":
         """A copy without the traceback, whose frames would keep a request's data alive."""
         return RequestError(self.message, self.param, self.code, self.status)

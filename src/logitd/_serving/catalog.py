@@ -128,7 +128,7 @@ class ModelSources:
     def serve(self, backend: Backend, max_context: int, draft: DraftModel | None) -> list[Model]:
         """Makes the models on a loaded backend, the main one first."""
         options, content_filter = self._options, self._content_filter
-        versions = (__version__, version("llguidance"), backend.name, backend.kernel_version)
+        versions = (__version__, version("llguidance"), backend.kernel_version)
         identities = self.identities(backend.numerics.identity)
         models: list[Model] = []
         for name, _, adapter, tokenizer, template, heads, decision_adapter in self._found:

@@ -43,7 +43,7 @@ class DraftFiles:
         if not main.draft_tokens:
             raise LoadError("--draft-model cannot be used: this model cannot take a guess back.")
         # Its rounding changes no result, so it takes the fastest arithmetic.
-        dtype = "int8" if main.name == "cpu" else self._options.dtype
+        dtype = self._options.dtype if main.numerics.library else "int8"
         logging.getLogger("logitd").info("Opening the draft model, %s.", self._options.model)
         try:
             backend = self._sources.open_backend(main.name, dtype)

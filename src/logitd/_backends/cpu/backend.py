@@ -2,20 +2,13 @@
 
 import logging
 import math
-import os
-import weakref
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
-
-import numpy as np
 
 from logitd import _native
-from logitd._arrays import Floats, Ids
 from logitd._backends import machine
-from logitd._backends.base import Layers, Numerics, Segment
 from logitd._backends.cpu.packing import centre_head, is_kept, map_table, pack
+from logitd._backends.exact import ExactBackend, native_numerics, thread_pool
 from logitd._backends.footprint import check_cpu_fits
-from logitd._backends.readouts import Divergences, Head, Readout, Readouts, in_blocks
 from logitd._models.families import describe
 from logitd._models.graph import ModelGraph
 from logitd._models.lora import Lora
@@ -30,31 +23,7 @@ _BLOCK_TOKENS = 96
 _MAX_BLOCKS = 12
 _MAX_SPARSE_BLOCKS = 4
 
-NUMERICS = {
-    "float32": Numerics("float32"),
-    "bfloat16": Numerics("bfloat16"),
-    "int16": Numerics("int16", cache="int16"),
-    "int8": Numerics("int8", cache="int16"),
-}
-"""What each `--dtype` means here."""
-# Raise one with any change that moves a bit of any result; the pinned hashes will tell.
-KERNEL_VERSIONS = {
-    "float32": "cpu-1",
-    "bfloat16": "cpu-bfloat16-1",
-    "int16": "cpu-int16-1",
-    "int8": "cpu-int8-1",
-}
-
 _log = logging.getLogger("logitd")
-_shared_pools = weakref.WeakValueDictionary[tuple[int, int], _native.Pool]()
-
-
-def _pool(threads: int) -> _native.Pool:
-    """Returns a pool. Models that want all the cores share one, so as not to compete."""
-    if threads == 1 or threads < machine.usable_cores():
-        return _native.Pool(threads)
-    key = os.getpid(), threads  # A forked child has none of its parent's threads.
-    return _shared_pools.get(key) or _shared_pools.setdefault(key, _native.Pool(threads))
 
 
 def _mostly_kept(graph: ModelGraph, other_than: Collection[str]) -> bool:
@@ -75,20 +44,7 @@ def _why_rounding_gains_nothing(graph: ModelGraph) -> str:
     return ", nor ".join(reasons)
 
 
-class _PaddedHead(NamedTuple):
-    head: Head
-    size: int
-
-    def logits(self, hidden_states: Floats, /) -> Floats:
-        rows = self.head.logits(hidden_states)
-        if rows.shape[1] == self.size:
-            return rows
-        padded = np.full((len(rows), self.size), -np.inf, np.float32)
-        padded[:, : rows.shape[1]] = rows[:, : self.size]
-        return padded
-
-
-class CpuBackend:
+class CpuBackend(ExactBackend):
     name = "cpu"
 
     def __init__(
@@ -98,37 +54,24 @@ class CpuBackend:
         loras: Sequence[Lora] = (),
         dtype: str = "float32",
     ) -> None:
-        self.numerics, self.kernel_version = NUMERICS[dtype], KERNEL_VERSIONS[dtype]
-        products, cache, _ = self.numerics
-        numerics = _native.Numerics(_native.Dtype[products], _native.Dtype[cache])
-        threads = threads or machine.usable_cores()
+        numerics, threads = native_numerics(dtype), threads or machine.usable_cores()
         name, decoder = source.config.model, describe(source.config)
         try:
             instruction_set = _native.instruction_set()
             graph = decoder.build(source, loras)
             check_cpu_fits(name, graph, dtype)
-            self._pool = _pool(threads)
+            pool = thread_pool(threads)
             tables = [map_table(table) for table in graph.tables]
             weights = [pack(matrix, numerics) for matrix in graph.matrices]
-            self._network = _native.Network(graph.operations, weights, tables, numerics, self._pool)
-            centre_head(self._network, graph.head, dtype)
+            network = _native.Network(graph.operations, weights, tables, numerics, pool)
+            centre_head(network, graph.head, dtype)
         except MemoryError as error:
             raise LoadError(f"There is not enough memory for {name}.") from error
         except (ValueError, RuntimeError) as error:
             raise LoadError(f"Cannot load {name}: {error}") from error
 
-        self.pool = self._pool if threads > 1 else None
-        self.vocab_size = decoder.vocab_size
-        self.hidden_size = self._network.hidden_size
-        self.layers = Layers(
-            len(decoder.layers),
-            decoder.width,
-            decoder.streams * decoder.width,
-            decoder.logit_divisor,
-        )
-        self.max_context = decoder.max_context
-        self.slot_bytes = self._network.slot_bytes
-        self.state_bytes = self._network.state_bytes
+        super().__init__(decoder, network, dtype)
+        self.pool = pool if threads > 1 else None
         blocks = int(_BATCH_WORK * threads / graph.active_weights / _BLOCK_TOKENS)
         # Each expert gets only a share of a batch's tokens, and needs enough to pay for reading it.
         sparsity = 1 + graph.idle_weights // graph.active_weights
@@ -153,33 +96,3 @@ class CpuBackend:
 
     def free_memory(self) -> int:
         return machine.free_memory()
-
-    def allocate(self, slots: int, states: int = 0) -> None:
-        self._network.allocate(slots, states)
-
-    def forward(self, segments: Sequence[Segment]) -> None:
-        self._network.forward(segments)
-
-    def read(self, slots: Ids, readouts: Readouts) -> None:
-        if any(isinstance(each, Divergences) for _, each in readouts):
-            # A reference's logits are whole rows, so few are made at a time.
-            fitted = [(first, self._with_own_padding(each)) for first, each in readouts]
-            for block in in_blocks(slots, fitted, _BLOCK_TOKENS):
-                self._network.read(*block)
-        else:
-            self._network.read(slots, readouts)
-
-    def _with_own_padding(self, readout: Readout) -> Readout:
-        if not isinstance(readout, Divergences):
-            return readout
-        return readout._replace(reference=_PaddedHead(readout.reference, self.vocab_size))
-
-    def empty_rows(self, count: int) -> Floats:
-        return np.empty((count, self.vocab_size), np.float32)
-
-    def detach_head(self) -> Head:
-        return self._network.head(self._pool)
-
-    def close(self) -> None:
-        for name in ("_network", "_pool"):
-            vars(self).pop(name, None)

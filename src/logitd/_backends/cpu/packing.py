@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from logitd import _native
+from logitd._arrays import Floats
 from logitd._backends.base import INTEGER_DTYPES
 from logitd._models.graph import MatrixSpec, TableSpec
 from logitd._models.quantised.scaled import E4M3
@@ -60,7 +61,7 @@ def map_table(spec: TableSpec) -> _native.MappedTable:
     return table
 
 
-def centre_head(network: _native.Network, head: MatrixSpec, dtype: str) -> None:
+def centre_head(network: _native.Executor, head: MatrixSpec, dtype: str) -> None:
     """Gives a head that was rounded the exact logits of the part that hidden states share."""
     (layer,), centre = head.layers, network.hidden_centre
     if centre and (layer.weight.format in STORAGE or not is_kept(layer.weight.format, dtype)):
@@ -80,7 +81,13 @@ def _pack_run(layers: Sequence[Linear], numerics: _native.Numerics) -> _native.M
         filled += chunk.shape[0]
     if first.input_order is not None and not widen:
         matrix.set_input_order(first.input_order.tolist())
-    if any(layer.bias for layer in layers):
-        biases = [each.bias.floats() if each.bias else np.zeros(each.outputs) for each in layers]
-        matrix.set_bias(np.concatenate(biases, dtype=np.float32))
+    if (biases := biases_of(layers)) is not None:
+        matrix.set_bias(biases)
     return matrix
+
+
+def biases_of(layers: Sequence[Linear]) -> Floats | None:
+    if not any(layer.bias for layer in layers):
+        return None
+    biases = [each.bias.floats() if each.bias else np.zeros(each.outputs) for each in layers]
+    return np.concatenate(biases, dtype=np.float32)

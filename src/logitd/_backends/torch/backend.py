@@ -67,11 +67,7 @@ def _reporting_full_gpu() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise RequestError(
-            "The GPU is out of memory. Free some, or start with a lower --cache-memory.",
-            code="out_of_memory",
-            status=503,
-        ) from error
+        raise RequestError.full_gpu() from error
 
 
 class TorchBackend:

@@ -61,7 +61,7 @@ def _ran_on(saved: Json, service: Service) -> bool | None:
         identities = service.sources.identities(typed, with_heads=False)
         if joint_identity(identities) == saved["identity"]:
             main = identities[service.model_name]
-            if names(backend.name, backend.kernel_version):
+            if names("torch" if backend.numerics.library else "cpu", backend.kernel_version):
                 return True
             if names("cpu", "cpu-1") or names("cpu", "cpu-bfloat16-1"):
                 return False

@@ -29,7 +29,7 @@ class LoadKeywords(TypedDict, total=False):
     """A hub id or a folder, in place of the model's own."""
     revision: str | None
     """A branch, tag or commit of a hub repository."""
-    backend: Literal["auto", "cpu", "torch"] | None
+    backend: Literal["auto", "cpu", "cuda", "torch"] | None
     device: str | None
     """For the torch backend, such as "cuda"."""
     dtype: str | None

@@ -1,0 +1,1 @@
+"""The `cuda` backend: the graph of `cpu`, and its bits, on an NVIDIA GPU."""
