@@ -168,8 +168,8 @@ def rerank(setup: Setup) -> Iterator[Row]:
 
         def theirs(batch: int, number: int) -> float:
             took, found = peer.submit(_cross_encode, model, rounds[number], batch).result()
-            if (gap := max(abs(scores[place] - x) for place, x in enumerate(found))) > 0.1:
-                raise RuntimeError(f"The two sides' scores differ by {gap:.3f}.")
+            if (gap := np.mean([abs(scores[place] - x) for place, x in enumerate(found)])) > 0.05:
+                raise RuntimeError(f"The two sides' scores differ by {gap:.3f} on average.")
             return took
 
         lm.rerank("Warm", ["up."])

@@ -61,7 +61,9 @@ class Executor {
   void walk(const Run& run, const Begin& begin_layer) const {
     size_t done = 0;
     for (size_t layer = 0; layer < graph_.layer_starts.size(); ++layer) {
-      for (; done < size_t(graph_.layer_starts[layer]); ++done) std::visit(run, graph_.operations[done]);
+      for (; done < size_t(graph_.layer_starts[layer]); ++done) {
+        std::visit(run, graph_.operations[done]);
+      }
       begin_layer(int(layer));
     }
     for (; done < graph_.operations.size(); ++done) std::visit(run, graph_.operations[done]);

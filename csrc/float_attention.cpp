@@ -43,10 +43,11 @@ FloatAttention::Task FloatAttention::prepare(const op::Attention& op, int layer,
   }
   std::fill(out, scores, 0.f);
   const float* sinks = op.sinks.empty() ? nullptr : &op.sinks[head * group];
-  return {bundle, head,
+  return {bundle,
+          head,
           {cache_.keys(layer, head), cache_.values(layer, head), nullptr, width,
-           &plan_.lengths[bundle.first], bundle.rows, group, op.window, op.scale, op.soft_cap, sinks,
-           queries, scores, scores_stride_, scores + count * scores_stride_, out}};
+           &plan_.lengths[bundle.first], bundle.rows, group, op.window, op.scale, op.soft_cap,
+           sinks, queries, scores, scores_stride_, scores + count * scores_stride_, out}};
 }
 
 // Calls body(job, begin, end) with each span's rows, and the positions in a window of any of them.

@@ -17,7 +17,8 @@ class Head {
     float scale;
   };
 
-  Head(std::shared_ptr<Pool> pool, Weights matrix, float logit_cap, std::vector<Update> updates = {})
+  Head(std::shared_ptr<Pool> pool, Weights matrix, float logit_cap,
+       std::vector<Update> updates = {})
       : shared_pool_(std::move(pool)),
         matrix_(std::move(matrix)),
         logit_cap_(logit_cap),

@@ -68,7 +68,8 @@ template <class Use>
 void IntegerAttention::with_rows(const Task& task, Rows rows, const Use& use) const {
   float* pointers[kTaskQueries];
   for (int r = 0; r < task.bundle.rows; ++r) {
-    pointers[r] = rows[plan_.rows[task.bundle.first + r]] + task.head * heads_.group() * heads_.size;
+    pointers[r] =
+        rows[plan_.rows[task.bundle.first + r]] + task.head * heads_.group() * heads_.size;
   }
   use(pointers);
 }

@@ -14,7 +14,9 @@ struct Span {
   int first_seen(const int* lengths, int window) const {
     if (!window) return begin;
     int shortest = lengths[first];
-    for (int i = first + 1; i < first + rows; ++i) shortest = lengths[i] < shortest ? lengths[i] : shortest;
+    for (int i = first + 1; i < first + rows; ++i) {
+      shortest = lengths[i] < shortest ? lengths[i] : shortest;
+    }
     return shortest - window > begin ? shortest - window : begin;
   }
 };

@@ -18,7 +18,9 @@ Attention::Attention(Device& device, const std::vector<Heads>& layers, Dtype cac
   for (const Heads& heads : layers) {
     size_t index = 0;
     while (index < shapes_.size() && !(shapes_[index].heads == heads)) ++index;
-    if (index == shapes_.size()) shapes_.push_back({heads, {}, {}, {}, room, room, room, room, room});
+    if (index == shapes_.size()) {
+      shapes_.push_back({heads, {}, {}, {}, room, room, room, room, room});
+    }
     layers_.push_back({index, {}, {}, nullptr, room, room, room});
   }
 }

@@ -28,7 +28,8 @@ Driver load_driver(const std::string& name) {
   LOGITD_DRIVER_CALLS(LOGITD_FIND)
 #undef LOGITD_FIND
   int version = 0;
-  if (driver.cuDriverGetVersion && !driver.cuDriverGetVersion(&version) && version < kLeastVersion) {
+  if (driver.cuDriverGetVersion && !driver.cuDriverGetVersion(&version) &&
+      version < kLeastVersion) {
     throw std::runtime_error("the NVIDIA driver is for CUDA " +
                              decimal(version / 1000, version % 1000 / 10) +
                              ", and 13.0 is needed. Install a driver of release 580 or later");

@@ -67,7 +67,8 @@ Logits Head::compute(Products::Inputs hidden) {
   return found;
 }
 
-void Head::read(Rows hidden, const int32_t* slots, int count, const std::vector<Readout>& readouts) {
+void Head::read(Rows hidden, const int32_t* slots, int count,
+                const std::vector<Readout>& readouts) {
   const int32_t* sources = slots_.upload(slots, count);
   const bool needs_rows =
       std::any_of(readouts.begin(), readouts.end(), std::mem_fn(&Readout::needs_rows));
@@ -78,7 +79,8 @@ void Head::read(Rows hidden, const int32_t* slots, int count, const std::vector<
     const size_t last = std::min<size_t>(count, first + block_rows());
     const Logits block = needs_rows ? compute(inputs(first, last)) : Logits{};
     for (const Readout& each : readouts) {
-      const size_t begin = std::max(first, each.first), end = std::min(last, each.first + each.count);
+      const size_t begin = std::max(first, each.first),
+                   end = std::min(last, each.first + each.count);
       if (begin >= end) continue;
       Part part{begin - each.first, int(end - begin), inputs(begin, end), block};
       if (needs_rows) {
@@ -96,7 +98,8 @@ void Head::logits(const float* hidden_states, int count, float* out) {
     const Rows in{given_.upload(hidden_states + first * depth, rows * depth), depth};
     const Rows padded = compute({in, rows, width(), nullptr, centre_}).logits;
     const Rows packed{rows_.reserve<float>(rows * size), size};
-    device_->launch_columns(rows, vocabulary(), CopyRows{padded, packed, vocabulary(), nullptr, nullptr});
+    device_->launch_columns(rows, vocabulary(),
+                            CopyRows{padded, packed, vocabulary(), nullptr, nullptr});
     device_->download(out + first * size, packed.data, rows * size);
   }
 }
@@ -128,12 +131,14 @@ void Head::take(const readout::WholeRows& out, const Part& part) {
 
 void Head::take(const readout::Divergences& out, const Part& part) {
   const size_t size = vocabulary();
-  const Logits reference{{rows_.upload(out.reference_logits + part.first * size, part.count * size), size},
-                         vocabulary(), work_.reserve<double>(part.count)};
+  const Logits reference{
+      {rows_.upload(out.reference_logits + part.first * size, part.count * size), size},
+      vocabulary(),
+      work_.reserve<double>(part.count)};
   Results results(results_, part.count);
   device_->launch({part.count}, FinishLogits{reference, 0});
-  device_->launch({part.count},
-                  Diverge{part.logits, reference, results.place(out.nats + part.first, part.count)});
+  device_->launch({part.count}, Diverge{part.logits, reference,
+                                        results.place(out.nats + part.first, part.count)});
   results.fetch(*device_);
 }
 
@@ -177,7 +182,9 @@ void Head::take(const readout::TokenLogits& out, const Part& part) {
   float* logits = results_.reserve<float>(part.count);
   products_.multiply({given_.upload(matrices), work_.upload(tiles), part.count, 1}, 1, part.hidden,
                      {logits, 1});
-  if (logit_cap_ != 0) device_->launch({1}, FinishLogits{{{logits, 0}, part.count, nullptr}, logit_cap_});
+  if (logit_cap_ != 0) {
+    device_->launch({1}, FinishLogits{{{logits, 0}, part.count, nullptr}, logit_cap_});
+  }
   device_->download(out.logits + part.first, logits, part.count);
 }
 

@@ -69,7 +69,8 @@ Network::Network(Graph graph, std::vector<SharedWeights> weights, std::vector<Sh
       buffers_(graph_.buffers.size()) {
   require(!lacking_part(graph_), "a GPU has no kernel for a part of this graph");
   for (const SharedWeights& each : weights_) {
-    require(each->matrix().weights.layout.products == numerics.products, "a matrix has another dtype");
+    require(each->matrix().weights.layout.products == numerics.products,
+            "a matrix has another dtype");
   }
   if (numerics.cache == Dtype::Int16) find_centres();
 }
@@ -82,7 +83,8 @@ const SharedWeights& Network::weights(MatrixRef matrix, bool mapped) const {
 }
 
 const Matrix* Network::matrices_of(const std::vector<MatrixRef>& experts) {
-  auto& [room, uploaded] = experts_.try_emplace(experts.data(), Scratch(*device_), nullptr).first->second;
+  auto& [room, uploaded] =
+      experts_.try_emplace(experts.data(), Scratch(*device_), nullptr).first->second;
   if (!uploaded) {
     std::vector<Matrix> matrices;
     for (MatrixRef expert : experts) matrices.push_back(weights(expert)->matrix());
@@ -181,7 +183,8 @@ void Network::run(const op::Normalise& op) {
 }
 
 void Network::run(const op::Linear& op) {
-  products_.multiply(*weights(op.matrix), {at(op.in), rows(), op.in.width}, at(op.out), op.accumulate);
+  products_.multiply(*weights(op.matrix), {at(op.in), rows(), op.in.width}, at(op.out),
+                     op.accumulate);
 }
 
 void Network::run(const op::Activate& op) {
@@ -192,13 +195,15 @@ void Network::run(const op::Activate& op) {
 }
 
 void Network::run(const op::Scale& op) {
-  device_->launch_columns(rows(), op.out.width,
-                          Scale{at(op.in), at(op.out), op.out.width, op.factor, op.accumulate, nullptr, 0});
+  device_->launch_columns(
+      rows(), op.out.width,
+      Scale{at(op.in), at(op.out), op.out.width, op.factor, op.accumulate, nullptr, 0});
 }
 
 void Network::run(const op::ScaleByPosition& op) {
-  device_->launch_columns(rows(), op.x.width,
-                          Scale{at(op.x), at(op.x), op.x.width, op.strength, false, positions_, op.period});
+  device_->launch_columns(
+      rows(), op.x.width,
+      Scale{at(op.x), at(op.x), op.x.width, op.strength, false, positions_, op.period});
 }
 
 void Network::run(const op::RopeTable& op) {
@@ -209,8 +214,9 @@ void Network::run(const op::RopeTable& op) {
 }
 
 void Network::run(const op::Attention& op) {
-  attention_.attend(op, rows(), {at(op.queries), at(op.keys), at(op.values), at(op.rope), at(op.out),
-                                 constants_(op.sinks), slots_});
+  attention_.attend(op, rows(),
+                    {at(op.queries), at(op.keys), at(op.values), at(op.rope), at(op.out),
+                     constants_(op.sinks), slots_});
 }
 
 void Network::run(const op::Experts& op) {
@@ -225,7 +231,8 @@ void Network::run(const op::Experts& op) {
   const int most = std::min(count, count / height + experts);
   int32_t* sources = sources_.reserve<int32_t>(count);
   Tile* tiles = tiles_.reserve<Tile>(most);
-  device_->launch({1}, GroupChoices{choices, count, experts, op.per_token, sources, tiles, height, most});
+  device_->launch(
+      {1}, GroupChoices{choices, count, experts, op.per_token, sources, tiles, height, most});
 
   const int fused = op.gate_and_up[0].outputs;
   const Rows inner = inner_.rows(count, fused), outer = outer_.rows(count, width);
@@ -239,10 +246,10 @@ void Network::run(const op::Experts& op) {
     activate.activation = std::get<Activation>(op.activation);
   }
   device_->launch_columns(count, inner_width, activate);
-  products_.multiply({matrices_of(op.down), tiles, most, height}, width, {inner, count, inner_width},
-                     outer);
-  device_->launch_columns(rows(), width,
-                          AddExperts{choices, op.per_token, width, outer, at(op.out), op.accumulate});
+  products_.multiply({matrices_of(op.down), tiles, most, height}, width,
+                     {inner, count, inner_width}, outer);
+  device_->launch_columns(
+      rows(), width, AddExperts{choices, op.per_token, width, outer, at(op.out), op.accumulate});
 }
 
 void Network::run(const op::Convolve& op) {

@@ -80,7 +80,8 @@ class Network final : public Executor {
   std::vector<Rows> buffers_;
   float* tapped_ = nullptr;
   Scratch token_room_{*device_}, lensed_{*device_}, tap_room_{*device_};
-  Scratch choices_{*device_}, sources_{*device_}, tiles_{*device_}, inner_{*device_}, outer_{*device_};
+  Scratch choices_{*device_}, sources_{*device_}, tiles_{*device_}, inner_{*device_},
+      outer_{*device_};
 };
 
 }  // namespace logitd::cuda

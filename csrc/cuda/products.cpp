@@ -19,8 +19,8 @@ Operand operand_at(std::byte* memory, const Layout& layout, size_t rows) {
 
 void prepare_rows(Device& device, int rows, const Preparing& job) {
   const Layout& layout = job.to.layout;
-  if (is_integer(layout.products)) device.launch_columns(rows, layout.parts * kWarp, RoundRows{job});
-  else device.launch_columns(rows, layout.width, PadRows{job});
+  if (!is_integer(layout.products)) device.launch_columns(rows, layout.width, PadRows{job});
+  else device.launch_columns(rows, layout.parts * kWarp, RoundRows{job});
 }
 
 // Calls body(job) with the kernel for a tile of so many rows.
@@ -74,8 +74,8 @@ Operand Products::prepare(Inputs inputs) {
   std::byte* room = prepared_.reserve<std::byte>(operand_bytes(layout, inputs.rows));
   const Operand to = operand_at(room, layout, inputs.rows);
   prepare_rows(device_, inputs.rows,
-               {reinterpret_cast<const std::byte*>(inputs.in.data), inputs.in.stride * sizeof(float),
-                inputs.sources, inputs.centre, false, to});
+               {reinterpret_cast<const std::byte*>(inputs.in.data),
+                inputs.in.stride * sizeof(float), inputs.sources, inputs.centre, false, to});
   return to;
 }
 

@@ -78,7 +78,8 @@ Carrying Recurrence::carrying(const void* op) const {
   return {carries_.carries, carries_.starts, {first, state_floats_}};
 }
 
-void Recurrence::convolve(const op::Convolve& op, int rows, const int32_t* slots, Rows in, Rows out) {
+void Recurrence::convolve(const op::Convolve& op, int rows, const int32_t* slots, Rows in,
+                          Rows out) {
   const int width = op.in.width;
   Convolve job{carrying(&op), constants_(op.weights), constants_(op.bias), width, op.taps() - 1,
                in, out, nullptr, {}};

@@ -72,11 +72,12 @@ template <Limit By = Limit::Largest, class Code>
 LOGITD_INLINE float round_block(const float* __restrict x, int n, Code* __restrict codes) {
   int32_t most = 0;
   for (int i = 0; i < n; ++i) most = greater(most, size_bits(x[i]));
-  const Rounding rounding = rounding_for<By, Code>(bit_cast<float>(most), [=](Squares square) LOGITD_LAMBDA {
-    int32_t sum = 0;
-    for (int i = 0; i < n; ++i) sum += square(x[i]);
-    return sum;
-  });
+  const Rounding rounding =
+      rounding_for<By, Code>(bit_cast<float>(most), [=](Squares square) LOGITD_LAMBDA {
+        int32_t sum = 0;
+        for (int i = 0; i < n; ++i) sum += square(x[i]);
+        return sum;
+      });
   if (rounding.factor == 0) std::memset(codes, 0, n * sizeof(Code));
   else for (int i = 0; i < n; ++i) codes[i] = Code(rounded(x[i] * rounding.factor));
   return rounding.scale;

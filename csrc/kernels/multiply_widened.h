@@ -68,7 +68,8 @@ void store_slab(const LookedUpCodes& codes, const Widener& panel, int slab, floa
 
 // A few rows keep their sums in registers while the panels pass by.
 template <int Rows, int Panels>
-__attribute__((noinline)) void stream_widened(const BlockLayout& layout, Tiling& tiling, int panel) {
+__attribute__((noinline)) void stream_widened(const BlockLayout& layout, Tiling& tiling,
+                                              int panel) {
   const Multiply& job = tiling.job;
   const LookedUpCodes codes(layout.levels);
   Widener wideners[Panels];

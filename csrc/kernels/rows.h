@@ -198,7 +198,8 @@ struct Softmax {
 
   // Turns scores into weights, and sums those.
   LOGITD_INLINE double weigh(float* scores, int n) const {
-    return sum_exponentials(scores, n, scores, [steps = *this](Vec v) { return steps.exponent(v); });
+    return sum_exponentials(scores, n, scores,
+                            [steps = *this](Vec v) { return steps.exponent(v); });
   }
 
   // A sink comes last.

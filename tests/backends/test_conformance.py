@@ -19,7 +19,7 @@ from logitd._models.families import FAMILIES
 from logitd._models.loading.locate import locate
 from logitd._models.source import ModelSource
 from tests.backends.agreement import assert_agrees_with_transformers
-from tests.backends.family_cases import CASES, IN_INTEGERS
+from tests.backends.family_cases import CASES, PINNED
 from tests.support.bits import short_hash
 from tests.support.engine import (
     bits,
@@ -49,7 +49,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 
 def pinned(name, dtype):
-    return [CASES[name].pinned, *IN_INTEGERS[name]][DTYPES.index(dtype)]
+    return PINNED[name][DTYPES.index(dtype)]
 
 
 @pytest.fixture(scope="module")
@@ -77,9 +77,11 @@ def alone(model, dtype):
     )
 
 
-def assert_same_bits_in_a_crowd(model, order, group, dtype="float32", threads=1, **options):
+def assert_same_bits_in_a_crowd(
+    model, order, group, dtype="float32", threads=1, opener=open_cpu, **options
+):
     scored, sampled = alone(model, dtype)
-    with running_engine(model, backend=open_cpu(model, dtype, threads), **options) as engine:
+    with running_engine(model, backend=opener(model, dtype, threads), **options) as engine:
         rival = engine.submit(ScoreJob(random_ids(80, 1), 1, 3, lambda _: None))
         running = [start_sampling(engine, model, PROMPT, **DRAWN, **how) for how in SAMPLINGS]
         for first in range(0, len(order), group):

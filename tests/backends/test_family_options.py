@@ -7,9 +7,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import logitd
-from tests.backends import family_cases as cases
+from logitd._check import families as cases
+from logitd._check.families import LINEAR, TRAINED, YARN
 from tests.backends.agreement import assert_agrees_with_transformers
-from tests.backends.family_cases import CASES, LINEAR, TRAINED, YARN
+from tests.backends.family_cases import CASES
 from tests.support.bits import short_hash
 from tests.support.families import SIZES, TOKENS, edit_config, fix_weights, write_family
 from tests.support.tiny import write_llama

@@ -2,8 +2,9 @@
 
 import pytest
 
+from logitd._check.families import FULL, SLIDING
 from tests.backends.agreement import assert_agrees_with_transformers
-from tests.backends.family_cases import CASES, FULL, SLIDING
+from tests.backends.family_cases import CASES
 from tests.support.bits import short_hash
 from tests.support.families import edit_config
 

@@ -19,6 +19,8 @@ def choose(monkeypatch, caplog):
     """Gives the backend's name and dtype. Where there is no GPU, torch makes do with the CPU."""
     caplog.set_level(logging.INFO, "logitd")
 
+    monkeypatch.setattr(select, "_has_gpu_files", lambda: False)  # tests/cuda has the rest.
+
     def choose(model, *, gpu, **options):
         monkeypatch.setattr(select, "_torch_sees_gpu", lambda: gpu)
         backend = select.open_backend(locate(model, None), threads=1, **options)

@@ -128,7 +128,8 @@ Kernel* find_kernel(const std::string& name) {
   return kernels().count(name) ? &kernels().at(name) : nullptr;
 }
 
-const char* run_grid(const Kernel& kernel, Index grid, const void* job, Order order, unsigned skipped) {
+const char* run_grid(const Kernel& kernel, Index grid, const void* job, Order order,
+                     unsigned skipped) {
   body = kernel.body, argument = job;
   for (unsigned i = 0; i < kernel.threads; ++i) {
     if (!threads[i].place[0] && !threads[i].place[1]) begin_thread(i);
@@ -157,7 +158,9 @@ const Offer* exchange(uint32_t mask, Offer own) {
   if (!(mask >> lane & 1)) fail("a lane is outside its own mask");
   Offer* offers = warp.offers[is_whole][threads[threadIdx.x].turns[is_whole]++ % 2];
   offers[lane] = own;
-  if (((warp.exchanging |= 1u << lane) & mask) == mask) warp.exchanging &= ~mask, warp.ready |= mask;
+  if (((warp.exchanging |= 1u << lane) & mask) == mask) {
+    warp.exchanging &= ~mask, warp.ready |= mask;
+  }
   pause();
   return offers;
 }

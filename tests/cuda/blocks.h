@@ -26,7 +26,8 @@ Kernel* find_kernel(const std::string& name);
 
 enum class Order { Rising, Falling, Shuffled };
 // Returns what went wrong, or null. It leaves out so many blocks from the first.
-const char* run_grid(const Kernel& kernel, Index grid, const void* job, Order order, unsigned skipped);
+const char* run_grid(const Kernel& kernel, Index grid, const void* job, Order order,
+                     unsigned skipped);
 
 // The rest is for kernels.
 void fail(const char* cause);

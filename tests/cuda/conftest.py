@@ -4,6 +4,7 @@ import pytest
 
 from logitd._backends.cuda import backend
 from tests.backends.family_cases import CASES
+from tests.batch.conftest import cli  # noqa: F401
 from tests.cuda import stand_in
 
 

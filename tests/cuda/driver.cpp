@@ -100,8 +100,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   STARTED;
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return *value = 1, CUDA_SUCCESS;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = settings.capability / 10, CUDA_SUCCESS;
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = settings.capability % 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return *value = settings.capability / 10, CUDA_SUCCESS;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR:
+      return *value = settings.capability % 10, CUDA_SUCCESS;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
 }
@@ -117,9 +119,13 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice) {
   return valid_if(retained-- > 0);
 }
 
-CUresult cuCtxPushCurrent(CUcontext context) { return valid_if(context == CUcontext(&retained) && ++pushed); }
+CUresult cuCtxPushCurrent(CUcontext context) {
+  return valid_if(context == CUcontext(&retained) && ++pushed);
+}
 
-CUresult cuCtxPopCurrent(CUcontext* context) { return *context = CUcontext(&retained), valid_if(pushed-- > 0); }
+CUresult cuCtxPopCurrent(CUcontext* context) {
+  return *context = CUcontext(&retained), valid_if(pushed-- > 0);
+}
 
 CUresult cuStreamSynchronize(CUstream stream) {
   IN_CONTEXT;

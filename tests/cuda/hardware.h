@@ -59,7 +59,8 @@ void multiply_bytes(int32_t (&sums)[4], const uint32_t (&a)[4], const uint32_t (
   const auto dot = [](uint32_t left, uint32_t right) {
     uint32_t sum = 0;
     for (int i = 0; i < 4; ++i, left >>= 8, right >>= 8) {
-      sum += (SignedA ? int8_t(left) : int(left & 255)) * (SignedB ? int8_t(right) : int(right & 255));
+      sum +=
+          (SignedA ? int8_t(left) : int(left & 255)) * (SignedB ? int8_t(right) : int(right & 255));
     }
     return sum;
   };

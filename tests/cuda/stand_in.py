@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import os
 import platform
+import re
+import shutil
 import subprocess
 from importlib.metadata import distribution
 from pathlib import Path
@@ -13,6 +15,7 @@ from logitd._backends.cuda import device
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "csrc"
+KERNELS = re.findall(r"^  LOGITD_JOB\((\w+)", (CSRC / "cuda/jobs.h").read_text(), re.M)
 ORDERS = "rising", "falling", "shuffled"
 SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
@@ -47,12 +50,22 @@ def build(library, *flags, csrc=CSRC):
     return str(library)
 
 
+def build_broken(folder, file, old, new, *flags):
+    """With one edit in a file of kernels."""
+    path = shutil.copytree(CSRC, folder / "csrc") / "cuda/kernels" / file
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+    return build(folder / "libcuda.so", *flags, csrc=folder / "csrc")
+
+
 @contextlib.contextmanager
 def as_the_driver(library):
     """Yields its settings, which are put back afterwards."""
     settings = Settings.in_dll(ctypes.CDLL(library), "settings")
     before = {name: getattr(settings, name) for name, _ in Settings._fields_ if name != "used"}
-    no_compiler = mock.patch.object(device, "compile_kernels", return_value=(b"\x7fELF", ""))
+    no_compiler = mock.patch.object(
+        device, "compile_kernels", return_value=device.Compiled(b"\x7fELF")
+    )
     with mock.patch.object(device, "DRIVER", library), no_compiler:
         try:
             yield settings
@@ -65,4 +78,7 @@ def sanitizing_environment():
     """For a Python that is to load a library which was built with `SANITIZERS`."""
     runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
     # The sanitizer looks for the C++ runtime only as it starts.
-    return os.environ | {"LD_PRELOAD": f"{runtime} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
+    return os.environ | {
+        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from logitd._check.families import FULL, OLMO3, SLIDING, TRAINED, YARN
 from logitd._models.families import FAMILIES
 from logitd._models.gguf.file import GgufFile
 from logitd._models.gguf.text import GgufVocabulary
 from logitd._models.loading.checkpoint import Checkpoint
 from logitd._models.loading.locate import load_text, locate
-from tests.backends.family_cases import CASES, FULL, OLMO3, SLIDING, TRAINED, YARN
+from tests.backends.family_cases import CASES
 from tests.backends.test_family_options import write_multimodal
 from tests.backends.test_published_configs import PUBLISHED
 from tests.gguf.test_corrections import is_corrected

@@ -6,11 +6,12 @@ import math
 import numpy as np
 import pytest
 
+from logitd._check.families import YARN
 from logitd._models.gguf.config import read_config
 from logitd._models.gguf.file import GgufFile
 from logitd._models.loading.locate import locate
 from logitd._protocol.errors import LoadError
-from tests.backends.family_cases import CASES, YARN
+from tests.backends.family_cases import CASES
 from tests.gguf.tiny import assert_gives_the_numbers_of, convert, write_gguf
 from tests.support.tiny import write_llama
 

@@ -4,8 +4,9 @@ import gguf
 import numpy as np
 import pytest
 
+from logitd._check.families import YARN
 from logitd._models.loading.locate import locate
-from tests.backends.family_cases import CASES, YARN
+from tests.backends.family_cases import CASES
 from tests.gguf import ollama
 from tests.gguf.test_damage import assert_survives_mutations
 from tests.gguf.tiny import assert_gives_the_numbers_of, logprobs, refusal

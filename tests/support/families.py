@@ -5,18 +5,9 @@ import json
 import math
 from pathlib import Path
 
-from tests.support.tiny import EOS, VOCAB_SIZE, _noise, write_byte_level_tokenizer
+from logitd._check.families import SIZES
+from tests.support.tiny import EOS, _noise, write_byte_level_tokenizer
 
-SIZES = {
-    "vocab_size": VOCAB_SIZE,
-    "hidden_size": 48,
-    "intermediate_size": 100,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 12,
-    "max_position_embeddings": 512,
-}
 TOKENS = {"bos_token_id": 0, "eos_token_id": EOS, "pad_token_id": 0}
 
 

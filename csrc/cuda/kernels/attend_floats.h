@@ -34,7 +34,8 @@ void run(const ScoreKeys& job) {
       for (int i = 0; i < kRun; i += kWarps) {
         const int own = i + warp();
         cell(query_tile[lane()], own) = job.queries.floats(queries[own].record)[d];
-        cell(key_tile[lane()], own) = job.keys.floats(record_at(job, span, key_head, first + own))[d];
+        cell(key_tile[lane()], own) =
+            job.keys.floats(record_at(job, span, key_head, first + own))[d];
       }
       __syncthreads();
       LOGITD_UNROLL_BY(8)
@@ -63,8 +64,8 @@ void run(const WeighScores& job) {
   }
   const float* sink = job.sinks ? job.sinks + query.head : nullptr;
   const Softmax steps(block_maximum<kThreads>(scores, n), job.scale, job.soft_cap, sink);
-  const double weights =
-      sum_runs<kThreads>(n, [&](int first, int count) { return steps.weigh(scores + first, count); });
+  const double weights = sum_runs<kThreads>(
+      n, [&](int first, int count) { return steps.weigh(scores + first, count); });
   if (thread() == 0) query.work[job.work.stride - 1] = steps.total(weights);
 }
 

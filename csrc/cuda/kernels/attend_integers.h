@@ -170,7 +170,8 @@ void run(const AttendIntegers& job) {
   bool is_seen = false;
   each_run(job, stretch * kStretch, (stretch + 1) * kStretch, [&](const Span& span, int first) {
     if (thread() < kRun) {
-      const size_t record = run.records[thread()] = record_at(job, span, key_head, first + thread());
+      const size_t record = run.records[thread()] =
+          record_at(job, span, key_head, first + thread());
       run.key_scales[thread()] = job.keys.scales[record];
       run.value_scales[thread()] = job.values.scales[record];
     }

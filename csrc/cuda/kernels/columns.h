@@ -20,7 +20,9 @@ void run(const Normalise& job) {
   __shared__ Spread spreads[Normalise::kMostRuns];
   const int first = blockIdx.y * job.block_runs * job.run;
   const int width = lesser(job.block_runs * job.run, job.width - first), runs = width / job.run;
-  for (int i = thread(); i < width; i += Normalise::kThreads) copy[i] = job.in[blockIdx.x][first + i];
+  for (int i = thread(); i < width; i += Normalise::kThreads) {
+    copy[i] = job.in[blockIdx.x][first + i];
+  }
   __syncthreads();
   const int vector = thread() / kLanes;
   if (vector < runs) {

@@ -11,7 +11,9 @@ void run(const Route& job) {
   const float* scores = job.scores[blockIdx.x];
   Choice* choices = job.choices + size_t(blockIdx.x) * job.per_row;
   // Any that are left so belong to a model that overflowed, which must then show.
-  for (int i = thread(); i < job.per_row; i += Route::kThreads) choices[i] = {0, __builtin_nanf(""), 0};
+  for (int i = thread(); i < job.per_row; i += Route::kThreads) {
+    choices[i] = {0, __builtin_nanf(""), 0};
+  }
   __syncthreads();
   for (int expert = thread(); expert < job.experts; expert += Route::kThreads) {
     const float own = scores[expert];

@@ -2,7 +2,7 @@
 // no logic.
 #pragma once
 
-// NVRTC has no standard library. Its headers are given to it empty, and this is what we use of them.
+// NVRTC has no standard library. It gets those headers empty, and this is what we use of them.
 using int8_t = signed char;
 using uint8_t = unsigned char;
 using int16_t = short;

@@ -58,7 +58,9 @@ void run(const StoreHeads& job) {
 
 struct Query {
   // Whether a span is part of its path.
-  LOGITD_INLINE bool is_in(const Span& span) const { return uint32_t(place - span.first) < uint32_t(span.rows); }
+  LOGITD_INLINE bool is_in(const Span& span) const {
+    return uint32_t(place - span.first) < uint32_t(span.rows);
+  }
 
   int place;  // of its row in the plan, or negative if the block has no such query
   int head, begin, end;
@@ -68,8 +70,12 @@ struct Query {
 
 LOGITD_INLINE Query query_at(const Attending& job, int place, int head) {
   const int row = job.rows[place], end = job.lengths[place];
-  return {place, head, job.window ? greater(end - job.window, 0) : 0, end,
-          size_t(row) * job.heads + head, job.work[size_t(place - job.first_row) * job.heads + head],
+  return {place,
+          head,
+          job.window ? greater(end - job.window, 0) : 0,
+          end,
+          size_t(row) * job.heads + head,
+          job.work[size_t(place - job.first_row) * job.heads + head],
           job.out[row] + head * job.size};
 }
 
@@ -87,8 +93,8 @@ LOGITD_INLINE Query query_of_bundle(const Attending& job, int key_head, int inde
   return query;
 }
 
-// Calls body(span, first) for each run of `kRun` positions from `begin` to `end` that a query of this
-// block's bundle sees. A query's runs come in order.
+// Calls body(span, first) for each run of `kRun` positions from `begin` to `end` that a query of
+// this block's bundle sees. A query's runs come in order.
 template <class Body>
 LOGITD_INLINE void each_run(const Attending& job, int begin, int end, Body body) {
   const Bundle bundle = job.bundles[blockIdx.x];

@@ -168,7 +168,8 @@ void run(const MultiplyFloats& job) {
   __shared__ FloatStep steps[2];
   const Task task(job);
   if (task.rows == 0) return;
-  with_format(task, [&](auto format) { multiply_tile<decltype(format)::kValue>(job, task, steps); });
+  with_format(task,
+              [&](auto format) { multiply_tile<decltype(format)::kValue>(job, task, steps); });
 }
 
 }  // namespace

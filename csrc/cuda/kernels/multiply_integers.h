@@ -93,16 +93,19 @@ class IntegerTile {
     });
     for (int block = 0; block < job_.in.layout.parts; ++block) {
       Sums<Planes> sums[kHigh][kWide];
-      for (int step = block * kBlockSteps; step < lesser(steps, (block + 1) * kBlockSteps); ++step) {
+      for (int step = block * kBlockSteps; step < lesser(steps, (block + 1) * kBlockSteps);
+           ++step) {
         wait_for_copies<kStages - 2>();
         __syncthreads();
         copy(step + kStages - 1, steps, stages);
-        if (first_row() < task_.rows && first_column() < task_.outputs) add(stages[step % kStages], sums);
+        if (first_row() < task_.rows && first_column() < task_.outputs) {
+          add(stages[step % kStages], sums);
+        }
       }
       each_output([&](int m, int n, int i, int row, int column) {
-        totals_[m][n][i] = after_block(sums[m][n].as_float(i), job_.in.scales_of(task_.row(row))[block],
-                                       task_.matrix.weights.scales_of(task_.output(column))[block],
-                                       totals_[m][n][i]);
+        totals_[m][n][i] = after_block(
+            sums[m][n].as_float(i), job_.in.scales_of(task_.row(row))[block],
+            task_.matrix.weights.scales_of(task_.output(column))[block], totals_[m][n][i]);
       });
     }
     each_output([&](int m, int n, int i, int row, int column) {

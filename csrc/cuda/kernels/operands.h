@@ -13,7 +13,8 @@ constexpr int kOwnCodes = kIntegerBlock / kWarp;
 LOGITD_INLINE float widened(const std::byte* row, WeightFormat format, int index) {
   if (format == WeightFormat::Float32) return reinterpret_cast<const float*>(row)[index];
   const uint16_t half = reinterpret_cast<const uint16_t*>(row)[index];
-  return format == WeightFormat::Float16 ? half_to_float(half) : __uint_as_float(uint32_t(half) << 16);
+  return format == WeightFormat::Float16 ? half_to_float(half)
+                                         : __uint_as_float(uint32_t(half) << 16);
 }
 
 LOGITD_INLINE const std::byte* source_row(const Preparing& job) {

@@ -52,9 +52,13 @@ void run(const SelectTop& job) {
   __shared__ uint64_t bests[kThreads], least;
   __shared__ int count;
   const size_t row = blockIdx.x;
-  const auto logprob = [&](int token) { return logprob_of(job.logits[row][token], job.totals[row]); };
+  const auto logprob = [&](int token) {
+    return logprob_of(job.logits[row][token], job.totals[row]);
+  };
   uint64_t best = 0;
-  for (int i = thread(); i < job.size; i += kThreads) best = Larger()(best, rank_key(logprob(i), i));
+  for (int i = thread(); i < job.size; i += kThreads) {
+    best = Larger()(best, rank_key(logprob(i), i));
+  }
   bests[thread()] = best;
   if (thread() == 0) least = 1, count = 0;
   __syncthreads();

@@ -25,8 +25,9 @@ void run(const Convolve& job) {
     for (int back = kMost; back > 0; --back) {
       if (back > job.past) continue;
       const int slot = job.earlier ? job.earlier[row * kMost + back - 1] : -1;
+      const int kept = (back - 1) * job.width + column;
       if (slot >= 0) history[back] = job.stored[slot][column];
-      else if (carry.from >= 0) history[back] = job.states[carry.from][(back - 1) * job.width + column];
+      else if (carry.from >= 0) history[back] = job.states[carry.from][kept];
       else history[back] = carry.from == Carry::kRowBefore ? history[back - 1] : 0;
     }
     history[0] = job.in[row][column];
@@ -34,7 +35,9 @@ void run(const Convolve& job) {
     LOGITD_UNROLL
     for (int back = kMost; back >= 0; --back) {
       if (back <= job.past) sum = fmaf(weights[back], history[back], sum);
-      if (back < job.past && carry.to >= 0) job.states[carry.to][back * job.width + column] = history[back];
+      if (back < job.past && carry.to >= 0) {
+        job.states[carry.to][back * job.width + column] = history[back];
+      }
     }
     job.out[row][column] = sum;
   }
@@ -74,7 +77,9 @@ void run(const Recur& job) {
     __syncthreads();
     float recalled = 0, out = 0;
     LOGITD_UNROLL_BY(16)
-    for (int k = 0; k < (job.recalls ? size : 0); ++k) recalled = fmaf(key[k], state[k][own], recalled);
+    for (int k = 0; k < (job.recalls ? size : 0); ++k) {
+      recalled = fmaf(key[k], state[k][own], recalled);
+    }
     const float error = (value - recalled * decay) * beta;
     LOGITD_UNROLL_BY(16)
     for (int k = 0; k < size; ++k) {

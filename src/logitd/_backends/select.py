@@ -68,14 +68,16 @@ def open_backend(
         refusals.append(f"Try --backend torch{' and --dtype float32' * (dtype in INTEGER_DTYPES)}.")
     elif backend == "cuda":
         refusals.append("--backend cpu gives the same bits.")
-    raise LoadError(" ".join(refusals))
+    raise UnsupportedModelError(" ".join(refusals))
 
 
 def _preferred(device: str | None, dtype: str) -> Iterator[str]:
     wants_nvidia = _has_gpu_files() if device is None else device.startswith("cuda")
     if wants_nvidia and gpu.is_installed():
         yield "cuda"
-    on_gpu = dtype not in INTEGER_DTYPES and (_torch_sees_gpu() if device is None else device != "cpu")
+    on_gpu = dtype not in INTEGER_DTYPES and (
+        _torch_sees_gpu() if device is None else device != "cpu"
+    )
     yield from ["torch", "cpu"] if on_gpu else ["cpu", "torch"]
 
 

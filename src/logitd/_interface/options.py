@@ -31,8 +31,10 @@ class Options:
         str | Path | None, Flag("Use this tokenizer for the model.", "FOLDER_OR_ID")
     ] = None
     revision: Annotated[str | None, Flag("A branch, tag or commit on the hub.", "REVISION")] = None
-    backend: Annotated[Literal["auto", "cpu", "cuda", "torch"], Flag("What runs the model.")] = "auto"
-    device: Annotated[str | None, Flag("For torch: cpu, cuda, cuda:1, mps.", "DEVICE")] = None
+    backend: Annotated[Literal["auto", "cpu", "cuda", "torch"], Flag("What runs the model.")] = (
+        "auto"
+    )
+    device: Annotated[str | None, Flag("cpu, cuda, cuda:1, or for torch, mps.", "DEVICE")] = None
     dtype: Annotated[
         str | None, Flag("float32, int16, int8 or bfloat16; on torch, float16 too.", "DTYPE")
     ] = None

@@ -41,7 +41,11 @@ class Decoder:
     """They follow the others, and guess further tokens, which changes no probability."""
 
     def build(self, source: ModelSource, loras: Sequence[Lora] = ()) -> ModelGraph:
-        graph = GraphBuilder(Weights(source, self.transposed, self.renamed), loras)
+        weights = Weights(source.config.model, source.tensors(), self.transposed, self.renamed)
+        return self.graph_of(weights, loras)
+
+    def graph_of(self, weights: Weights, loras: Sequence[Lora] = ()) -> ModelGraph:
+        graph = GraphBuilder(weights, loras)
         depth = len(self.layers)
         graph.weights.ignore_layers(range(depth, depth + self.guessing_layers))
         embedding, head = self._embedding_and_head(graph)

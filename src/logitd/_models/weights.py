@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from logitd._arrays import Floats
 from logitd._models.loading.adapter import layer_of
 from logitd._models.loading.checkpoint import UnsupportedModelError
-from logitd._models.source import ModelSource
 from logitd._models.tensors import Tensor, can_widen
 from logitd._protocol.errors import LoadError
 
@@ -59,11 +58,17 @@ class Linear:
 class Weights:
     """Tensors by name, below `prefix`. It notes which were taken, so that none is overlooked."""
 
-    def __init__(self, source: ModelSource, transposed: bool, renamed: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        model: str,
+        tensors: Mapping[str, Tensor],
+        transposed: bool,
+        renamed: Mapping[str, str],
+    ) -> None:
         self.prefix = ""
-        self._model = source.config.model
+        self._model = model
         self._transposed = transposed
-        self._tensors = dict(source.tensors())
+        self._tensors = dict(tensors)
         for (old, new), name in itertools.product(renamed.items(), self._tensors):
             if old in name and name.replace(old, new) not in self._tensors:
                 self._tensors[name.replace(old, new)] = self._tensors.pop(name)

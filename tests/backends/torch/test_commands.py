@@ -1,4 +1,4 @@
-"""The commands and the server as they run by default beside a GPU, against the cpu backend."""
+"""The commands and the server on torch, against the cpu backend."""
 
 import json
 import subprocess
@@ -7,14 +7,13 @@ import sys
 import httpx
 import numpy as np
 import pytest
-import torch
 
 from tests.support.server import server_process
 from tests.support.tiny import CORPUS, write_llama
 
 pytestmark = pytest.mark.slow
 
-DEFAULTS = [] if torch.cuda.is_available() else ["--backend", "torch"]
+TORCH = ["--backend", "torch"]
 CPU = ["--backend", "cpu"]
 TEXTS = CORPUS.strip().splitlines()
 
@@ -47,19 +46,19 @@ def test_score(tiny_model, texts, tmp_path):
         return read_lines(tmp_path / name)
 
     expected = [pytest.approx(row, abs=1e-3) for row in rows("cpu.jsonl", CPU)]
-    assert rows("torch.jsonl", DEFAULTS) == expected
+    assert rows("torch.jsonl", TORCH) == expected
 
 
 def test_perplexity(tiny_model, texts):
     command = "perplexity", texts, "--model", tiny_model, "--window", 16, "--json"
-    found, expected = (json.loads(logitd(*command, *flags)) for flags in (DEFAULTS, CPU))
+    found, expected = (json.loads(logitd(*command, *flags)) for flags in (TORCH, CPU))
     assert found["perplexity"] == pytest.approx(expected["perplexity"], rel=1e-5)
 
 
 def test_compare(tiny_model, texts, tmp_path):
     other = write_llama(tmp_path / "other", seed=1)
     command = "compare", texts, "--model", tiny_model, "--against", other, "--json"
-    found, expected = (json.loads(logitd(*command, *flags)) for flags in (DEFAULTS, CPU))
+    found, expected = (json.loads(logitd(*command, *flags)) for flags in (TORCH, CPU))
     means = [each["candidates"][0]["kl"]["mean"] for each in (found, expected)]
     assert means[0] == pytest.approx(means[1], rel=1e-5)
 
@@ -68,10 +67,10 @@ def test_a_replay_resumes(tiny_model, tmp_path):
     lines = ({"id": str(n), "completion": {"prompt": text}} for n, text in enumerate(TEXTS))
     command = "replay", write_lines(tmp_path / "in.jsonl", lines), "--model", tiny_model, "-o"
     found, expected = tmp_path / "torch.jsonl", tmp_path / "cpu.jsonl"
-    logitd(*command, found, *DEFAULTS)
+    logitd(*command, found, *TORCH)
     kept = "".join(found.read_text().splitlines(keepends=True)[:3])
     found.write_text(kept)
-    logitd(*command, found, "--resume", *DEFAULTS)
+    logitd(*command, found, "--resume", *TORCH)
     assert found.read_text().startswith(kept)
     logitd(*command, expected, *CPU)
     for pair in zip(read_lines(found), read_lines(expected), strict=True):
@@ -86,7 +85,7 @@ def test_the_server(tiny_model):
     def answer(flags):
         body = {"prompt": TEXTS[0], "echo": True, "logprobs": 2, "temperature": 0, "max_tokens": 8}
         with server_process(tiny_model, *flags) as server:
-            assert ("The torch backend runs" in server.log) == (flags is DEFAULTS)
+            assert ("The torch backend runs" in server.log) == (flags is TORCH)
             return logprobs_in(httpx.post(f"{server.url}/v1/completions", json=body).json())
 
-    np.testing.assert_allclose(answer(DEFAULTS), answer(CPU), atol=1e-3)
+    np.testing.assert_allclose(answer(TORCH), answer(CPU), atol=1e-3)

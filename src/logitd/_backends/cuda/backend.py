@@ -47,9 +47,9 @@ def _tried_device(number: int, dtype: str) -> _native.CudaDevice:
 def _check_supported(name: str, graph: ModelGraph) -> None:
     tensors = [layer.weight for matrix in graph.matrices for layer in matrix.layers]
     formats = {each.format for each in tensors} | {table.shards[0].format for table in graph.tables}
-    quantised = sorted(formats - STORAGE.keys())
-    if part := _native.cuda_lacks(graph.operations) or (quantised and f"{quantised[0]} weights"):
-        raise UnsupportedModelError(f"The cuda backend does not run the {part} of {name}.")
+    is_quantised = not formats <= STORAGE.keys()
+    if part := "quantised weights" if is_quantised else _native.cuda_lacks(graph.operations):
+        raise UnsupportedModelError(f"{name} has {part}, which the cuda backend does not run.")
 
 
 def _upload(
@@ -93,7 +93,11 @@ class CudaBackend(ExactBackend):
     batch_tokens, decode_tokens, draft_tokens = 2048, 256, 4
 
     def __init__(
-        self, source: ModelSource, number: int = 0, threads: int | None = None, dtype: str = "float32"
+        self,
+        source: ModelSource,
+        number: int = 0,
+        threads: int | None = None,
+        dtype: str = "float32",
     ) -> None:
         name, decoder = source.config.model, describe(source.config)
         self._device = device = _tried_device(number, dtype)
@@ -111,9 +115,7 @@ class CudaBackend(ExactBackend):
             raise LoadError(f"Cannot load {name}: {error}") from error
         threads = threads or machine.usable_cores()
         self.pool = thread_pool(threads) if threads > 1 else None
-        self.notice = (
-            f"Backend cuda ({device.name}, {dtype}): the same request and seed give the bits of cpu."
-        )
+        self.notice = f"Backend cuda ({device.name}, {dtype}): results have the bits of cpu."
 
     def free_memory(self) -> int:
         free = self._device.free_memory()

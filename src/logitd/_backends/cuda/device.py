@@ -3,7 +3,7 @@
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from logitd import _native
 from logitd._protocol.errors import missing_extra
@@ -19,13 +19,18 @@ _OPTIONS = (
 _EMPTY_HEADERS = b"cfenv", b"cmath", b"cstddef", b"cstdint", b"cstring", b"type_traits"
 
 
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: bytes = b""
+    log: str = ""
+
+
 def is_installed() -> bool:
     return bool(find_spec("cuda") and find_spec("cuda.bindings"))
 
 
 @cache
-def compile_kernels(capability: int, *options: str) -> tuple[bytes, str]:
-    """The machine code, and what the compiler said."""
+def compile_kernels(capability: int, *options: str) -> Compiled:
     if not is_installed():
         raise RuntimeError(str(missing_extra("it", "cuda")).removesuffix("."))
     from cuda.bindings import nvrtc
@@ -48,7 +53,8 @@ def compile_kernels(capability: int, *options: str) -> tuple[bytes, str]:
         log = fetched(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().strip("\0")
         if error:
             raise RuntimeError(f"NVRTC cannot compile the kernels for sm_{capability}: {log}")
-        return fetched(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log
+        cubin = fetched(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Compiled(cubin, fetched(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -56,5 +62,5 @@ def compile_kernels(capability: int, *options: str) -> tuple[bytes, str]:
 def open_device(number: int) -> _native.CudaDevice:
     """Raises `RuntimeError` with the cause, or `MemoryError` if the GPU is full."""
     device = _native.CudaDevice(DRIVER, number)
-    device.load(compile_kernels(device.capability)[0])
+    device.load(compile_kernels(device.capability).cubin)
     return device

@@ -85,7 +85,9 @@ class _Sketch:
 
     def activations(self) -> View:
         x, out = self.embed(), self._buffer(len(Activation) * _WIDTH)
-        for activation, part in zip(Activation, split(out, *[_WIDTH] * len(Activation)), strict=True):
+        for activation, part in zip(
+            Activation, split(out, *[_WIDTH] * len(Activation)), strict=True
+        ):
             self.operations.append(_native.Activate(activation, x, x, part))
         return out
 
@@ -106,7 +108,9 @@ class _Sketch:
         self.kv_layers.append(_native.Heads(2, 1, size))
         self.operations += (
             _native.Attention(0, first, keys, values, rope, 0.1, out=plain),
-            _native.Attention(0, second, None, None, None, 0.1, 70, 3, [0.5, -1], out=other),
+            _native.Attention(
+                0, second, None, None, None, 0.1, window=70, soft_cap=3, sinks=[0.5, -1], out=other
+            ),
         )
         return out
 
@@ -130,7 +134,9 @@ class _Sketch:
         queries, keys, steps, betas = split(self.embed(12), 4, 4, 2, 2)
         x, out, numbers = self.embed(), self._buffer(_WIDTH), self._numbers(2)
         self.operations.append(
-            _native.LinearAttention(4, numbers, numbers, queries, keys, x, steps, betas, 0.1, out=out)
+            _native.LinearAttention(
+                4, numbers, numbers, queries, keys, x, steps, betas=betas, most_beta=0.1, out=out
+            )
         )
         return out
 
@@ -189,7 +195,10 @@ def _networks(trial: _Trial, device: _native.CudaDevice, dtype: str) -> list[_na
     on_host, on_device = [], []
     for name, rows, bias in sketch.matrices:
         shape = len(rows), rows.shape[1], _native.WeightFormat[name]
-        host, own = _native.Matrix(*shape, numerics), _native.CudaMatrix(device, *shape, numerics.products)
+        host, own = (
+            _native.Matrix(*shape, numerics),
+            _native.CudaMatrix(device, *shape, numerics.products),
+        )
         host.fill(0, rows)
         own.fill(0, rows.view(np.uint8))
         host.set_bias(bias)

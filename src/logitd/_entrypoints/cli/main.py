@@ -24,6 +24,7 @@ _COMMANDS = {
     "diff": "diff",
     "lm-eval": "lm_eval",
     "sampler": "app",
+    "check": "check",
 }
 _PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 # Whoever gives two of these expects both to be used.

@@ -1,0 +1,1 @@
+"""`logitd check`: whether a backend gives the pinned bits here, and how fast it is."""
