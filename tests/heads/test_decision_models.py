@@ -11,6 +11,8 @@ from safetensors.numpy import save_file
 
 import logitd
 from logitd._interface.service import Route
+from logitd._models.heads.find import _UNAPPLIED
+from tests.gguf.test_hub import files  # noqa: F401
 from tests.gguf.tiny import convert
 from tests.heads.models import (
     DTYPES,
@@ -258,6 +260,7 @@ def test_torch_runs_a_head_too(folder_of):
         ("helper/shim.py", "", "OpenJev's decision prompt"),
         ("decision_template.jinja", "{{ state }}<|mark|>a<|mark|>", "a head that logitd lacks"),
         ("decision_template.jinja", "{% if %}", "cannot be read"),
+        ("decision_template.jinja", "", "is empty"),
         ("decision.json", '{"temperature": {"noul": 0}}', "temperature must be above 0"),
         ("decision.json", '{"labels": ["A"]}', "labels must be"),
         ("decision.json", '{"adapter": "../other"}', "inside the model's"),
@@ -272,6 +275,25 @@ def test_what_is_not_applied_is_refused(name, content, cause, tmp_path):
     (tmp_path / name).write_text(content)
     with pytest.raises(logitd.LoadError, match=cause):
         logitd.load(tmp_path)
+
+
+def on_the_hub(folder):
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+@pytest.mark.parametrize("name", ["judge", "pplx"])
+def test_from_the_hub_it_gets_its_head_and_its_adapter(name, files, folder_of):  # noqa: F811
+    files |= on_the_hub(folder_of(name))
+    with load("some/repo") as fetched, load(folder_of(name)) as local:
+        assert ask(fetched)["answers"] == ask(local)["answers"]
+
+
+@pytest.mark.parametrize("name", sorted(_UNAPPLIED))
+def test_from_the_hub_another_head_is_refused_too(name, files, tiny_model):  # noqa: F811
+    files |= on_the_hub(tiny_model) | {name: b"{}"}
+    with pytest.raises(logitd.LoadError, match=_UNAPPLIED[name]):
+        load("some/repo")
 
 
 def test_a_head_of_another_width_is_refused(folder_of, tmp_path):

@@ -70,6 +70,8 @@ def saved_form(folder: Path, offsets: Mapping[str, int] | None = None) -> Decisi
     source = read_text(folder / TEMPLATE) if has_template else settings.get("chat_template")
     if not isinstance(source, str | None):
         settings.reject("chat_template", "a string")
+    if has_template and not str(source).strip():
+        raise LoadError(f"{folder / TEMPLATE} is empty, so the model's own prompt is unknown.")
     order = settings.get("noul_options") or ["true", "false"]
     if order not in (["true", "false"], list(FALSE_FIRST)):
         settings.reject("noul_options", 'an order of "true" and "false"')

@@ -18,6 +18,8 @@ from logitd._text.files import read_settings
 
 # Fetching a repository's code does not run it: only --trust-remote-code does.
 _SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "*.py"]
+# These tell of another head, which must be applied or refused.
+_SMALL_FILES += ["README.md", "head.pt", "head.safetensors", "readout.safetensors", "value_head.*"]
 _ALWAYS_READ = [
     "adapter_config.json",
     "config.json",
