@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from logitd._backends.cuda.device import compile_kernels
-from tests.cuda.stand_in import KERNELS, nvidia_file
+from tests.cuda.stand_in import CSRC, KERNELS, nvidia_file
 
 ON_TENSOR_CORES = {"MultiplyFewIntegers", "MultiplyInt8", "MultiplyInt16", "AttendIntegers"}
 
@@ -39,6 +39,14 @@ def test_every_operation_is_rounded_exactly(compiled):
     found = set(re.findall(pattern, compiled.ptx.decode(), re.M))
     assert found == {f"{name}.rn" for name in ("add", "sub", "mul", "fma", "div", "rcp", "sqrt")}
     assert b".ftz" not in compiled.ptx
+
+
+def test_the_host_and_the_device_agree_on_the_size_of_each_job(compiled):
+    found = dict(re.findall(r"\.b8 (\w+)_param_0\[(\d+)\]", compiled.ptx.decode()))
+    claims = (f"static_assert(sizeof(logitd::cuda::{name}) == {found[name]});" for name in KERNELS)
+    source = "\n".join(['#include "cuda/jobs.h"', *claims])
+    command = "g++", "-std=c++17", "-fsyntax-only", f"-I{CSRC}", "-xc++", "-"
+    assert subprocess.run(command, input=source, text=True, check=False).returncode == 0
 
 
 def test_an_architecture_that_the_compiler_lacks_is_named():
