@@ -44,7 +44,9 @@ def test_a_cached_token_takes_little_more_than_half(tmp_path):
 
 
 def test_torch_refuses_them_by_name(tiny_model):
-    with pytest.raises(logitd.LoadError, match="Only --backend cpu and cuda compute in --dtype int8"):
+    with pytest.raises(
+        logitd.LoadError, match="Only --backend cpu and cuda compute in --dtype int8"
+    ):
         logitd.load(tiny_model, backend="torch", dtype="int8")
 
 

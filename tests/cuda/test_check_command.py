@@ -55,6 +55,18 @@ def test_a_hash_that_differs_is_status_1(cli, monkeypatch):
     assert "1 of 6 differ.\n  gpt2 in int8\n" in finished.out
 
 
+def test_a_gpu_that_goes_away_meanwhile_is_status_1(cli, gpu, monkeypatch):
+    def digest(service):
+        gpu.devices = 0
+        return PINNED["llama"][0]
+
+    only(monkeypatch)
+    monkeypatch.setattr(run, "digest", digest)
+    finished = cli("check", "--backend", "cuda")
+    assert finished.status == 1
+    assert "llama in int16: The cuda backend cannot start" in finished.out
+
+
 def test_a_backend_that_cannot_start_is_status_2(cli, gpu, untried):
     gpu.broken = b"ScoreKeys"
     for backend, cause in ("cuda", "ScoreKeys"), ("torch", "promises no bits"):

@@ -102,10 +102,15 @@ class IntegerTile {
           add(stages[step % kStages], sums);
         }
       }
+      // Offsets from the tile's own scales take half the registers that pointers would.
+      const int parts = job_.in.layout.parts;
+      const float* of_inputs = job_.in.scales_of(task_.first) + block;
+      const float* of_weights = task_.matrix.weights.scales_of(task_.first_output) + block;
       each_output([&](int m, int n, int i, int row, int column) {
-        totals_[m][n][i] = after_block(
-            sums[m][n].as_float(i), job_.in.scales_of(task_.row(row))[block],
-            task_.matrix.weights.scales_of(task_.output(column))[block], totals_[m][n][i]);
+        const float input_scale = of_inputs[lesser(row, task_.rows - 1) * parts];
+        const float weight_scale = of_weights[lesser(column, task_.outputs - 1) * parts];
+        float& total = totals_[m][n][i];
+        total = after_block(sums[m][n].as_float(i), input_scale, weight_scale, total);
       });
     }
     each_output([&](int m, int n, int i, int row, int column) {

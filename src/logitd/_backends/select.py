@@ -44,6 +44,7 @@ def open_backend(
         raise LoadError(f"--dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
 
     refusals: list[str] = []
+    kind = UnsupportedModelError
     for name in _preferred(device, dtype) if backend == "auto" else [backend]:
         try:
             if name == "cpu":
@@ -57,6 +58,7 @@ def open_backend(
                 opened = open_torch(plain, device, dtype, threads, trust_remote_code)
         except UnsupportedModelError as error:
             refusals.append(str(error))
+            kind = type(error)
             continue
         if refusals:
             _log.info("%s Using the %s backend.", " ".join(refusals), name)
@@ -68,7 +70,7 @@ def open_backend(
         refusals.append(f"Try --backend torch{' and --dtype float32' * (dtype in INTEGER_DTYPES)}.")
     elif backend == "cuda":
         refusals.append("--backend cpu gives the same bits.")
-    raise UnsupportedModelError(" ".join(refusals))
+    raise kind(" ".join(refusals))
 
 
 def _preferred(device: str | None, dtype: str) -> Iterator[str]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from logitd._backends.cuda.device import UnusableGpuError
 from logitd._check.families import CONFIGS, FILLED_IN, SIZES
 from logitd._check.pinned import PINNED
 from logitd._check.random_model import write_random_model
@@ -142,10 +143,11 @@ def _compare(options: Options, family: str, report: CheckReport) -> None:
         try:
             with LocalService(replace(options, dtype=dtype)) as service:
                 report.results.append(FamilyResult(family, dtype, digest(service) == pinned))
-        except UnsupportedModelError as error:
-            report.not_run[family] = str(error).replace(options.model, family)
-            return
         except (LogitdError, RuntimeError) as error:
+            # A GPU that has stopped working must not pass for one that lacks a family.
+            if isinstance(error, UnsupportedModelError) and not isinstance(error, UnusableGpuError):
+                report.not_run[family] = str(error).replace(options.model, family)
+                return
             report.results.append(FamilyResult(family, dtype, False, str(error)))
 
 

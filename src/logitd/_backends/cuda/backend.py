@@ -10,7 +10,7 @@ from logitd._arrays import Ids
 from logitd._backends import machine
 from logitd._backends.base import Segment
 from logitd._backends.cpu.packing import biases_of, centre_head
-from logitd._backends.cuda.device import open_device
+from logitd._backends.cuda.device import UnusableGpuError, open_device
 from logitd._backends.cuda.trial import failing_kernels
 from logitd._backends.exact import ExactBackend, native_numerics, thread_pool
 from logitd._backends.footprint import check_cuda_fits
@@ -37,9 +37,9 @@ def _tried_device(number: int, dtype: str) -> _native.CudaDevice:
             raise RuntimeError(f"on {device.name}, {which} gives other bits than the processor")
     except MemoryError:
         message = f"The cuda backend cannot start: GPU {number} is out of memory."
-        raise UnsupportedModelError(message) from None
+        raise UnusableGpuError(message) from None
     except RuntimeError as error:
-        raise UnsupportedModelError(f"The cuda backend cannot start: {error}.") from None
+        raise UnusableGpuError(f"The cuda backend cannot start: {error}.") from None
     _tried.add((number, dtype))
     return device
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from logitd import _native
+from logitd._models.loading.checkpoint import UnsupportedModelError
 from logitd._protocol.errors import missing_extra
 
 DRIVER = "libcuda.so.1"
@@ -17,6 +18,10 @@ _OPTIONS = (
 )
 # See csrc/cuda/kernels/hardware.h.
 _EMPTY_HEADERS = b"cfenv", b"cmath", b"cstddef", b"cstdint", b"cstring", b"type_traits"
+
+
+class UnusableGpuError(UnsupportedModelError):
+    """The backend cannot start, whatever the model."""
 
 
 class Compiled(NamedTuple):
