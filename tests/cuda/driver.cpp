@@ -16,6 +16,7 @@ struct Settings {
   int version = 13000, devices = 1, capability = 90, order = 0;
   size_t memory = size_t(8) << 30, used = 0;
   char broken[32] = {};  // a kernel that loses its first block
+  char faulty[32] = {};  // one that fails the driver for good
   // A burst is a run of launches with no wait among them.
   int launches = 0, bursts = 0;
 } settings;
@@ -161,6 +162,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
   // A real launch would report a failure only later, too.
   failure = stand_in::run_grid(kernel, {x, y, z}, arguments[0], stand_in::Order(settings.order),
                                kernel.name == settings.broken);
+  if (kernel.name == settings.faulty) failure = "an illegal memory access was encountered";
   return CUDA_SUCCESS;
 }
 

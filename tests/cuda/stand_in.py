@@ -26,7 +26,7 @@ class Settings(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int) for name in ("version", "devices", "capability", "order")),
         *((name, ctypes.c_size_t) for name in ("memory", "used")),
-        ("broken", ctypes.c_char * 32),
+        *((name, ctypes.c_char * 32) for name in ("broken", "faulty")),
         *((name, ctypes.c_int) for name in ("launches", "bursts")),
     )
 

@@ -2,13 +2,14 @@
 
 import gc
 import logging
+import shutil
 
 import pytest
 
 import logitd
 from logitd._backends import select
 from logitd._backends.cuda import device
-from logitd._backends.cuda.trial import failing_kernels
+from logitd._backends.cuda.trial import Failure, first_failure
 from tests.backends.test_conformance import DTYPES
 from tests.cuda import stand_in
 from tests.gguf.conftest import tiny_gguf  # noqa: F401
@@ -80,6 +81,21 @@ def test_a_gpu_that_will_not_do_is_refused_and_auto_goes_on(
     assert cause in caplog.text
 
 
+def test_after_a_fault_auto_passes_over_torch_too(
+    choose, library, untried, monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setattr(device, "faults", {})
+    monkeypatch.setattr(select, "_torch_sees_gpu", lambda: True)
+    cause = "the kernel Normalise did not finish (the NVIDIA driver failed in"
+    # A driver of its own, since it never recovers.
+    with stand_in.as_the_driver(str(shutil.copy(library, tmp_path))) as gpu:
+        gpu.faulty = b"Normalise"
+        assert choose() == choose() == "cpu"
+        assert caplog.text.count(cause) == 2
+        with pytest.raises(logitd.LoadError, match=r"illegal memory access.* --backend torch"):
+            choose(device="cuda")
+
+
 def test_no_driver_and_no_such_gpu(choose, monkeypatch, tmp_path):
     assert "there is no GPU 3, as the driver sees 1" in refusal(choose, device="cuda:3")
     monkeypatch.setattr(device, "DRIVER", str(tmp_path / "libcuda.so.1"))
@@ -119,7 +135,7 @@ def test_the_trial_passes_in_every_order_and_leaves_no_kernel_out(gpu):
     used = set()
     for gpu.order, dtype in enumerate(DTYPES):
         opened = device.open_device(0)
-        assert failing_kernels(opened, dtype) == []
+        assert first_failure(opened, dtype) is None
         used.update(opened.kernels_used())
     assert used == set(stand_in.KERNELS)
 
@@ -129,7 +145,8 @@ def test_the_trial_passes_in_every_order_and_leaves_no_kernel_out(gpu):
 @pytest.mark.parametrize("kernel", sorted({*stand_in.KERNELS} - {"Route", "GroupChoices"}))
 def test_the_trial_names_any_kernel_that_loses_a_block(kernel, gpu):
     gpu.broken = kernel.encode()
-    assert any(kernel in failing_kernels(device.open_device(0), dtype) for dtype in DTYPES)
+    failures = (first_failure(device.open_device(0), dtype) for dtype in DTYPES)
+    assert any(failure and kernel in failure.kernels for failure in failures)
 
 
 @pytest.mark.parametrize(
@@ -156,4 +173,4 @@ def test_the_trial_names_any_kernel_that_loses_a_block(kernel, gpu):
 def test_a_kernel_that_is_broken_on_purpose_is_caught(file, old, new, dtype, kernel, tmp_path):
     with stand_in.as_the_driver(stand_in.build_broken(tmp_path, file, old, new)) as gpu:
         gpu.order = stand_in.ORDERS.index("falling")
-        assert failing_kernels(device.open_device(0), dtype) == [kernel]
+        assert first_failure(device.open_device(0), dtype) == Failure([kernel])

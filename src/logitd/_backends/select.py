@@ -77,6 +77,9 @@ def _preferred(device: str | None, dtype: str) -> Iterator[str]:
     wants_nvidia = _has_gpu_files() if device is None else device.startswith("cuda")
     if wants_nvidia and gpu.is_installed():
         yield "cuda"
+        if gpu.faults:
+            yield "cpu"
+            return
     on_gpu = dtype not in INTEGER_DTYPES and (
         _torch_sees_gpu() if device is None else device != "cpu"
     )

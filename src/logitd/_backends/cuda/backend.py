@@ -10,8 +10,8 @@ from logitd._arrays import Ids
 from logitd._backends import machine
 from logitd._backends.base import Segment
 from logitd._backends.cpu.packing import biases_of, centre_head
-from logitd._backends.cuda.device import UnusableGpuError, open_device
-from logitd._backends.cuda.trial import failing_kernels
+from logitd._backends.cuda import device as gpu
+from logitd._backends.cuda.trial import first_failure
 from logitd._backends.exact import ExactBackend, native_numerics, thread_pool
 from logitd._backends.footprint import check_cuda_fits
 from logitd._backends.readouts import Readouts
@@ -29,17 +29,30 @@ _WORKING_BYTES = 1 << 30
 _tried: set[tuple[int, str]] = set()
 
 
+def _try_kernels(device: _native.CudaDevice, number: int, dtype: str) -> None:
+    if not (failure := first_failure(device, dtype)):
+        return
+    names = failure.kernels
+    which = f"the kernel {names[0]}" if len(names) == 1 else f"one of {', '.join(names)}"
+    if not failure.fault:
+        raise RuntimeError(f"on {device.name}, {which} gives other bits than the processor")
+    gpu.faults[number] = (
+        f"on {device.name}, {which} did not finish ({failure.fault}). To use that GPU, start "
+        "again with --backend torch"
+    )
+    raise RuntimeError(gpu.faults[number])
+
+
 def _tried_device(number: int, dtype: str) -> _native.CudaDevice:
     try:
-        device = open_device(number)
-        if (number, dtype) not in _tried and (names := failing_kernels(device, dtype)):
-            which = f"the kernel {names[0]}" if len(names) == 1 else f"one of {', '.join(names)}"
-            raise RuntimeError(f"on {device.name}, {which} gives other bits than the processor")
+        device = gpu.open_device(number)
+        if (number, dtype) not in _tried:
+            _try_kernels(device, number, dtype)
     except MemoryError:
         message = f"The cuda backend cannot start: GPU {number} is out of memory."
-        raise UnusableGpuError(message) from None
+        raise gpu.UnusableGpuError(message) from None
     except RuntimeError as error:
-        raise UnusableGpuError(f"The cuda backend cannot start: {error}.") from None
+        raise gpu.UnusableGpuError(f"The cuda backend cannot start: {error}.") from None
     _tried.add((number, dtype))
     return device
 

@@ -19,6 +19,9 @@ _OPTIONS = (
 # See csrc/cuda/kernels/hardware.h.
 _EMPTY_HEADERS = b"cfenv", b"cmath", b"cstddef", b"cstdint", b"cstring", b"type_traits"
 
+faults: dict[int, str] = {}
+"""By GPU. After a kernel's fault, the driver fails all of a process's work there, torch's too."""
+
 
 class UnusableGpuError(UnsupportedModelError):
     """The backend cannot start, whatever the model."""
@@ -66,6 +69,8 @@ def compile_kernels(capability: int, *options: str) -> Compiled:
 
 def open_device(number: int) -> _native.CudaDevice:
     """Raises `RuntimeError` with the cause, or `MemoryError` if the GPU is full."""
+    if number in faults:
+        raise RuntimeError(faults[number])
     device = _native.CudaDevice(DRIVER, number)
     device.load(compile_kernels(device.capability).cubin)
     return device

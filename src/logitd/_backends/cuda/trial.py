@@ -211,12 +211,26 @@ def _networks(trial: _Trial, device: _native.CudaDevice, dtype: str) -> list[_na
     ]
 
 
-def failing_kernels(device: _native.CudaDevice, dtype: str) -> list[str]:
-    """Those of which one gives other bits than the processor. The device must not have run any."""
+class Failure(NamedTuple):
+    kernels: list[str]
+    """One of these is to blame."""
+    fault: str | None = None
+    """The driver's error, if the kernel did not run to its end."""
+
+
+def first_failure(device: _native.CudaDevice, dtype: str) -> Failure | None:
+    """The device must not have run any kernel."""
     passed: list[str] = []
+
+    def suspects() -> list[str]:
+        return [name for name in device.kernels_used() if name not in passed] or passed
+
     for trial in _trials():
-        expected, found = map(partial(_run, trial), _networks(trial, device, dtype))
+        try:
+            expected, found = map(partial(_run, trial), _networks(trial, device, dtype))
+        except RuntimeError as error:
+            return Failure(suspects(), str(error))
         if found != expected:
-            return [name for name in device.kernels_used() if name not in passed] or passed
+            return Failure(suspects())
         passed = device.kernels_used()
-    return []
+    return None
