@@ -133,8 +133,9 @@ def test_a_family_in_blocks_computes_what_its_widened_weights_do(name, converted
 
 
 @pytest.mark.parametrize("name", CONVERTED)
-def test_mutations_of_a_family_load_or_are_refused(name, converted, tmp_path):
-    assert_survives_mutations(converted[name] / "fused.gguf", tmp_path / "m.gguf", 100)
+@pytest.mark.parametrize("count", [30, pytest.param(100, marks=pytest.mark.slow)])
+def test_mutations_of_a_family_load_or_are_refused(name, count, converted, tmp_path):
+    assert_survives_mutations(converted[name] / "fused.gguf", tmp_path / "m.gguf", count)
 
 
 def test_every_family_that_llama_cpp_converts_is_here(converted, llama_cpp):

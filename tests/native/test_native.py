@@ -19,14 +19,10 @@ FOR_ARM = [
     f"-DCMAKE_CXX_COMPILER={ARM_TOOLS[0]}",
     "-DCMAKE_EXE_LINKER_FLAGS=-static",
 ]
-
-# Unoptimised, since the emulation and the sanitizers each take long to optimise.
-FOR_EMULATED_AVX512 = [
-    "-DLOGITD_EMULATE_AVX512=ON",
-    "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -fsanitize=address,undefined -fno-sanitize-recover=all",
-    "-DCMAKE_UNITY_BUILD=ON",
-    "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
-]
+# Each target's sources compile faster as one file.
+AS_ONE_FILE = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
+# The option that turns on each build, and the processor's flag that it needs.
+OPTIONAL_BUILDS = {"LOGITD_AVX512": "avx512vl", "LOGITD_AVX_VNNI": "avx_vnni"}
 THOROUGH = "2"
 # Each compiles the kernels, which takes minutes beside the other tests.
 pytestmark = pytest.mark.timeout(900)
@@ -40,7 +36,7 @@ def require(*tools):
 
 def build(folder, *flags):
     configure = ["-S", ROOT, "-B", folder, "-DLOGITD_TESTS=ON", "-DCMAKE_BUILD_TYPE=Release"]
-    subprocess.run(["cmake", *configure, *flags], check=True)
+    subprocess.run(["cmake", *configure, *AS_ONE_FILE, *flags], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
     return folder / "native_tests"
 
@@ -56,7 +52,11 @@ def network_hash(isa, *command):
 @pytest.fixture(scope="module")
 def native_tests(tmp_path_factory):
     require("cmake")
-    return build(tmp_path_factory.mktemp("native"))
+    # A build that this processor cannot run is not worth compiling.
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = cpuinfo.read_text().split() if cpuinfo.exists() else OPTIONAL_BUILDS.values()
+    off = [f"-D{option}=OFF" for option, flag in OPTIONAL_BUILDS.items() if flag not in flags]
+    return build(tmp_path_factory.mktemp("native"), *off)
 
 
 def test_the_governor(tmp_path):
@@ -89,6 +89,7 @@ def test_neon_agrees(native_tests, tmp_path):
     assert network_hash(best, *command) == network_hash("portable", native_tests)
 
 
+@pytest.mark.slow
 def test_it_compiles_for_macos_on_arm64(tmp_path):
     zig = [sys.executable, "-m", "ziglang", "c++", "-target", "aarch64-macos", "-std=c++17"]
     names = (
@@ -109,9 +110,14 @@ def test_it_compiles_for_macos_on_arm64(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulation runs on AVX2")
-def test_emulated_avx512_agrees(native_tests, tmp_path):
+@pytest.mark.parametrize(
+    "sanitizer", ["address", pytest.param("undefined", marks=pytest.mark.slow)]
+)
+def test_emulated_avx512_agrees(sanitizer, native_tests, tmp_path):
     probe = ["g++", "-E", "-xc++", "-include", "simde/simde-arch.h", os.devnull]
     if subprocess.run(probe, capture_output=True, check=False).returncode:
         pytest.skip("needs SIMDe's headers")
-    emulated = build(tmp_path, *FOR_EMULATED_AVX512)
+    # Unoptimised, since the emulation and the sanitizers each take long to optimise.
+    flags = f"-DCMAKE_CXX_FLAGS_RELEASE=-O0 -fsanitize={sanitizer} -fno-sanitize-recover=all"
+    emulated = build(tmp_path, "-DLOGITD_EMULATE_AVX512=ON", flags)
     assert network_hash("avx512", emulated, THOROUGH) == network_hash("portable", native_tests)
